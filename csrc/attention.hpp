@@ -1,0 +1,58 @@
+// Attention over stored pages and new tokens, for a batch of sequences of any lengths.
+#pragma once
+
+#include <vector>
+
+#include "tables.hpp"
+
+namespace kvfold {
+
+// One layer's inputs and outputs.
+struct Call {
+    int layer;
+    Tensor queries; // for the last tokens of `keys`; usually for all of them
+    Tensor keys;
+    Tensor values;
+    float scale;
+    float softcap;            // 0 for none
+    const float* sink_logits; // [query heads], or null
+    float* output;            // [rows, query tokens, query heads, value width]; padding is left as it is
+    float* log_sum_exp;       // [rows, query tokens, query heads], or null
+    int threads;
+};
+
+// What is the same for every layer of a step. Heads are ordered [sequence, layer, KV head].
+class Plan {
+  public:
+    // A query sees the last `window` tokens up to its own, or all with 0. For heads with gaps in their positions,
+    // `first_visible` [heads, the most new tokens] gives the index of the first one instead; else it is empty.
+    Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequences, int layers, int kv_heads,
+         int window, std::vector<int32_t> first_visible);
+
+    // Reads only, so calls may overlap. Throws std::invalid_argument if the tensors do not fit the plan.
+    void run(const Call& call) const;
+
+    int value_width() const { return values_.width(); }
+
+  private:
+    struct Work;
+    struct Partial;
+
+    void check(const Call& call) const;
+    std::vector<Work> divide(const Call& call, int& threads) const;
+    int first_visible(size_t head, int token) const;
+    void attend(const Call& call, const Work& work, const Partial& result) const;
+    void finish(const Call& call, const Work& work, const Partial* parts) const;
+
+    Kernel kernel_;
+    Tables keys_;
+    Tables values_;
+    std::vector<Sequence> sequences_;
+    int layers_;
+    int kv_heads_;
+    int window_;
+    int most_tokens_ = 0;
+    std::vector<int32_t> first_visible_;
+};
+
+} // namespace kvfold

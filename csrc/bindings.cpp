@@ -1,0 +1,104 @@
+// The Python module. It takes plain buffers, through DLPack or NumPy, and does not link against PyTorch.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "attention.hpp"
+#include "dispatch.hpp"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace kvfold {
+namespace {
+
+template <class T, class... Shape> using Array = nb::ndarray<T, nb::device::cpu, nb::c_contig, Shape...>;
+using Strided = nb::ndarray<nb::ro, nb::device::cpu, nb::ndim<4>>;
+using SlabArray = Array<const uint8_t, nb::ndim<2>>;
+using SpanArray = Array<const int32_t, nb::shape<-1, -1, 4>>;
+using Slabs = std::vector<std::pair<SlabArray, std::array<int32_t, 5>>>;
+
+template <class T, class Source> std::vector<T> copy_as(const Source& array) {
+    const auto* first = reinterpret_cast<const T*>(array.data());
+    return array.is_valid() ? std::vector<T>(first, first + array.nbytes() / sizeof(T)) : std::vector<T>();
+}
+
+Tables make_tables(const Slabs& arrays, const Array<const int32_t>& table, const SpanArray& spans, int width,
+                   bool are_keys) {
+    std::vector<Slab> slabs;
+    for (const auto& [array, format] : arrays)
+        slabs.push_back({array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)),
+                         {Kind{format[0]}, format[1], format[2], format[3], format[4]}});
+    return {std::move(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width, are_keys};
+}
+
+Tensor make_tensor(const Strided& array) {
+    using Code = nb::dlpack::dtype_code;
+    const auto is = [type = array.dtype()](Code code, int bits) {
+        return type.code == uint8_t(code) && type.bits == bits && type.lanes == 1;
+    };
+    require(is(Code::Float, 32) || is(Code::Float, 16) || is(Code::Bfloat, 16),
+            "tensors must be float32, float16 or bfloat16");
+    require(array.stride(3) == 1, "a tensor's channels must be contiguous");
+    Tensor tensor{};
+    tensor.data = static_cast<const uint8_t*>(array.data());
+    tensor.kind = is(Code::Float, 32) ? Kind::float32 : is(Code::Float, 16) ? Kind::float16 : Kind::bfloat16;
+    for (int axis = 0; axis < 4; ++axis) tensor.shape[axis] = int64_t(array.shape(axis));
+    for (int axis = 0; axis < 3; ++axis) tensor.strides[axis] = array.stride(axis) * int64_t(array.itemsize());
+    return tensor;
+}
+
+struct BoundPlan {
+    Slabs slabs; // keeps the pages' memory alive
+    Plan plan;
+
+    BoundPlan(const std::string& kernel, Slabs pool, Array<const int32_t> key_table, SpanArray key_spans, int key_width,
+              Array<const int32_t> value_table, SpanArray value_spans, int value_width,
+              Array<const int32_t, nb::shape<-1, 3>> sequences, int layers, int kv_heads, int window,
+              Array<const int32_t> first_visible)
+        : slabs(std::move(pool)),
+          plan(find_kernel(kernel), make_tables(slabs, key_table, key_spans, key_width, true),
+               make_tables(slabs, value_table, value_spans, value_width, false), copy_as<Sequence>(sequences), layers,
+               kv_heads, window, copy_as<int32_t>(first_visible)) {}
+
+    void run(int layer, Strided queries, Strided keys, Strided values, float scale, float softcap,
+             Array<const float, nb::ndim<1>> sink_logits, Array<float, nb::ndim<4>> output,
+             Array<float, nb::ndim<3>> log_sum_exp, int threads) const {
+        const auto matches_queries = [&](const auto& array) {
+            return array.shape(0) == queries.shape(0) && array.shape(1) == queries.shape(2) &&
+                   array.shape(2) == queries.shape(1);
+        };
+        require(matches_queries(output) && output.shape(3) == size_t(plan.value_width()),
+                "the output must be [rows, tokens, query heads, value width]");
+        require(matches_queries(log_sum_exp), "the log-sum-exp must be [rows, tokens, query heads]");
+        require(!sink_logits.is_valid() || sink_logits.shape(0) == queries.shape(1),
+                "there must be one sink logit for each query head");
+        const Call call{layer,   make_tensor(queries), make_tensor(keys), make_tensor(values), scale,
+                        softcap, sink_logits.data(),   output.data(),     log_sum_exp.data(),  threads};
+        nb::gil_scoped_release unlocked;
+        plan.run(call);
+    }
+};
+
+} // namespace
+} // namespace kvfold
+
+NB_MODULE(_native, module) {
+    using namespace kvfold;
+    module.def("kernel_names", &kernel_names);
+#if defined(_OPENMP)
+    module.attr("THREADED") = true;
+#else
+    module.attr("THREADED") = false;
+#endif
+    nb::class_<BoundPlan>(module, "Plan")
+        .def(nb::init<const std::string&, Slabs, Array<const int32_t>, SpanArray, int, Array<const int32_t>, SpanArray,
+                      int, Array<const int32_t, nb::shape<-1, 3>>, int, int, int, Array<const int32_t>>(),
+             "kernel"_a, "slabs"_a, "key_table"_a, "key_spans"_a, "key_width"_a, "value_table"_a, "value_spans"_a,
+             "value_width"_a, "sequences"_a, "layers"_a, "kv_heads"_a, "window"_a, "first_visible"_a.none())
+        .def("run", &BoundPlan::run, "layer"_a, "queries"_a, "keys"_a, "values"_a, "scale"_a, "softcap"_a,
+             "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a);
+}

@@ -1,0 +1,259 @@
+// Matrix products straight from packed codes.
+//
+// Keys by channel and values by token are the same thing: rows of codes, each with its own scales. Scoring and
+// averaging are then both a weighted sum of rows. The scales are folded into the weights, so that the inner loop
+// multiplies bare codes, and SIMD lanes run along a row, so that it needs no horizontal sum.
+#pragma once
+
+#include "plain.hpp"
+
+namespace kvfold {
+namespace {
+
+constexpr int kMostRows = 128; // in one pass: 128 * 255 * 32,767 fits in 32 bits
+
+struct PackedRows {
+    const Half* scales; // [groups, rows]
+    const Half* zeros;  // [groups, rows]
+    const uint8_t* codes;
+    int rows;
+    int columns;
+    int group;
+    int bits;
+    intptr_t ahead;
+
+    explicit PackedRows(const Piece& piece) {
+        const Format& format = piece.format;
+        const bool by_token = format.kind == Kind::rows;
+        rows = by_token ? format.tokens : format.width;
+        columns = by_token ? format.width : format.tokens;
+        group = format.group;
+        bits = format.bits;
+        const int scale_count = group == columns ? rows : columns / group * rows;
+        scales = reinterpret_cast<const Half*>(piece.data);
+        zeros = scales + scale_count;
+        codes = reinterpret_cast<const uint8_t*>(zeros + scale_count);
+        ahead = reinterpret_cast<intptr_t>(piece.ahead) - reinterpret_cast<intptr_t>(piece.data);
+        for (const uint8_t* line = piece.data; line < codes; line += 64) prefetch(line, ahead);
+    }
+
+    int pair_bytes() const { return columns * bits / 4; }
+    const uint8_t* pair(int row, int column) const { return codes + row / 2 * pair_bytes() + column * bits / 4; }
+};
+
+// A block holds 16 columns of two rows in `Bits` words, the even row in their low halves. Column c is in
+// word c % Bits, at bit Bits * (c / Bits). These give the words and the shifts of vector `v` along a pair of rows.
+template <int Bits> KVFOLD_INLINE Words load_codes(const uint8_t* pair, int v) {
+    return load_repeated<Bits>(pair + 4 * (v / kBlockVectors * Bits + v * kLanes % Bits));
+}
+
+template <int Bits> KVFOLD_INLINE Words code_shifts(int v) {
+    return (Words)(lane_numbers() + v % kBlockVectors * kLanes) / Bits * Bits;
+}
+
+// A code that is masked but not shifted down is too large by a power of two. This is the correction.
+template <int Bits> KVFOLD_INLINE Floats unshift(int v) { return (Floats)((127 - code_shifts<Bits>(v)) << 23); }
+
+template <int Bits> KVFOLD_INLINE Floats unshifted_codes(Words words, int v) {
+    return to_floats((Ints)(words & (Words{} + ((1 << Bits) - 1)) << code_shifts<Bits>(v)));
+}
+
+// Row r contributes unit * weights[r] * code, and all rows together the offset.
+template <int Queries> struct FoldedWeights {
+#if defined(KVFOLD_INTEGER_DOTS)
+    alignas(64) int16_t weights[Queries][kMostRows];
+    float unit[Queries];
+#else
+    alignas(64) float weights[Queries][kMostRows];
+#endif
+    float offset[Queries];
+};
+
+// Reduces four vectors at a time, which shares most of the shuffles.
+template <class Op, int Count> KVFOLD_INLINE Floats reduce_four(const Floats (&vectors)[Count], int first) {
+    Floats four[4];
+    KVFOLD_UNROLL
+    for (int i = 0; i < 4; ++i) four[i] = vectors[smaller(first + i, Count - 1)];
+    return reduce<Op, kLanes / 4>(fold<Op, 4>(four));
+}
+
+// Folds the scales of rows [begin, end) into their weights. Indices count from a multiple of kLanes at or before
+// `begin`. Other rows get a weight of zero, whatever their slots hold.
+template <int Queries>
+KVFOLD_INLINE void fold_weights(const Matrix weights, const Half* scales, const Half* zeros, int begin, int end,
+                                FoldedWeights<Queries>& folded) {
+    Floats offsets[Queries] = {};
+#if defined(KVFOLD_INTEGER_DOTS)
+    alignas(64) float products[Queries][kMostRows];
+    Floats peaks[Queries];
+    KVFOLD_UNROLL
+    for (int q = 0; q < Queries; ++q) peaks[q] = splat(1e-30f);
+#else
+    auto& products = folded.weights;
+#endif
+    const auto fold_all = [&](auto keep) __attribute__((always_inline)) {
+        for (int r = 0; r < end; r += kLanes) {
+            const Floats scale = keep(load(scales + r), r), zero = keep(load(zeros + r), r);
+            KVFOLD_UNROLL
+            for (int q = 0; q < Queries; ++q) {
+                const Floats weight = keep(load(weights.row(q) + r), r), product = weight * scale;
+                store(products[q] + r, product);
+                offsets[q] += weight * zero;
+#if defined(KVFOLD_INTEGER_DOTS)
+                peaks[q] = max_magnitude(peaks[q], product);
+#endif
+            }
+        }
+    };
+    if (begin == 0 && end % kLanes == 0) fold_all([](Floats x, int) { return x; });
+    else
+        fold_all([&](Floats x, int r) {
+            return (Words)(lane_numbers() + (r - begin)) < uint32_t(end - begin) ? x : Floats{};
+        });
+
+#if defined(KVFOLD_INTEGER_DOTS)
+    Floats inverses[Queries];
+#endif
+    KVFOLD_UNROLL
+    for (int first = 0; first < Queries; first += 4) {
+        const Floats offset = reduce_four<Sum>(offsets, first);
+#if defined(KVFOLD_INTEGER_DOTS)
+        const Floats unit = reduce_four<Max>(peaks, first) * (1.0f / 32766), inverse = 1.0f / unit;
+#endif
+        KVFOLD_UNROLL
+        for (int i = 0; i < 4; ++i) {
+            const int q = first + i, lane = i * (kLanes / 4);
+            if (q >= Queries) break;
+            folded.offset[q] = offset[lane];
+#if defined(KVFOLD_INTEGER_DOTS)
+            folded.unit[q] = unit[lane];
+            inverses[q] = splat(inverse[lane]);
+#endif
+        }
+    }
+#if defined(KVFOLD_INTEGER_DOTS)
+    for (int r = 0; r < end; r += kLanes) {
+        KVFOLD_UNROLL
+        for (int q = 0; q < Queries; ++q) store_rounded(folded.weights[q] + r, load(products[q] + r) * inverses[q]);
+    }
+#endif
+}
+
+template <int Bits, int Queries, int Vectors>
+void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint8_t* pair, intptr_t pair_bytes,
+                      intptr_t ahead, const Matrix out, bool add) {
+#if defined(KVFOLD_INTEGER_DOTS)
+    Ints sums[Queries][Vectors] = {};
+#else
+    Floats sums[Queries][Vectors] = {};
+#endif
+    intptr_t r = 0;
+    do {
+        KVFOLD_UNROLL
+        for (int line = 0; line < Vectors * kLanes * Bits / 4; line += 64) prefetch(pair + line, ahead);
+#if defined(KVFOLD_INTEGER_DOTS)
+        Words codes[Vectors];
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+            codes[v] = load_codes<Bits>(pair, v) >> code_shifts<Bits>(v) & ((1 << Bits) - 1) * 0x10001;
+        KVFOLD_UNROLL
+        for (int q = 0; q < Queries; ++q) {
+            const Words weight = Words{} + read<uint32_t>(folded.weights[q] + r);
+            KVFOLD_UNROLL
+            for (int v = 0; v < Vectors; ++v) sums[q][v] = add_pair_dots(sums[q][v], codes[v], weight);
+        }
+#else
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+            const Words words = load_codes<Bits>(pair, v);
+            const Floats even = unshifted_codes<Bits>(words, v), odd = unshifted_codes<Bits>(words >> 16, v);
+            KVFOLD_UNROLL
+            for (int q = 0; q < Queries; ++q)
+                sums[q][v] = sums[q][v] + even * folded.weights[q][r] + odd * folded.weights[q][r + 1];
+        }
+#endif
+        pair += pair_bytes;
+    } while ((r += 2) < rows);
+    KVFOLD_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+        const Floats offset = splat(folded.offset[q]);
+#if defined(KVFOLD_INTEGER_DOTS)
+        const Floats unit = splat(folded.unit[q]);
+#endif
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; ++v) {
+#if defined(KVFOLD_INTEGER_DOTS)
+            const Floats sum = to_floats(sums[q][v]) * unit + offset;
+#else
+            const Floats sum = sums[q][v] * unshift<Bits>(v) + offset;
+#endif
+            float* to = out.row(q) + v * kLanes;
+            store(to, add ? load(to) + sum : sum);
+        }
+    }
+}
+
+template <class Body> KVFOLD_INLINE void with_bits(int bits, Body&& body) {
+    if (bits == 4) body(Constant<4>{});
+    else if (bits == 8) body(Constant<8>{});
+    else body(Constant<2>{});
+}
+
+template <int Queries>
+void mix_packed_run(const Matrix weights, const PackedRows& page, int begin, int end, const Matrix out, bool add) {
+    FoldedWeights<Queries> folded;
+    for (int base = begin / kLanes * kLanes; base < end; base += kMostRows, add = true) {
+        const int rows = smaller(end - base, kMostRows);
+        for (int column = 0, scale = base; column < page.columns; column += page.group, scale += page.rows) {
+            fold_weights(weights.from(0, base - begin), page.scales + scale, page.zeros + scale,
+                         larger(begin - base, 0), rows, folded);
+            with_bits(page.bits, [&](auto bits) {
+                for_runs<most_blocks(Queries)>(page.group / kCodeBlock, [&](auto blocks, int block) {
+                    const int at = column + block * kCodeBlock;
+                    mix_packed_strip<decltype(bits)::value, Queries, decltype(blocks)::value * kBlockVectors>(
+                        folded, rows, page.pair(base, at), page.pair_bytes(), page.ahead, out.from(0, at), add);
+                });
+            });
+        }
+    }
+}
+
+// out[q] = (or +=) the sum over r in [begin, end) of weights[q][r - begin] * the decoded row r.
+// It reads, and ignores, up to kLanes - 1 weights on either side.
+KVFOLD_INLINE void mix_packed(const Matrix weights, int queries, const PackedRows& page, int begin, int end,
+                              const Matrix out, bool add) {
+    for_runs<kMostQueries>(queries, [&](auto run, int q) {
+        mix_packed_run<decltype(run)::value>(weights.from(q, 0), page, begin, end, out.from(q, 0), add);
+    });
+}
+
+// Decodes a piece of a page of rows, for keys that are stored a token at a time.
+template <int Bits> PlainRows<float> unpack_rows(const Piece& piece, float* tile) {
+    const PackedRows page(piece);
+    for (int column = 0, scale = 0; column < page.columns; column += page.group, scale += page.rows) {
+        alignas(64) float scales[kMaxPageTokens], zeros[kMaxPageTokens];
+        for (int r = 0; r < page.rows; r += kLanes) {
+            store(scales + r, load(page.scales + scale + r));
+            store(zeros + r, load(page.zeros + scale + r));
+        }
+        for (int at = column; at < column + page.group; at += kCodeBlock) {
+            KVFOLD_UNROLL
+            for (int v = 0; v < kBlockVectors; ++v) {
+                const int c = at + v * kLanes;
+                const Floats offset = piece.frame ? load(piece.frame + c) : Floats{};
+                const Floats spread = piece.frame ? load(piece.frame + page.columns + c) : splat(1.0f);
+                for (int i = 0, r = piece.first; i < piece.count; ++i, ++r) {
+                    const uint8_t* pair = page.pair(r, at);
+                    if (v == 0) prefetch(pair, page.ahead);
+                    const Words words = load_codes<Bits>(pair, v) >> (r % 2 * 16);
+                    const Floats number = unshifted_codes<Bits>(words, v) * unshift<Bits>(v) * scales[r] + zeros[r];
+                    store(tile + i * page.columns + c, number * spread + offset);
+                }
+            }
+        }
+    }
+    return tile_rows(tile, piece.count, page.columns);
+}
+
+} // namespace
+} // namespace kvfold

@@ -1,0 +1,110 @@
+// The plain data that describes one attention call. docs/architecture.md has the byte layouts.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace kvfold {
+
+constexpr int kCodeBlock = 16;      // codes are packed, and widths padded, in blocks of this many
+constexpr int kMaxWidth = 1024;     // channels of a key or value
+constexpr int kMaxPageTokens = 128; // of a packed page
+constexpr int kPieceTokens = 64;    // longer runs of rows are cut to this, so that a tile stays in L1
+constexpr int kSlotBits = 20;       // a page id is (slab << kSlotBits) | slot
+
+enum class Kind : int32_t {
+    float32,
+    float16,
+    bfloat16,
+    rows,    // codes, a row for each token, with a scale and a zero for each group of channels
+    columns, // codes, a row for each channel, with a scale and a zero for each row
+};
+
+struct Format {
+    Kind kind;
+    int32_t bits; // of one number
+    int32_t tokens;
+    int32_t width;
+    int32_t group; // codes that share a scale
+};
+
+struct Slab {
+    const uint8_t* data;
+    int64_t pages;
+    int64_t page_bytes;
+    Format format;
+};
+
+// `count` tokens, from token `first` of the pages that are listed from `table[entry]` on.
+struct Span {
+    int32_t entry;
+    int32_t first;
+    int32_t count;
+    int32_t frame; // a page of two float32 rows, offsets and scales, that packed rows are relative to; or -1
+};
+
+// Where a sequence's new tokens lie in the query, key and value tensors.
+struct Sequence {
+    int32_t row;
+    int32_t start;
+    int32_t count;
+};
+
+// [rows, heads, tokens, width] with contiguous channels. Strides are in bytes.
+struct Tensor {
+    const uint8_t* data;
+    Kind kind;
+    int64_t shape[4];
+    int64_t strides[3];
+};
+
+// Consecutive tokens of one page, or of the new keys or values.
+struct Piece {
+    const uint8_t* data;
+    const uint8_t* ahead; // the data of a later piece, to prefetch
+    const float* frame;
+    Format format;
+    int64_t stride; // bytes between the rows of a plain format
+    int32_t first;
+    int32_t count;
+};
+
+// One query head at one token. It sees the keys in [begin, end).
+struct Query {
+    const uint8_t* data;
+    int32_t begin;
+    int32_t end;
+};
+
+constexpr int kBlockTokens = 256;                             // keys scored between two softmax updates
+constexpr int kScoreSlack = 16;                               // vectors may reach this far outside a row
+constexpr int kScoreStride = kBlockTokens + 3 * kScoreSlack;  // also keeps rows off each other's cache sets
+
+// Some queries of one KV head against a range of its keys.
+struct Task {
+    const Query* queries;
+    int32_t query_count;
+    Kind query_kind;
+    const Piece* keys;
+    int32_t key_pieces;
+    const Piece* values;
+    int32_t first_key; // the index of the first piece's first token
+    int32_t key_width;
+    int32_t value_width;
+    float scale;
+    float softcap; // 0 for none
+
+    // Scratch memory
+    float* scaled_queries; // [query_count, key_width]
+    float* scores;         // [query_count, kScoreStride]
+    float* tiles;          // [2, kPieceTokens, the larger width]
+
+    // The running softmax: the answer is weighted / total, and its log-sum-exp is peak + log(total).
+    float* weighted; // [query_count, value_width]
+    float* peak;     // [query_count]
+    float* total;    // [query_count]
+};
+
+using Kernel = void (*)(const Task&);
+
+} // namespace kvfold

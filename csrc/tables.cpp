@@ -1,0 +1,113 @@
+#include "tables.hpp"
+
+#include <algorithm>
+
+namespace kvfold {
+namespace {
+
+constexpr int32_t kSlotMask = (1 << kSlotBits) - 1;
+constexpr int64_t kMaxLength = 1 << 29;
+
+bool is_packed(const Format& format) { return format.kind == Kind::rows || format.kind == Kind::columns; }
+
+int64_t checked_page_bytes(const Format& format) {
+    require(format.kind >= Kind::float32 && format.kind <= Kind::columns, "unknown kind of page");
+    require(format.tokens > 0 && format.width > 0 && format.width <= kMaxWidth && format.width % kCodeBlock == 0,
+            "a page needs tokens, and a width that is a multiple of 16 up to 1024");
+    const int64_t numbers = int64_t{format.tokens} * format.width;
+    if (!is_packed(format)) {
+        require(format.bits == (format.kind == Kind::float32 ? 32 : 16), "a page's bits do not match its type");
+        return numbers * format.bits / 8;
+    }
+    require(format.bits == 2 || format.bits == 4 || format.bits == 8, "codes have 2, 4 or 8 bits");
+    require(format.tokens % kCodeBlock == 0 && format.tokens <= kMaxPageTokens,
+            "a packed page holds a multiple of 16 tokens, up to 128");
+    const int columns = format.kind == Kind::rows ? format.width : format.tokens;
+    require(format.group > 0 && format.group % kCodeBlock == 0 && columns % format.group == 0,
+            "a group is a multiple of 16 that divides its row");
+    return numbers * format.bits / 8 + numbers / format.group * 4;
+}
+
+} // namespace
+
+Tables::Tables(std::vector<Slab> slabs, std::vector<int32_t> table, std::vector<Span> spans, int spans_per_head,
+               int width, bool are_keys)
+    : slabs_(std::move(slabs)), table_(std::move(table)), spans_(std::move(spans)), spans_per_head_(spans_per_head),
+      width_(width) {
+    require(width > 0 && width <= kMaxWidth && width % kCodeBlock == 0, "a width is a multiple of 16 up to 1024");
+    require(spans_per_head > 0 && spans_.size() % spans_per_head == 0, "every head needs the same number of spans");
+    for (const Slab& slab : slabs_)
+        require(slab.pages == 0 || slab.page_bytes == checked_page_bytes(slab.format),
+                "a slab's pages are not the size of their format");
+    lengths_.reserve(spans_.size() / spans_per_head);
+    for (size_t first = 0; first < spans_.size(); first += spans_per_head) {
+        int64_t length = 0;
+        for (int i = 0; i < spans_per_head; ++i) {
+            check_span(spans_[first + i], are_keys);
+            length += spans_[first + i].count;
+        }
+        require(length <= kMaxLength, "a head holds too many tokens");
+        lengths_.push_back(int(length));
+    }
+}
+
+const Slab& Tables::checked_slab(int32_t page) const {
+    require(page >= 0 && size_t(page >> kSlotBits) < slabs_.size() &&
+                (page & kSlotMask) < slabs_[page >> kSlotBits].pages,
+            "a page id is not in the pool");
+    const Slab& slab = slabs_[page >> kSlotBits];
+    require(slab.format.width == width_, "a page has the wrong width");
+    return slab;
+}
+
+void Tables::check_span(const Span& span, bool are_keys) const {
+    require(span.count >= 0, "a span has a negative length");
+    if (span.count == 0) return;
+    require(span.entry >= 0 && size_t(span.entry) < table_.size(), "a span starts outside the page table");
+    const int tokens = checked_slab(table_[span.entry]).format.tokens;
+    require(span.first >= 0 && span.first < tokens, "a span starts outside its first page");
+    const int64_t end = int64_t{span.first} + span.count;
+    require(end <= kMaxLength, "a head holds too many tokens");
+    const int64_t pages = (end + tokens - 1) / tokens;
+    require(size_t(span.entry + pages) <= table_.size(), "a span ends outside the page table");
+    for (int64_t i = 0; i < pages; ++i) {
+        const Format& format = checked_slab(table_[span.entry + i]).format;
+        require(format.tokens == tokens, "the pages of a span differ in length");
+        require(are_keys || format.kind != Kind::columns, "values cannot be stored by channel");
+        require(span.frame < 0 || (are_keys && format.kind == Kind::rows), "only packed rows of keys take a frame");
+    }
+    if (span.frame >= 0) {
+        const Format& frame = checked_slab(span.frame).format;
+        require(frame.kind == Kind::float32 && frame.tokens == 2, "a frame is two rows of float32");
+    }
+}
+
+const uint8_t* Tables::address(int32_t page) const {
+    const Slab& slab = slabs_[page >> kSlotBits];
+    return slab.data + (page & kSlotMask) * slab.page_bytes;
+}
+
+void Tables::list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const {
+    for (int i = 0; i < spans_per_head_; ++i) {
+        const Span& span = spans_[head * spans_per_head_ + i];
+        const int skipped = std::max(begin, 0);
+        int left = std::min(end, span.count) - skipped;
+        begin -= span.count;
+        end -= span.count;
+        if (left <= 0) continue;
+        const int tokens = slabs_[table_[span.entry] >> kSlotBits].format.tokens;
+        const auto* frame = span.frame < 0 ? nullptr : reinterpret_cast<const float*>(address(span.frame));
+        const int32_t* page = &table_[span.entry + (span.first + skipped) / tokens];
+        for (int first = (span.first + skipped) % tokens; left > 0;) {
+            const Format& format = slabs_[*page >> kSlotBits].format;
+            const int count = std::min({left, tokens - first, format.kind == Kind::columns ? tokens : kPieceTokens});
+            const int64_t stride = is_packed(format) ? 0 : format.width * format.bits / 8;
+            pieces.push_back({address(*page), nullptr, frame, format, stride, first, count});
+            left -= count;
+            first += count;
+            if (first == tokens) ++page, first = 0;
+        }
+    }
+}
+
+} // namespace kvfold

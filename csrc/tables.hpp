@@ -1,0 +1,43 @@
+// Page tables that have been checked, so that reading through them is safe.
+#pragma once
+
+#include <stdexcept>
+#include <vector>
+
+#include "plan.hpp"
+
+namespace kvfold {
+
+inline void require(bool condition, const char* message) {
+    if (!condition) throw std::invalid_argument(message);
+}
+
+// The keys, or the values, of many heads. It copies the tables, and borrows the slabs' memory.
+class Tables {
+  public:
+    // Each head has `spans_per_head` consecutive spans. A slab that has been freed has no pages.
+    // Throws std::invalid_argument unless every span lies in real pages of this width.
+    Tables(std::vector<Slab> slabs, std::vector<int32_t> table, std::vector<Span> spans, int spans_per_head, int width,
+           bool are_keys);
+
+    int width() const { return width_; }
+    size_t heads() const { return lengths_.size(); }
+    int length(size_t head) const { return lengths_[head]; }
+
+    // Appends the pieces that hold the head's tokens [begin, end).
+    void list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const;
+
+  private:
+    const Slab& checked_slab(int32_t page) const;
+    void check_span(const Span& span, bool are_keys) const;
+    const uint8_t* address(int32_t page) const;
+
+    std::vector<Slab> slabs_;
+    std::vector<int32_t> table_;
+    std::vector<Span> spans_;
+    std::vector<int> lengths_;
+    int spans_per_head_;
+    int width_;
+};
+
+} // namespace kvfold

@@ -1,0 +1,51 @@
+"""A packed, paged KV cache for Hugging Face models.
+
+cache = kvfold.Cache(model, "q4")
+output = model.generate(**inputs, cache=cache)
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from kvfold import formats
+from kvfold.errors import (
+    CacheFullError,
+    ContextLengthError,
+    Error,
+    InputError,
+    RecipeError,
+    SlowKernelWarning,
+    UnsupportedModelError,
+)
+from kvfold.recipe import Recipe
+from kvfold.stats import Stats
+
+if TYPE_CHECKING:
+    from kvfold.cache.cache import Cache
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cache",
+    "CacheFullError",
+    "ContextLengthError",
+    "Error",
+    "InputError",
+    "Recipe",
+    "RecipeError",
+    "SlowKernelWarning",
+    "Stats",
+    "UnsupportedModelError",
+    "formats",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing torch takes seconds, which `kvfold --help` and recipe parsing should not pay.
+    if name == "Cache":
+        from kvfold.cache.cache import Cache
+
+        return Cache
+    raise AttributeError(f"module 'kvfold' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

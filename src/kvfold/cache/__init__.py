@@ -1,0 +1,1 @@
+"""The cache that users hold, and the forward passes that fill it."""

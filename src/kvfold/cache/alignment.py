@@ -1,0 +1,72 @@
+"""Checks that a forward pass continues what the cache holds. transformers does not, and then gives wrong logits."""
+
+import numpy as np
+from torch import Tensor
+
+from kvfold.cache.contents import Contents
+from kvfold.cache.timeline import LIVE
+from kvfold.errors import InputError
+from kvfold.models.routing import NewTokens
+from kvfold.pages.indexing import Mask
+
+
+def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None) -> bool:
+    """Whether the pass feeds the whole text again from position 0, as `generate` does in two cases: when the cache
+    already holds the entire prompt, and at the start of assisted decoding.
+    """
+    if not 0 < seen <= tokens.count or positions is None:
+        return False
+    mask = tokens.attention_mask
+    if mask is None:
+        return not positions[:, 0].any()
+    return mask.shape[1] == tokens.count and not positions[:, 0].any()
+
+
+def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tuple[Contents, Mask]:
+    """The contents as the pass needs them, and which of its tokens are not padding. The original does not change."""
+    rows, seen = contents.timeline.rows, contents.timeline.length
+    if tokens.rows != rows:
+        if seen and tokens.rows % rows:
+            raise InputError(
+                f"The cache holds {rows} sequences, but the input has {tokens.rows}. "
+                "Use a new cache, or choose rows with batch_select_indices()."
+            )
+        # Beams and num_return_sequences repeat each input row, and leave a filled cache as it is.
+        contents = contents.select(np.arange(tokens.rows) * rows // tokens.rows)
+    valid = np.ones((tokens.rows, tokens.count), bool)
+    if tokens.attention_mask is not None:
+        mask = tokens.attention_mask.cpu().numpy()
+        if mask.ndim != 2 or len(mask) != tokens.rows or mask.shape[1] < seen + tokens.count:
+            raise InputError(
+                f"The attention_mask is {tuple(mask.shape)}, but must cover {tokens.rows} rows of the {seen} cached "
+                f"tokens and the {tokens.count} new ones. For a prompt that starts afresh, use a new cache or reset()."
+            )
+        valid = mask[:, seen : seen + tokens.count].copy()
+        contents = _masked(contents, mask[:, :seen])
+    if seen and positions is not None and tokens.count > 1:
+        _check_positions(contents, valid, positions)
+    return contents, valid
+
+
+def _masked(contents: Contents, history: Mask) -> Contents:
+    live = contents.timeline.all_marks() == LIVE
+    if (history == live).all():
+        return contents
+    if (history & ~live).any():
+        raise InputError(
+            "The attention_mask shows tokens that were masked earlier, which the cache has not kept. "
+            "Keep the zeros of the earlier mask, or use a new cache."
+        )
+    contents = contents.fork()
+    contents.hide(live & ~history)
+    return contents
+
+
+def _check_positions(contents: Contents, valid: Mask, positions: Tensor) -> None:
+    first = np.broadcast_to(positions.cpu().numpy(), valid.shape)[np.arange(len(valid)), valid.argmax(1)]
+    held = contents.timeline.live_counts
+    for row in np.flatnonzero((first < held) & valid.any(1)):
+        raise InputError(
+            f"The input starts at position {first[row]}, but the cache already holds {held[row]} tokens. Pass the "
+            "cached text and at least one more token. For another text, use a new cache or reset()."
+        )

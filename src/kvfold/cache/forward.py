@@ -1,0 +1,136 @@
+"""One forward pass through a cache: plan once, attend in each layer, then store."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfold.cache.contents import Contents, Pending
+from kvfold.errors import InputError
+from kvfold.kernels.plan import Attend, Kernel
+from kvfold.models.probe import LayerShape, ModelSpec
+from kvfold.models.routing import AttentionCall
+from kvfold.pages.indexing import Mask, on_device
+
+
+class ForwardPass:
+    """The last `deferred` tokens are collected from all layers, to be stored in one go. The others are stored layer
+    by layer, so that a long prompt is never held unpacked for more than one layer.
+
+    The contents that the pass was given do not change, so one that fails halfway costs nothing.
+    """
+
+    def __init__(
+        self, spec: ModelSpec, contents: Contents, kernels: dict[torch.device, Kernel], valid: Mask, deferred: int
+    ) -> None:
+        self._valid = valid
+        self._split = valid.shape[1] - deferred
+        self._readers_left = dict(spec.readers)
+        self._deferred: dict[int, tuple[Tensor, Tensor]] = {}
+        self._contents = contents.fork() if self._split else contents
+
+        counts, starts = valid.sum(1), valid.argmax(1)
+        self._order = None
+        if (valid.shape[1] - valid[:, ::-1].argmax(1) - starts != counts)[counts > 0].any():
+            # Padding between tokens, as in the later turns of a batch: kernels need each row's tokens side by side.
+            self._order, starts = np.argsort(~valid, axis=1, kind="stable"), np.zeros_like(starts)
+        sequences = np.stack([np.arange(len(valid)), starts, counts], axis=1)
+        self._attends = [
+            kernels[shape.device].prepare(heads.plan(sequences))
+            for shape, heads in zip(contents.shapes, contents.groups, strict=True)
+        ]
+
+    @property
+    def is_finished(self) -> bool:
+        return not self._readers_left
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        if call.layer not in self._readers_left:
+            raise InputError(f"This cache was built for another model: it did not expect layer {call.layer} here.")
+        group, place = self._contents.places[call.layer]
+        shape = self._contents.shapes[group]
+        _check_fit(call, shape)
+        queries, keys, values = call.queries, call.keys, call.values
+        needs_gradient = queries.requires_grad or keys.requires_grad or values.requires_grad
+        if needs_gradient:
+            queries, keys, values = queries.detach(), keys.detach(), values.detach()
+        key_width, value_width = shape.head.padded_widths
+        queries, keys, values = _widen(queries, key_width), _widen(keys, key_width), _widen(values, value_width)
+
+        output = self._run(self._attends[group], place, call, queries, keys, values)
+        self._readers_left[call.layer] -= 1
+        if not self._readers_left[call.layer]:
+            del self._readers_left[call.layer]
+            self._keep(call.layer, keys, values)
+
+        if value_width != shape.head.value_width:
+            output = output[..., : shape.head.value_width].contiguous()
+        if output.dtype != queries.dtype:
+            output = output.to(queries.dtype)
+        return _NoGradient.apply(output, call.queries, call.keys, call.values) if needs_gradient else output
+
+    def _run(
+        self, attend: Attend, place: int, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor
+    ) -> Tensor:
+        options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap, "sink_logits": call.sink_logits}
+        if self._order is None:
+            return attend(place, queries, keys, values, **options)[0]
+        without_query = keys.shape[2] - queries.shape[2]
+        order = on_device(self._order, keys.device)
+        inputs = functional.pad(queries, (0, 0, without_query, 0)), keys, values
+        output, _ = attend(place, *(tensor.take_along_dim(order[:, None, :, None], 2) for tensor in inputs), **options)
+        return output.take_along_dim(order.argsort(1)[:, without_query:, None, None], 1)
+
+    def _keep(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        split = self._split
+        if split:
+            early = keys[:, None, :, :split], values[:, None, :, :split]
+            self._contents.store(*self._contents.places[layer], *early, self._valid[:, :split])
+            # Copies, as a view would keep the whole prompt's tensor alive.
+            keys, values = keys[:, :, split:].clone(), values[:, :, split:].clone()
+        self._deferred[layer] = keys, values
+
+    def finish(self) -> tuple[Contents, Pending | None]:
+        """The contents with all but the deferred tokens, and those."""
+        contents, split = self._contents, self._split
+        if split:
+            contents.timeline = contents.timeline.extended(self._valid[:, :split])
+        if split == self._valid.shape[1]:
+            return contents, None
+        tensors = []
+        for layers in contents.members:
+            keys, values = zip(*(self._deferred[layer] for layer in layers), strict=True)
+            tensors.append((torch.stack(keys, dim=1), torch.stack(values, dim=1)))
+        return contents, Pending(self._valid[:, split:], tensors)
+
+
+def _widen(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.shape[-1] == width else functional.pad(tensor, (0, width - tensor.shape[-1]))
+
+
+def _check_fit(call: AttentionCall, shape: LayerShape) -> None:
+    keys, head = call.keys, shape.head
+    _, kv_heads, _, key_width = keys.shape
+    found = kv_heads, key_width, call.values.shape[-1], keys.device
+    # float32 holds anything that autocast may produce.
+    dtypes = (torch.float32, torch.float16, torch.bfloat16) if head.dtype == "float32" else (getattr(torch, head.dtype),)
+    if found != (shape.kv_heads, head.key_width, head.value_width, shape.device) or keys.dtype not in dtypes:
+        raise InputError(
+            f"This cache was built for {shape.kv_heads} KV heads of {head.key_width} channels in {head.dtype} on "
+            f"{shape.device}, but layer {call.layer} gave {kv_heads} of {key_width} in {keys.dtype} on {keys.device}. "
+            "Build a new cache for this model."
+        )
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a pass run outside `no_grad()`, and fails where a gradient would silently be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *inputs: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise InputError("A kvfold cache is for inference and has no gradients. Train without it.")

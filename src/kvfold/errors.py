@@ -1,0 +1,40 @@
+"""The errors that a user can cause. Each message says what to change."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """The base of all of kvfold's errors."""
+
+
+class RecipeError(Error, ValueError):
+    """A recipe is malformed, or does not suit the model."""
+
+
+class InputError(Error, ValueError):
+    """An argument, a setting, a file or a forward pass that kvfold cannot take."""
+
+
+class ContextLengthError(InputError):
+    """A prompt is longer than the model's context."""
+
+
+class UnsupportedModelError(Error):
+    """The model does something that kvfold would not reproduce."""
+
+
+class CacheFullError(Error):
+    """A forward pass would take the cache past `max_bytes`. The cache is unchanged."""
+
+
+class SlowKernelWarning(RuntimeWarning):
+    """Attention is not running on the fast kernel, and the user did not ask for that."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the choice nearest to a mistyped word, and lists them all."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
+    guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
+    return f"{guess}Choose from: {', '.join(choices)}."

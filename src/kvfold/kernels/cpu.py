@@ -1,0 +1,77 @@
+"""The C++ kernels, behind the contract in `plan.py`."""
+
+import functools
+import math
+
+import numpy as np
+import torch  # before the native module, which must find PyTorch's OpenMP runtime already loaded
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from kvfold.kernels import _native
+from kvfold.kernels.plan import Kernel, Plan
+
+THREADED: bool = _native.THREADED
+
+_KINDS = {"float32": 0, "float16": 1, "bfloat16": 2, "rows": 3, "columns": 4}
+_NO_SLAB = np.empty((0, 0), np.uint8), (0, 0, 0, 0, 0)
+
+
+def kernels() -> list[Kernel]:
+    """Those that this CPU can run, fastest first."""
+    return [Kernel(name, functools.partial(_Native, name)) for name in _native.kernel_names()]
+
+
+class _Native:
+    def __init__(self, name: str, plan: Plan) -> None:
+        keys, values = plan.keys, plan.values
+        slabs = [
+            (slab.data.numpy(), (_KINDS[page.kind], page.bits, page.tokens, page.width, page.group))
+            if slab and (page := slab.page).kind in _KINDS
+            else _NO_SLAB
+            for slab in keys.pool.slabs
+        ]
+        self._plan = _native.Plan(
+            name,
+            slabs,
+            *(keys.pages, keys.spans, keys.width),
+            *(values.pages, values.spans, values.width),
+            plan.sequences,
+            plan.layers,
+            plan.kv_heads,
+            plan.window,
+            plan.first_visible,
+        )
+
+    def __call__(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        sink_logits: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        rows, heads, tokens, _ = queries.shape
+        # NumPy allocates several times faster than torch, which shows in a decode step.
+        output = np.zeros((rows, tokens, heads, values.shape[-1]), np.float32)
+        log_sum_exp = np.full((rows, tokens, heads), -math.inf, np.float32)
+        self._plan.run(
+            layer,
+            _capsule(queries),
+            _capsule(keys),
+            _capsule(values),
+            scale,
+            softcap,
+            None if sink_logits is None else _capsule(sink_logits.float()),
+            output,
+            log_sum_exp,
+            torch.get_num_threads(),
+        )
+        return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
+
+
+def _capsule(tensor: Tensor) -> object:
+    return to_dlpack(tensor if tensor.stride(-1) == 1 else tensor.contiguous())

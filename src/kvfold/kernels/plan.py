@@ -1,0 +1,53 @@
+"""The contract between the cache and its kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from kvfold.pages.indexing import Indices
+from kvfold.pages.tables import Tables
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is the same for every layer of a step. Heads are ordered [sequence, layer, KV head]."""
+
+    keys: Tables
+    values: Tables
+    sequences: Indices
+    """int32 [sequences, 3]: the row, the start and the count of each sequence's new tokens in the step's tensors."""
+    layers: int
+    kv_heads: int
+    window: int = 0
+    """A query sees this many tokens, up to its own. 0 is all."""
+    first_visible: Indices | None = None
+    """int32 [heads, most new tokens]: for heads with gaps, the index of the first token in each query's window."""
+
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        sink_logits: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Attends to the layer's stored tokens and, causally, to the new `keys` and `values`. It changes nothing.
+
+        Inputs are [rows, heads, tokens, width], without gradients. If there are fewer queries than keys, they are
+        those of the last tokens. It returns the float32 output, [rows, tokens, query heads, value width], and its
+        log-sum-exp, [rows, tokens, query heads]. Outside every sequence these are 0 and minus infinity.
+        """
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    prepare: Callable[[Plan], Attend]
+    """Checks a plan, once a step. The result is valid for a layer until that layer's heads change."""

@@ -1,0 +1,107 @@
+"""Attention in plain PyTorch, on any device. It is the oracle for the other kernels."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.kernels.plan import Kernel, Plan
+from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.tables import Tables
+
+_KEY_TILE = 1024
+_QUERY_TILE = 256
+
+
+def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+    """The (output, log-sum-exp) over two sets of keys, from those over each."""
+    total = torch.logaddexp(first[1], second[1])
+    finite = total.nan_to_num(neginf=0.0)
+    return first[0] * (first[1] - finite).exp()[..., None] + second[0] * (second[1] - finite).exp()[..., None], total
+
+
+class _Reference:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._stored = plan.keys.lengths
+
+    def __call__(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        sink_logits: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        plan = self._plan
+        rows, query_heads, tokens, _ = queries.shape
+        without_query = keys.shape[2] - tokens
+        output = queries.new_zeros(rows, tokens, query_heads, values.shape[-1], dtype=torch.float32)
+        log_sum_exp = output.new_full(output.shape[:-1], -math.inf)
+        for sequence, (row, start, count) in enumerate(plan.sequences.tolist()):
+            first = max(0, without_query - start)
+            if first >= count:
+                continue
+            heads = (sequence * plan.layers + layer) * plan.kv_heads + np.arange(plan.kv_heads)
+            new, asking = slice(start, start + count), slice(start + first - without_query, start + count - without_query)
+            grouped = (queries[row, :, asking].float() * scale).unflatten(0, (plan.kv_heads, -1))
+            with torch.autocast(queries.device.type, enabled=False):
+                result = self._attend(heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new], softcap)
+            if sink_logits is not None:
+                result = merge(result, (output.new_zeros(1), sink_logits.float().view(plan.kv_heads, -1, 1)))
+            output[row, asking], log_sum_exp[row, asking] = (part.flatten(0, 1).transpose(0, 1) for part in result)
+        return output, log_sum_exp
+
+    def _attend(
+        self, heads: Indices, tokens: Indices, queries: Tensor, keys: Tensor, values: Tensor, softcap: float
+    ) -> tuple[Tensor, Tensor]:
+        """One sequence, whose queries are [KV heads, group, tokens, width]."""
+        plan, stored = self._plan, self._stored[heads]
+        ends = stored[:, None] + tokens + 1
+        if plan.first_visible is not None:
+            begins = plan.first_visible[heads][:, tokens]
+        else:
+            begins = np.maximum(ends - plan.window, 0) if plan.window else np.zeros_like(ends)
+        output = queries.new_zeros(*queries.shape[:-1], values.shape[-1])
+        log_sum_exp = queries.new_full(queries.shape[:-1], -math.inf)
+        for low in range(int(begins.min()), int(ends.max()), _KEY_TILE):
+            high = min(low + _KEY_TILE, int(ends.max()))
+            key_tile = _read_tile(plan.keys, heads, stored, keys, low, high)
+            value_tile = _read_tile(plan.values, heads, stored, values, low, high)
+            indices = torch.arange(low, high, device=queries.device)
+            for first in range(0, len(tokens), _QUERY_TILE):
+                part = slice(first, first + _QUERY_TILE)
+                if ends[:, part].max() <= low or begins[:, part].min() >= high:
+                    continue
+                scores = torch.einsum("hgqd,hkd->hgqk", queries[:, :, part], key_tile)
+                if softcap:
+                    scores = torch.tanh(scores / softcap) * softcap
+                begin, end = (on_device(bound[:, None, part, None], queries.device) for bound in (begins, ends))
+                scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
+                peak = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+                weights = (scores - peak).exp_()
+                total = weights.sum(-1, keepdim=True)
+                mixed = torch.einsum("hgqk,hkd->hgqd", weights, value_tile) / total.clamp(min=1.0)
+                so_far = output[:, :, part], log_sum_exp[:, :, part]
+                output[:, :, part], log_sum_exp[:, :, part] = merge(so_far, (mixed, (peak + total.log())[..., 0]))
+        return output, log_sum_exp
+
+
+def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low: int, high: int) -> Tensor:
+    """[heads, high - low, width]: each head's stored tokens, then its new ones, then zeros."""
+    tile = new.new_zeros(len(heads), high - low, new.shape[-1], dtype=torch.float32)
+    owners, indices = ranges(np.full_like(stored, low), np.minimum(stored, high))
+    if len(owners):
+        tile[on_device(owners, new.device), on_device(indices - low, new.device)] = tables.read(heads[owners], indices)
+    for head, length in enumerate(stored.tolist()):
+        begin, end = max(low, length), min(high, length + new.shape[1])
+        if begin < end:
+            tile[head, begin - low : end - low] = new[head, begin - length : end - length]
+    return tile
+
+
+REFERENCE = Kernel("reference", _Reference)

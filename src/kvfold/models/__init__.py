@@ -1,0 +1,1 @@
+"""The seams with transformers. Nothing outside this package knows its insides."""

@@ -1,0 +1,206 @@
+"""Learns what a model asks of its cache by watching one tiny forward pass."""
+
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.cache_utils import get_layer_types_and_kwargs
+
+from kvfold.errors import UnsupportedModelError
+from kvfold.models.routing import MASK_DTYPE, AttentionCall, RoutedCache, eager_attention, route
+from kvfold.pages.layout import MAX_WIDTH, HeadShape
+
+_KNOWN_LAYERS = {"full_attention", "sliding_attention", "dummy"}
+_KNOWN_TENSORS = {"position_ids", "s_aux", "scaling"}
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_PROBE_TOKENS = 3
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """Layers with equal shapes are planned and stored together."""
+
+    head: HeadShape
+    kv_heads: int
+    window: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    layers: dict[int, LayerShape]
+    """Those that cache keys and values, by their index in the model."""
+    windows: list[int]
+    """Of every layer, 0 for none."""
+    readers: dict[int, int]
+    """How many attention calls read each of them in a pass: more than one where layers share keys and values."""
+    context_length: int | None
+    restart_length: int | None
+    """Past this length, the model's `generate` replaces any cache that is truthy."""
+    needs_restart: bool
+    """Whether it has reason to, because the keys change there."""
+
+
+_specs: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, ModelSpec]] = weakref.WeakKeyDictionary()
+
+
+def describe(model: object) -> ModelSpec:
+    """Routes the model's attention to kvfold, or raises `UnsupportedModelError` and leaves the model as it was."""
+    whole, decoder = find_models(model)
+    if whole.config.is_encoder_decoder:
+        raise _refusal(whole, "it is an encoder-decoder model")
+    before = route(decoder)
+    state = _state_of(whole)
+    if whole not in _specs or _specs[whole][0] != state:
+        try:
+            _specs[whole] = state, _probe(whole, decoder.config)
+        except BaseException:
+            decoder.set_attn_implementation(before)
+            raise
+    return _specs[whole][1]
+
+
+def find_models(model: object) -> tuple[PreTrainedModel, PreTrainedModel]:
+    """The transformers model inside any wrappers, and its text decoder."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    models = [module for module in modules if isinstance(module, PreTrainedModel)]
+    if not models:
+        raise UnsupportedModelError(
+            f"kvfold.Cache takes a loaded transformers model, not {type(model).__name__}. "
+            "Load one with AutoModelForCausalLM.from_pretrained()."
+        )
+    text_config = models[0].config.get_text_config(decoder=True)
+    return models[0], next((inner for inner in models if inner.config is text_config), models[0])
+
+
+def context_length(config: PreTrainedConfig) -> int | None:
+    """How many positions the model is made for, if it says."""
+    config = config.get_text_config(decoder=True)
+    length = getattr(config, "max_position_embeddings", None)
+    if not isinstance(length, int) or length <= 0:
+        return None
+    scaled = [
+        (rope.get("factor") or 1) * rope.get("original_max_position_embeddings", length)
+        for rope in _rope_settings(config)
+        if rope.get("rope_type") in ("linear", "dynamic", "yarn")
+    ]
+    return int(max([length, *scaled]))
+
+
+def _rope_settings(config: PreTrainedConfig) -> list[dict[str, Any]]:
+    settings = getattr(config, "rope_parameters", None) or {}
+    return [settings, *(nested for nested in settings.values() if isinstance(nested, dict))]
+
+
+def _state_of(model: PreTrainedModel) -> object:
+    """All that could change what the probe sees."""
+    placements = [(parameter.dtype, parameter.device) for parameter in model.parameters()]
+    autocast = torch.is_autocast_enabled(model.device.type) if model.device.type != "meta" else False
+    return placements, autocast, repr(vars(model.config))
+
+
+def _refusal(model: PreTrainedModel, reason: object) -> UnsupportedModelError:
+    return UnsupportedModelError(f"kvfold cannot run {type(model).__name__}: {reason}.")
+
+
+def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
+    kinds, _ = get_layer_types_and_kwargs(config)
+    if unknown := sorted(set(kinds) - _KNOWN_LAYERS):
+        raise _refusal(model, f"it has {' and '.join(unknown)} layers, and only full and sliding attention is handled")
+    if model.device.type == "meta":
+        raise _refusal(model, "its weights are on the meta device")
+    try:
+        calls = watch(model, len(kinds), input_ids=torch.ones(1, _PROBE_TOKENS, dtype=torch.long, device=model.device))
+        layers = _layer_shapes(calls)
+    except UnsupportedModelError as error:
+        raise _refusal(model, error) from None
+    except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
+        raise _refusal(model, f"a trial forward pass with a cache failed ({cause})") from error
+    restart = getattr(config, "original_max_position_embeddings", None)
+    return ModelSpec(
+        layers,
+        [layers[index].window if index in layers else 0 for index in range(max(len(kinds), max(layers) + 1))],
+        dict(Counter(call.layer for call in calls)),
+        context_length(config),
+        restart,
+        any(rope.get("rope_type") == "longrope" for rope in _rope_settings(config)),
+    )
+
+
+def watch(model: PreTrainedModel, layers: int, **inputs: Tensor) -> list[AttentionCall]:
+    """The attention calls of a forward pass in which every token attends only to itself."""
+    watcher = _Watcher(layers)
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False  # so that dropout draws no random numbers
+        with torch.no_grad():
+            model(**inputs, cache=watcher, use_cache=True)
+    finally:
+        for module, training in modes:
+            module.training = training
+    if not watcher.calls or set(watcher.cached) != {call.layer for call in watcher.calls}:
+        raise UnsupportedModelError("it does not pass cached keys and values to its attention")
+    return watcher.calls
+
+
+class _Watcher(RoutedCache):
+    def __init__(self, layers: int) -> None:
+        super().__init__([0] * layers)
+        self.cached: dict[int, Tensor] = {}
+        self.calls: list[AttentionCall] = []
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        if self._announced is None:
+            raise UnsupportedModelError("it builds its attention mask itself")
+        if layer_idx in self.cached:
+            raise UnsupportedModelError("it caches a layer twice in one pass")
+        self.cached[layer_idx] = value_states
+        return super().update(key_states, value_states, layer_idx)
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        if call.values is not self.cached[call.layer]:
+            raise UnsupportedModelError("it changes the cached values before attention")
+        self.calls.append(call)
+        own = call.values[:, :, -call.queries.shape[2] :]
+        return own.repeat_interleave(call.queries.shape[1] // own.shape[1], dim=1).transpose(1, 2).contiguous()
+
+
+def _layer_shapes(calls: list[AttentionCall]) -> dict[int, LayerShape]:
+    layers: dict[int, LayerShape] = {}
+    for call in calls:
+        _check_call(call)
+        dtype = str(torch.promote_types(call.keys.dtype, call.values.dtype)).removeprefix("torch.")
+        head = HeadShape(call.keys.shape[-1], call.values.shape[-1], dtype)
+        shape = LayerShape(head, call.keys.shape[1], int(call.mask.flatten()[0]), call.keys.device)
+        if layers.setdefault(call.layer, shape) != shape:
+            raise UnsupportedModelError("layers that share keys and values see them through different windows")
+    return layers
+
+
+def _check_call(call: AttentionCall) -> None:
+    keys, values, options = call.keys, call.values, call.options
+    if keys.dtype not in _DTYPES:
+        raise UnsupportedModelError(f"its keys are {keys.dtype}; load it in float32, float16 or bfloat16")
+    if keys.ndim != 4 or keys.shape[:3] != values.shape[:3] or keys.shape[2] != _PROBE_TOKENS:
+        raise UnsupportedModelError("it does not cache one key and one value for each token and head")
+    if max(keys.shape[-1], values.shape[-1]) > MAX_WIDTH:
+        raise UnsupportedModelError(f"its heads are wider than {MAX_WIDTH} channels")
+    if getattr(call.mask, "dtype", None) != MASK_DTYPE or call.mask.shape[1::2] != (1, 1):
+        raise UnsupportedModelError("it changes the attention mask")
+    if options.get("is_causal") is False or getattr(call.module, "is_causal", True) is False:
+        raise UnsupportedModelError("its attention is not causal")
+    if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
+        raise UnsupportedModelError(f"its attention takes {' and '.join(extra)}")
+    if eager_attention(type(call.module)) is None:
+        raise UnsupportedModelError("it has no eager attention of the usual form")

@@ -1,0 +1,73 @@
+"""Moves keys between positions with the model's own rotary embedding."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.errors import UnsupportedModelError
+from kvfold.models.probe import context_length, describe, find_models, watch
+
+_TRIAL_POSITIONS = (0, 1, 29, 500)
+_TOLERANCE = 0.05  # of the keys' norm, which leaves room for bfloat16
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """A pure rotation of the leading channels. Any amplitude factor, such as YaRN's, stays in the keys.
+
+    A model whose frequencies depend on the length is described as it is for short texts.
+    """
+
+    frequencies: Tensor
+    """float64, one for each pair of channels. Empty for a layer without positions."""
+    interleaved: bool = False
+    """Whether a pair is two neighbours, or one channel from each half."""
+
+    def rotate(self, keys: Tensor, positions: Tensor) -> Tensor:
+        """float32 [..., tokens, width], moved on by `positions` [..., tokens], which may be negative."""
+        pairs = len(self.frequencies)
+        # In float32, the angles of a long stream would be off by more than the keys' own rounding.
+        angles = positions.cpu().double().unsqueeze(-1) * self.frequencies
+        cos, sin = (part.to(keys.device, torch.float32) for part in (angles.cos(), angles.sin()))
+        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
+        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
+        rotated = keys.to(torch.float32, copy=True)
+        rotated[..., first] = keys[..., first] * cos - keys[..., second] * sin
+        rotated[..., second] = keys[..., second] * cos + keys[..., first] * sin
+        return rotated
+
+    def unrotate(self, keys: Tensor, positions: Tensor) -> Tensor:
+        return self.rotate(keys, -positions)
+
+
+def find_rotaries(model: object) -> dict[int, Rotary]:
+    """Each caching layer's rotation, chosen among the model's frequencies by what it does to real keys.
+
+    A token on its own has the same hidden states at every position, so its keys differ by just the rotation.
+    """
+    spec = describe(model)
+    whole, decoder = find_models(model)
+    last = min(filter(None, (context_length(decoder.config), spec.restart_length, max(_TRIAL_POSITIONS) + 1))) - 1
+    positions = torch.tensor(_TRIAL_POSITIONS, device=whole.device).clamp(max=last).unsqueeze(1)
+    # Not the padding token, whose embedding may be zero.
+    token = 2 if getattr(decoder.config, "pad_token_id", None) == 3 else 3
+    calls = watch(whole, len(spec.windows), input_ids=torch.full_like(positions, token), position_ids=positions)
+    candidates = [Rotary(torch.empty(0, dtype=torch.float64))] + [
+        Rotary(buffer.to("cpu", torch.float64), interleaved)
+        for name, buffer in decoder.named_buffers()
+        if name.endswith("inv_freq") and "original" not in name
+        for interleaved in (False, True)
+    ]
+    rotaries = {}
+    for call in calls:
+        keys = call.keys.float()
+        fitting = [rotary for rotary in candidates if 2 * len(rotary.frequencies) <= keys.shape[-1]]
+        errors = [float((rotary.unrotate(keys, positions.unsqueeze(1)) - keys[:1]).norm()) for rotary in fitting]
+        if min(errors) > _TOLERANCE * float(keys.norm()):
+            raise UnsupportedModelError(
+                f"kvfold cannot move the keys of {type(whole).__name__} to other positions: in layer {call.layer} "
+                "they do not depend on position by a rotary embedding alone."
+            )
+        rotaries[call.layer] = fitting[errors.index(min(errors))]
+    return rotaries

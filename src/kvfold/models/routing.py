@@ -1,0 +1,222 @@
+"""Routes a model's attention to kvfold's caches, through transformers' own registries.
+
+transformers hands neither the mask function nor the attention function the cache. It does pass on what the cache
+returns: a length to the first and the keys to the second. A kvfold cache tags both. Anything untagged is from an
+ordinary cache, and goes to the implementation that the model had before.
+"""
+
+import functools
+import inspect
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.cache_utils import CacheLayerMixin
+from transformers.masking_utils import causal_mask_function
+
+from kvfold.errors import InputError, SlowKernelWarning, UnsupportedModelError
+
+# transformers gives special handling to any name that contains "sdpa".
+_NAMES = {"eager": "kvfold_eager", "sdpa": "kvfold_fused"}
+_TAG = "_kvfold_source"
+MASK_DTYPE = torch.int32
+"""Our masks are placeholders that hold their window. No stock mask has this type."""
+
+_this_thread = threading.local()
+
+
+@dataclass(frozen=True)
+class NewTokens:
+    """What the mask function learns about a forward pass."""
+
+    rows: int
+    count: int
+    attention_mask: Tensor | None
+    """Boolean [rows, history and new tokens], if the caller gave one."""
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    layer: int
+    """The layer whose keys and values these are. Later layers may read them too."""
+    module: torch.nn.Module
+    queries: Tensor
+    keys: Tensor
+    values: Tensor
+    mask: Any
+    options: dict[str, Any]
+
+    @property
+    def scale(self) -> float:
+        scaling = self.options.get("scaling")
+        return float(self.queries.shape[-1] ** -0.5 if scaling is None else scaling)
+
+    @property
+    def softcap(self) -> float:
+        return float(self.options.get("softcap") or 0.0)
+
+    @property
+    def sink_logits(self) -> Tensor | None:
+        sinks: Tensor | None = self.options.get("s_aux")
+        return None if sinks is None else sinks.detach()
+
+    @property
+    def positions(self) -> Tensor | None:
+        """[rows or 1, tokens], where the model passes them on."""
+        positions: Tensor | None = self.options.get("position_ids")
+        return positions if positions is not None and positions.shape[1:] == self.keys.shape[2:3] else None
+
+    def check(self) -> None:
+        """Refuses what kvfold's attention does not do."""
+        if self.options.get("dropout"):
+            raise InputError("The model is in training mode, with attention dropout. Call model.eval() first.")
+        if self.options.get("output_attentions"):
+            raise InputError("kvfold never forms the attention weights. Use an ordinary cache for output_attentions.")
+
+
+class _TaggedLength(int):
+    cache: "RoutedCache"
+
+
+class RoutedCache(transformers.Cache, ABC):
+    """A transformers cache that does the attention itself."""
+
+    record_past = False
+
+    def __init__(self, windows: list[int]) -> None:
+        super().__init__(layers=[_Layer(window) for window in windows])
+        self._announced: NewTokens | None = None
+
+    @abstractmethod
+    def _attend(self, call: AttentionCall) -> Tensor:
+        """[rows, tokens, query heads, value width]"""
+
+    def _announce(self, tokens: NewTokens) -> None:
+        """Called before the first layer of each forward pass, once for each kind of mask."""
+        self._announced = tokens
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        length = _TaggedLength(self.get_seq_length() + query_length)
+        length.cache = self
+        return length, 0
+
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Stores nothing yet: the tokens are stored once they have been attended to."""
+        if self._announced is None:
+            raise InputError(
+                "This forward pass does not go through kvfold's attention. Use the cache with the model that it was "
+                "built for, give a 2-D attention_mask or none, and build a new cache after set_attn_implementation()."
+            )
+        setattr(key_states, _TAG, (self, layer_idx))
+        return key_states, value_states
+
+    def _may_be_replaced(self, length: int) -> None:
+        """Asks for a warning if this thread's next pass is longer than `length` and has an ordinary cache."""
+        _this_thread.replaced_past = length
+
+
+class _Layer(CacheLayerMixin):
+    """Only tells transformers what kind of layer this is. The cache holds the state of all layers together."""
+
+    is_croppable = True
+    supports_early_init = False
+
+    def __init__(self, window: int) -> None:
+        super().__init__()
+        self.is_sliding = window > 0
+        self._window = window
+
+    def get_max_length(self) -> int:
+        return self._window or -1
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError("The layers of a kvfold cache hold no tensors of their own. Call the cache's methods instead.")
+
+    lazy_initialization = update = get_mask_sizes = get_seq_length = _refuse
+
+
+def route(model: PreTrainedModel) -> str:
+    """Makes the decoder's attention go through this module, and returns the name that undoes it."""
+    before = str(model.config._attn_implementation)
+    if before in _NAMES.values():
+        return before
+    stock = before if before in _NAMES else "sdpa" if model._supports_sdpa else "eager"
+    if model._can_set_attn_implementation():
+        model.set_attn_implementation(_NAMES[stock])
+    if model.config._attn_implementation != _NAMES[stock]:
+        raise UnsupportedModelError(
+            f"kvfold cannot run {type(model).__name__}: it does not use transformers' attention interface."
+        )
+    if stock != before:
+        warnings.warn(f"With ordinary caches, this model now uses {stock} attention instead of {before}.", stacklevel=4)
+    return before
+
+
+@functools.cache
+def eager_attention(attention_class: type[torch.nn.Module]) -> Callable[..., Any] | None:
+    """Eager attention is in no registry: each model names its own in its `forward`."""
+    forward = inspect.unwrap(attention_class.forward)
+    names = [name for name in forward.__code__.co_names if "eager" in name and name in forward.__globals__]
+    return forward.__globals__[names[0]] if names else None
+
+
+def _attention(
+    stock: str, module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    if source := getattr(key, _TAG, None):
+        cache, layer = source
+        return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options)), None
+    if getattr(attention_mask, "dtype", None) == MASK_DTYPE:
+        raise UnsupportedModelError(
+            "its attention does not read the keys as they are cached (as in multi-head latent attention)"
+        )
+    implementation = eager_attention(type(module)) if stock == "eager" else AttentionInterface()[stock]
+    assert implementation is not None, "the probe refuses a model whose eager attention cannot be found"
+    return implementation(module, query, key, value, attention_mask, **options)
+
+
+def _mask(stock: str, **arguments: Any) -> Any:
+    length, count = arguments["kv_length"], arguments["q_length"]
+    replaced_past, _this_thread.replaced_past = getattr(_this_thread, "replaced_past", None), None
+    if not isinstance(length, _TaggedLength):
+        if replaced_past is not None and count > replaced_past:
+            warnings.warn(
+                f"This model changes its rotary frequencies past {replaced_past} tokens, so generate() has replaced "
+                "the kvfold cache with an ordinary one. To go on with kvfold, pass the whole text with an empty cache.",
+                SlowKernelWarning,
+                stacklevel=2,
+            )
+        return AttentionMaskInterface()[stock](**arguments)
+    rows, window, device = arguments["batch_size"], arguments.get("local_size") or 0, arguments["device"]
+    pattern = arguments["mask_function"]
+    if count > 1 and pattern is not causal_mask_function:
+        _check_pattern(pattern, rows, torch.arange(length - count, length, device=device), window)
+    length.cache._announce(NewTokens(rows, count, arguments.get("attention_mask")))
+    return torch.full((rows, 1, count, 1), window, dtype=MASK_DTYPE, device=device)
+
+
+def _check_pattern(pattern: Callable[..., Tensor], rows: int, queries: Tensor, window: int) -> None:
+    """Tries the mask at the edges of what each query should see, where other patterns differ from ours."""
+    oldest = (queries + 1 - window).clamp(min=0) if window else torch.zeros_like(queries)
+    keys = torch.stack([oldest - 1, oldest, queries, queries + 1], dim=1).clamp(0, int(queries[-1]))
+    row = torch.arange(rows, device=queries.device).view(-1, 1, 1)
+    expected = (keys >= oldest[:, None]) & (keys <= queries[:, None])
+    if (pattern(row, torch.zeros_like(row), queries[None, :, None], keys[None]) != expected).any():
+        raise UnsupportedModelError(
+            "kvfold handles causal and sliding-window masks, and this pass has another pattern (such as image tokens "
+            "that see each other)"
+        )
+
+
+for _stock, _name in _NAMES.items():
+    AttentionInterface.register(_name, functools.partial(_attention, _stock))
+    AttentionMaskInterface.register(_name, functools.partial(_mask, _stock))

@@ -1,0 +1,134 @@
+"""The keys, values and positions of all KV heads of layers that are alike."""
+
+import copy
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.kernels.plan import Plan
+from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.layout import PAGE_TOKENS, Layout, PageFormat
+from kvfold.pages.pool import Pool
+from kvfold.pages.stream import Stream
+
+_POSITIONS = Layout(PageFormat.plain("int32", PAGE_TOKENS, 1))
+
+
+class Heads:
+    """Heads are numbered [sequence, layer, KV head]. A sliding `window` of 0 means none.
+
+    A token's position is the number of tokens that its sequence had seen before it. It equals its index until the
+    head is evicted from. Eviction writes down the survivors' positions, and later tokens follow on implicitly.
+    """
+
+    def __init__(
+        self, pool: Pool, layouts: tuple[Layout, Layout], *, sequences: int, layers: int, kv_heads: int, window: int = 0
+    ) -> None:
+        self.layers, self.kv_heads, self.window = layers, kv_heads, window
+        count = sequences * layers * kv_heads
+        self.keys, self.values = (Stream(pool, layout, count) for layout in layouts)
+        self.evicted = np.zeros(count, np.int64)
+        self._positions: Stream | None = None
+
+    @property
+    def stored(self) -> Indices:
+        return self.keys.length - self.keys.start
+
+    @property
+    def seen(self) -> Indices:
+        return self.keys.length + self.evicted
+
+    @property
+    def nbytes(self) -> int:
+        return self.keys.nbytes + self.values.nbytes + self._position_bytes
+
+    @property
+    def _position_bytes(self) -> int:
+        return self.evicted.nbytes + (self._positions.nbytes if self._positions else 0)
+
+    def numbers(self, layer: int | None = None) -> Indices:
+        """[sequences, heads]: the numbers of one layer's heads, or of all."""
+        every = np.arange(len(self.evicted)).reshape(-1, self.layers, self.kv_heads)
+        return every.reshape(len(every), -1) if layer is None else every[:, layer]
+
+    def select(self, sequences: Indices) -> Self:
+        """New heads that share the pages of these sequences, which may repeat."""
+        heads = self.numbers()[sequences].ravel()
+        other = copy.copy(self)
+        other.keys, other.values, other.evicted = self.keys.select(heads), self.values.select(heads), self.evicted[heads]
+        other._positions = self._positions and self._positions.select(heads)
+        return other
+
+    def plan(self, sequences: Indices) -> Plan:
+        """For a step in which sequence i has `count` new tokens at `[row, start:]`, given as (row, start, count)."""
+        first_visible = None
+        if self.window and self._positions:
+            heads = self.numbers().ravel()
+            oldest = self.seen[:, None] + np.arange(sequences[:, 2].max()) + 1 - self.window
+            first_visible = np.maximum(self._index_at(heads, oldest) - self.keys.start[:, None], 0).astype(np.int32)
+        keys, values = self.keys.tables(), self.values.tables()
+        return Plan(keys, values, sequences.astype(np.int32), self.layers, self.kv_heads, self.window, first_visible)
+
+    def append(self, heads: Indices, counts: Indices, keys: Tensor, values: Tensor) -> None:
+        """Adds `counts[i]` rows to head `heads[i]`, and lets go of what the next query cannot see."""
+        start = self._start_after(heads, counts)
+        self.keys.append(heads, counts, keys, start)
+        self.values.append(heads, counts, values, start)
+
+    def bytes_after(self, heads: Indices, counts: Indices, least: Indices) -> int:
+        """The most that `nbytes` can be after an `append` of between `least` and `counts` rows."""
+        start = self._start_after(heads, least)
+        return self._position_bytes + sum(side.bytes_after(heads, counts, start) for side in (self.keys, self.values))
+
+    def _start_after(self, heads: Indices, counts: Indices) -> Indices | None:
+        if not self.window:
+            return None
+        oldest = self.seen[heads] + counts + 1 - self.window
+        start: Indices = np.maximum(self._index_at(heads, oldest[:, None])[:, 0], self.keys.start[heads])
+        return start
+
+    def _index_at(self, heads: Indices, positions: Indices) -> Indices:
+        """For [heads, n] positions, the index of the first token that is not before each."""
+        implicit = positions - self.evicted[heads, None]
+        if not self._positions:
+            return np.asarray(np.maximum(implicit, 0))
+        explicit = self._positions.length[heads]
+        owners, indices = ranges(np.zeros_like(explicit), explicit)
+        # Setting each head's positions apart makes one sorted list of them all.
+        written = (owners << 32) + self.positions(heads[owners], indices)
+        wanted = (np.arange(len(heads))[:, None] << 32) + np.maximum(positions, 0)
+        before = np.searchsorted(written, wanted) - (explicit.cumsum() - explicit)[:, None]
+        return np.asarray(before + np.maximum(implicit - explicit[:, None], 0))
+
+    def positions(self, heads: Indices, indices: Indices) -> Indices:
+        """The position of token `indices[i]` of head `heads[i]`."""
+        positions = indices + self.evicted[heads]
+        if self._positions:
+            explicit = np.flatnonzero(indices < self._positions.length[heads])
+            if len(explicit):
+                positions[explicit] = self._positions.read_body(heads[explicit], indices[explicit]).cpu().numpy()[:, 0]
+        return positions
+
+    def keep(self, heads: Indices, counts: Indices, indices: Indices) -> None:
+        """Evicts all but these tokens: `counts[i]` rising indices for head `heads[i]`."""
+        pool = self.keys.pool
+        positions = on_device(self.positions(np.repeat(heads, counts), indices), pool.device).to(torch.int32)
+        self.evicted[heads] = self.seen[heads] - counts
+        self.keys.keep(heads, counts, indices)
+        self.values.keep(heads, counts, indices)
+        self._positions = self._positions or Stream(pool, _POSITIONS, len(self.evicted))
+        self._positions.truncate(heads, np.zeros_like(counts))
+        self._positions.append(heads, counts, positions.unsqueeze(1))
+
+    def can_rewind(self, counts: Indices) -> bool:
+        """Whether each head still holds all that it did `counts[i]` tokens ago."""
+        settled = self._positions.length if self._positions else 0
+        return bool(((counts == 0) | ((self.keys.start == 0) & (self.keys.length - counts >= settled))).all())
+
+    def rewind(self, counts: Indices) -> None:
+        """Forgets each head's last `counts[i]` tokens."""
+        heads, length = self.numbers().ravel(), self.keys.length - counts
+        self.keys.truncate(heads, length)
+        self.values.truncate(heads, length)

@@ -1,0 +1,107 @@
+"""Descriptions of pages, and of how a head's tokens are spread over them. No tensors here."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+PAGE_TOKENS = 64
+CODE_BITS = (2, 4, 8)
+CODE_BLOCK = 16
+MAX_WIDTH = 1024
+MAX_WINDOW_TOKENS = 8192
+
+_PLAIN_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int32": 32}
+
+
+@dataclass(frozen=True)
+class HeadShape:
+    """What the model produces for each token of a KV head."""
+
+    key_width: int
+    value_width: int
+    dtype: str
+
+    @property
+    def padded_widths(self) -> tuple[int, int]:
+        """Pages and kernels work in whole blocks of channels."""
+        return self.key_width + -self.key_width % CODE_BLOCK, self.value_width + -self.value_width % CODE_BLOCK
+
+    @property
+    def half_dtype(self) -> str:
+        """The 16-bit type that loses the least."""
+        return "bfloat16" if self.dtype == "bfloat16" else "float16"
+
+
+@dataclass(frozen=True)
+class PageFormat:
+    """A page holds the keys, or the values, of up to `tokens` tokens.
+
+    `kind` is the name of a dtype for plain rows of numbers. Otherwise the page is a matrix of codes, with a scale
+    and a zero for each `group` of a row: "rows" has a row for each token, and "columns" one for each channel.
+    """
+
+    kind: str
+    bits: int
+    tokens: int
+    width: int
+    group: int
+
+    @classmethod
+    def plain(cls, dtype: str, tokens: int, width: int) -> Self:
+        return cls(dtype, _PLAIN_BITS[dtype], tokens, width, 0)
+
+    @classmethod
+    def rows(cls, bits: int, tokens: int, width: int, group: int) -> Self:
+        return cls("rows", bits, tokens, width, group)
+
+    @classmethod
+    def columns(cls, bits: int, tokens: int, width: int) -> Self:
+        return cls("columns", bits, tokens, width, tokens)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.group > 0
+
+    @property
+    def by_channel(self) -> bool:
+        return self.kind == "columns"
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The rows and columns of the stored matrix."""
+        return (self.width, self.tokens) if self.by_channel else (self.tokens, self.width)
+
+    @cached_property
+    def nbytes(self) -> int:
+        numbers = self.tokens * self.width
+        return numbers * self.bits // 8 + (4 * numbers // self.group if self.is_packed else 0)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One side of a head: `sinks` exact tokens, then pages of `body`, then at least `recent` exact tokens.
+
+    Tokens move from the exact end into the body `step` at a time. With `framed`, packed rows are relative to a fixed
+    offset and scale for each channel.
+    """
+
+    body: PageFormat
+    exact_dtype: str = "float16"
+    sinks: int = 0
+    recent: int = 0
+    step: int = 1
+    framed: bool = False
+
+    @property
+    def ring(self) -> int:
+        """The most tokens that wait outside the body, sinks aside."""
+        return self.recent + self.step - 1
+
+    @cached_property
+    def window(self) -> PageFormat:
+        """The one page that holds the sinks and, after them, the ring."""
+        return PageFormat.plain(self.exact_dtype, self.sinks + self.ring, self.body.width)
+
+    @cached_property
+    def frame(self) -> PageFormat:
+        return PageFormat.plain("float32", 2, self.body.width)

@@ -1,0 +1,321 @@
+"""Page tables for the keys, or the values, of many heads, and all that changes them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.pages import codec
+from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.layout import Layout, PageFormat
+from kvfold.pages.pool import NO_PAGE, Pool
+from kvfold.pages.tables import COUNT, ENTRY, FIRST, FRAME, Tables
+
+# The columns of a page table
+_WINDOW, _FRAME, _BODY = range(3)
+
+
+@dataclass(frozen=True)
+class _Growth:
+    """What an append will do, for each head that takes part."""
+
+    heads: Indices
+    start: Indices
+    length: Indices
+    pack_from: Indices
+    packed: Indices
+    first_page: Indices
+
+
+class Stream:
+    """Each head numbers its tokens from 0, and has its own table and its own counters:
+
+        0          sinks                        packed              length
+        | window page |         body pages         | window page, as a ring |
+
+    Tokens before `start` have slid out of view; the table lists body pages from the one that holds `start`.
+    A page with several references is copied before it is written. Methods take distinct head numbers, and rows of
+    tokens that are ordered by head.
+    """
+
+    def __init__(self, pool: Pool, layout: Layout, heads: int) -> None:
+        self.pool = pool
+        self.layout = layout
+        self._set_table(np.full((heads, _BODY), NO_PAGE, np.int32))
+        self._set_counters(np.zeros((4, heads), np.int64))
+        self.sinks[:] = self.packed[:] = layout.sinks
+
+    def __del__(self) -> None:
+        self._release(self.table)
+
+    def _set_table(self, table: Indices) -> None:
+        self.table = table
+        self._page_bytes: int | None = None
+
+    def _set_counters(self, counters: Indices) -> None:
+        self._counters = counters
+        self.start, self.sinks, self.packed, self.length = counters
+
+    def _release(self, pages: Indices) -> None:
+        self.pool.release(pages[pages >= 0])
+
+    @property
+    def nbytes(self) -> int:
+        if self._page_bytes is None:
+            self._page_bytes = self.pool.measure(self.table[self.table >= 0])
+        return self._page_bytes + self.table.nbytes + self._counters.nbytes
+
+    def select(self, heads: Indices) -> Self:
+        """A new stream that shares the pages of these heads, which may repeat."""
+        other = type(self)(self.pool, self.layout, 0)
+        table = _trimmed(self.table[heads])
+        self.pool.share(table[table >= 0])
+        other._set_table(table)
+        other._set_counters(self._counters[:, heads])
+        return other
+
+    def tables(self) -> Tables:
+        """The tokens from `start` on, as four spans a head: sinks, body, and the ring before and after it wraps."""
+        layout, (heads, columns) = self.layout, self.table.shape
+        spans = np.zeros((heads, 4, 4), np.int32)
+        spans[:, :, ENTRY] = np.arange(0, heads * columns, columns)[:, None]
+        spans[:, :, FRAME] = NO_PAGE
+        sinks, body, ring, wrapped = spans.transpose(1, 2, 0)
+        body_start = np.maximum(self.start, self.sinks)
+        body[ENTRY] += _BODY
+        body[FIRST] = (body_start - self.sinks) % layout.body.tokens
+        body[COUNT] = np.maximum(self.packed - body_start, 0)
+        body[FRAME] = self.table[:, _FRAME]
+        if layout.ring:
+            sinks[FIRST] = self.start
+            sinks[COUNT] = np.maximum(np.minimum(self.sinks, self.length) - self.start, 0)
+            ring_start = np.maximum(self.start, self.packed)
+            waiting = np.maximum(self.length - ring_start, 0)
+            ring[FIRST] = layout.sinks + (ring_start - self.sinks) % layout.ring
+            ring[COUNT] = np.minimum(waiting, layout.window.tokens - ring[FIRST])
+            wrapped[FIRST] = layout.sinks
+            wrapped[COUNT] = waiting - ring[COUNT]
+        return Tables(self.pool, self.table.reshape(-1), spans, layout.body.width)
+
+    def read(self, heads: Indices, indices: Indices) -> Tensor:
+        """float32: token `indices[i]` of head `heads[i]`, decoded. Heads may repeat."""
+        return self.tables().read(heads, indices - self.start[heads])
+
+    def read_body(self, heads: Indices, indices: Indices) -> Tensor:
+        """The same for tokens of a body of rows, as they are stored."""
+        return self.pool.read_rows(*self._in_body(heads, indices))
+
+    def _first_page(self, heads: Indices) -> Indices:
+        first: Indices = np.maximum(self.start[heads] - self.sinks[heads], 0) // self.layout.body.tokens
+        return first
+
+    def _in_body(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
+        page, row = np.divmod(indices - self.sinks[heads], self.layout.body.tokens)
+        return self.table[heads, _BODY + page - self._first_page(heads)], row
+
+    def _in_window(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
+        after_sinks = indices - self.sinks[heads]
+        rows = np.where(after_sinks < 0, indices, self.layout.sinks + after_sinks % self.layout.ring)
+        return self.table[heads, _WINDOW], rows
+
+    def _plan_growth(self, heads: Indices, counts: Indices, start: Indices | None) -> _Growth:
+        layout, sinks, packed = self.layout, self.sinks[heads], self.packed[heads]
+        start = self.start[heads] if start is None else start
+        length = self.length[heads] + counts
+        new_packed = packed + np.maximum(length - packed - layout.recent, 0) // layout.step * layout.step
+        first_page = np.maximum(start - sinks, 0) // layout.body.tokens
+        pack_from = np.minimum(np.maximum(packed, sinks + first_page * layout.body.tokens), new_packed)
+        return _Growth(heads, start, length, pack_from, new_packed, first_page)
+
+    def _body_cells(self, heads: Indices, begin: Indices, end: Indices, first_page: Indices) -> tuple[Indices, Indices]:
+        """The heads and table columns of the pages that hold body tokens [begin, end)."""
+        sinks, tokens = self.sinks[heads], self.layout.body.tokens
+        owners, pages = ranges((begin - sinks) // tokens, np.where(end > begin, -((sinks - end) // tokens), 0))
+        return heads[owners], _BODY + pages - first_page[owners]
+
+    def bytes_after(self, heads: Indices, counts: Indices, start: Indices | None = None) -> int:
+        """What `nbytes` would be after this `append`."""
+        layout, growth = self.layout, self._plan_growth(heads, counts, start)
+        table, _ = _slid(self.table, heads, growth.first_page - self._first_page(heads))
+        body_heads, columns = self._body_cells(heads, growth.pack_from, growth.packed, growth.first_page)
+        table = _widened(table, columns)
+        windows = heads[counts > 0] if layout.ring else heads[:0]
+        if table is self.table and not self._unowned(np.append(table[body_heads, columns], table[windows, _WINDOW])).any():
+            return self.nbytes
+        table = table.copy()
+        table[body_heads, columns] = table[windows, _WINDOW] = NO_PAGE
+        frames = np.count_nonzero(table[np.unique(body_heads), _FRAME] < 0) if layout.framed else 0
+        written = len(columns) * layout.body.nbytes + len(windows) * layout.window.nbytes + frames * layout.frame.nbytes
+        return int(self.pool.measure(table[table >= 0]) + written + table.nbytes + self._counters.nbytes)
+
+    def append(self, heads: Indices, counts: Indices, tokens: Tensor, start: Indices | None = None) -> None:
+        """Adds `counts[i]` of the tokens to head `heads[i]`, and slides it to `start[i]`."""
+        layout, growth = self.layout, self._plan_growth(heads, counts, start)
+        old_length = self.length[heads]
+        if start is not None:
+            table, dropped = _slid(self.table, heads, growth.first_page - self._first_page(heads))
+            if table is not self.table:
+                self._set_table(table)
+                self._release(dropped)
+            self.start[heads] = start
+        if layout.ring:
+            # Also those that go straight to the body, so that codes do not depend on how the tokens arrived.
+            tokens = codec.saturate(tokens, getattr(torch, layout.exact_dtype))
+        to_row = counts.cumsum() - counts - old_length  # from a head's index to the row of `tokens`
+        if (growth.pack_from < growth.packed).any():
+            self._pack(growth, old_length, tokens, to_row)
+        self.packed[heads], self.length[heads] = growth.packed, growth.length
+        if layout.ring:
+            owners, indices = ranges(old_length, growth.length)
+            exact = (indices < self.sinks[heads][owners]) | (indices >= growth.packed[owners])
+            self._own(heads[counts > 0], _WINDOW, layout.window)
+            self._write_window(heads[owners[exact]], indices[exact], _rows(tokens, np.flatnonzero(exact)))
+
+    def _pack(self, growth: _Growth, old_length: Indices, tokens: Tensor, to_row: Indices) -> None:
+        owners, indices = ranges(growth.pack_from, growth.packed)
+        heads, rows = growth.heads[owners], indices + to_row[owners]
+        waiting = np.flatnonzero(indices < old_length[owners])
+        if len(waiting):
+            rows[waiting] = len(tokens) + np.arange(len(waiting))
+            tokens = torch.cat([tokens, self.pool.read_rows(*self._in_window(heads[waiting], indices[waiting]))])
+        tokens = _rows(tokens, rows)
+        if self.layout.framed:
+            tokens = self._relative_to_frames(heads, tokens)
+        self._own_body(growth.heads, growth.pack_from, growth.packed)
+        body = self.layout.body
+        pages, rows = self._in_body(heads, indices)
+        if body.by_channel:
+            tokens = tokens.unflatten(0, (-1, body.tokens)).transpose(1, 2).reshape(-1, body.tokens)
+            pages = np.repeat(pages[:: body.tokens], body.width)
+            rows = np.arange(len(pages)) % body.width
+        self.pool.write_rows(pages, rows, codec.encode(tokens, body))
+
+    def _relative_to_frames(self, heads: Indices, tokens: Tensor) -> Tensor:
+        """A head's frame is fitted to the first tokens that it packs, and never changes."""
+        distinct, firsts, counts = np.unique(heads, return_index=True, return_counts=True)
+        new = self.table[distinct, _FRAME] < 0
+        if new.any():
+            fitted = [codec.fit_frame(tokens[i : i + n]) for i, n in zip(firsts[new], counts[new], strict=True)]
+            self._own(distinct[new], _FRAME, self.layout.frame)
+            pages = np.repeat(self.table[distinct[new], _FRAME], 2)
+            self.pool.write_rows(pages, np.arange(len(pages)) % 2, torch.cat(fitted))
+        offset, scale = (self.pool.read_rows(self.table[heads, _FRAME], np.full(len(heads), row)) for row in (0, 1))
+        return (tokens - offset) / scale
+
+    def _write_window(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
+        self.pool.write_rows(*self._in_window(heads, indices), tokens)
+
+    def _unowned(self, pages: Indices) -> Indices:
+        unowned = pages < 0
+        unowned[~unowned] = self.pool.references(pages[~unowned]) > 1
+        return np.asarray(unowned)
+
+    def _own(self, heads: Indices, columns: Indices | int, page: PageFormat) -> None:
+        """Makes these cells of the table hold pages that nothing else refers to."""
+        old = self.table[heads, columns]
+        unowned = np.flatnonzero(self._unowned(old))
+        if not len(unowned):
+            return
+        old, new = old[unowned], self.pool.allocate(page, len(unowned))
+        self.pool.copy(old[old >= 0], new[old >= 0])
+        self.table[heads[unowned], np.broadcast_to(columns, heads.shape)[unowned]] = new
+        self._page_bytes = None
+        self._release(old)
+
+    def _own_body(self, heads: Indices, begin: Indices, end: Indices) -> None:
+        cell_heads, columns = self._body_cells(heads, begin, end, self._first_page(heads))
+        self.table = _widened(self.table, columns)
+        self._own(cell_heads, columns, self.layout.body)
+
+    def _cut_body(self, heads: Indices, packed: Indices) -> None:
+        """Frees the pages that hold nothing before `packed`."""
+        kept_pages = -((self.sinks[heads] - packed) // self.layout.body.tokens) - self._first_page(heads)
+        rows = self.table[heads]
+        beyond = np.arange(rows.shape[1]) >= _BODY + np.maximum(kept_pages, 0)[:, None]
+        self.table[heads] = np.where(beyond, NO_PAGE, rows)
+        self._set_table(_trimmed(self.table))
+        self.packed[heads] = packed
+        self._release(rows[beyond])
+
+    def truncate(self, heads: Indices, length: Indices) -> None:
+        """Forgets the tokens from `length` on. Where that cuts a page of columns, the rest of it is decoded."""
+        layout, sinks = self.layout, self.sinks[heads]
+        step = layout.step if layout.body.by_channel else 1
+        packed = np.minimum(self.packed[heads], sinks + np.maximum(length - sinks, 0) // step * step)
+        owners, indices = ranges(np.maximum(packed, self.start[heads]), np.minimum(self.packed[heads], length))
+        if len(owners):
+            decoded = codec.saturate(self.read(heads[owners], indices), getattr(torch, layout.exact_dtype))
+            self._own(np.unique(heads[owners]), _WINDOW, layout.window)
+            self._write_window(heads[owners], indices, decoded)
+        self._cut_body(heads, packed)
+        self.length[heads] = length
+
+    def keep(self, heads: Indices, counts: Indices, indices: Indices) -> None:
+        """Keeps only these tokens, `counts[i]` of head `heads[i]` in rising order, and frees the pages left over.
+
+        Rows move as they are. A body of columns has to be decoded and packed again.
+        """
+        layout = self.layout
+        owners, new_indices = ranges(np.zeros_like(counts), counts)
+        token_heads = heads[owners]
+        if layout.body.by_channel:
+            decoded = self.read(token_heads, indices) if len(indices) else None
+            self._clear(heads, self._kept_sinks(heads, owners, indices))
+            if decoded is not None:
+                self.append(heads, counts, decoded)
+            return
+        in_body = (indices >= self.sinks[token_heads]) & (indices < self.packed[token_heads])
+        body, exact = np.flatnonzero(in_body), np.flatnonzero(~in_body)
+        body_rows = self.read_body(token_heads[body], indices[body]) if len(body) else None
+        exact_rows = self.pool.read_rows(*self._in_window(token_heads[exact], indices[exact])) if len(exact) else None
+        sinks = self._kept_sinks(heads, owners, indices)
+        packed = sinks + np.bincount(owners[body], minlength=len(heads))
+        self.start[heads], self.sinks[heads], self.length[heads] = 0, sinks, counts
+        self._cut_body(heads, packed)
+        if body_rows is not None:
+            self._own_body(heads, sinks, packed)
+            self.pool.write_rows(*self._in_body(token_heads[body], new_indices[body]), body_rows)
+        if exact_rows is not None:
+            self._own(np.unique(token_heads[exact]), _WINDOW, layout.window)
+            self._write_window(token_heads[exact], new_indices[exact], exact_rows)
+
+    def _kept_sinks(self, heads: Indices, owners: Indices, indices: Indices) -> Indices:
+        sinks = self.sinks[heads]
+        not_yet_filled = np.maximum(sinks - self.length[heads], 0)
+        kept: Indices = np.bincount(owners[indices < sinks[owners]], minlength=len(heads)) + not_yet_filled
+        return kept
+
+    def _clear(self, heads: Indices, sinks: Indices) -> None:
+        self.start[heads], self.sinks[heads], self.length[heads] = 0, sinks, 0
+        self._cut_body(heads, sinks)
+
+
+def _rows(tokens: Tensor, rows: Indices) -> Tensor:
+    if len(rows) == len(tokens) and (rows == np.arange(len(rows))).all():
+        return tokens
+    return tokens.index_select(0, on_device(rows, tokens.device))
+
+
+def _widened(table: Indices, columns: Indices) -> Indices:
+    missing = int(columns.max(initial=0)) + 1 - table.shape[1]
+    return np.pad(table, ((0, 0), (0, missing)), constant_values=NO_PAGE) if missing > 0 else table
+
+
+def _trimmed(table: Indices) -> Indices:
+    used = np.flatnonzero((table[:, _BODY:] >= 0).any(0))
+    return np.ascontiguousarray(table[:, : _BODY + int(used.max(initial=-1)) + 1])
+
+
+def _slid(table: Indices, heads: Indices, pages: Indices) -> tuple[Indices, Indices]:
+    """The table without the first `pages[i]` body pages of head `heads[i]`, and the entries that it lost."""
+    if not pages.any():
+        return table, table[:0, 0]
+    body = table[heads, _BODY:]
+    columns = np.arange(body.shape[1])
+    sources = columns + pages[:, None]
+    slid = table.copy()
+    moved = np.take_along_axis(body, np.minimum(sources, body.shape[1] - 1), axis=1)
+    slid[heads, _BODY:] = np.where(sources < body.shape[1], moved, NO_PAGE)
+    return slid, body[columns < pages[:, None]]

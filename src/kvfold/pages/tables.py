@@ -1,0 +1,48 @@
+"""The form in which kernels are told where tokens are."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from kvfold.pages.indexing import Indices, on_device
+from kvfold.pages.layout import PageFormat
+from kvfold.pages.pool import SLOT_BITS, Pool
+
+ENTRY, FIRST, COUNT, FRAME = range(4)
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The keys, or the values, of many heads. It is valid until the stream that made it changes.
+
+    `spans` is int32 [heads, spans, 4]. A head's tokens are those of its spans, in order: COUNT tokens, from token
+    FIRST of the pages that `pages` lists from ENTRY on, relative to the page FRAME if there is one. The pages of a
+    span hold equally many tokens, and may differ in format otherwise.
+    """
+
+    pool: Pool
+    pages: Indices
+    spans: Indices
+    width: int
+
+    @property
+    def lengths(self) -> Indices:
+        lengths: Indices = self.spans[..., COUNT].sum(1)
+        return lengths
+
+    def read(self, heads: Indices, indices: Indices) -> Tensor:
+        """float32 [len(heads), width]: token `indices[i]` of head `heads[i]`, decoded. It needs at least one."""
+        ends = self.spans[..., COUNT].cumsum(1)[heads]
+        which = (indices[:, None] >= ends).sum(1)
+        entries, firsts, counts, frames = self.spans[heads, which].T
+        offsets = firsts + indices - (ends[np.arange(len(heads)), which] - counts)
+        formats: list[PageFormat | None] = [slab and slab.page for slab in self.pool.slabs]
+        page_tokens = np.array([page.tokens if page else 0 for page in formats])[self.pages[entries] >> SLOT_BITS]
+        numbers = self.pool.read_tokens(self.pages[entries + offsets // page_tokens], offsets % page_tokens)
+        framed = np.flatnonzero(frames >= 0)
+        if len(framed):
+            offset, scale = (self.pool.read_rows(frames[framed], np.full(len(framed), row)) for row in (0, 1))
+            where = on_device(framed, numbers.device)
+            numbers[where] = numbers[where] * scale + offset
+        return numbers

@@ -1,0 +1,58 @@
+"""The base of everything that a recipe can name, and the registry of those names."""
+
+import dataclasses
+import math
+import numbers
+import typing
+from typing import Any, ClassVar
+
+from kvfold.errors import RecipeError
+
+PARTS: dict[str, type["Part"]] = {}
+
+_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "a word"}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Part:
+    """A frozen dataclass whose fields are its options. A subclass that sets `name` can be used in recipes."""
+
+    name: ClassVar[str]
+    axis: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            PARTS[cls.name] = cls
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self))
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, self._typed(field.name, hints[field.name]))
+        self.check()
+
+    def check(self) -> None:
+        """Raises `RecipeError` for options that cannot work. Their types are already right."""
+
+    def _typed(self, option: str, hint: Any) -> object:
+        value = getattr(self, option)
+        allowed = typing.get_args(hint) or (hint,)
+        if not isinstance(value, bool):
+            if int in allowed and isinstance(value, numbers.Integral):
+                return int(value)
+            if float in allowed and isinstance(value, numbers.Real) and math.isfinite(value):
+                return float(value)
+        if type(value) in allowed and not isinstance(value, float):
+            return value
+        raise RecipeError(f"{self.name}: {option} must be {_TYPE_NAMES[allowed[0]]}, not {value!r}.")
+
+    def _require(self, option: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise RecipeError(f"{self.name}: {option} must be {expected}, not {getattr(self, option)!r}.")
+
+    def __str__(self) -> str:
+        options = [
+            f"{field.name}={str(getattr(self, field.name)).lower()}"
+            for field in dataclasses.fields(self)
+            if getattr(self, field.name) != field.default
+        ]
+        return f"{self.name}({', '.join(options)})" if options else self.name

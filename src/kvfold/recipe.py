@@ -1,0 +1,91 @@
+"""Recipes: one string that says how a cache stores its tokens."""
+
+import dataclasses
+import re
+from typing import Self
+
+from kvfold.errors import RecipeError, suggest
+from kvfold.formats import Exact, Format
+from kvfold.parts import PARTS, Part
+
+MAX_RECIPE_CHARACTERS = 2000
+
+_PART = re.compile(r"([a-z_]\w*)\s*(?:\(([^()]*)\))?", re.ASCII)
+_OPTION = re.compile(r"([a-z_]\w*)\s*=\s*([^=]+)", re.ASCII)
+_INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
+_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+_PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^()]*\))")
+
+
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Recipe:
+    """At most one part for each axis. Equal recipes have the same `str()`, which parses back to them.
+
+    Recipe.parse("q4(key_bits=8)") == Recipe(kvfold.formats.Q4(key_bits=8))
+    """
+
+    format: Format
+
+    def __init__(self, *parts: Part) -> None:
+        chosen: dict[str, Part] = {}
+        for part in parts:
+            if not isinstance(part, Part):
+                raise RecipeError(f"{part!r} is not a part of a recipe. For a string, use Recipe.parse().")
+            if part.axis in chosen:
+                raise RecipeError(f"A recipe takes one {part.axis}, but has both {chosen[part.axis]} and {part}.")
+            chosen[part.axis] = part
+        object.__setattr__(self, "format", chosen.get("format", Exact()))
+
+    @classmethod
+    def parse(cls, recipe: "str | Part | Self") -> Self:
+        """Reads parts joined by `+`, each `name` or `name(key=value, ...)`, in any order, case and spacing."""
+        if isinstance(recipe, cls):
+            return recipe
+        if isinstance(recipe, Part):
+            return cls(recipe)
+        if not isinstance(recipe, str):
+            raise RecipeError(f"A recipe is a string such as 'q4', or a kvfold.Recipe, not {type(recipe).__name__}.")
+        if len(recipe) > MAX_RECIPE_CHARACTERS:
+            raise RecipeError(f"A recipe has at most {MAX_RECIPE_CHARACTERS} characters, not {len(recipe)}.")
+        texts = [" ".join(text.split()) for text in _PLUS_OUTSIDE_BRACKETS.split(recipe.lower())]
+        if not all(texts):
+            raise RecipeError(f"The recipe {recipe!r} has an empty part. Name one, such as 'q4' or 'exact'.")
+        return cls(*map(_parse_part, texts))
+
+    def __str__(self) -> str:
+        return str(self.format)
+
+    def __repr__(self) -> str:
+        return f"Recipe.parse({str(self)!r})"
+
+
+def _parse_part(text: str) -> Part:
+    match = _PART.fullmatch(text)
+    if not match:
+        raise RecipeError(f"Cannot read {text!r}. Write parts as name or name(key=value, ...), joined by '+'.")
+    name, arguments = match.groups("")
+    if name not in PARTS:
+        raise RecipeError(f"Unknown recipe part '{name}'. {suggest(name, PARTS)}")
+    known = [field.name for field in dataclasses.fields(PARTS[name])]
+    options: dict[str, object] = {}
+    for argument in filter(None, map(str.strip, arguments.split(","))):
+        if not known:
+            raise RecipeError(f"{name} takes no options, but was given {argument!r}.")
+        option = _OPTION.fullmatch(argument)
+        if not option:
+            raise RecipeError(f"{name}: write {argument!r} as key=value, with a key from: {', '.join(known)}.")
+        key, value = option.groups()
+        if key not in known:
+            raise RecipeError(f"{name} has no option '{key}'. {suggest(key, known)}")
+        if key in options:
+            raise RecipeError(f"{name}: {key} is given twice.")
+        options[key] = _parse_value(value)
+    return PARTS[name](**options)
+
+
+def _parse_value(text: str) -> object:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    return {"true": True, "false": False}.get(text, text)

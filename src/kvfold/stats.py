@@ -1,0 +1,25 @@
+"""What a cache reports about itself."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stats:
+    """A cache's size between two forward passes. Bytes cover the whole batch."""
+
+    tokens_seen: int
+    """The length of the input so far, with its padding."""
+    tokens_stored: float
+    """The mean over all KV heads."""
+    bytes: int
+    """All that the cache holds in the model's memory. A page that several rows share counts once."""
+    peak_bytes: int
+    offloaded_bytes: int
+    bytes_16bit: int
+    """A plain 16-bit cache of the tokens seen, without padding, and with sliding layers cut to their window."""
+    kernel: str
+
+    @property
+    def ratio(self) -> float:
+        """How many times smaller than a 16-bit cache this one is."""
+        return self.bytes_16bit / self.bytes if self.bytes else 1.0
