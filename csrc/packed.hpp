@@ -139,6 +139,28 @@ KVFOLD_INLINE void fold_weights(const Matrix weights, const Half* scales, const 
 #endif
 }
 
+// Four blocks of 4-bit codes fill one 512-bit load, and uniform shifts take it apart with fewer instructions. Vector v
+// then has the v-th quarter of every block, which is put right once, on the sums.
+template <int Bits, int Vectors> constexpr bool kLoadsWhole = kLanes == 16 && Bits == 4 && Vectors == 4;
+
+#if defined(KVFOLD_INTEGER_DOTS)
+// Two 16-bit codes in each lane.
+template <int Bits, int Vectors> KVFOLD_INLINE void load_code_pairs(const uint8_t* pair, Words (&codes)[Vectors]) {
+    constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
+    if constexpr (kLoadsWhole<Bits, Vectors>) {
+        using Halves = uint16_t __attribute__((vector_size(4 * kLanes)));
+        Words words = read<Words>(pair);
+        asm("" : "+v"(words)); // or GCC loads them again for each shift
+        KVFOLD_UNROLL
+        for (int v = 0; v < 3; ++v) codes[v] = words >> 4 * v & kMask;
+        codes[3] = (Words)((Halves)words >> 12);
+    } else {
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; ++v) codes[v] = load_codes<Bits>(pair, v) >> code_shifts<Bits>(v) & kMask;
+    }
+}
+#endif
+
 template <int Bits, int Queries, int Vectors>
 void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint8_t* pair, intptr_t pair_bytes,
                       intptr_t ahead, const Matrix out, bool add) {
@@ -147,15 +169,13 @@ void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint
 #else
     Floats sums[Queries][Vectors] = {};
 #endif
-    intptr_t r = 0;
-    do {
+    if (rows <= 0) __builtin_unreachable();
+    _Pragma("GCC unroll 2") for (intptr_t r = 0; r < rows; r += 2, pair += pair_bytes) {
         KVFOLD_UNROLL
         for (int line = 0; line < Vectors * kLanes * Bits / 4; line += 64) prefetch(pair + line, ahead);
 #if defined(KVFOLD_INTEGER_DOTS)
         Words codes[Vectors];
-        KVFOLD_UNROLL
-        for (int v = 0; v < Vectors; ++v)
-            codes[v] = load_codes<Bits>(pair, v) >> code_shifts<Bits>(v) & ((1 << Bits) - 1) * 0x10001;
+        load_code_pairs<Bits>(pair, codes);
         KVFOLD_UNROLL
         for (int q = 0; q < Queries; ++q) {
             const Words weight = Words{} + read<uint32_t>(folded.weights[q] + r);
@@ -172,13 +192,13 @@ void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint
                 sums[q][v] = sums[q][v] + even * folded.weights[q][r] + odd * folded.weights[q][r + 1];
         }
 #endif
-        pair += pair_bytes;
-    } while ((r += 2) < rows);
+    }
     KVFOLD_UNROLL
     for (int q = 0; q < Queries; ++q) {
         const Floats offset = splat(folded.offset[q]);
 #if defined(KVFOLD_INTEGER_DOTS)
         const Floats unit = splat(folded.unit[q]);
+        if constexpr (kLoadsWhole<Bits, Vectors>) transpose_quarters(sums[q]);
 #endif
         KVFOLD_UNROLL
         for (int v = 0; v < Vectors; ++v) {

@@ -42,12 +42,7 @@ KVFOLD_INLINE void prefetch(const void* base, intptr_t distance) {
 
 template <int Queries, int Vectors, bool Prefetch, class T>
 void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column, const Matrix out, bool add) {
-    Floats sums[Queries][Vectors];
-    KVFOLD_UNROLL
-    for (int q = 0; q < Queries; ++q) {
-        KVFOLD_UNROLL
-        for (int v = 0; v < Vectors; ++v) sums[q][v] = add ? load(out.row(q) + column + v * kLanes) : Floats{};
-    }
+    Floats sums[Queries][Vectors] = {}; // not from `out`, beside which small terms would be rounded away
     int r = 0;
     do {
         const T* from = rows.row(r) + column;
@@ -67,7 +62,10 @@ void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column, 
     KVFOLD_UNROLL
     for (int q = 0; q < Queries; ++q) {
         KVFOLD_UNROLL
-        for (int v = 0; v < Vectors; ++v) store(out.row(q) + column + v * kLanes, sums[q][v]);
+        for (int v = 0; v < Vectors; ++v) {
+            float* to = out.row(q) + column + v * kLanes;
+            store(to, add ? load(to) + sums[q][v] : sums[q][v]);
+        }
     }
 }
 

@@ -48,6 +48,10 @@ struct BrainHalf {
     uint16_t bits;
 };
 
+template <int N> struct Constant {
+    static constexpr int value = N;
+};
+
 constexpr float kInfinity = __builtin_inff();
 
 constexpr int smaller(int a, int b) { return a < b ? a : b; }
@@ -172,9 +176,10 @@ template <int... I> KVFOLD_INLINE Floats shuffle(Floats a, Floats b) {
 #endif
 }
 
-// The even (0) or odd (1) lanes of `a`, then those of `b`.
-template <int Odd, int... I> KVFOLD_INLINE Floats unzip(Floats a, Floats b, std::integer_sequence<int, I...>) {
-    return shuffle<(2 * I + Odd)...>(a, b);
+// The even (0) or odd (1) runs of lanes of `a`, then those of `b`.
+template <int Odd, int Run = 1, int... I>
+KVFOLD_INLINE Floats unzip(Floats a, Floats b, std::integer_sequence<int, I...>) {
+    return shuffle<((I / Run * 2 + Odd) * Run + I % Run)...>(a, b);
 }
 
 template <int Distance, int... I> KVFOLD_INLINE Floats swap_lanes(Floats x, std::integer_sequence<int, I...>) {
@@ -217,6 +222,17 @@ KVFOLD_INLINE void transpose(Floats (&square)[kLanes]) {
     }
 }
 
+// Quarter j of vector i changes places with quarter i of vector j.
+template <class Vector> KVFOLD_INLINE void transpose_quarters(Vector (&four)[4]) {
+    const auto pick = [](auto odd, Vector a, Vector b) { return (Vector)unzip<odd.value, kLanes / 4>((Floats)a, (Floats)b, Lanes{}); };
+    KVFOLD_UNROLL
+    for (int round = 0; round < 2; ++round) {
+        const Vector a = four[0], b = four[1], c = four[2], d = four[3];
+        four[0] = pick(Constant<0>{}, a, b), four[1] = pick(Constant<0>{}, c, d);
+        four[2] = pick(Constant<1>{}, a, b), four[3] = pick(Constant<1>{}, c, d);
+    }
+}
+
 // e^x for x <= 0, to about 2e-7. It is 0 below e^-50, so that no later product is a slow subnormal.
 KVFOLD_INLINE Floats exp_negative(Floats x) {
     const Floats shifted = x * 1.44269504f + 0x1.8p23f; // its low bits hold round(x / ln 2)
@@ -243,10 +259,6 @@ KVFOLD_INLINE Floats tanh(Floats x) {
     const Floats near = x + x * square * (-1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315)));
     return square < 0.04f ? near : far;
 }
-
-template <int N> struct Constant {
-    static constexpr int value = N;
-};
 
 // Calls `body` with n, which is in [1, Most], as a compile-time constant.
 template <int Most, class Body> KVFOLD_INLINE void with_constant(int n, Body&& body) {

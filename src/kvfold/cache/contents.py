@@ -155,7 +155,9 @@ class Contents:
         total = 0
         for shape, layers in zip(self.shapes, self.members, strict=True):
             tokens = np.minimum(counts, shape.window - 1) if shape.window else counts
-            total += int(tokens.sum()) * len(layers) * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
+            total += (
+                int(tokens.sum()) * len(layers) * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
+            )
         return total
 
 

@@ -115,7 +115,9 @@ def _check_fit(call: AttentionCall, shape: LayerShape) -> None:
     _, kv_heads, _, key_width = keys.shape
     found = kv_heads, key_width, call.values.shape[-1], keys.device
     # float32 holds anything that autocast may produce.
-    dtypes = (torch.float32, torch.float16, torch.bfloat16) if head.dtype == "float32" else (getattr(torch, head.dtype),)
+    dtypes = (
+        (torch.float32, torch.float16, torch.bfloat16) if head.dtype == "float32" else (getattr(torch, head.dtype),)
+    )
     if found != (shape.kv_heads, head.key_width, head.value_width, shape.device) or keys.dtype not in dtypes:
         raise InputError(
             f"This cache was built for {shape.kv_heads} KV heads of {head.key_width} channels in {head.dtype} on "

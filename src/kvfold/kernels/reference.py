@@ -47,10 +47,15 @@ class _Reference:
             if first >= count:
                 continue
             heads = (sequence * plan.layers + layer) * plan.kv_heads + np.arange(plan.kv_heads)
-            new, asking = slice(start, start + count), slice(start + first - without_query, start + count - without_query)
+            new, asking = (
+                slice(start, start + count),
+                slice(start + first - without_query, start + count - without_query),
+            )
             grouped = (queries[row, :, asking].float() * scale).unflatten(0, (plan.kv_heads, -1))
             with torch.autocast(queries.device.type, enabled=False):
-                result = self._attend(heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new], softcap)
+                result = self._attend(
+                    heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new], softcap
+                )
             if sink_logits is not None:
                 result = merge(result, (output.new_zeros(1), sink_logits.float().view(plan.kv_heads, -1, 1)))
             output[row, asking], log_sum_exp[row, asking] = (part.flatten(0, 1).transpose(0, 1) for part in result)

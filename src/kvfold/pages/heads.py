@@ -57,7 +57,11 @@ class Heads:
         """New heads that share the pages of these sequences, which may repeat."""
         heads = self.numbers()[sequences].ravel()
         other = copy.copy(self)
-        other.keys, other.values, other.evicted = self.keys.select(heads), self.values.select(heads), self.evicted[heads]
+        other.keys, other.values, other.evicted = (
+            self.keys.select(heads),
+            self.values.select(heads),
+            self.evicted[heads],
+        )
         other._positions = self._positions and self._positions.select(heads)
         return other
 

@@ -10,8 +10,6 @@ from torch import Tensor
 from kvfold.pages.indexing import Indices, on_device
 from kvfold.pages.layout import PageFormat
 
-_HUGE_PAGE = 2 << 20
-
 
 class Slab:
     """Pages addressed by slot, and their reference counts. Rows are in the form that `codec.encode` gives."""
@@ -48,9 +46,6 @@ class Slab:
         if self._mapping is not None and begin < end and hasattr(mmap, advice):
             with contextlib.suppress(OSError):  # not every kernel knows every advice
                 self._mapping.madvise(getattr(mmap, advice), begin, end - begin)
-
-    def prefer_huge_pages(self) -> None:
-        self._advise("MADV_HUGEPAGE", 0, self.data.numel())
 
     def return_free_memory(self) -> None:
         edges = np.flatnonzero(np.diff(self.references == 0, prepend=False, append=False))

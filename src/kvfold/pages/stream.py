@@ -142,7 +142,10 @@ class Stream:
         body_heads, columns = self._body_cells(heads, growth.pack_from, growth.packed, growth.first_page)
         table = _widened(table, columns)
         windows = heads[counts > 0] if layout.ring else heads[:0]
-        if table is self.table and not self._unowned(np.append(table[body_heads, columns], table[windows, _WINDOW])).any():
+        if (
+            table is self.table
+            and not self._unowned(np.append(table[body_heads, columns], table[windows, _WINDOW])).any()
+        ):
             return self.nbytes
         table = table.copy()
         table[body_heads, columns] = table[windows, _WINDOW] = NO_PAGE

@@ -1,0 +1,49 @@
+"""The `kvfold` command: arguments and printing only. Commands import torch only once their arguments are sound."""
+
+import os
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import kvfold
+from kvfold.cli.bench import bench
+from kvfold.cli.chat import chat, generate
+from kvfold.cli.output import print_error, print_warning
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (generate, chat, bench):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"kvfold {kvfold.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run Hugging Face models with a smaller, faster KV cache."""
+
+
+def main() -> None:
+    warnings.showwarning = print_warning
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")  # a reply may hold what the terminal's encoding lacks
+    try:
+        app(prog_name="kvfold")
+    except kvfold.Error as error:
+        print_error(error)
+        sys.exit(2)

@@ -1,0 +1,88 @@
+"""`kvfold bench`."""
+
+import dataclasses
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.output import ProgressBar, note, print_json, print_table
+from kvfold.recipe import Recipe
+from kvfold.sizes import format_size
+from kvfold.text import read_text, sample_text
+
+if TYPE_CHECKING:
+    from kvfold.evaluation.bench import Result
+
+_DEFAULT_CONTEXT = 4096
+
+
+def bench(
+    model: ModelArgument,
+    recipe: Annotated[
+        list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: exact, q4]")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Tokens to prefill.  [default: 4096, or what the model allows]")
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences decoded together.")] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="Decode steps in each repeat.")] = 128,
+    repeats: Annotated[int, typer.Option(min=1, help="The median of this many decode runs is reported.")] = 3,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The text to read.  [default: Python's language reference]")
+    ] = None,
+    dtype: DtypeOption = Dtype.auto,
+    as_json: JsonOption = False,
+) -> None:
+    """Compare recipes with the stock cache: size, speed and fidelity."""
+    recipes = [Recipe.parse(name) for name in recipe or ("exact", "q4")]
+    corpus = read_text(text) if text else sample_text()
+    note(f"Loading {model}")
+
+    from kvfold.evaluation.bench import compare, contenders_for, passages
+    from kvfold.evaluation.machine import describe_machine
+    from kvfold.models.loading import load
+    from kvfold.models.probe import context_length
+
+    network, tokenizer = load(model, dtype.value)
+    contenders = contenders_for(network, recipes)
+    if context is None:
+        limit = context_length(network.config)
+        context = max(1, min(_DEFAULT_CONTEXT, limit - steps)) if limit else _DEFAULT_CONTEXT
+    if not text:
+        corpus *= 1 + 8 * batch * (context + steps) // len(corpus)
+    ids = passages(network, tokenizer, corpus, batch, context + steps)
+    with ProgressBar("Measuring") as progress:
+        results = compare(network, contenders, ids, steps=steps, repeats=repeats, on_progress=progress)
+
+    dtype_name = str(network.dtype).removeprefix("torch.")
+    if as_json:
+        settings = {"model": model, "dtype": dtype_name, "context": context, "batch": batch, "steps": steps}
+        rows = [dataclasses.asdict(result) for result in results]
+        print_json({**settings, "repeats": repeats, "machine": describe_machine(), "results": rows})
+    else:
+        print(f"{model} in {dtype_name}, {batch} x {context:,} tokens, {steps} steps, median of {repeats}")
+        print(f"{describe_machine()}, kernel {results[-1].kernel}\n")
+        print_results(results)
+
+
+def print_results(results: Iterable["Result"]) -> None:
+    print_table(
+        ["Cache", "Size", "Below 16-bit", "Prefill s", "Speed-up", "Step ms", "Speed-up", "KL", "Top-1"],
+        (
+            [
+                result.cache,
+                format_size(result.bytes),
+                f"{result.ratio:.2f}x",
+                f"{result.prefill_s:.2f}",
+                f"{result.prefill_speedup:.2f}x",
+                f"{result.step_ms:.1f}",
+                f"{result.decode_speedup:.2f}x",
+                f"{abs(result.kl):.4f}",
+                f"{result.top1_agreement:.1%}",
+            ]
+            for result in results
+        ),
+    )

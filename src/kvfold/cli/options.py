@@ -1,0 +1,20 @@
+"""Arguments that several commands share."""
+
+import enum
+from typing import Annotated
+
+import typer
+
+
+class Dtype(enum.StrEnum):
+    auto = "auto"
+    float32 = "float32"
+    float16 = "float16"
+    bfloat16 = "bfloat16"
+
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+DtypeOption = Annotated[
+    Dtype, typer.Option(case_sensitive=False, help="The model's number type; auto takes the fastest here.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -1,0 +1,78 @@
+"""Printing. Results go to standard output; progress, warnings and errors to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, Self
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def print_error(error: Exception) -> None:
+    note(f"kvfold: error: {' '.join(str(error).split())}")
+
+
+def print_warning(message: Warning | str, *origin: object, **more: object) -> None:
+    note(f"kvfold: warning: {message}")
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document), flush=True)
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A Markdown table that also reads well in a terminal, with every column but the first aligned right."""
+    lines = [header, *rows]
+    first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
+    lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
+    for name, *cells in lines:
+        aligned = [name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, others, strict=True))]
+        print(f"| {' | '.join(aligned)} |", flush=True)
+
+
+class ProgressBar:
+    """Call it with how much is done of how much. In a log it leaves a line for each fifth of the work."""
+
+    def __init__(self, description: str) -> None:
+        self._description = description
+        self._bar: Progress | None = None
+        self._fifths = 0
+
+    def __call__(self, done: int, total: int) -> None:
+        if sys.stderr.isatty():
+            self._draw(done, total)
+        elif total and 5 * done // total > self._fifths:
+            self._fifths = 5 * done // total
+            note(f"{self._description}: {done / total:.0%}")
+
+    def _draw(self, done: int, total: int) -> None:
+        from rich.console import Console
+        from rich.progress import Progress
+
+        if self._bar is None:
+            # No refresh thread, which would compete with what is being timed.
+            self._bar = Progress(
+                console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False
+            )
+            self._bar.add_task(self._description)
+            self._bar.start()
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
+        if done >= total:
+            self._close()
+
+    def _close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        self._close()

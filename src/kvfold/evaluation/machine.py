@@ -1,0 +1,20 @@
+"""Says what a measurement was taken on."""
+
+import platform
+import re
+from pathlib import Path
+
+import torch
+import transformers
+
+
+def describe_machine() -> str:
+    try:
+        named = re.search(r"model name\s*:\s*(.+)", Path("/proc/cpuinfo").read_text())
+    except OSError:
+        named = None
+    processor = named[1] if named else platform.processor() or platform.machine()
+    return (
+        f"{processor}, {torch.get_num_threads()} threads, "
+        f"torch {torch.__version__}, transformers {transformers.__version__}"
+    )

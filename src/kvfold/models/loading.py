@@ -1,0 +1,56 @@
+"""Loads a model and its tokenizer for the commands."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.errors import InputError, UnsupportedModelError
+
+
+def fastest_dtype() -> torch.dtype:
+    """bfloat16 on a CPU with instructions for it. Without them, 16-bit prefill is several times slower."""
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return torch.float32
+    return torch.bfloat16 if flags & {"amx_bf16", "avx512_bf16"} else torch.float32
+
+
+def load(name: str, dtype: str = "auto") -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+    """From a hub id or a folder. It runs no code from the model's repository, and reads no pickled weights."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    folder = Path(name).expanduser()
+    if folder.exists():
+        name = str(folder)
+        if not (folder / "config.json").is_file():
+            raise InputError(f"{name} is not a model folder: it has no config.json in it.")
+    elif not name.strip() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+        raise InputError(f"There is no model folder '{name}'.")
+    config = _fetch(AutoConfig, name, "configuration")
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedModelError(f"{name} is a {config.model_type} model. kvfold runs decoder-only language models.")
+    tokenizer = _fetch(AutoTokenizer, name, "tokenizer")
+    if not tokenizer("text", add_special_tokens=False).input_ids:
+        raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside its weights.")
+    chosen = fastest_dtype() if dtype == "auto" else getattr(torch, dtype)
+    model, report = _fetch(
+        AutoModelForCausalLM, name, "weights", dtype=chosen, use_safetensors=True, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"The checkpoint of '{name}' lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+    return model.eval(), tokenizer
+
+
+def _fetch(loader: Any, name: str, what: str, **options: Any) -> Any:
+    try:
+        return loader.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # the hub client, the parsers and safetensors share no narrower base
+        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        hint = "" if Path(name).exists() else " Check the name, the network, and your access to the model."
+        raise InputError(f"Cannot load the {what} of the model '{name}': {cause}.{hint}") from error

@@ -1,0 +1,81 @@
+"""Reads text files as people save them."""
+
+import codecs
+import re
+import sys
+from pathlib import Path
+
+from kvfold.errors import InputError
+from kvfold.sizes import format_size
+
+MAX_FILE_BYTES = 64 << 20
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document", b"\x1f\x8b": "gzip data"}
+_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x19\x1c-\x1f]")
+_SAMPLE = 1 << 16
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input."""
+    name = "Standard input" if str(path) == "-" else str(path)
+    try:
+        if str(path) == "-":
+            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+        else:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(f"{name} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Split it.")
+    text = _decode(data, name).lstrip("\ufeff").removesuffix("\x1a")
+    if not text.strip():
+        raise InputError(f"{name} has no text in it.")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def _decode(data: bytes, name: str) -> str:
+    for signature, kind in _DOCUMENTS.items():
+        if data.startswith(signature):
+            raise InputError(f"{name} is {kind}, not a text file. Extract its text first.")
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess_encoding(data)
+    sample = data[:_SAMPLE].decode(encoding, errors="replace")
+    binary = InputError(f"{name} is a binary file, not text in UTF-8 or UTF-16.")
+    if "\0" in sample or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):
+        raise binary
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        raise InputError(
+            f"{name} is not {encoding.upper()} text: line {line} has the byte 0x{data[error.start]:02x}. It is a "
+            "binary file, or in an older encoding that cannot be told from others. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise binary
+    return text
+
+
+def _guess_encoding(data: bytes) -> str:
+    """UTF-16 without a mark shows by its spaces and line ends, whose zero bytes are all on one side."""
+    sample = data[:_SAMPLE]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(sample) // 100):
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        if re.search(r"\s|^[ -~]+$", sample.decode(encoding, errors="replace"), re.ASCII):
+            return encoding
+    return "utf-8"
+
+
+def sample_text() -> str:
+    """Some 100,000 tokens of real English: the language reference that comes with Python."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))
