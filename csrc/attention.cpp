@@ -10,8 +10,7 @@ namespace kvfold {
 namespace {
 
 constexpr int kTaskQueries = 192;          // enough to pay for copying a tile; their scores still fit in L2
-constexpr int kLeastSplitKeys = 256;       // a shorter range costs more to merge than it saves
-constexpr int kTasksPerThread = 3;         // so that a thread that starts late does not hold up the rest
+constexpr int kLeastSplitKeys = 320;       // a shorter range costs more to merge than it saves
 constexpr int64_t kLeastSharedCost = 1024; // less work than this is done before a second thread wakes
 constexpr size_t kPrefetchPieces = 2;
 
@@ -43,14 +42,13 @@ const uint8_t* address(const Tensor& tensor, int row, int head, int token) {
 }
 
 // The head's tokens [begin, end), where the new ones follow those in pages.
-void list_pieces(const Tables& tables, size_t head, const Tensor& fresh, const uint8_t* first_fresh, int begin, int end,
-                 std::vector<Piece>& pieces) {
+void list_pieces(const Tables& tables, size_t head, const Format& format, const Tensor& fresh,
+                 const uint8_t* first_fresh, int begin, int end, std::vector<Piece>& pieces) {
     pieces.clear();
     tables.list_pieces(head, begin, end, pieces);
     const int stored = tables.length(head);
-    const Format format{fresh.kind, 0, kPieceTokens, tables.width(), 0};
     for (int token = std::max(begin, stored); token < end; token += kPieceTokens)
-        pieces.push_back({first_fresh, nullptr, nullptr, format, fresh.strides[2], token - stored,
+        pieces.push_back({first_fresh, nullptr, nullptr, &format, fresh.strides[2], token - stored,
                           std::min(kPieceTokens, end - token)});
     for (size_t i = 0; i < pieces.size(); ++i) {
         const Piece& later = pieces[std::min(i + kPrefetchPieces, pieces.size() - 1)];
@@ -144,15 +142,20 @@ std::vector<Plan::Work> Plan::divide(const Call& call, int& threads) const {
     if (threads == 1) return whole;
 
     std::vector<Work> works;
-    const double share = double(cost) / (threads * kTasksPerThread);
-    for (Work work : whole) {
-        const int begin = work.begin, keys = work.end - work.begin;
-        work.parts = std::clamp(int(std::ceil(work.cost() / share - 0.01)), 1, std::max(1, keys / kLeastSplitKeys));
-        for (int part = 0; part < work.parts; ++part) {
-            work.begin = begin + int(int64_t{keys} * part / work.parts);
-            work.end = begin + int(int64_t{keys} * (part + 1) / work.parts);
-            works.push_back(work);
+    for (Work rest : whole) {
+        // Each part is a share of what is left, so the threads end together even if one of them is slowed down.
+        const size_t first = works.size();
+        while (rest.begin < rest.end) {
+            const int keys = rest.end - rest.begin;
+            const double share = double(keys) * cost / rest.cost() / (1.5 * threads);
+            const int wanted = int(std::clamp<double>(share, std::min(keys, kLeastSplitKeys), keys));
+            Work part = rest;
+            if (keys - wanted >= kLeastSplitKeys) part.end = keys_.page_start(rest.head, rest.begin + wanted);
+            works.push_back(part);
+            cost = std::max(cost - part.cost(), int64_t{1});
+            rest.begin = part.end;
         }
+        for (size_t i = first; i < works.size(); ++i) works[i].parts = int(works.size() - first);
     }
     return works;
 }
@@ -167,10 +170,12 @@ void Plan::attend(const Call& call, const Work& work, const Partial& result) con
         for (int head = work.kv_head * group; head < (work.kv_head + 1) * group; ++head)
             scratch.queries.push_back({address(call.queries, sequence.row, head, first_query + token),
                                        first_visible(work.head, token), keys_.length(work.head) + token + 1});
-    list_pieces(keys_, work.head, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start),
+    const Format new_keys{call.keys.kind, 0, kPieceTokens, keys_.width(), 0};
+    const Format new_values{call.values.kind, 0, kPieceTokens, values_.width(), 0};
+    list_pieces(keys_, work.head, new_keys, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start),
                 work.begin, work.end, scratch.keys);
-    list_pieces(values_, work.head, call.values, address(call.values, sequence.row, work.kv_head, sequence.start),
-                work.begin, work.end, scratch.values);
+    list_pieces(values_, work.head, new_values, call.values,
+                address(call.values, sequence.row, work.kv_head, sequence.start), work.begin, work.end, scratch.values);
     const size_t queries = work.queries;
     kernel_({scratch.queries.data(), work.queries, call.queries.kind, scratch.keys.data(), int(scratch.keys.size()),
              scratch.values.data(), work.begin, keys_.width(), values_.width(), call.scale, call.softcap,

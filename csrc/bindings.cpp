@@ -30,7 +30,9 @@ Tables make_tables(const Slabs& arrays, const Array<const int32_t>& table, const
                    bool are_keys) {
     std::vector<Slab> slabs;
     for (const auto& [array, format] : arrays)
-        slabs.push_back({array.data(), int64_t(array.shape(0)), int64_t(array.shape(1)),
+        slabs.push_back({array.data(),
+                         int64_t(array.shape(0)),
+                         int64_t(array.shape(1)),
                          {Kind{format[0]}, format[1], format[2], format[3], format[4]}});
     return {std::move(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width, are_keys};
 }

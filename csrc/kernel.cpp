@@ -10,16 +10,17 @@ constexpr int kFewQueries = 12;
 template <class Body> KVFOLD_INLINE void with_plain_rows(const Piece& piece, Body&& body) {
     const uint8_t* data = piece.data + piece.first * piece.stride;
     const intptr_t ahead = reinterpret_cast<intptr_t>(piece.ahead) - reinterpret_cast<intptr_t>(data);
-    const int width = piece.format.width;
-    if (piece.format.kind == Kind::float32) body(PlainRows<float>{data, piece.stride, piece.count, width, ahead});
-    else if (piece.format.kind == Kind::float16) body(PlainRows<Half>{data, piece.stride, piece.count, width, ahead});
+    const int width = piece.format->width;
+    if (piece.format->kind == Kind::float32) body(PlainRows<float>{data, piece.stride, piece.count, width, ahead});
+    else if (piece.format->kind == Kind::float16) body(PlainRows<Half>{data, piece.stride, piece.count, width, ahead});
     else body(PlainRows<BrainHalf>{data, piece.stride, piece.count, width, ahead});
 }
 
 void load_queries(const Task& task) {
+    const Format format{task.query_kind, 0, 1, task.key_width, 0};
     for (int q = 0; q < task.query_count; ++q) {
         const uint8_t* data = task.queries[q].data;
-        const Piece query{data, data, nullptr, {task.query_kind, 0, 1, task.key_width, 0}, 0, 0, 1};
+        const Piece query{data, data, nullptr, &format, 0, 0, 1};
         with_plain_rows(query, [&](const auto& rows) {
             for (int c = 0; c < rows.width; c += kLanes)
                 store(task.scaled_queries + q * rows.width + c, load(rows.row(0) + c) * task.scale);
@@ -27,31 +28,46 @@ void load_queries(const Task& task) {
     }
 }
 
-void score_columns(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
+// A page of columns yields all its tokens' scores, of which a range that starts or ends inside it wants only some.
+void score_part_of_page(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
     const PackedRows page(piece);
-    if (piece.count == page.columns) return mix_packed(queries, task.query_count, page, 0, page.rows, scores, false);
     alignas(64) float whole[kMostQueries][kMaxPageTokens];
     for (int first = 0; first < task.query_count; first += kMostQueries) {
         const int count = smaller(kMostQueries, task.query_count - first);
-        mix_packed(queries.from(first, 0), count, page, 0, page.rows, {whole[0], kMaxPageTokens}, false);
+        PackedMixer mixer(queries.from(first, 0), {whole[0], kMaxPageTokens}, count);
+        mixer.queue(page, 0, page.rows, 0, 0, false);
+        mixer.run();
         for (int q = 0; q < count; ++q)
             __builtin_memcpy(scores.row(first + q), whole[q] + piece.first, sizeof(float) * piece.count);
     }
 }
 
 // May write up to kScoreSlack scores past the piece's own, which the next piece overwrites.
-void score(const Task& task, const Piece& piece, const Matrix scores) {
-    const Matrix queries{task.scaled_queries, task.key_width};
-    const auto score_rows = [&](const auto& rows) {
+void score_rows(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
+    const auto score = [&](const auto& rows) {
         if (task.query_count <= kFewQueries) dot_plain(queries, task.query_count, rows, scores);
         else mix_plain<false>(queries, task.query_count, transpose_rows(rows, task.tiles), scores, false);
     };
-    if (piece.format.kind == Kind::columns) score_columns(task, piece, queries, scores);
-    else if (piece.format.kind != Kind::rows) with_plain_rows(piece, score_rows);
-    else
-        with_bits(piece.format.bits, [&](auto bits) {
-            score_rows(unpack_rows<decltype(bits)::value>(piece, task.tiles + kPieceTokens * task.key_width));
-        });
+    if (piece.format->kind != Kind::rows) return with_plain_rows(piece, score);
+    with_bits(piece.format->bits, [&](auto bits) {
+        score(unpack_rows<decltype(bits)::value>(piece, task.tiles + kPieceTokens * task.key_width));
+    });
+}
+
+// Scores as many of the next pieces as fit in a block, moves `keys` past them, and returns their tokens.
+int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
+    const Matrix queries{task.scaled_queries, task.key_width};
+    const Piece* const last = task.keys + task.key_pieces;
+    PackedMixer mixer(queries, scores, task.query_count);
+    int count = 0;
+    for (; keys < last && count + keys->count <= kBlockTokens; count += keys++->count) {
+        const Format& format = *keys->format;
+        if (format.kind != Kind::columns) score_rows(task, *keys, queries, scores.from(0, count));
+        else if (keys->count < format.tokens) score_part_of_page(task, *keys, queries, scores.from(0, count));
+        else mixer.queue(PackedRows(*keys), 0, format.width, 0, count, false);
+    }
+    mixer.run();
+    return count;
 }
 
 // Turns one query's scores for keys [first, first + count) into weights, and rescales what it has gathered.
@@ -92,15 +108,34 @@ KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int fi
     task.total[q] += reduce<Sum>(total)[0];
 }
 
-void gather_values(const Task& task, const Piece& piece, const Matrix weights) {
+// A place among the values, which need not be cut into pieces at the same tokens as the keys.
+struct Cursor {
+    const Piece* piece;
+    int used;
+};
+
+void gather_values(const Task& task, Cursor& values, const Matrix weights, int count) {
     const Matrix out{task.weighted, task.value_width};
-    if (piece.format.kind == Kind::rows)
-        return mix_packed(weights, task.query_count, PackedRows(piece), piece.first, piece.first + piece.count, out,
-                          true);
-    with_plain_rows(piece, [&](const auto& rows) {
-        if (task.query_count <= kFewQueries) mix_plain<true>(weights, task.query_count, rows, out, true);
-        else mix_plain<false>(weights, task.query_count, copy_rows(rows, task.tiles), out, true);
-    });
+    PackedMixer mixer(weights, out, task.query_count);
+    for (int done = 0; done < count;) {
+        const Piece& piece = *values.piece;
+        const int first = piece.first + values.used, tokens = smaller(piece.count - values.used, count - done);
+        if (piece.format->kind == Kind::rows) {
+            mixer.queue(PackedRows(piece), first, first + tokens, done, 0, true);
+        } else {
+            with_plain_rows({piece.data, piece.ahead, nullptr, piece.format, piece.stride, first, tokens},
+                            [&](const auto& rows) {
+                                const Matrix own = weights.from(0, done);
+                                if (task.query_count <= kFewQueries)
+                                    mix_plain<true>(own, task.query_count, rows, out, true);
+                                else mix_plain<false>(own, task.query_count, copy_rows(rows, task.tiles), out, true);
+                            });
+        }
+        done += tokens;
+        values.used += tokens;
+        if (values.used == piece.count) values = {&piece + 1, 0};
+    }
+    mixer.run();
 }
 
 } // namespace
@@ -116,23 +151,11 @@ void KVFOLD_KERNEL(const Task& task) {
 
     const Matrix scores{task.scores + kScoreSlack, kScoreStride};
     const Piece* keys = task.keys;
-    const Piece* const last_keys = keys + task.key_pieces;
-    const Piece* values = task.values;
-    int values_used = 0; // of the current piece: keys and values need not be cut at the same tokens
-    for (int first = task.first_key; keys < last_keys;) {
-        int count = 0;
-        for (; keys < last_keys && count + keys->count <= kBlockTokens; count += keys++->count)
-            score(task, *keys, scores.from(0, count));
+    Cursor values{task.values, 0};
+    for (int first = task.first_key; keys < task.keys + task.key_pieces;) {
+        const int count = score_block(task, keys, scores);
         for (int q = 0; q < task.query_count; ++q) update_softmax(task, q, scores.row(q), first, count);
-        for (int done = 0; done < count;) {
-            Piece part = *values;
-            part.first += values_used;
-            part.count = smaller(part.count - values_used, count - done);
-            gather_values(task, part, scores.from(0, done));
-            done += part.count;
-            values_used += part.count;
-            if (values_used == values->count) ++values, values_used = 0;
-        }
+        gather_values(task, values, scores, count);
         first += count;
     }
 }

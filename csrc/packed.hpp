@@ -23,7 +23,7 @@ struct PackedRows {
     intptr_t ahead;
 
     explicit PackedRows(const Piece& piece) {
-        const Format& format = piece.format;
+        const Format& format = *piece.format;
         const bool by_token = format.kind == Kind::rows;
         rows = by_token ? format.tokens : format.width;
         columns = by_token ? format.width : format.tokens;
@@ -34,7 +34,6 @@ struct PackedRows {
         zeros = scales + scale_count;
         codes = reinterpret_cast<const uint8_t*>(zeros + scale_count);
         ahead = reinterpret_cast<intptr_t>(piece.ahead) - reinterpret_cast<intptr_t>(piece.data);
-        for (const uint8_t* line = piece.data; line < codes; line += 64) prefetch(line, ahead);
     }
 
     int pair_bytes() const { return columns * bits / 4; }
@@ -118,7 +117,8 @@ KVFOLD_INLINE void fold_weights(const Matrix weights, const Half* scales, const 
     for (int first = 0; first < Queries; first += 4) {
         const Floats offset = reduce_four<Sum>(offsets, first);
 #if defined(KVFOLD_INTEGER_DOTS)
-        const Floats unit = reduce_four<Max>(peaks, first) * (1.0f / 32766), inverse = 1.0f / unit;
+        // Any factor that fits will do, and a rough one keeps the division off the path to the inner loop.
+        const Floats inverse = rough_inverse(reduce_four<Max>(peaks, first)) * 32700.0f, unit = 1.0f / inverse;
 #endif
         KVFOLD_UNROLL
         for (int i = 0; i < 4; ++i) {
@@ -219,33 +219,87 @@ template <class Body> KVFOLD_INLINE void with_bits(int bits, Body&& body) {
     else body(Constant<2>{});
 }
 
-template <int Queries>
-void mix_packed_run(const Matrix weights, const PackedRows& page, int begin, int end, const Matrix out, bool add) {
-    FoldedWeights<Queries> folded;
-    for (int base = begin / kLanes * kLanes; base < end; base += kMostRows, add = true) {
-        const int rows = smaller(end - base, kMostRows);
-        for (int column = 0, scale = base; column < page.columns; column += page.group, scale += page.rows) {
-            fold_weights(weights.from(0, base - begin), page.scales + scale, page.zeros + scale,
-                         larger(begin - base, 0), rows, folded);
-            with_bits(page.bits, [&](auto bits) {
-                for_runs<most_blocks(Queries)>(page.group / kCodeBlock, [&](auto blocks, int block) {
-                    const int at = column + block * kCodeBlock;
-                    mix_packed_strip<decltype(bits)::value, Queries, decltype(blocks)::value * kBlockVectors>(
-                        folded, rows, page.pair(base, at), page.pair_bytes(), page.ahead, out.from(0, at), add);
+// Up to kMostRows rows of one group of columns.
+struct Panel {
+    const Half* scales;
+    const Half* zeros;
+    const uint8_t* codes;
+    intptr_t ahead;
+    int pair_bytes;
+    int bits;
+    int blocks;
+    int begin, end; // of the rows
+    int weight;     // the column of the weights that goes with row 0
+    int out;        // the first column of the output
+    bool add;
+};
+
+// out[q] = (or +=) the sum over r of weights[q][r] * the decoded row r, for pages that are queued and run together.
+// It reads, and ignores, up to kLanes - 1 weights on either side of a page's own.
+class PackedMixer {
+  public:
+    PackedMixer(Matrix weights, Matrix out, int queries) : weights_(weights), out_(out), queries_(queries) {}
+
+    // Rows [begin, end) take the weights from column `weight` on, and go to the output from column `out` on.
+    KVFOLD_INLINE void queue(const PackedRows& page, int begin, int end, int weight, int out, bool add) {
+        for (int base = begin / kLanes * kLanes; base < end; base += kMostRows, add = true) {
+            for (int column = 0, scale = base; column < page.columns; column += page.group, scale += page.rows) {
+                if (count_ == kMostPanels) run();
+                panels_[count_++] = {page.scales + scale,
+                                     page.zeros + scale,
+                                     page.pair(base, column),
+                                     page.ahead,
+                                     page.pair_bytes(),
+                                     page.bits,
+                                     page.group / kCodeBlock,
+                                     larger(begin - base, 0),
+                                     smaller(end - base, kMostRows),
+                                     weight + base - begin,
+                                     out + column,
+                                     add};
+            }
+        }
+    }
+
+    void run() {
+        if (count_ == 0) return;
+        for_runs<kMostQueries>(queries_, [&](auto run, int q) { run_queries<decltype(run)::value>(q); });
+        count_ = 0;
+    }
+
+  private:
+    static constexpr int kMostPanels = 16;
+
+    // Folding is one long chain of dependent steps. Done a panel ahead, it hides behind the inner loop.
+    template <int Queries> __attribute__((noinline)) void run_queries(int q) const {
+        FoldedWeights<Queries> folded[2];
+        for (int i = 0; i <= count_; ++i) {
+            if (i < count_) {
+                const Panel& next = panels_[i];
+                KVFOLD_UNROLL
+                for (int line = 0; line < 2; ++line)
+                    prefetch(next.scales + 32 * line, next.ahead), prefetch(next.zeros + 32 * line, next.ahead);
+                fold_weights(weights_.from(q, next.weight), next.scales, next.zeros, next.begin, next.end,
+                             folded[i % 2]);
+            }
+            if (i == 0) continue;
+            const Panel& panel = panels_[i - 1];
+            with_bits(panel.bits, [&](auto bits) {
+                constexpr int kBits = decltype(bits)::value;
+                for_runs<most_blocks(Queries)>(panel.blocks, [&](auto blocks, int block) {
+                    mix_packed_strip<kBits, Queries, decltype(blocks)::value * kBlockVectors>(
+                        folded[(i - 1) % 2], panel.end, panel.codes + block * 4 * kBits, panel.pair_bytes, panel.ahead,
+                        out_.from(q, panel.out + block * kCodeBlock), panel.add);
                 });
             });
         }
     }
-}
 
-// out[q] = (or +=) the sum over r in [begin, end) of weights[q][r - begin] * the decoded row r.
-// It reads, and ignores, up to kLanes - 1 weights on either side.
-KVFOLD_INLINE void mix_packed(const Matrix weights, int queries, const PackedRows& page, int begin, int end,
-                              const Matrix out, bool add) {
-    for_runs<kMostQueries>(queries, [&](auto run, int q) {
-        mix_packed_run<decltype(run)::value>(weights.from(q, 0), page, begin, end, out.from(q, 0), add);
-    });
-}
+    Matrix weights_, out_;
+    int queries_;
+    int count_ = 0;
+    Panel panels_[kMostPanels];
+};
 
 // Decodes a piece of a page of rows, for keys that are stored a token at a time.
 template <int Bits> PlainRows<float> unpack_rows(const Piece& piece, float* tile) {

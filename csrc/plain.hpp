@@ -109,9 +109,8 @@ template <int Queries, class T> void dot_plain_run(const Matrix queries, const P
 
 // out[q][r] = queries[q] . rows[r]. It writes whole vectors, and so up to kLanes - 1 numbers too many.
 template <class T> void dot_plain(const Matrix queries, int count, const PlainRows<T>& rows, const Matrix out) {
-    for_runs<smaller(4, kAccumulators / 4)>(count, [&](auto run, int q) {
-        dot_plain_run<decltype(run)::value>(queries.from(q, 0), rows, out.from(q, 0));
-    });
+    for_runs<smaller(4, kAccumulators / 4)>(
+        count, [&](auto run, int q) { dot_plain_run<decltype(run)::value>(queries.from(q, 0), rows, out.from(q, 0)); });
 }
 
 template <class T> PlainRows<float> copy_rows(const PlainRows<T>& rows, float* tile) {

@@ -63,7 +63,7 @@ struct Piece {
     const uint8_t* data;
     const uint8_t* ahead; // the data of a later piece, to prefetch
     const float* frame;
-    Format format;
+    const Format* format;
     int64_t stride; // bytes between the rows of a plain format
     int32_t first;
     int32_t count;
@@ -76,9 +76,9 @@ struct Query {
     int32_t end;
 };
 
-constexpr int kBlockTokens = 256;                             // keys scored between two softmax updates
-constexpr int kScoreSlack = 16;                               // vectors may reach this far outside a row
-constexpr int kScoreStride = kBlockTokens + 3 * kScoreSlack;  // also keeps rows off each other's cache sets
+constexpr int kBlockTokens = 512;                            // keys scored between two softmax updates
+constexpr int kScoreSlack = 16;                              // vectors may reach this far outside a row
+constexpr int kScoreStride = kBlockTokens + 3 * kScoreSlack; // also keeps rows off each other's cache sets
 
 // Some queries of one KV head against a range of its keys.
 struct Task {

@@ -48,9 +48,7 @@ struct BrainHalf {
     uint16_t bits;
 };
 
-template <int N> struct Constant {
-    static constexpr int value = N;
-};
+template <int N> struct Constant { static constexpr int value = N; };
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -144,6 +142,15 @@ KVFOLD_INLINE Floats max_magnitude(Floats peak, Floats x) {
 #endif
 }
 
+// 1 / x, to 0.04%.
+KVFOLD_INLINE Floats rough_inverse(Floats x) {
+#if defined(KVFOLD_AVX512)
+    return _mm512_rcp14_ps(x);
+#else
+    return _mm256_rcp_ps(x);
+#endif
+}
+
 // Adds to each lane the dot product of the two 16-bit integers that `a` and `b` hold there.
 KVFOLD_INLINE Ints add_pair_dots(Ints sum, Words a, Words b) {
 #if defined(__AVX512VNNI__)
@@ -224,7 +231,9 @@ KVFOLD_INLINE void transpose(Floats (&square)[kLanes]) {
 
 // Quarter j of vector i changes places with quarter i of vector j.
 template <class Vector> KVFOLD_INLINE void transpose_quarters(Vector (&four)[4]) {
-    const auto pick = [](auto odd, Vector a, Vector b) { return (Vector)unzip<odd.value, kLanes / 4>((Floats)a, (Floats)b, Lanes{}); };
+    const auto pick = [](auto odd, Vector a, Vector b) {
+        return (Vector)unzip<odd.value, kLanes / 4>((Floats)a, (Floats)b, Lanes{});
+    };
     KVFOLD_UNROLL
     for (int round = 0; round < 2; ++round) {
         const Vector a = four[0], b = four[1], c = four[2], d = four[3];

@@ -87,6 +87,18 @@ const uint8_t* Tables::address(int32_t page) const {
     return slab.data + (page & kSlotMask) * slab.page_bytes;
 }
 
+int Tables::page_start(size_t head, int token) const {
+    for (int i = 0, offset = token; i < spans_per_head_; ++i) {
+        const Span& span = spans_[head * spans_per_head_ + i];
+        if (offset < span.count) {
+            const Format& format = slabs_[table_[span.entry] >> kSlotBits].format;
+            return is_packed(format) ? token - std::min(offset, (span.first + offset) % format.tokens) : token;
+        }
+        offset -= span.count;
+    }
+    return token;
+}
+
 void Tables::list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const {
     for (int i = 0; i < spans_per_head_; ++i) {
         const Span& span = spans_[head * spans_per_head_ + i];
@@ -102,7 +114,7 @@ void Tables::list_pieces(size_t head, int begin, int end, std::vector<Piece>& pi
             const Format& format = slabs_[*page >> kSlotBits].format;
             const int count = std::min({left, tokens - first, format.kind == Kind::columns ? tokens : kPieceTokens});
             const int64_t stride = is_packed(format) ? 0 : format.width * format.bits / 8;
-            pieces.push_back({address(*page), nullptr, frame, format, stride, first, count});
+            pieces.emplace_back() = {address(*page), nullptr, frame, &format, stride, first, count};
             left -= count;
             first += count;
             if (first == tokens) ++page, first = 0;

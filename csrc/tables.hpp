@@ -24,6 +24,9 @@ class Tables {
     size_t heads() const { return lengths_.size(); }
     int length(size_t head) const { return lengths_[head]; }
 
+    // The first token of the packed page that holds this one, where a range can be cut at no cost; else the token.
+    int page_start(size_t head, int token) const;
+
     // Appends the pieces that hold the head's tokens [begin, end).
     void list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const;
 

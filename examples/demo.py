@@ -5,7 +5,7 @@ from pydoc_data.topics import topics
 from transformers import DynamicCache
 
 import kvfold
-from kvfold.cli.output import ProgressBar, print_table
+from kvfold.cli.output import print_table
 from kvfold.conversation import Conversation, Sampling
 from kvfold.models.loading import load
 from kvfold.models.stock import stock_cache_bytes
@@ -13,7 +13,7 @@ from kvfold.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAPTERS = ["assignment", "function", "exceptions", "with"]
-QUESTION = 'According to the text above, what is the "with" statement used for?'
+QUESTION = 'According to the text above, what is the "with" statement used for? Answer in one sentence.'
 
 model, tokenizer = load(MODEL)
 document = "\n".join(topics[chapter] for chapter in CHAPTERS)
@@ -22,10 +22,11 @@ print(f"{MODEL} reads {len(CHAPTERS)} chapters of Python's language reference.\n
 rows = []
 for name, cache in (("DynamicCache", DynamicCache(config=model.config)), ("kvfold q4", kvfold.Cache(model, "q4"))):
     print(f"\n{name}:", flush=True)
-    with ProgressBar("Reading the document") as progress:
-        reply = Conversation(model, tokenizer, cache).ask(
-            f"{document}\n\n{QUESTION}", Sampling(64), progress, lambda text: print(text, end="", flush=True)
-        )
+    # In one pass, which is the stock cache's fastest way to read a prompt.
+    conversation = Conversation(model, tokenizer, cache, chunk_tokens=8192)
+    reply = conversation.ask(
+        f"{document}\n\n{QUESTION}", Sampling(64), on_text=lambda text: print(text, end="", flush=True)
+    )
     print()
     if isinstance(cache, kvfold.Cache):
         size, kernel = cache.stats().bytes, cache.stats().kernel

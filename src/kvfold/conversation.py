@@ -13,7 +13,6 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 from kvfold.errors import ContextLengthError, InputError
 from kvfold.models.probe import describe
 
-_CHUNK_TOKENS = 1024
 _MOST_CHARACTERS_A_TOKEN = 16  # a longer text is first tried by its beginning, so that it is refused quickly
 
 
@@ -47,11 +46,13 @@ class Conversation:
         tokenizer: PreTrainedTokenizerBase,
         cache: transformers.Cache,
         system: str | None = None,
+        chunk_tokens: int = 1024,
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
         self._tokenizer = tokenizer
         self._cache = cache
+        self._chunk_tokens = chunk_tokens
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
         self._cached: list[int] = []
@@ -161,7 +162,7 @@ class Conversation:
             return
         while done < end:
             on_progress(done - start, end - start)
-            stop = min(end, max(done + _CHUNK_TOKENS, self._first_chunk(prompt)))
+            stop = min(end, max(done + self._chunk_tokens, self._first_chunk(prompt)))
             with torch.no_grad():
                 chunk = torch.tensor([prompt[done:stop]], device=self._model.device)
                 self._model(chunk, cache=self._cache, use_cache=True, logits_to_keep=1)

@@ -22,7 +22,9 @@ from kvfold.recipe import Recipe
 from kvfold.sizes import format_size, parse_size
 from kvfold.stats import Stats
 
-_SHORT_PASS = 16  # tokens; up to here, storing all layers at once costs little memory and saves much time
+# Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
+_SHORT_PASS_TOKENS = 16
+_SHORT_PASS_BYTES = 8 << 20
 _MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its crop
 
 
@@ -223,7 +225,8 @@ class Cache(RoutedCache):
         self._check_context(contents, valid[:, :certain])
         if self._max_bytes is not None:
             self._check_room(contents.bytes_after(valid, certain) + contents.unpacked_bytes(drafts))
-        deferred = drafts or (tokens.count if tokens.count <= _SHORT_PASS else 0)
+        short = tokens.count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(tokens.count) <= _SHORT_PASS_BYTES
+        deferred = drafts or (tokens.count if short else 0)
         return ForwardPass(self._spec, contents, self._kernels, valid, deferred)
 
     def _check_context(self, contents: Contents, prompt: Mask) -> None:

@@ -135,7 +135,7 @@ class Contents:
             marks[hidden] = PADDING
         else:
             marks[hidden] = HIDDEN
-            for row in np.flatnonzero(hidden.any(1)):
+            for row in np.flatnonzero(hidden.any(1)).tolist():
                 self._keep_positions(row, marks[row][marks[row] != PADDING] == LIVE)
         self.timeline = Timeline.of(marks)
 

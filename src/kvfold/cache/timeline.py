@@ -38,7 +38,7 @@ class Timeline:
     @classmethod
     def of(cls, marks: Indices) -> Self:
         marked = np.flatnonzero((marks != LIVE).any(0))
-        return cls(*marks.shape, marks[:, : marked[-1] + 1].copy() if len(marked) else None)
+        return cls(len(marks), marks.shape[1], marks[:, : marked[-1] + 1].copy() if len(marked) else None)
 
     def extended(self, valid: Mask) -> Self:
         if valid.all():

@@ -6,7 +6,6 @@ import math
 import numpy as np
 import torch  # before the native module, which must find PyTorch's OpenMP runtime already loaded
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from kvfold.kernels import _native
 from kvfold.kernels.plan import Kernel, Plan
@@ -57,7 +56,8 @@ class _Native:
         rows, heads, tokens, _ = queries.shape
         # NumPy allocates several times faster than torch, which shows in a decode step.
         output = np.zeros((rows, tokens, heads, values.shape[-1]), np.float32)
-        log_sum_exp = np.full((rows, tokens, heads), -math.inf, np.float32)
+        log_sum_exp = np.empty((rows, tokens, heads), np.float32)
+        log_sum_exp.fill(-math.inf)
         self._plan.run(
             layer,
             _capsule(queries),
@@ -74,4 +74,4 @@ class _Native:
 
 
 def _capsule(tensor: Tensor) -> object:
-    return to_dlpack(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+    return torch.utils.dlpack.to_dlpack(tensor if tensor.stride(-1) == 1 else tensor.contiguous())  # type: ignore[attr-defined]

@@ -202,5 +202,5 @@ def _check_call(call: AttentionCall) -> None:
         raise UnsupportedModelError("its attention is not causal")
     if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
         raise UnsupportedModelError(f"its attention takes {' and '.join(extra)}")
-    if eager_attention(type(call.module)) is None:
+    if eager_attention(type(call.module).forward) is None:
         raise UnsupportedModelError("it has no eager attention of the usual form")

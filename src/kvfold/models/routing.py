@@ -162,9 +162,9 @@ def route(model: PreTrainedModel) -> str:
 
 
 @functools.cache
-def eager_attention(attention_class: type[torch.nn.Module]) -> Callable[..., Any] | None:
+def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
     """Eager attention is in no registry: each model names its own in its `forward`."""
-    forward = inspect.unwrap(attention_class.forward)
+    forward = inspect.unwrap(forward)
     names = [name for name in forward.__code__.co_names if "eager" in name and name in forward.__globals__]
     return forward.__globals__[names[0]] if names else None
 
@@ -179,7 +179,7 @@ def _attention(
         raise UnsupportedModelError(
             "its attention does not read the keys as they are cached (as in multi-head latent attention)"
         )
-    implementation = eager_attention(type(module)) if stock == "eager" else AttentionInterface()[stock]
+    implementation = eager_attention(type(module).forward) if stock == "eager" else AttentionInterface()[stock]
     assert implementation is not None, "the probe refuses a model whose eager attention cannot be found"
     return implementation(module, query, key, value, attention_mask, **options)
 

@@ -45,7 +45,7 @@ def decode(encoded: Tensor, page: PageFormat) -> Tensor:
     scales, zeros = encoded[:, : 2 * groups].view(torch.float16).float().unsqueeze(-1).split(groups, dim=1)
     shifts = torch.arange(0, 16, page.bits, dtype=torch.int16, device=encoded.device).unsqueeze(1)
     codes = encoded[:, 2 * groups :].unflatten(1, (-1, 1, page.bits)) >> shifts & 2**page.bits - 1
-    return (codes.reshape(len(encoded), groups, page.group) * scales + zeros).flatten(1)
+    return torch.addcmul(zeros, codes.reshape(len(encoded), groups, page.group), scales).flatten(1)
 
 
 def fit_frame(keys: Tensor) -> Tensor:

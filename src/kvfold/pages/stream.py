@@ -40,6 +40,11 @@ class Stream:
     tokens that are ordered by head.
     """
 
+    start: Indices
+    sinks: Indices
+    packed: Indices
+    length: Indices
+
     def __init__(self, pool: Pool, layout: Layout, heads: int) -> None:
         self.pool = pool
         self.layout = layout

@@ -6,7 +6,6 @@ import numpy as np
 from torch import Tensor
 
 from kvfold.pages.indexing import Indices, on_device
-from kvfold.pages.layout import PageFormat
 from kvfold.pages.pool import SLOT_BITS, Pool
 
 ENTRY, FIRST, COUNT, FRAME = range(4)
@@ -37,8 +36,8 @@ class Tables:
         which = (indices[:, None] >= ends).sum(1)
         entries, firsts, counts, frames = self.spans[heads, which].T
         offsets = firsts + indices - (ends[np.arange(len(heads)), which] - counts)
-        formats: list[PageFormat | None] = [slab and slab.page for slab in self.pool.slabs]
-        page_tokens = np.array([page.tokens if page else 0 for page in formats])[self.pages[entries] >> SLOT_BITS]
+        by_slab = np.array([slab.page.tokens if slab else 0 for slab in self.pool.slabs])
+        page_tokens = by_slab[self.pages[entries] >> SLOT_BITS]
         numbers = self.pool.read_tokens(self.pages[entries + offsets // page_tokens], offsets % page_tokens)
         framed = np.flatnonzero(frames >= 0)
         if len(framed):

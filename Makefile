@@ -1,0 +1,52 @@
+# Every target sets up what it needs in .venv, from the versions in constraints.txt.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# An editable install lists the package's files, so a new file needs a new install too.
+SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -not -name __pycache__)
+
+.PHONY: demo test lint format test-asan test-cross test-install bench setup clean
+
+demo: setup
+	$(BIN)/python examples/demo.py
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+test-asan:
+	tests/native/run asan
+
+test-cross:
+	tests/native/run cross
+
+test-install: setup
+	tests/install/run
+
+bench: setup
+	$(PIP) hqq
+	$(BIN)/python benchmarks/kernel.py
+	$(BIN)/python benchmarks/generation.py $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python benchmarks/growth.py
+
+setup: .venv/.installed
+
+.venv/.tools: constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) torch scikit-build-core nanobind cmake ninja
+	touch $@
+
+.venv/.installed: .venv/.tools pyproject.toml $(SOURCES)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]' --config-settings build-dir=build/editable
+	touch $@
+
+clean:
+	rm -rf .venv build dist

@@ -1,0 +1,115 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import safetensors.torch
+from support import KERNELS, build_model
+
+from kvfold.text import sample_text
+
+DOCUMENT = sample_text()[:1500]
+
+
+def test_the_installed_command_starts():
+    shown = subprocess.check_output([sys.executable, "-m", "kvfold", "--help"], text=True)
+    assert all(command in shown for command in ("generate", "chat", "bench"))
+
+
+def test_generate_streams_the_answer_and_ends_with_the_figures(run, model_folder, tmp_path):
+    (tmp_path / "plain").write_text(DOCUMENT)
+    (tmp_path / "windows").write_bytes(DOCUMENT.replace("\n", "\r\n").encode("utf-16"))
+    common = "generate", model_folder, "--prompt", "Why [bold]?", "--max-new-tokens", 8, "--file"
+    status, answer, notes = run(*common, tmp_path / "plain")
+    report = json.loads(run(*common, tmp_path / "windows", "--json")[1])
+    assert status == 0
+    assert answer == report["text"] + "\n" == run(*common, "-", stdin=DOCUMENT)[1]
+    assert (report["recipe"], report["new_tokens"], report["finish_reason"]) == ("q4", 8, "length")
+    assert report["stats"]["tokens_seen"] == report["prompt_tokens"] + 7 > 300
+    assert "Reading the prompt: 100%" in notes
+    for figure in (
+        f"{report['stats']['bytes']:,} bytes",
+        f"{report['stats']['ratio']:.2f}x",
+        "tokens/s",
+        KERNELS[0].name,
+    ):
+        assert figure in notes.splitlines()[-1]
+
+
+def test_dtype_and_seed(run, model_folder):
+    def sampled(seed):
+        options = "--dtype", "bfloat16", "--temperature", 1, "--seed", seed, "--max-new-tokens", 6, "--json"
+        return json.loads(run("generate", model_folder, "--prompt", "Hi", *options)[1])
+
+    assert sampled(1)["dtype"] == "bfloat16"
+    assert sampled(1)["text"] == sampled(1)["text"] != sampled(2)["text"]
+
+
+def test_a_reply_stops_at_the_end_of_the_context(run, model_folder):
+    report = json.loads(run("generate", model_folder, "--prompt", "word " * 550, "--json")[1])
+    assert (report["prompt_tokens"] + report["new_tokens"], report["finish_reason"]) == (600, "length")
+
+
+def test_chat_reads_its_history_once(run, model_folder):
+    turns = "\ufeffHello\r\n\nMore\n/reset\nHello\n/exit\nUnread\n"
+    status, output, _ = run("chat", model_folder, "--max-new-tokens", 5, "--json", stdin=turns)
+    first, second, again = map(json.loads, output.splitlines())
+    assert status == 0
+    assert second["cached_tokens"] >= first["prompt_tokens"]
+    assert (again["text"], again["cached_tokens"]) == (first["text"], 0)
+
+
+def test_bench(run, model_folder):
+    common = "bench", model_folder, "--steps", 10, "--repeats", 2, "--dtype", "float32"
+    report = json.loads(run(*common, "--batch", 2, "--json")[1])
+    stock, exact, q4 = report["results"]
+    assert (report["context"], stock["cache"], stock["bytes"]) == (590, "DynamicCache", 2 * 590 * 2 * 2 * 2 * 32 * 4)
+    assert exact["max_logit_error"] < 1e-4 < q4["kl"]
+    assert q4["ratio"] == pytest.approx(stock["bytes"] / 2 / q4["bytes"])
+    assert "| kivi(bits=4) |" in run(*common, "--recipe", "KIVI(bits=4)", "--context", 200)[1]
+
+
+@pytest.fixture(scope="module")
+def places(model_folder, tmp_path_factory):
+    root = tmp_path_factory.mktemp("broken")
+    (root / "binary").write_bytes(bytes(range(256)))
+    (root / "long").write_text(sample_text())
+    for name in ("bloom", "truncated", "incomplete"):
+        shutil.copytree(model_folder, root / name)
+    build_model("bloom").save_pretrained(root / "bloom")
+    build_model("llama").save_pretrained(root / "no-tokenizer")
+    (root / "truncated/model.safetensors").write_bytes(b"\x10")
+    weights = safetensors.torch.load_file(model_folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    safetensors.torch.save_file(weights, root / "incomplete/model.safetensors")
+    return {"model": model_folder, "root": root}
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("generate {model}", "Give a --prompt"),
+        ("generate {model} --prompt x --recipe kiwi", "Did you mean 'kivi'"),
+        ("generate {model} --prompt x --max-bytes 1KB", "past max_bytes"),
+        ("generate {model} --prompt x --max-bytes some", "--max-bytes must be"),
+        ("generate {model} --prompt x --temperature inf", "--temperature must be"),
+        ("generate {model} --file {root}/absent", "No such file"),
+        ("generate {model} --file {root}/binary", "binary file"),
+        ("generate {model} --file {root}/long", "the model's context is 600"),
+        ("generate {root}/absent --prompt x", "no model folder"),
+        ("generate {root} --prompt x", "no config.json"),
+        ("generate {root}/bloom --prompt x", "cannot run BloomForCausalLM"),
+        ("generate {root}/truncated --prompt x", "Cannot load the weights"),
+        ("generate {root}/incomplete --prompt x", "such as model.norm.weight"),
+        ("generate {root}/no-tokenizer --prompt x", "tokenizer"),
+        ("chat {model} --recipe q4(bits=4)", "no option 'bits'"),
+        ("bench {model} --context 600", "the model's context is 600"),
+        ("bench {model} --text {root}/bloom/generation_config.json", "Give a longer file"),
+    ],
+)
+def test_errors_are_one_line_with_status_2(run, places, command, message):
+    status, output, notes = run(*command.format(**places).split())
+    assert (status, output) == (2, "")
+    assert notes.splitlines()[-1].startswith("kvfold: error: ")
+    assert message in notes.splitlines()[-1]

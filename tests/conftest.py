@@ -1,0 +1,57 @@
+import io
+import sys
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from support import KERNELS, REAL_MODEL, build_model
+
+from kvfold.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable(monkeypatch):
+    monkeypatch.delenv("KVFOLD_KERNEL", raising=False)
+    # So that the tiny models' prompts are stored layer by layer, as those of real models are.
+    monkeypatch.setattr("kvfold.cache.cache._SHORT_PASS_BYTES", 64 << 10)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=KERNELS, ids=lambda kernel: kernel.name)
+def kernel(request, monkeypatch):
+    """Each kernel that this machine can run, also for the caches that the test builds."""
+    monkeypatch.setenv("KVFOLD_KERNEL", request.param.name)
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, tokenizer):
+    """A tiny random model with a real tokenizer and chat template."""
+    folder = tmp_path_factory.mktemp("model")
+    build_model("llama", vocab_size=len(tokenizer), max_position_embeddings=600).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs the command in this process, and returns its exit status, standard output and standard error."""
+
+    def run(*arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", ["kvfold", *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin.encode())))
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,32 @@
+import pytest
+import torch
+from support import append, decoded, make_heads, min_max
+
+
+@pytest.mark.parametrize(
+    ("recipe", "key_bits", "value_bits", "group"),
+    [("q8", 8, 8, 64), ("q4", 4, 4, 64), ("q2", 2, 2, 32), ("q4(key_bits=8, value_bits=2)", 8, 2, 64)],
+)
+def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_bits, value_bits, group):
+    keys, values = torch.randn(2, 4 + 256 + 40, 128).half().float()
+    heads = make_heads(recipe, (128, 128))
+    append(heads, [keys], [values])
+    keys[4:260] = min_max(keys[4:260].T.unflatten(1, (-1, group)), key_bits).flatten(1).T
+    values[4:260] = min_max(values[4:260].unflatten(1, (-1, group)), value_bits).flatten(1)
+    torch.testing.assert_close((decoded(heads.keys), decoded(heads.values)), (keys, values), atol=1e-6, rtol=0)
+
+
+@pytest.mark.parametrize(("recipe", "bits"), [("q8", 8.5), ("q4", 4.5), ("q2", 3), ("kivi", 3), ("exact", 32)])
+def test_a_number_costs_the_stated_bits(recipe, bits):
+    heads, sizes = make_heads(recipe, (64, 64)), []
+    for _ in range(2):
+        append(heads, *torch.randn(2, 1, 1280, 64))
+        sizes.append(heads.keys.pool.used_bytes)
+    assert 8 * (sizes[1] - sizes[0]) / (2 * 1280 * 64) == bits
+
+
+def test_numbers_beyond_float16_stay_finite():
+    heads = make_heads("q4")
+    append(heads, *torch.randn(2, 1, 200, 32) * 1e6)
+    assert decoded(heads.keys).isfinite().all()
+    assert decoded(heads.values).isfinite().all()

@@ -1,0 +1,132 @@
+"""Tiny random models, and the oracles that tests share."""
+
+import copy
+import functools
+import math
+
+import numpy as np
+import torch
+import transformers
+
+from kvfold import Recipe
+from kvfold.kernels.choice import available_kernels
+from kvfold.pages.heads import Heads
+from kvfold.pages.layout import HeadShape
+from kvfold.pages.pool import Pool
+
+CPU = torch.device("cpu")
+KERNELS = available_kernels(CPU)
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 101
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 2048,
+    # Large enough that attention is far from uniform, so that a wrong key shows in the logits.
+    "initializer_range": 0.12,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+_MIXED = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": 150},
+    "qwen2": {},
+    "qwen3": {**_MIXED, "use_sliding_window": True},
+    "phi3": {"head_dim": 16},
+    "gemma2": {**_MIXED, "attn_logit_softcapping": 1.5, "query_pre_attn_scalar": 20},
+    "gemma3_text": _MIXED,
+    "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt2": {"head_dim": None, "num_key_value_heads": None, "scale_attn_by_inverse_layer_idx": True},
+}
+
+
+def build_model(family, dtype=torch.float32, attention=None, **settings):
+    merged = {**_COMMON, **FAMILIES.get(family, {}), **settings}
+    merged = {key: value for key, value in merged.items() if value is not None or key == "eos_token_id"}
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(merged))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    for name, parameter in model.named_parameters():
+        if name.endswith(("sinks", "k_proj.bias")):
+            torch.nn.init.normal_(parameter, std=2.0)
+    return model.eval()
+
+
+@functools.cache
+def model_pair(family, dtype=torch.float32, **settings):
+    """The same weights twice: one model for kvfold, and one with eager attention that kvfold never sees."""
+    return build_model(family, dtype, **settings), build_model(family, dtype, "eager", **settings)
+
+
+def tokens(*shape, seed=0):
+    return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def left_padded(lengths, seed=0):
+    ids = tokens(len(lengths), max(lengths), seed=seed)
+    mask = (torch.arange(max(lengths)) >= max(lengths) - torch.tensor(lengths)[:, None]).long()
+    return ids * mask, mask
+
+
+@torch.no_grad()
+def feed(model, cache, ids, pieces):
+    """The logits of all the tokens, fed in passes of these lengths."""
+    return torch.cat([model(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)], dim=1)
+
+
+def generate(model, ids, mask=None, new=12, **options):
+    torch.manual_seed(1)
+    mask = torch.ones_like(ids) if mask is None else mask
+    return model.generate(
+        ids, attention_mask=mask, max_new_tokens=new, return_dict_in_generate=True, output_logits=True, **options
+    )
+
+
+def assert_same_generation(found, expected, tolerance=1e-4):
+    assert torch.equal(found.sequences, expected.sequences)
+    torch.testing.assert_close(torch.stack(found.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
+
+
+def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=None, **counts):
+    layouts = Recipe.parse(recipe).format.layouts(HeadShape(*widths, dtype), movable=movable)
+    return Heads(pool or Pool(CPU), layouts, **{"sequences": 1, "layers": 1, "kv_heads": 1, **counts})
+
+
+def append(heads, keys, values):
+    """Appends a tensor of any length to each head."""
+    counts = np.array([len(rows) for rows in keys])
+    heads.append(np.arange(len(keys)), counts, torch.cat(list(keys)), torch.cat(list(values)))
+
+
+def decoded(stream, head=0):
+    indices = np.arange(stream.start[head], stream.length[head])
+    if not len(indices):
+        return torch.empty(0, stream.layout.body.width)
+    return stream.read(np.full_like(indices, head), indices)
+
+
+def attention64(queries, keys, values, visible, scale, softcap=0.0, sinks=None):
+    """Textbook attention in float64, for queries [group, tokens, width] and a mask [tokens, keys]."""
+    scores = queries.double() @ keys.double().T * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~visible, -math.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double().view(-1, 1, 1).expand(-1, scores.shape[1], 1)], dim=-1)
+    return scores.softmax(-1)[..., : len(keys)] @ values.double(), scores.logsumexp(-1)
+
+
+def min_max(groups, bits):
+    """What min-max coding along the last axis decodes to, written from its definition."""
+    groups = groups.float()
+    low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    scale, zero = ((high - low) / (2**bits - 1)).half().float(), low.half().float()
+    return ((groups - zero) / scale).nan_to_num(0.0).round().clamp(0, 2**bits - 1) * scale + zero
