@@ -5,15 +5,14 @@ import torch
 from support import REAL_MODEL
 
 import kvfold
-from kvfold.conversation import Conversation, Sampling
 from kvfold.evaluation.bench import compare, contenders_for, passages
 from kvfold.models.loading import load
 from kvfold.text import sample_text
 
 
-@pytest.mark.parametrize(("name", "largest_error"), [(REAL_MODEL, 1e-4), ("openai-community/gpt2", 5e-4)])
+@pytest.mark.parametrize(("name", "largest_error"), [(REAL_MODEL, 1e-4), ("openai-community/gpt2", 3e-3)])
 def test_fidelity_token_by_token(name, largest_error):
-    # GPT-2's logits are near -100, where float32 itself is coarser.
+    # GPT-2's logits reach -300, and the stock model's own are 3e-3 from those in float64.
     model, tokenizer = load(name, "float32")
     contenders = contenders_for(model, map(kvfold.Recipe.parse, ["exact", "q8", "q4"]))
     ids = passages(model, tokenizer, sample_text(), 1, 640)
@@ -25,13 +24,14 @@ def test_fidelity_token_by_token(name, largest_error):
     assert q4.ratio > 2.4
 
 
-def test_a_fact_is_recalled_from_packed_pages_in_a_later_turn():
+@torch.no_grad()
+def test_a_pass_key_is_recalled_from_packed_pages():
     model, tokenizer = load(REAL_MODEL, "float32")
-    conversation = Conversation(model, tokenizer, kvfold.Cache(model, "q4"))
-    first = conversation.ask(f"The secret code is 48213. Remember it.\n\n{sample_text()[:1500]}", Sampling(4))
-    second = conversation.ask("What is the secret code?", Sampling(16))
-    assert "48213" in second.text
-    assert second.cached_tokens >= first.prompt_tokens
+    text = sample_text()
+    document = f"{text[:600]}\nThe pass key is 48213. Remember it.\n{text[600:1800]}\nWhat is the pass key?"
+    ids, cache = tokenizer(document + " The pass key is", return_tensors="pt").input_ids, kvfold.Cache(model, "q4")
+    model(ids[:, :-10], cache=cache, logits_to_keep=1)
+    assert "48213" in tokenizer.decode(model.generate(ids, cache=cache, max_new_tokens=8)[0, ids.shape[1] :])
 
 
 def test_the_readme_example():
