@@ -22,7 +22,7 @@ EVERY_FORMAT = ["exact", "q8", "q4", "q2", "kivi(bits=4)", "kivi"]
 CASES = {
     "long": (1, 7680, 128, 3, 1, ["exact", "q4"]),
     "batch": (8, 2048, 128, 3, 1, ["exact", "q4"]),
-    "short": (1, 128, 128, 5, 5, ["exact", "q4"]),
+    "short": (1, 128, 128, 3, 3, ["exact", "q4"]),
     "prefill": (1, 4096, 8, 1, 3, ["exact", "q4"]),
     "formats": (4, 2048, 128, 1, 1, EVERY_FORMAT),
 }

@@ -35,6 +35,7 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, line_
         (bytes(100), "binary file"),
         (b"".join(number.to_bytes(2, "little") for number in range(200)), "binary file"),
         (b"text " * 20_000 + b"\0", "binary file"),
+        (b"hello world\nab\0\n", "binary file"),
         (b"%PDF-1.7\n", "is a PDF"),
         (gzip.compress(b"text"), "gzip"),
         ("one\ncafé\n".encode("cp1252"), "line 2 has the byte 0xe9"),

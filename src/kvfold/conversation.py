@@ -56,6 +56,8 @@ class Conversation:
         self._opening = [{"role": "system", "content": system}] if system else []
         self._messages = self._opening
         self._cached: list[int] = []
+        endings = self._model.generation_config.eos_token_id
+        self._endings = endings if isinstance(endings, list) else [endings]
 
     def reset(self) -> None:
         self._messages, self._cached = self._opening, []
@@ -72,6 +74,7 @@ class Conversation:
         messages = [*self._messages, {"role": "user", "content": text}]
         prompt = self._encode(messages)
         room = (self._spec.context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
+        longest = min(sampling.max_new_tokens, room)
         streamer = _Streamer(self._tokenizer, on_text)
         began = time.perf_counter()
         reused = self._rewind_to(prompt)
@@ -87,7 +90,10 @@ class Conversation:
             cache_implementation=None,
             streamer=streamer,
             num_beams=1,
-            max_new_tokens=min(sampling.max_new_tokens, room),
+            num_return_sequences=1,
+            return_dict_in_generate=False,
+            tokenizer=self._tokenizer,  # for any stop strings in the model's own settings
+            max_new_tokens=longest,
             do_sample=bool(sampled),
             **sampled,
         )[0].tolist()
@@ -95,10 +101,9 @@ class Conversation:
         answer = "".join(streamer.pieces)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
         first, *later = streamer.times
-        endings = self._model.generation_config.eos_token_id
         return Reply(
             text=answer,
-            finish_reason="stop" if output[-1] in (endings if isinstance(endings, list) else [endings]) else "length",
+            finish_reason="stop" if output[-1] in self._endings or len(output) < len(prompt) + longest else "length",
             prompt_tokens=len(prompt),
             cached_tokens=reused,
             new_tokens=len(output) - len(prompt),
@@ -131,6 +136,8 @@ class Conversation:
             )
         if not ids:
             raise InputError("The prompt is empty.")
+        if max(ids) >= self._model.get_input_embeddings().weight.shape[0]:
+            raise InputError(f"The tokenizer does not belong to this model, which has no token {max(ids)}.")
         return ids
 
     def _rewind_to(self, prompt: list[int]) -> int:

@@ -67,7 +67,7 @@ def _guess_encoding(data: bytes) -> str:
     """UTF-16 without a mark shows by its spaces and line ends, whose zero bytes are all on one side."""
     sample = data[:_SAMPLE]
     even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(sample) // 100):
+    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(sample) // 100, 1):
         encoding = "utf-16-le" if odd > even else "utf-16-be"
         if re.search(r"\s|^[ -~]+$", sample.decode(encoding, errors="replace"), re.ASCII):
             return encoding

@@ -229,10 +229,12 @@ def test_other_misuse_is_refused(model):
         model(tokens(2, 1), attention_mask=torch.ones(2, 10), cache=cache)
     with pytest.raises(kvfold.InputError, match="does not go through kvfold's attention"):
         model_pair("llama")[1](tokens(2, 1), cache=cache)
-    wider = build_model("llama", head_dim=64)
-    kvfold.Cache(wider)
-    with pytest.raises(kvfold.InputError, match="Build a new cache"):
-        wider(tokens(2, 1), cache=cache)
+    other = build_model("llama", torch.float16, num_hidden_layers=1)
+    half = kvfold.Cache(other)
+    with pytest.raises(kvfold.InputError, match="another model"):
+        other(tokens(2, 1), cache=cache)
+    with pytest.raises(kvfold.InputError, match="in float16 on cpu, but layer 0"):
+        other.float()(tokens(2, 1), cache=half)
     training = build_model("gpt2").train()
     with pytest.raises(kvfold.InputError, match=r"model.eval\(\)"):
         training(tokens(1, 2), cache=kvfold.Cache(training))

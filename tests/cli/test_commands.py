@@ -46,6 +46,14 @@ def test_dtype_and_seed(run, model_folder):
     assert sampled(1)["text"] == sampled(1)["text"] != sampled(2)["text"]
 
 
+def test_the_models_own_generation_settings_do_not_get_in_the_way(run, model_folder, tmp_path):
+    folder = shutil.copytree(model_folder, tmp_path / "model")
+    settings = {"return_dict_in_generate": True, "do_sample": True, "num_return_sequences": 2, "stop_strings": ["zqx"]}
+    (folder / "generation_config.json").write_text(json.dumps(settings))
+    options = "--prompt", "Hi", "--max-new-tokens", 5
+    assert run("generate", folder, *options)[:2] == run("generate", model_folder, *options)[:2]
+
+
 def test_a_reply_stops_at_the_end_of_the_context(run, model_folder):
     report = json.loads(run("generate", model_folder, "--prompt", "word " * 550, "--json")[1])
     assert (report["prompt_tokens"] + report["new_tokens"], report["finish_reason"]) == (600, "length")

@@ -26,6 +26,18 @@ def test_ordinary_caches_give_the_same_bits_as_before(family, attention):
     torch.testing.assert_close(outputs(), before, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("attention", [None, "eager"])
+@torch.no_grad()
+def test_the_model_still_compiles_whole_without_a_kvfold_cache(attention):
+    model, ids = build_model("llama", attention=attention), tokens(1, 9)
+    cache = kvfold.Cache(model)
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(ids).logits, model(ids).logits)
+    with pytest.raises(kvfold.InputError, match=r"torch\.compile"):
+        torch.compile(model, backend="eager")(ids, cache=cache)
+    torch.compiler.reset()
+
+
 def test_building_a_cache_leaves_training_and_random_numbers_alone():
     model = build_model("gpt2", attention="eager").train()
     state = torch.get_rng_state()
@@ -79,6 +91,7 @@ def test_one_table_serves_the_layers_that_share_keys_and_values():
         ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": None}, "latent attention"),
         ("diffllama", {}, "changes the cached values"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "pattern"),
+        ("llama", {"sliding_window": 8}, "mask ignores"),
         ("llama", {"dtype": torch.float64}, "float32, float16 or bfloat16"),
     ],
 )

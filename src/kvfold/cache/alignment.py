@@ -10,16 +10,14 @@ from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
 
 
-def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None) -> bool:
+def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None, *, assisted: bool) -> bool:
     """Whether the pass feeds the whole text again from position 0, as `generate` does in two cases: when the cache
     already holds the entire prompt, and at the start of assisted decoding.
     """
-    if not 0 < seen <= tokens.count or positions is None:
-        return False
     mask = tokens.attention_mask
-    if mask is None:
-        return not positions[:, 0].any()
-    return mask.shape[1] == tokens.count and not positions[:, 0].any()
+    if not 0 < seen <= tokens.count or (mask is not None and mask.shape[1] != tokens.count):
+        return False
+    return assisted if positions is None else not positions[:, 0].any()
 
 
 def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tuple[Contents, Mask]:

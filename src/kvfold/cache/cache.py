@@ -204,12 +204,14 @@ class Cache(RoutedCache):
     def _begin(self, call: AttentionCall) -> ForwardPass:
         tokens = self._announced
         assert tokens is not None, "update() refuses a pass that was not announced"
+        if call.module is not self._spec.first_attention():
+            raise InputError("This cache was built for another model. Build a new cache for this one.")
         call.check()
         if self._pending:
             self.record_past = False  # assisted generate() leaves it on when it returns
         self._store_pending()
         contents, positions = self._contents, call.positions
-        if starts_over(contents.timeline.length, tokens, positions):
+        if starts_over(contents.timeline.length, tokens, positions, assisted=self._first_drafts is not None):
             warnings.warn(
                 "generate() is feeding the cached tokens again, so the cache starts over. It does so when the cache "
                 "holds the whole prompt (call crop(-1) first), and when assisted decoding begins.",

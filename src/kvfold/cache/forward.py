@@ -48,7 +48,7 @@ class ForwardPass:
 
     def attend(self, call: AttentionCall) -> Tensor:
         if call.layer not in self._readers_left:
-            raise InputError(f"This cache was built for another model: it did not expect layer {call.layer} here.")
+            raise InputError(f"The model has changed, and now has a layer {call.layer}. Build a new cache for it.")
         group, place = self._contents.places[call.layer]
         shape = self._contents.shapes[group]
         _check_fit(call, shape)

@@ -1,5 +1,6 @@
 """Learns what a model asks of its cache by watching one tiny forward pass."""
 
+import math
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -38,6 +39,8 @@ class ModelSpec:
     """Of every layer, 0 for none."""
     readers: dict[int, int]
     """How many attention calls read each of them in a pass: more than one where layers share keys and values."""
+    first_attention: weakref.ref[torch.nn.Module]
+    """Tells this model from others."""
     context_length: int | None
     restart_length: int | None
     """Past this length, the model's `generate` replaces any cache that is truthy."""
@@ -108,9 +111,11 @@ def _refusal(model: PreTrainedModel, reason: object) -> UnsupportedModelError:
 
 
 def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
-    kinds, _ = get_layer_types_and_kwargs(config)
+    kinds, stock_options = get_layer_types_and_kwargs(config)
     if unknown := sorted(set(kinds) - _KNOWN_LAYERS):
         raise _refusal(model, f"it has {' and '.join(unknown)} layers, and only full and sliding attention is handled")
+    if getattr(config, "output_attentions", False):
+        raise _refusal(model, "its configuration sets output_attentions, and kvfold never forms the attention weights")
     if model.device.type == "meta":
         raise _refusal(model, "its weights are on the meta device")
     try:
@@ -121,11 +126,20 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
     except (TypeError, ValueError, AttributeError, IndexError, KeyError, RuntimeError) as error:
         cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0].rstrip('.')}"
         raise _refusal(model, f"a trial forward pass with a cache failed ({cause})") from error
+    for index, options in enumerate(stock_options):
+        window = options.get("sliding_window")
+        if window and index in layers and not layers[index].window and window < (context_length(config) or math.inf):
+            raise _refusal(
+                model,
+                f"its configuration has a sliding window of {window} that its mask ignores and the stock cache obeys. "
+                "Set config.sliding_window to None for full attention",
+            )
     restart = getattr(config, "original_max_position_embeddings", None)
     return ModelSpec(
         layers,
         [layers[index].window if index in layers else 0 for index in range(max(len(kinds), max(layers) + 1))],
         dict(Counter(call.layer for call in calls)),
+        weakref.ref(calls[0].module),
         context_length(config),
         restart,
         any(rope.get("rope_type") == "longrope" for rope in _rope_settings(config)),

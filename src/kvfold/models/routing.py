@@ -6,7 +6,6 @@ ordinary cache, and goes to the implementation that the model had before.
 """
 
 import functools
-import inspect
 import threading
 import warnings
 from abc import ABC, abstractmethod
@@ -29,6 +28,7 @@ _TAG = "_kvfold_source"
 MASK_DTYPE = torch.int32
 """Our masks are placeholders that hold their window. No stock mask has this type."""
 
+_STOCK_ATTENTION, _STOCK_MASKS = AttentionInterface(), AttentionMaskInterface()
 _this_thread = threading.local()
 
 
@@ -103,6 +103,8 @@ class RoutedCache(transformers.Cache, ABC):
         self._announced = tokens
 
     def get_mask_sizes(self, query_length: int, layer_idx: int = 0) -> tuple[int, int]:
+        if torch.compiler.is_compiling():
+            _refuse_compilation()
         length = _TaggedLength(self.get_seq_length() + query_length)
         length.cache = self
         return length, 0
@@ -122,6 +124,11 @@ class RoutedCache(transformers.Cache, ABC):
     def _may_be_replaced(self, length: int) -> None:
         """Asks for a warning if this thread's next pass is longer than `length` and has an ordinary cache."""
         _this_thread.replaced_past = length
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _refuse_compilation() -> None:
+    raise InputError("A kvfold cache does not work under torch.compile. Call the model that was not compiled.")
 
 
 class _Layer(CacheLayerMixin):
@@ -161,10 +168,10 @@ def route(model: PreTrainedModel) -> str:
     return before
 
 
-@functools.cache
 def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
     """Eager attention is in no registry: each model names its own in its `forward`."""
-    forward = inspect.unwrap(forward)
+    while hasattr(forward, "__wrapped__"):
+        forward = forward.__wrapped__
     names = [name for name in forward.__code__.co_names if "eager" in name and name in forward.__globals__]
     return forward.__globals__[names[0]] if names else None
 
@@ -176,17 +183,15 @@ def _attention(
         cache, layer = source
         return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options)), None
     if getattr(attention_mask, "dtype", None) == MASK_DTYPE:
-        raise UnsupportedModelError(
-            "its attention does not read the keys as they are cached (as in multi-head latent attention)"
-        )
-    implementation = eager_attention(type(module).forward) if stock == "eager" else AttentionInterface()[stock]
+        raise UnsupportedModelError("it changes the cached keys before attention (as latent attention does, for one)")
+    implementation = eager_attention(type(module).forward) if stock == "eager" else _STOCK_ATTENTION[stock]
     assert implementation is not None, "the probe refuses a model whose eager attention cannot be found"
     return implementation(module, query, key, value, attention_mask, **options)
 
 
 def _mask(stock: str, **arguments: Any) -> Any:
     length, count = arguments["kv_length"], arguments["q_length"]
-    replaced_past, _this_thread.replaced_past = getattr(_this_thread, "replaced_past", None), None
+    replaced_past = None if torch.compiler.is_compiling() else vars(_this_thread).pop("replaced_past", None)
     if not isinstance(length, _TaggedLength):
         if replaced_past is not None and count > replaced_past:
             warnings.warn(
@@ -195,7 +200,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
                 SlowKernelWarning,
                 stacklevel=2,
             )
-        return AttentionMaskInterface()[stock](**arguments)
+        return _STOCK_MASKS[stock](**arguments)
     rows, window, device = arguments["batch_size"], arguments.get("local_size") or 0, arguments["device"]
     pattern = arguments["mask_function"]
     if count > 1 and pattern is not causal_mask_function:
