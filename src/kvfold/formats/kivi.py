@@ -1,4 +1,4 @@
-"""KIVI: A Tuning-Free Asymmetric 2bit Quantization for KV Cache (Liu et al., arXiv 2402.02750)."""
+"""KIVI: A Tuning-Free Asymmetric 2bit Quantization for KV Cache (arXiv 2402.02750)."""
 
 from dataclasses import dataclass
 
