@@ -36,7 +36,7 @@ if(KVFOLD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(kvfold_core STATIC csrc/attention.cpp csrc/dispatch.cpp csrc/tables.cpp)
+add_library(kvfold_core STATIC csrc/attention.cpp csrc/dispatch.cpp csrc/tables.cpp csrc/tally.cpp)
 target_include_directories(kvfold_core PUBLIC csrc)
 target_compile_options(kvfold_core PRIVATE -Wall -Wextra)
 find_package(OpenMP COMPONENTS CXX)

@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # An editable install lists the package's files, so a new file needs a new install too.
 SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -not -name __pycache__)
 
-.PHONY: demo test lint format test-asan test-cross test-install bench setup clean
+.PHONY: demo test lint format test-asan test-cross test-install bench fixtures setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -31,11 +31,21 @@ test-cross:
 test-install: setup
 	tests/install/run
 
-bench: setup
+bench: setup build/kvpress/.installed
 	$(PIP) hqq
 	$(BIN)/python benchmarks/kernel.py
 	$(BIN)/python benchmarks/generation.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/eviction.py $(if $(TEXT),--text "$(TEXT)")
+
+fixtures: build/kvpress/.installed
+	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py
+
+# kvpress needs an older transformers, and patches it on import.
+build/kvpress/.installed:
+	$(PYTHON) -m venv build/kvpress
+	build/kvpress/bin/python -m pip install --quiet torch==2.13.0 kvpress==0.5.5
+	touch $@
 
 setup: .venv/.installed
 

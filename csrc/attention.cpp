@@ -2,40 +2,14 @@
 #include "attention.hpp"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <new>
+
+#include "tasks.hpp"
 
 namespace kvfold {
 namespace {
 
-constexpr int kTaskQueries = 192;          // enough to pay for copying a tile; their scores still fit in L2
-constexpr int kLeastSplitKeys = 320;       // a shorter range costs more to merge than it saves
-constexpr int64_t kLeastSharedCost = 1024; // less work than this is done before a second thread wakes
-constexpr size_t kPrefetchPieces = 2;
-
-// Floats on a cache-line boundary, kept from call to call.
-class Buffer {
-  public:
-    float* reserve(size_t count) {
-        if (floats_.size() < count + 16) floats_.resize(count + 16);
-        return floats_.data() + -reinterpret_cast<uintptr_t>(floats_.data()) % 64 / sizeof(float);
-    }
-
-  private:
-    std::vector<float> floats_;
-};
-
-struct Scratch {
-    std::vector<Query> queries;
-    std::vector<Piece> keys, values;
-    Buffer scaled_queries, scores, tiles, result;
-};
-
-Scratch& thread_scratch() {
-    thread_local Scratch scratch;
-    return scratch;
-}
+constexpr int kLeastSplitKeys = 320; // a shorter range costs more to merge than it saves
 
 const uint8_t* address(const Tensor& tensor, int row, int head, int token) {
     return tensor.data + row * tensor.strides[0] + head * tensor.strides[1] + token * tensor.strides[2];
@@ -50,10 +24,7 @@ void list_pieces(const Tables& tables, size_t head, const Format& format, const 
     for (int token = std::max(begin, stored); token < end; token += kPieceTokens)
         pieces.push_back({first_fresh, nullptr, nullptr, &format, fresh.strides[2], token - stored,
                           std::min(kPieceTokens, end - token)});
-    for (size_t i = 0; i < pieces.size(); ++i) {
-        const Piece& later = pieces[std::min(i + kPrefetchPieces, pieces.size() - 1)];
-        pieces[i].ahead = later.data + later.first * later.stride;
-    }
+    link_prefetches(pieces);
 }
 
 } // namespace
@@ -177,11 +148,26 @@ void Plan::attend(const Call& call, const Work& work, const Partial& result) con
     list_pieces(values_, work.head, new_values, call.values,
                 address(call.values, sequence.row, work.kv_head, sequence.start), work.begin, work.end, scratch.values);
     const size_t queries = work.queries;
-    kernel_({scratch.queries.data(), work.queries, call.queries.kind, scratch.keys.data(), int(scratch.keys.size()),
-             scratch.values.data(), work.begin, keys_.width(), values_.width(), call.scale, call.softcap,
-             scratch.scaled_queries.reserve(queries * keys_.width()), scratch.scores.reserve(queries * kScoreStride),
-             scratch.tiles.reserve(2 * kPieceTokens * std::max(keys_.width(), values_.width())), result.weighted,
-             result.peak, result.total});
+    kernel_({scratch.queries.data(),
+             work.queries,
+             call.queries.kind,
+             scratch.keys.data(),
+             int(scratch.keys.size()),
+             scratch.values.data(),
+             work.begin,
+             keys_.width(),
+             values_.width(),
+             call.scale,
+             call.softcap,
+             scratch.scaled_queries.reserve(queries * keys_.width()),
+             scratch.scores.reserve(queries * kScoreStride),
+             scratch.tiles.reserve(2 * kPieceTokens * std::max(keys_.width(), values_.width())),
+             result.weighted,
+             result.peak,
+             result.total,
+             nullptr,
+             nullptr,
+             Tally::sum});
 }
 
 void Plan::finish(const Call& call, const Work& work, const Partial* parts) const {
@@ -226,25 +212,14 @@ void Plan::run(const Call& call) const {
         memory += Partial::floats(queries, width);
     }
 
-    std::atomic<bool> out_of_memory{false};
-    // A smaller team than PyTorch's would make the runtime end and restart threads, so it is all or one.
-#pragma omp parallel for schedule(dynamic) num_threads(call.threads) if (threads > 1)
-    for (size_t i = 0; i < works.size(); ++i) {
+    run_tasks(works.size(), threads > 1 ? call.threads : 1, [&](size_t i) {
         const Work& work = works[i];
-        try {
-            if (work.parts > 1) {
-                attend(call, work, partials[i]);
-            } else {
-                const Partial result(thread_scratch().result.reserve(Partial::floats(work.queries, width)),
-                                     work.queries, width);
-                attend(call, work, result);
-                finish(call, work, &result);
-            }
-        } catch (const std::bad_alloc&) {
-            out_of_memory = true; // an exception must not leave a parallel region
-        }
-    }
-    if (out_of_memory) throw std::bad_alloc();
+        if (work.parts > 1) return attend(call, work, partials[i]);
+        const Partial result(thread_scratch().result.reserve(Partial::floats(work.queries, width)), work.queries,
+                             width);
+        attend(call, work, result);
+        finish(call, work, &result);
+    });
     for (size_t i = 0; i < works.size(); i += works[i].parts)
         if (works[i].parts > 1) finish(call, works[i], &partials[i]);
 }

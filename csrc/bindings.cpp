@@ -8,6 +8,7 @@
 
 #include "attention.hpp"
 #include "dispatch.hpp"
+#include "tally.hpp"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -85,12 +86,30 @@ struct BoundPlan {
     }
 };
 
+void bound_tally(const std::string& kernel, Slabs slabs, Array<const int32_t> table, SpanArray spans,
+                 Array<const float, nb::ndim<4>> queries, Array<const float, nb::ndim<3>> log_sum_exp,
+                 Array<const int32_t, nb::shape<-1, -1, 2>> ranges, float softcap, int kind,
+                 Array<float, nb::ndim<2>> output, int threads) {
+    const size_t heads = queries.shape(0), tokens = queries.shape(1), group = queries.shape(2);
+    require(log_sum_exp.shape(0) == heads && log_sum_exp.shape(1) == tokens && log_sum_exp.shape(2) == group &&
+                ranges.shape(0) == heads && ranges.shape(1) == tokens && output.shape(0) == heads,
+            "the queries, their ranges, their log-sum-exp and the output differ in shape");
+    const Tables keys = make_tables(slabs, table, spans, int(queries.shape(3)), true);
+    const Kernel chosen = find_kernel(kernel);
+    nb::gil_scoped_release unlocked;
+    tally(chosen, keys,
+          {heads, int(tokens), int(group), queries.data(), log_sum_exp.data(), ranges.data(), softcap, Tally{kind},
+           output.data(), output.shape(1), threads});
+}
+
 } // namespace
 } // namespace kvfold
 
 NB_MODULE(_native, module) {
     using namespace kvfold;
     module.def("kernel_names", &kernel_names);
+    module.def("tally", &bound_tally, "kernel"_a, "slabs"_a, "table"_a, "spans"_a, "queries"_a, "log_sum_exp"_a,
+               "ranges"_a, "softcap"_a, "kind"_a, "output"_a.noconvert(), "threads"_a);
 #if defined(_OPENMP)
     module.attr("THREADED") = true;
 #else

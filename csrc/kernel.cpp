@@ -70,21 +70,34 @@ int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
     return count;
 }
 
-// Turns one query's scores for keys [first, first + count) into weights, and rescales what it has gathered.
-KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int first, int count) {
-    const int padded = round_up(count, 2 * kLanes);
-    const int begin = smaller(larger(task.queries[q].begin - first, 0), count);
-    const int end = larger(smaller(task.queries[q].end - first, count), begin);
+KVFOLD_INLINE void cap_scores(const Task& task, float* scores, int count) {
     if (task.softcap > 0) {
         const float cap = task.softcap, inverse = 1.0f / cap;
         for (int t = 0; t < count; t += kLanes) store(scores + t, tanh(load(scores + t) * inverse) * cap);
     }
-    if (begin > 0 || end < padded) {
-        for (int t = begin > 0 ? 0 : end / kLanes * kLanes; t < padded; t += kLanes) {
-            const auto visible = (Words)(lane_numbers() + (t - begin)) < uint32_t(end - begin);
-            store(scores + t, visible ? load(scores + t) : splat(-kInfinity));
-        }
+}
+
+// Which of the keys [first, first + count) a query sees, counted from `first`.
+struct Visible {
+    int begin, end;
+
+    Visible(const Query& query, int first, int count)
+        : begin(smaller(larger(query.begin - first, 0), count)), end(larger(smaller(query.end - first, count), begin)) {
     }
+
+    KVFOLD_INLINE Floats or_else(int t, Floats numbers, Floats hidden) const {
+        return (Words)(lane_numbers() + (t - begin)) < uint32_t(end - begin) ? numbers : hidden;
+    }
+};
+
+// Turns one query's scores for keys [first, first + count) into weights, and rescales what it has gathered.
+KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int first, int count) {
+    const int padded = round_up(count, 2 * kLanes);
+    const Visible visible(task.queries[q], first, count);
+    cap_scores(task, scores, count);
+    if (visible.begin > 0 || visible.end < padded)
+        for (int t = visible.begin > 0 ? 0 : visible.end / kLanes * kLanes; t < padded; t += kLanes)
+            store(scores + t, visible.or_else(t, load(scores + t), splat(-kInfinity)));
     const Floats old_peak = splat(task.peak[q]);
     Floats peak = old_peak, other = old_peak;
     for (int t = 0; t < padded; t += 2 * kLanes) {
@@ -138,10 +151,44 @@ void gather_values(const Task& task, Cursor& values, const Matrix weights, int c
     mixer.run();
 }
 
+template <Tally Kind> void tally_block(const Task& task, const Matrix scores, int first, int count) {
+    alignas(64) float block[kBlockTokens] = {};
+    for (int q = 0; q < task.query_count; ++q) {
+        const Visible visible(task.queries[q], first, count);
+        const float log_sum_exp = task.log_sum_exp[q];
+        float* own = scores.row(q);
+        cap_scores(task, own, count);
+        for (int t = visible.begin / kLanes * kLanes; t < visible.end; t += kLanes) {
+            // A key that has been packed since the query saw it can score above the log-sum-exp.
+            const Floats gap = log_sum_exp - load(own + t);
+            const Floats weight =
+                Kind == Tally::votes ? (gap < 0 ? splat(1) : Floats{}) : exp_negative(-max(gap, Floats{}));
+            const Floats seen = visible.or_else(t, weight, Floats{});
+            store(block + t, Kind == Tally::max ? max(load(block + t), seen) : load(block + t) + seen);
+        }
+    }
+    float* tally = task.tally + first;
+    for (int t = 0; t < count; ++t)
+        tally[t] = Kind != Tally::max ? tally[t] + block[t] : tally[t] > block[t] ? tally[t] : block[t];
+}
+
+void tally_keys(const Task& task, const Matrix scores) {
+    const Piece* keys = task.keys;
+    for (int first = task.first_key, count; keys < task.keys + task.key_pieces; first += count) {
+        count = score_block(task, keys, scores);
+        if (task.tally_kind == Tally::sum) tally_block<Tally::sum>(task, scores, first, count);
+        else if (task.tally_kind == Tally::max) tally_block<Tally::max>(task, scores, first, count);
+        else tally_block<Tally::votes>(task, scores, first, count);
+    }
+}
+
 } // namespace
 
 void KVFOLD_KERNEL(const Task& task) {
     load_queries(task);
+    const Matrix scores{task.scores + kScoreSlack, kScoreStride};
+    if (task.tally) return tally_keys(task, scores);
+
     for (int q = 0; q < task.query_count; ++q) {
         // Finite, so that a block in which a query sees nothing does not give inf - inf.
         task.peak[q] = -__FLT_MAX__;
@@ -149,7 +196,6 @@ void KVFOLD_KERNEL(const Task& task) {
     }
     __builtin_memset(task.weighted, 0, sizeof(float) * task.query_count * task.value_width);
 
-    const Matrix scores{task.scores + kScoreSlack, kScoreStride};
     const Piece* keys = task.keys;
     Cursor values{task.values, 0};
     for (int first = task.first_key; keys < task.keys + task.key_pieces;) {

@@ -80,6 +80,13 @@ constexpr int kBlockTokens = 512;                            // keys scored betw
 constexpr int kScoreSlack = 16;                              // vectors may reach this far outside a row
 constexpr int kScoreStride = kBlockTokens + 3 * kScoreSlack; // also keeps rows off each other's cache sets
 
+// How the weights that many queries give a key, exp(score - log-sum-exp), become one number.
+enum class Tally : int32_t {
+    sum,
+    max,
+    votes, // how many exceed 1, for a log-sum-exp that has been lowered by the threshold
+};
+
 // Some queries of one KV head against a range of its keys.
 struct Task {
     const Query* queries;
@@ -103,6 +110,11 @@ struct Task {
     float* weighted; // [query_count, value_width]
     float* peak;     // [query_count]
     float* total;    // [query_count]
+
+    // With a tally, the task reads no values and keeps no softmax. It folds its weights into each key's entry.
+    float* tally;             // [the head's keys], or null
+    const float* log_sum_exp; // [query_count]
+    Tally tally_kind;
 };
 
 using Kernel = void (*)(const Task&);

@@ -17,7 +17,7 @@ settings.load_profile("seeded")
 def _repeatable(monkeypatch):
     monkeypatch.delenv("KVFOLD_KERNEL", raising=False)
     # So that the tiny models' prompts are stored layer by layer, as those of real models are.
-    monkeypatch.setattr("kvfold.cache.cache._SHORT_PASS_BYTES", 64 << 10)
+    monkeypatch.setattr("kvfold.cache.driver._SHORT_PASS_BYTES", 64 << 10)
     torch.manual_seed(0)
 
 

@@ -113,6 +113,18 @@ def decoded(stream, head=0):
     return stream.read(np.full_like(indices, head), indices)
 
 
+def kept_positions(cache, row=0):
+    """For each layer, each KV head's positions."""
+    contents, layers = cache._contents, []
+    for group, place in (contents.places[layer] for layer in sorted(contents.places)):
+        heads = contents.groups[group]
+        spans = [
+            (head, np.arange(heads.keys.start[head], heads.keys.length[head])) for head in heads.numbers(place)[row]
+        ]
+        layers.append([heads.positions(np.full_like(indices, head), indices).tolist() for head, indices in spans])
+    return layers
+
+
 def attention64(queries, keys, values, visible, scale, softcap=0.0, sinks=None):
     """Textbook attention in float64, for queries [group, tokens, width] and a mask [tokens, keys]."""
     scores = queries.double() @ keys.double().T * scale

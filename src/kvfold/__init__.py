@@ -6,7 +6,7 @@ output = model.generate(**inputs, cache=cache)
 
 from typing import TYPE_CHECKING, Any
 
-from kvfold import formats
+from kvfold import eviction, formats
 from kvfold.errors import (
     CacheFullError,
     ContextLengthError,
@@ -16,6 +16,7 @@ from kvfold.errors import (
     SlowKernelWarning,
     UnsupportedModelError,
 )
+from kvfold.eviction import Scorer
 from kvfold.recipe import Recipe
 from kvfold.stats import Stats
 
@@ -31,9 +32,11 @@ __all__ = [
     "InputError",
     "Recipe",
     "RecipeError",
+    "Scorer",
     "SlowKernelWarning",
     "Stats",
     "UnsupportedModelError",
+    "eviction",
     "formats",
 ]
 

@@ -10,6 +10,7 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
+from kvfold.cache.cache import Cache
 from kvfold.errors import ContextLengthError, InputError
 from kvfold.models.probe import describe
 
@@ -38,7 +39,10 @@ class Reply:
 
 
 class Conversation:
-    """Works with a kvfold cache or an ordinary one. A model without a chat template continues the plain text."""
+    """Works with a kvfold cache, which reads in chunks, or an ordinary one.
+
+    A model without a chat template continues the plain text.
+    """
 
     def __init__(
         self,
@@ -50,6 +54,8 @@ class Conversation:
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
+        endless = isinstance(cache, Cache) and cache._blueprint.is_endless
+        self._context_length = None if endless else self._spec.context_length
         self._tokenizer = tokenizer
         self._cache = cache
         self._chunk_tokens = chunk_tokens
@@ -73,7 +79,7 @@ class Conversation:
         """Reports how much of the prompt has been read, then the reply as it comes. A turn that fails is forgotten."""
         messages = [*self._messages, {"role": "user", "content": text}]
         prompt = self._encode(messages)
-        room = (self._spec.context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
+        room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
         streamer = _Streamer(self._tokenizer, on_text)
         began = time.perf_counter()
@@ -124,7 +130,7 @@ class Conversation:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The prompt has bytes that are not text. Set the terminal to UTF-8.") from None
-        limit = self._spec.context_length
+        limit = self._context_length
         beginning = text[: limit * _MOST_CHARACTERS_A_TOKEN] if limit else text
         ids: list[int] = self._tokenizer(beginning, add_special_tokens=not templated).input_ids
         if limit and beginning != text and len(ids) < limit:
@@ -151,7 +157,7 @@ class Conversation:
         try:
             if 0 < shared < held:
                 self._cache.crop(shared - held)
-        except InputError:  # sliding layers cannot go back
+        except InputError:  # sliding layers and evicted ones cannot go back
             shared = 0
         if not shared:
             self._cache.reset()
@@ -164,17 +170,15 @@ class Conversation:
 
     def _prefill(self, prompt: list[int], done: int, on_progress: Callable[[int, int], None]) -> None:
         """Reads all but the last token, which `generate` needs."""
-        start, end = done, len(prompt) - 1
-        if self._first_chunk(prompt) > end:
+        end = len(prompt) - 1
+        if self._first_chunk(prompt) > end or done == end:
             return
-        while done < end:
-            on_progress(done - start, end - start)
-            stop = min(end, max(done + self._chunk_tokens, self._first_chunk(prompt)))
+        ids = torch.tensor([prompt[done:end]], device=self._model.device)
+        if isinstance(self._cache, Cache):
+            self._cache.prefill(ids, chunk_size=self._chunk_tokens, tokenizer=self._tokenizer, on_progress=on_progress)
+        else:
             with torch.no_grad():
-                chunk = torch.tensor([prompt[done:stop]], device=self._model.device)
-                self._model(chunk, cache=self._cache, use_cache=True, logits_to_keep=1)
-            done = stop
-        on_progress(end - start, end - start)
+                self._model(ids, cache=self._cache, use_cache=True, logits_to_keep=1)
 
 
 class _Streamer(TextStreamer):

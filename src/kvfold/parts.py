@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import re
 import typing
 from typing import Any, ClassVar
 
@@ -21,8 +22,13 @@ class Part:
     axis: ClassVar[str]
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            PARTS[cls.name] = cls
+        if "name" not in vars(cls):
+            return
+        if not re.fullmatch(r"[a-z_][a-z0-9_]*", cls.name):
+            raise RecipeError(f"{cls.name!r} cannot name a part. Use lower-case letters, digits and underscores.")
+        if cls.name in PARTS and PARTS[cls.name].__module__.startswith("kvfold."):
+            raise RecipeError(f"kvfold already has a part named '{cls.name}'. Choose another name.")
+        PARTS[cls.name] = cls
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(type(self))

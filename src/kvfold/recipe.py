@@ -5,8 +5,10 @@ import re
 from typing import Self
 
 from kvfold.errors import RecipeError, suggest
+from kvfold.eviction import AdaKV, Pyramid, Scorer
 from kvfold.formats import Exact, Format
 from kvfold.parts import PARTS, Part
+from kvfold.plugins import load_plugins
 
 MAX_RECIPE_CHARACTERS = 2000
 
@@ -25,6 +27,9 @@ class Recipe:
     """
 
     format: Format
+    scorer: Scorer | None
+    head_allocator: AdaKV | None
+    layer_allocator: Pyramid | None
 
     def __init__(self, *parts: Part) -> None:
         chosen: dict[str, Part] = {}
@@ -35,6 +40,13 @@ class Recipe:
                 raise RecipeError(f"A recipe takes one {part.axis}, but has both {chosen[part.axis]} and {part}.")
             chosen[part.axis] = part
         object.__setattr__(self, "format", chosen.get("format", Exact()))
+        for axis in ("scorer", "head allocator", "layer allocator"):
+            object.__setattr__(self, axis.replace(" ", "_"), chosen.get(axis))
+        for allocator in filter(None, (self.head_allocator, self.layer_allocator)):
+            if self.scorer is None:
+                raise RecipeError(f"{allocator} shares out a scorer's budget. Add one, such as snapkv(keep=0.25).")
+        if self.scorer and self.head_allocator and not self.scorer.comparable:
+            raise RecipeError(f"adakv compares scores between heads, which those of {self.scorer.name} do not allow.")
 
     @classmethod
     def parse(cls, recipe: "str | Part | Self") -> Self:
@@ -53,7 +65,8 @@ class Recipe:
         return cls(*map(_parse_part, texts))
 
     def __str__(self) -> str:
-        return str(self.format)
+        stored_as = None if self.scorer and self.format == Exact() else self.format
+        return "+".join(map(str, filter(None, (self.scorer, self.head_allocator, self.layer_allocator, stored_as))))
 
     def __repr__(self) -> str:
         return f"Recipe.parse({str(self)!r})"
@@ -64,6 +77,8 @@ def _parse_part(text: str) -> Part:
     if not match:
         raise RecipeError(f"Cannot read {text!r}. Write parts as name or name(key=value, ...), joined by '+'.")
     name, arguments = match.groups("")
+    if name not in PARTS:
+        load_plugins()
     if name not in PARTS:
         raise RecipeError(f"Unknown recipe part '{name}'. {suggest(name, PARTS)}")
     known = [field.name for field in dataclasses.fields(PARTS[name])]

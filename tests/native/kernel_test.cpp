@@ -13,6 +13,7 @@
 
 #include "attention.hpp"
 #include "dispatch.hpp"
+#include "tally.hpp"
 
 using namespace kvfold;
 
@@ -219,6 +220,48 @@ void check_against_float64(int seed) {
     }
 }
 
+void check_tally(int seed) {
+    generator.seed(seed);
+    const int heads = between(1, 2), tokens = one_of({1, 5, 70}), group = one_of({1, 3}), columns = 700;
+    const Tally kind{seed % 3};
+    const float softcap = one_of({0.0f, 20.0f});
+    Side keys{one_of({16, 64, 80}), true};
+    const Input queries(Kind::float32, heads, group, tokens, keys.width);
+    const std::vector<float> log_sum_exp(heads * tokens * group, 5.0f);
+    std::vector<int32_t> visible;
+    std::vector<double> least(heads * columns), most = least; // a score that rounding could tip gives both
+    for (int head = 0; head < heads; ++head) {
+        keys.add_head(between(0, columns));
+        for (int token = 0; token < tokens; ++token) {
+            const int begin = between(-5, 300), end = between(0, 2 * columns);
+            visible.insert(visible.end(), {begin, end});
+            for (int member = 0; member < group; ++member) {
+                const std::vector<double> query = queries.at(head, member, token);
+                for (int t = std::max(begin, 0); t < std::min(end, int(keys.heads[head].size())); ++t) {
+                    const double score =
+                        std::inner_product(query.begin(), query.end(), keys.heads[head][t].begin(), 0.0);
+                    const auto fold = [&](double& tally, double error) {
+                        const double gap = (softcap ? softcap * std::tanh(score / softcap) : score) - 5 + error;
+                        const double weight = kind == Tally::votes ? gap > 0 : std::exp(std::min(gap, 0.0));
+                        tally = kind == Tally::max ? std::max(tally, weight) : tally + weight;
+                    };
+                    fold(least[head * columns + t], -2e-3);
+                    fold(most[head * columns + t], 2e-3);
+                }
+            }
+        }
+    }
+    for (const std::string& kernel : kernel_names()) {
+        std::vector<float> output(heads * columns);
+        tally(find_kernel(kernel), keys.tables(),
+              {size_t(heads), tokens, group, reinterpret_cast<const float*>(queries.memory.data()), log_sum_exp.data(),
+               visible.data(), softcap, kind, output.data(), columns, 2});
+        bool close = true;
+        for (size_t i = 0; i < output.size(); ++i) close &= output[i] > least[i] - 1e-4 && output[i] < most[i] + 1e-4;
+        record(close, "tally on " + kernel + " with seed " + std::to_string(seed));
+    }
+}
+
 void check_refusal(const std::string& what, const std::function<void(Case&, Span&)>& damage) {
     for (int seed = 0;; ++seed) {
         generator.seed(seed);
@@ -238,6 +281,7 @@ void check_refusal(const std::string& what, const std::function<void(Case&, Span
 
 int main() {
     for (int seed = 0; seed < 120; ++seed) check_against_float64(seed);
+    for (int seed = 0; seed < 30; ++seed) check_tally(seed);
     check_refusal("a negative page", [](Case& c, Span&) { c.keys.table[0] = -1; });
     check_refusal("a slot past its slab", [](Case& c, Span&) { c.keys.table[0] += 1; });
     check_refusal("a slab past the pool", [](Case& c, Span&) { c.keys.table[0] = 2000 << kSlotBits; });

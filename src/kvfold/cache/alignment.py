@@ -1,7 +1,11 @@
 """Checks that a forward pass continues what the cache holds. transformers does not, and then gives wrong logits."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from kvfold.cache.contents import Contents
 from kvfold.cache.timeline import LIVE
@@ -44,6 +48,30 @@ def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tu
     if seen and positions is not None and tokens.count > 1:
         _check_positions(contents, valid, positions)
     return contents, valid
+
+
+def checked_input(
+    input_ids: Tensor | Sequence[int], attention_mask: Tensor | None, chunk_size: int, model: PreTrainedModel
+) -> tuple[Tensor, Mask]:
+    """The arguments of `prefill`, as ids [rows, tokens] on the model's device and which of them are not padding."""
+    try:
+        ids = torch.atleast_2d(torch.as_tensor(input_ids))
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(
+            f"prefill() takes token ids, not {type(input_ids).__name__}. Tokenise the text first."
+        ) from None
+    if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise InputError(f"prefill() takes integer ids [rows, tokens], not {ids.dtype} of shape {tuple(ids.shape)}.")
+    valid = (
+        np.ones(ids.shape, bool)
+        if attention_mask is None
+        else np.atleast_2d(torch.as_tensor(attention_mask).bool().cpu())
+    )
+    if valid.shape != ids.shape:
+        raise InputError(f"The attention_mask is {valid.shape}, but input_ids are {tuple(ids.shape)}.")
+    if not isinstance(chunk_size, int) or chunk_size < 1:
+        raise InputError(f"chunk_size must be a whole number of at least 1, not {chunk_size!r}.")
+    return ids.to(model.device, torch.long), valid
 
 
 def _masked(contents: Contents, history: Mask) -> Contents:

@@ -1,41 +1,43 @@
 """`kvfold.Cache`."""
 
 import copy
-import warnings
-from collections.abc import Sequence
-from typing import Any, NoReturn, Self
+import math
+from collections.abc import Callable, Sequence
+from typing import NoReturn, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
-from kvfold.cache.alignment import align, starts_over
-from kvfold.cache.contents import Contents, Pending
-from kvfold.cache.forward import ForwardPass
-from kvfold.errors import CacheFullError, ContextLengthError, InputError
-from kvfold.kernels.choice import choose_kernel
-from kvfold.models.probe import describe
-from kvfold.models.routing import AttentionCall, NewTokens, RoutedCache
+from kvfold.cache.alignment import align, checked_input
+from kvfold.cache.blueprint import Blueprint
+from kvfold.cache.contents import Contents
+from kvfold.cache.driver import Driver
+from kvfold.cache.limits import Limits
+from kvfold.cache.replay import Requests, find_requests, replay_scores
+from kvfold.cache.timeline import LIVE
+from kvfold.errors import InputError
+from kvfold.eviction import KVzip
+from kvfold.eviction.evictor import EvictingHeads
+from kvfold.models.probe import find_models
+from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
 from kvfold.parts import Part
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size, parse_size
 from kvfold.stats import Stats
 
-# Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
-_SHORT_PASS_TOKENS = 16
-_SHORT_PASS_BYTES = 8 << 20
-_MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its crop
 
-
-class Cache(RoutedCache):
+class Cache(Driver):
     """A packed, paged KV cache for `model.generate(..., cache=cache)` and `model(..., cache=cache)`.
 
     Args:
         model: A transformers decoder. It goes on working with ordinary caches.
-        recipe: How tokens are stored, such as `"q4"`.
+        recipe: How tokens are stored, such as `"q4"` or `"h2o(budget=512)+q4"`.
         max_bytes: A cap on `Stats.bytes`, as a number or a text such as `"64MiB"`. A forward pass that would exceed
-            it raises `CacheFullError` and leaves the cache as it was.
+            it raises `CacheFullError` and leaves the cache as it was. With a scorer that has neither `budget` nor
+            `keep`, it sets the budget instead.
 
     One cache serves one thread at a time. Its forks may run in other threads.
     """
@@ -43,25 +45,23 @@ class Cache(RoutedCache):
     def __init__(
         self, model: torch.nn.Module, recipe: str | Part | Recipe = "exact", max_bytes: int | str | None = None
     ) -> None:
-        self._recipe = Recipe.parse(recipe)
+        super().__init__(model, Blueprint.of(model, Recipe.parse(recipe)))
         self.max_bytes = max_bytes
-        self._spec = describe(model)
-        super().__init__(self._spec.windows)
-        self._kernels = {shape.device: choose_kernel(shape.device) for shape in self._spec.layers.values()}
-        self.reset()
 
     @property
     def recipe(self) -> Recipe:
-        return self._recipe
+        return self._blueprint.recipe
 
     @property
     def max_bytes(self) -> int | None:
         """The cap in bytes. It can be changed, and then applies from the next pass."""
-        return self._max_bytes
+        return self._limits.max_bytes
 
     @max_bytes.setter
     def max_bytes(self, size: int | str | None) -> None:
-        self._max_bytes = None if size is None else parse_size(size, "max_bytes")
+        limits = Limits(self.recipe, None if size is None else parse_size(size, "max_bytes"))
+        limits.check_feasible(self._contents)
+        self._limits = limits
 
     def stats(self) -> Stats:
         contents, pending = self._contents, self._pending
@@ -73,28 +73,85 @@ class Cache(RoutedCache):
             peak_bytes=self._peak_bytes,
             offloaded_bytes=0,
             bytes_16bit=contents.bytes_16bit(contents.timeline.live_counts + waiting),
-            kernel="+".join(sorted({kernel.name for kernel in self._kernels.values()})),
+            kernel="+".join(sorted({kernel.name for kernel in self._blueprint.kernels.values()})),
         )
 
     def fork(self) -> Self:
         """An independent cache with the same tokens. The two share their pages until one writes to them."""
-        self._check_intact()
         other = object.__new__(type(self))
         vars(other).update(vars(self), layers=[copy.copy(layer) for layer in self.layers], _pass=None, _announced=None)
         other._contents = self._contents.fork()
         other._peak_bytes = other._bytes
         return other
 
-    def reset(self) -> None:
-        """Empties the cache and frees its pages."""
-        self._contents = Contents(self._spec, self._recipe, rows=1)
-        self._pending: Pending | None = None
-        self._pass: ForwardPass | None = None
-        self._announced = None
-        self._first_drafts: int | None = None
-        self._peak_bytes = 0
-        self._intact = True
+    @torch.no_grad()
+    def prefill(
+        self,
+        input_ids: Tensor | Sequence[int],
+        attention_mask: Tensor | None = None,
+        *,
+        chunk_size: int = 2048,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> None:
+        """Reads tokens that follow those already cached, in chunks, and compresses them.
+
+        `attention_mask` covers only `input_ids`. `tokenizer` is for `kvzip`, which otherwise loads the model's own.
+        """
+        whole = find_models(self._model)[0]
+        ids, valid = checked_input(input_ids, attention_mask, chunk_size, whole)
         self.record_past = False
+        self._store_pending()
+        if not isinstance(self.recipe.scorer, KVzip):
+            self._read(ids, valid, chunk_size, on_progress)
+            return
+        # The whole cache has to exist before kvzip can cut it, so max_bytes applies only afterwards.
+        draft = self.fork()
+        draft._limits = Limits(self.recipe, None)
+        draft._read(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
+        draft._zip(ids, valid, self._limits, find_requests(whole.name_or_path or "", tokenizer))
+        on_progress(3 * ids.shape[1], 3 * ids.shape[1])
+        self._limits.check_size(draft._bytes)
+        self._peak_bytes = max(self._peak_bytes, draft._peak_bytes)
+        self._replace(draft._contents)
+
+    def _read(self, ids: Tensor, valid: Mask, chunk_size: int, on_progress: Callable[[int, int], None]) -> None:
+        contents, _ = align(self._contents, NewTokens(len(ids), ids.shape[1], None), None)
+        held, seen, spec = contents.timeline.live_counts, contents.timeline.length, self._spec
+        if not self._blueprint.is_endless:
+            self._check_context(contents, valid)
+        elif spec.context_length:
+            chunk_size = min(chunk_size, max(spec.context_length // 4, 1))
+        mask = torch.from_numpy(np.hstack([contents.timeline.all_marks() == LIVE, valid])).to(ids.device)
+        positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
+        self._prompt_lengths = held + valid.sum(1)
+        # A model that changes its rotary frequencies past some length must see more than that in its first pass.
+        limit = spec.restart_length if spec.needs_restart and spec.restart_length else math.inf
+        least = int((positions.amax(0) < limit).sum()) + 1 if positions.max() >= limit else 0
+        try:
+            done = 0
+            while done < ids.shape[1]:
+                on_progress(done, ids.shape[1])
+                chunk = slice(done, done := min(ids.shape[1], max(done + chunk_size, least)))
+                inputs = {"attention_mask": mask[:, : seen + done], "position_ids": positions[:, chunk]}
+                self._model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
+            on_progress(done, done)
+        finally:
+            self._prompt_lengths = None
+
+    def _zip(self, ids: Tensor, valid: Mask, limits: Limits, requests: Requests) -> None:
+        scorer, contents = self.recipe.scorer, self._contents
+        assert isinstance(scorer, KVzip)
+        lengths = contents.timeline.live_counts
+        quota = limits.scorer_quota(scorer, contents, lengths, is_prompt=True, set_aside=contents.timeline.nbytes)
+        for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
+            alone = self.fork()
+            alone._contents = contents.select(np.array([row]))
+            scores = replay_scores(scorer, alone._contents, alone._observe, ids[row, valid[row].tolist()], requests)
+            del alone  # so that the pages are cut in place
+            for heads, group_scores in zip(contents.groups, scores, strict=True):
+                assert isinstance(heads, EvictingHeads)
+                heads.cut_by_replay(row, group_scores, quota)
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` removes the last n tokens."""
@@ -102,7 +159,7 @@ class Cache(RoutedCache):
         if not 0 <= count <= seen:
             raise InputError(f"crop() takes minus the number of tokens to remove, from -{seen} to 0, not {-count}.")
         if count and count == seen:
-            self._replace(Contents(self._spec, self._recipe, rows=1))
+            self._replace(Contents(self._blueprint, rows=1))
             return
         waiting = self._pending.valid.shape[1] if self._pending else 0
         if count > waiting:
@@ -126,7 +183,7 @@ class Cache(RoutedCache):
         if not len(chosen):
             raise InputError(f"Choose at least one of the cache's {rows} rows, and no others; got {wanted.tolist()}.")
         selected = self._contents.select(chosen)
-        self._check_room(selected.nbytes)
+        self._limits.check_size(selected.nbytes)
         self._replace(selected)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
@@ -134,18 +191,6 @@ class Cache(RoutedCache):
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self._contents.timeline.rows).repeat_interleave(max(repeats, 0)))
-
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        """From now on, each pass waits unpacked for its `crop`. A pass that gets none ends that."""
-        self._store_pending()
-        self.record_past = True
-        self._first_drafts = kwargs.get("recurrent_states_to_keep")
-
-    def is_recording_past(self, layer_idx: int = 0) -> bool:
-        return self.record_past
-
-    def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._contents.timeline.length + (self._pending.valid.shape[1] if self._pending else 0)
 
     @property
     def batch_size(self) -> int:
@@ -175,96 +220,4 @@ class Cache(RoutedCache):
         raise InputError("A kvfold cache cannot be pickled. To copy it, call fork().")
 
     def __repr__(self) -> str:
-        return f"<kvfold.Cache {self._recipe}: {self.get_seq_length()} tokens in {format_size(self._bytes)}>"
-
-    @property
-    def _bytes(self) -> int:
-        return self._contents.nbytes + (self._pending.nbytes if self._pending else 0)
-
-    def _announce(self, tokens: NewTokens) -> None:
-        super()._announce(tokens)
-        self._pass = None  # of a pass that failed halfway
-
-    def _attend(self, call: AttentionCall) -> Tensor:
-        try:
-            if self._pass is None:
-                self._pass = self._begin(call)
-            output = self._pass.attend(call)
-        except BaseException:
-            self._pass = self._announced = None
-            raise
-        if self._pass.is_finished:
-            finished, self._pass, self._announced, self._first_drafts = self._pass, None, None, None
-            self._contents, self._pending = finished.finish()
-            if not self.record_past:
-                self._store_pending()
-            self._peak_bytes = max(self._peak_bytes, self._bytes)
-        return output
-
-    def _begin(self, call: AttentionCall) -> ForwardPass:
-        tokens = self._announced
-        assert tokens is not None, "update() refuses a pass that was not announced"
-        if call.module is not self._spec.first_attention():
-            raise InputError("This cache was built for another model. Build a new cache for this one.")
-        call.check()
-        if self._pending:
-            self.record_past = False  # assisted generate() leaves it on when it returns
-        self._store_pending()
-        contents, positions = self._contents, call.positions
-        if starts_over(contents.timeline.length, tokens, positions, assisted=self._first_drafts is not None):
-            warnings.warn(
-                "generate() is feeding the cached tokens again, so the cache starts over. It does so when the cache "
-                "holds the whole prompt (call crop(-1) first), and when assisted decoding begins.",
-                stacklevel=2,
-            )
-            contents = Contents(self._spec, self._recipe, tokens.rows)
-        contents, valid = align(contents, tokens, positions)
-
-        drafts = 0
-        if self.record_past:
-            drafts = min(tokens.count, _MOST_DRAFTS if self._first_drafts is None else max(self._first_drafts, 1))
-        certain = tokens.count - drafts
-        self._check_context(contents, valid[:, :certain])
-        if self._max_bytes is not None:
-            self._check_room(contents.bytes_after(valid, certain) + contents.unpacked_bytes(drafts))
-        short = tokens.count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(tokens.count) <= _SHORT_PASS_BYTES
-        deferred = drafts or (tokens.count if short else 0)
-        return ForwardPass(self._spec, contents, self._kernels, valid, deferred)
-
-    def _check_context(self, contents: Contents, prompt: Mask) -> None:
-        limit = self._spec.context_length
-        # A reply may run past the limit, as with any cache: stopping it would lose what has been generated.
-        if limit is None or prompt.shape[1] <= 1:
-            return
-        length = int((contents.timeline.live_counts + prompt.sum(1)).max())
-        if length > limit:
-            raise ContextLengthError(
-                f"The prompt reaches {length:,} tokens, but the model's context is {limit:,}. Shorten it, or raise "
-                "model.config.max_position_embeddings before building the cache."
-            )
-
-    def _check_room(self, needed: int) -> None:
-        if self._max_bytes is not None and needed > self._max_bytes:
-            raise CacheFullError(
-                f"The cache would grow to {format_size(needed)} ({needed:,} bytes), past max_bytes of "
-                f"{format_size(self._max_bytes)}. Raise max_bytes, use a smaller format than {self._recipe}, "
-                "or shorten the text."
-            )
-
-    def _replace(self, contents: Contents) -> None:
-        self._check_intact()
-        self._contents, self._pending = contents, None
-        self._peak_bytes = max(self._peak_bytes, self._bytes)
-
-    def _store_pending(self) -> None:
-        self._check_intact()
-        if self._pending:
-            # The one change made in place, since a fork for each token would copy every window page.
-            self._intact = False
-            self._contents.store_pending(self._pending)
-            self._intact = True
-            self._replace(self._contents)
-
-    def _check_intact(self) -> None:
-        if not self._intact:
-            raise InputError("The cache was interrupted while it was storing tokens. Call reset(), or use a new one.")
+        return f"<kvfold.Cache {self.recipe}: {self.get_seq_length()} tokens in {format_size(self._bytes)}>"

@@ -1,45 +1,32 @@
 """All that a cache stores, for every layer and every row of the batch."""
 
 import copy
-from dataclasses import dataclass
+import math
 from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, Timeline
+from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.errors import InputError
-from kvfold.models.probe import LayerShape, ModelSpec
-from kvfold.pages.heads import Heads
+from kvfold.eviction.budget import Quota
+from kvfold.eviction.evictor import EvictingHeads
+from kvfold.kernels.plan import Queries
+from kvfold.models.probe import LayerShape
+from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.pool import Pool
-from kvfold.recipe import Recipe
-
-
-@dataclass(frozen=True)
-class Pending:
-    """Tokens that have been attended to, and are not yet in pages."""
-
-    valid: Mask
-    """[rows, tokens]"""
-    tensors: list[tuple[Tensor, Tensor]]
-    """The keys and the values of each group of layers, [rows, layers, KV heads, tokens, width]."""
-
-    @property
-    def nbytes(self) -> int:
-        return sum(keys.nbytes + values.nbytes for keys, values in self.tensors)
-
-    def first(self, count: int) -> Self:
-        return type(self)(self.valid[:, :count], [(k[..., :count, :], v[..., :count, :]) for k, v in self.tensors])
 
 
 class Contents:
     """Layers of one shape form a group, whose heads are planned and changed together."""
 
-    def __init__(self, spec: ModelSpec, recipe: Recipe, rows: int) -> None:
+    def __init__(self, blueprint: Blueprint, rows: int) -> None:
+        self.blueprint = blueprint
         members: dict[LayerShape, list[int]] = {}
-        for layer, shape in spec.layers.items():
+        for layer, shape in blueprint.spec.layers.items():
             members.setdefault(shape, []).append(layer)
         pools = {shape.device: Pool(shape.device) for shape in members}
         self.shapes = list(members)
@@ -48,17 +35,16 @@ class Contents:
             layer: (group, place) for group, layers in enumerate(self.members) for place, layer in enumerate(layers)
         }
         self.groups = [
-            Heads(
-                pools[shape.device],
-                recipe.format.layouts(shape.head),
-                sequences=rows,
-                layers=len(layers),
-                kv_heads=shape.kv_heads,
-                window=shape.window,
-            )
-            for shape, layers in members.items()
+            blueprint.make_heads(pools[shape.device], shape, layers, rows) for shape, layers in members.items()
         ]
         self.timeline = Timeline(rows)
+        self.shares = np.full(rows, np.inf)
+        """The budgets that `keep` last gave the rows."""
+        self.is_intact = True
+
+    def check_intact(self) -> None:
+        if not self.is_intact:
+            raise InputError("The cache was interrupted while it was storing tokens. Call reset(), or use a new one.")
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +52,9 @@ class Contents:
 
     def select(self, rows: Indices) -> Self:
         """New contents that share the pages of these rows, which may repeat."""
+        self.check_intact()
         other = copy.copy(self)
+        other.shares = self.shares[rows]
         other.groups = [heads.select(rows) for heads in self.groups]
         other.timeline = self.timeline.select(rows)
         return other
@@ -75,23 +63,35 @@ class Contents:
         return self.select(np.arange(self.timeline.rows))
 
     def bytes_after(self, valid: Mask, certain: int) -> int:
-        """The size once these tokens are stored. If only the first `certain` may be, it is an upper bound."""
-        total = self.timeline.extended(valid).nbytes
+        """The heads' size once these tokens are stored. If only the first `certain` may be, it is an upper bound."""
+        total = 0
         for heads in self.groups:
             counts, least = (_for_heads(heads, part.sum(1)) for part in (valid, valid[:, :certain]))
             total += heads.bytes_after(heads.numbers().ravel(), counts, least)
         return total
 
+    def most_bytes(self, tokens: int, longest: int) -> int:
+        """An upper bound for heads that hold `tokens` on average, and none more than `longest`."""
+        return sum(_most_bytes(heads, tokens, longest) for heads in self.groups)
+
+    def most_bytes_uncut(self, counts: Indices) -> int:
+        """An upper bound once each row has this many more tokens."""
+        after = [(heads, heads.stored + _for_heads(heads, counts)) for heads in self.groups]
+        return sum(_most_bytes(heads, math.ceil(stored.mean()), int(stored.max())) for heads, stored in after)
+
     def unpacked_bytes(self, tokens: int) -> int:
         """The size of this many pending tokens."""
-        return sum(
-            len(heads.stored) * tokens * sum(shape.head.padded_widths) * getattr(torch, shape.head.dtype).itemsize
-            for shape, heads in zip(self.shapes, self.groups, strict=True)
-        )
+        total = 0
+        for shape, heads in zip(self.shapes, self.groups, strict=True):
+            each = sum(shape.head.padded_widths) * getattr(torch, shape.head.dtype).itemsize
+            if self.blueprint.needs_queries:
+                each += 4 * shape.group * (shape.head.padded_widths[0] + 1)
+            total += len(heads.evicted) * tokens * each
+        return total
 
-    def store(self, group: int, place: int | None, keys: Tensor, values: Tensor, valid: Mask) -> None:
-        """Appends [rows, layers, KV heads, tokens, width] to one layer of a group, or to all of them."""
-        heads = self.groups[group]
+    def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, quota: Quota) -> None:
+        """Adds tokens to one layer of a group, or to all of them. `advance` must follow once all layers have them."""
+        heads, keys, values = self.groups[group], tokens.keys, tokens.values
         numbers = heads.numbers(place)
         dtype = getattr(torch, self.shapes[group].head.dtype)
         if valid.all():
@@ -99,14 +99,33 @@ class Contents:
         else:
             real = on_device(valid, keys.device)[:, None, None].expand(keys.shape[:-1])
             keys, values = keys[real], values[real]
-        heads.append(numbers.ravel(), np.repeat(valid.sum(1), numbers.shape[1]), keys.to(dtype), values.to(dtype))
-
-    def store_pending(self, pending: Pending) -> None:
-        if not pending.valid.size:
+        new = Arrivals(numbers.ravel(), np.repeat(valid.sum(1), numbers.shape[1]), keys.to(dtype), values.to(dtype))
+        if not isinstance(heads, EvictingHeads):
+            heads.append(new.heads, new.counts, new.keys, new.values)
             return
-        for group, (keys, values) in enumerate(pending.tensors):
-            self.store(group, None, keys, values, pending.valid)
-        self.timeline = self.timeline.extended(pending.valid)
+        queries = None
+        if tokens.queries is not None and tokens.log_sum_exp is not None:
+            real_tokens = np.repeat(valid, numbers.shape[1], axis=0)
+            positions = np.where(real_tokens, heads.seen[new.heads, None] + real_tokens.cumsum(1) - 1, -1)
+            by_kv_head = (
+                tensor.unflatten(2, (heads.kv_heads, -1)).flatten(0, 2).transpose(1, 2)
+                for tensor in (tokens.queries, tokens.log_sum_exp)
+            )
+            queries = Queries(next(by_kv_head), next(by_kv_head), positions)
+        heads.absorb(new, queries, quota)
+
+    def advance(self, valid: Mask, quota: Quota) -> None:
+        self.timeline = self.timeline.extended(valid)
+        if quota.is_share:
+            self.shares = np.where(valid.any(1), quota.budgets, self.shares)
+        self.is_intact = True
+
+    def store_pending(self, pending: Pending, quota: Quota) -> None:
+        if pending.valid.size:
+            self.is_intact = False
+            for group, tokens in enumerate(pending.groups):
+                self.store(group, None, tokens, pending.valid, quota)
+            self.advance(pending.valid, quota)
 
     def crop(self, count: int) -> None:
         """Removes the last `count` columns, or raises and changes nothing."""
@@ -114,8 +133,9 @@ class Contents:
         kept = self.timeline.length - count
         if not self._rewind((marks[:, kept:] != PADDING).sum(1)):
             raise InputError(
-                f"Cannot crop {count} tokens: the cache has let go of older ones that it would need again, as sliding "
-                "layers do. Take a fork() at the point to return to, or call activate_past_recording() before the pass."
+                f"Cannot crop {count} tokens: the cache has let go of older ones that it would need again, as "
+                "eviction and sliding layers do. Take a fork() at the point to return to, or call "
+                "activate_past_recording() before the pass."
             )
         self.timeline = Timeline.of(marks[:, :kept])
 
@@ -159,6 +179,11 @@ class Contents:
                 int(tokens.sum()) * len(layers) * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
             )
         return total
+
+
+def _most_bytes(heads: Heads, tokens: int, longest: int) -> int:
+    room = heads.window - 1 if heads.window else longest
+    return heads.most_bytes(min(tokens, room), min(longest, room))
 
 
 def _for_heads(heads: Heads, per_row: Indices) -> Indices:

@@ -1,4 +1,4 @@
-"""One forward pass through a cache: plan once, attend in each layer, then store."""
+"""One forward pass through a cache: plan once, and attend in each layer."""
 
 from typing import Any
 
@@ -7,29 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.cache.contents import Contents, Pending
+from kvfold.cache.contents import Contents
+from kvfold.cache.tokens import LayerTokens, Observer
 from kvfold.errors import InputError
-from kvfold.kernels.plan import Attend, Kernel
-from kvfold.models.probe import LayerShape, ModelSpec
+from kvfold.kernels.plan import Attend
+from kvfold.models.probe import LayerShape
 from kvfold.models.routing import AttentionCall
 from kvfold.pages.indexing import Mask, on_device
 
 
 class ForwardPass:
-    """The last `deferred` tokens are collected from all layers, to be stored in one go. The others are stored layer
-    by layer, so that a long prompt is never held unpacked for more than one layer.
+    """Only reads the contents. Each layer's new tokens go to the observer once no later layer needs them."""
 
-    The contents that the pass was given do not change, so one that fails halfway costs nothing.
-    """
-
-    def __init__(
-        self, spec: ModelSpec, contents: Contents, kernels: dict[torch.device, Kernel], valid: Mask, deferred: int
-    ) -> None:
-        self._valid = valid
-        self._split = valid.shape[1] - deferred
-        self._readers_left = dict(spec.readers)
-        self._deferred: dict[int, tuple[Tensor, Tensor]] = {}
-        self._contents = contents.fork() if self._split else contents
+    def __init__(self, contents: Contents, valid: Mask, observer: Observer, *, with_queries: bool) -> None:
+        self._contents, self._observer, self._with_queries = contents, observer, with_queries
+        self._readers_left = dict(contents.blueprint.spec.readers)
+        self._tokens: dict[int, LayerTokens] = {}
 
         counts, starts = valid.sum(1), valid.argmax(1)
         self._order = None
@@ -38,7 +31,7 @@ class ForwardPass:
             self._order, starts = np.argsort(~valid, axis=1, kind="stable"), np.zeros_like(starts)
         sequences = np.stack([np.arange(len(valid)), starts, counts], axis=1)
         self._attends = [
-            kernels[shape.device].prepare(heads.plan(sequences))
+            contents.blueprint.kernels[shape.device].prepare(heads.plan(sequences))
             for shape, heads in zip(contents.shapes, contents.groups, strict=True)
         ]
 
@@ -59,11 +52,14 @@ class ForwardPass:
         key_width, value_width = shape.head.padded_widths
         queries, keys, values = _widen(queries, key_width), _widen(keys, key_width), _widen(values, value_width)
 
-        output = self._run(self._attends[group], place, call, queries, keys, values)
+        output, log_sum_exp = self._run(self._attends[group], place, call, queries, keys, values)
+        if call.layer not in self._tokens:
+            asked = (queries.float() * call.scale, log_sum_exp.transpose(1, 2)) if self._with_queries else ()
+            self._tokens[call.layer] = LayerTokens(*[tensor.unsqueeze(1) for tensor in (keys, values, *asked)])
         self._readers_left[call.layer] -= 1
         if not self._readers_left[call.layer]:
             del self._readers_left[call.layer]
-            self._keep(call.layer, keys, values)
+            self._observer(call.layer, self._tokens.pop(call.layer))
 
         if value_width != shape.head.value_width:
             output = output[..., : shape.head.value_width].contiguous()
@@ -73,37 +69,18 @@ class ForwardPass:
 
     def _run(
         self, attend: Attend, place: int, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap, "sink_logits": call.sink_logits}
         if self._order is None:
-            return attend(place, queries, keys, values, **options)[0]
+            return attend(place, queries, keys, values, **options)
         without_query = keys.shape[2] - queries.shape[2]
         order = on_device(self._order, keys.device)
         inputs = functional.pad(queries, (0, 0, without_query, 0)), keys, values
-        output, _ = attend(place, *(tensor.take_along_dim(order[:, None, :, None], 2) for tensor in inputs), **options)
-        return output.take_along_dim(order.argsort(1)[:, without_query:, None, None], 1)
-
-    def _keep(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        split = self._split
-        if split:
-            early = keys[:, None, :, :split], values[:, None, :, :split]
-            self._contents.store(*self._contents.places[layer], *early, self._valid[:, :split])
-            # Copies, as a view would keep the whole prompt's tensor alive.
-            keys, values = keys[:, :, split:].clone(), values[:, :, split:].clone()
-        self._deferred[layer] = keys, values
-
-    def finish(self) -> tuple[Contents, Pending | None]:
-        """The contents with all but the deferred tokens, and those."""
-        contents, split = self._contents, self._split
-        if split:
-            contents.timeline = contents.timeline.extended(self._valid[:, :split])
-        if split == self._valid.shape[1]:
-            return contents, None
-        tensors = []
-        for layers in contents.members:
-            keys, values = zip(*(self._deferred[layer] for layer in layers), strict=True)
-            tensors.append((torch.stack(keys, dim=1), torch.stack(values, dim=1)))
-        return contents, Pending(self._valid[:, split:], tensors)
+        output, log_sum_exp = attend(
+            place, *(tensor.take_along_dim(order[:, None, :, None], 2) for tensor in inputs), **options
+        )
+        back = order.argsort(1)[:, without_query:, None]
+        return output.take_along_dim(back[..., None], 1), log_sum_exp.take_along_dim(back, 1)
 
 
 def _widen(tensor: Tensor, width: int) -> Tensor:

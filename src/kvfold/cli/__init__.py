@@ -10,6 +10,7 @@ import typer
 import kvfold
 from kvfold.cli.bench import bench
 from kvfold.cli.chat import chat, generate
+from kvfold.cli.evaluate import evaluate
 from kvfold.cli.output import print_error, print_warning
 
 app = typer.Typer(
@@ -19,8 +20,8 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, chat, bench):
-    app.command()(_command)
+for _command in (generate, chat, evaluate, bench):
+    app.command("eval" if _command is evaluate else None)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -41,16 +41,13 @@ def bench(
     corpus = read_text(text) if text else sample_text()
     note(f"Loading {model}")
 
-    from kvfold.evaluation.bench import compare, contenders_for, passages
+    from kvfold.evaluation.bench import compare, contenders_for, fitting_context, passages
     from kvfold.evaluation.machine import describe_machine
     from kvfold.models.loading import load
-    from kvfold.models.probe import context_length
 
     network, tokenizer = load(model, dtype.value)
     contenders = contenders_for(network, recipes)
-    if context is None:
-        limit = context_length(network.config)
-        context = max(1, min(_DEFAULT_CONTEXT, limit - steps)) if limit else _DEFAULT_CONTEXT
+    context = context or fitting_context(network, _DEFAULT_CONTEXT, steps)
     if not text:
         corpus *= 1 + 8 * batch * (context + steps) // len(corpus)
     ids = passages(network, tokenizer, corpus, batch, context + steps)

@@ -17,7 +17,7 @@ from kvfold.sizes import format_size, parse_size
 from kvfold.text import read_text
 
 FileOption = Annotated[Path | None, typer.Option(metavar="DOC", help="A text file for the model to read first.")]
-RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens: exact, q8, q4, q2 or kivi.")]
+RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 LengthOption = Annotated[int, typer.Option(min=1, help="The longest reply, in tokens.")]
 TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]

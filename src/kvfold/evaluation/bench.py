@@ -14,6 +14,7 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
 from kvfold.errors import ContextLengthError, InputError
+from kvfold.eviction import KVzip
 from kvfold.models.probe import context_length
 from kvfold.models.stock import stock_cache_bytes
 from kvfold.recipe import Recipe
@@ -52,6 +53,12 @@ def contenders_for(model: PreTrainedModel, recipes: Iterable[Recipe]) -> Contend
     return contenders
 
 
+def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
+    """As much of `wanted` as leaves room for the tokens that follow."""
+    limit = context_length(model.config)
+    return max(1, min(wanted, limit - following)) if limit else wanted
+
+
 def passages(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, count: int, length: int) -> Tensor:
     """[count, length] tokens: consecutive passages from the start of the text."""
     limit = context_length(model.config)
@@ -87,15 +94,15 @@ def compare(
     on_progress(0, total)
     for make in contenders.values():
         cache = make()
-        for tokens in (ids[:1, : min(context, _WARM_UP_TOKENS)], ids[:1, :1]):
-            _timed(model, tokens, cache)
+        _timed_prefill(model, ids[:1, : min(context, _WARM_UP_TOKENS)], cache)
+        _timed(model, ids[:1, :1], cache)
 
     prefills: dict[str, list[float]] = {name: [] for name in contenders}
     filled = {}
     for repeat in range(prefill_repeats):
         for index, (name, make) in enumerate(contenders.items(), 1):
             filled[name] = make()
-            prefills[name].append(_timed(model, ids[:, :context], filled[name])[1])
+            prefills[name].append(_timed_prefill(model, ids[:, :context], filled[name]))
             on_progress(repeat * steps + index * steps // len(contenders), total)
 
     decodes: dict[str, list[float]] = {name: [0.0] * repeats for name in contenders}
@@ -110,7 +117,7 @@ def compare(
                 decodes[name][repeat] += sum(seconds) / steps
                 if repeat == 0:
                     expected = torch.cat(logits) if expected is None else expected
-                    differences[name].append(_differences(expected, torch.cat(logits)))
+                    differences[name].append(differences_between(expected, torch.cat(logits)))
             on_progress((prefill_repeats + repeat) * steps + first + len(turn), total)
 
     baseline = next(iter(contenders))
@@ -138,13 +145,21 @@ def compare(
     return results
 
 
+def _timed_prefill(model: PreTrainedModel, ids: Tensor, cache: transformers.Cache) -> float:
+    if not (isinstance(cache, Cache) and isinstance(cache.recipe.scorer, KVzip)):
+        return _timed(model, ids, cache)[1]
+    began = time.perf_counter()
+    cache.prefill(ids, chunk_size=ids.shape[1])
+    return time.perf_counter() - began
+
+
 def _timed(model: PreTrainedModel, ids: Tensor, cache: transformers.Cache) -> tuple[Tensor, float]:
     began = time.perf_counter()
     logits = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1]
     return logits, time.perf_counter() - began
 
 
-def _differences(expected: Tensor, found: Tensor) -> Tensor:
+def differences_between(expected: Tensor, found: Tensor) -> Tensor:
     """[tokens, 3]: the KL divergence in nats, whether the likeliest token agrees, and the largest error of a logit."""
     p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
     kl = (p.exp() * (p - q)).sum(-1)

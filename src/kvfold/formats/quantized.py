@@ -27,13 +27,14 @@ class _Quantized(Format):
     def layouts(self, head: HeadShape, *, movable: bool = False) -> tuple[Layout, Layout]:
         key_width, value_width = head.padded_widths
         if movable:
-            keys = self._rows(self.key_bits, key_width)
+            # Rows need not wait for a whole group, and a smaller window leaves a budget more room.
+            keys, step = self._rows(self.key_bits, key_width), 16
         else:
-            keys = PageFormat.columns(self.key_bits, self.group, key_width)
+            keys, step = PageFormat.columns(self.key_bits, self.group, key_width), self.group
         values = self._rows(self.value_bits, value_width)
         return (
-            Layout(keys, head.half_dtype, self.sinks, self.recent, step=self.group, framed=movable),
-            Layout(values, head.half_dtype, self.sinks, self.recent, step=self.group),
+            Layout(keys, head.half_dtype, self.sinks, self.recent, step=step, framed=movable),
+            Layout(values, head.half_dtype, self.sinks, self.recent, step=step),
         )
 
     def _rows(self, bits: int, width: int) -> PageFormat:

@@ -8,31 +8,31 @@ import torch  # before the native module, which must find PyTorch's OpenMP runti
 from torch import Tensor
 
 from kvfold.kernels import _native
-from kvfold.kernels.plan import Kernel, Plan
+from kvfold.kernels.plan import Kernel, Plan, Queries, Reduction
+from kvfold.pages.indexing import Indices
+from kvfold.pages.tables import Tables
 
 THREADED: bool = _native.THREADED
 
 _KINDS = {"float32": 0, "float16": 1, "bfloat16": 2, "rows": 3, "columns": 4}
+_REDUCTIONS = {"sum": 0, "max": 1, "votes": 2}
 _NO_SLAB = np.empty((0, 0), np.uint8), (0, 0, 0, 0, 0)
 
 
 def kernels() -> list[Kernel]:
     """Those that this CPU can run, fastest first."""
-    return [Kernel(name, functools.partial(_Native, name)) for name in _native.kernel_names()]
+    return [
+        Kernel(name, functools.partial(_Native, name), functools.partial(_tally, name))
+        for name in _native.kernel_names()
+    ]
 
 
 class _Native:
     def __init__(self, name: str, plan: Plan) -> None:
         keys, values = plan.keys, plan.values
-        slabs = [
-            (slab.data.numpy(), (_KINDS[page.kind], page.bits, page.tokens, page.width, page.group))
-            if slab and (page := slab.page).kind in _KINDS
-            else _NO_SLAB
-            for slab in keys.pool.slabs
-        ]
         self._plan = _native.Plan(
             name,
-            slabs,
+            _slabs(keys),
             *(keys.pages, keys.spans, keys.width),
             *(values.pages, values.spans, values.width),
             plan.sequences,
@@ -71,6 +71,33 @@ class _Native:
             torch.get_num_threads(),
         )
         return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
+
+
+def _tally(name: str, keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
+    output = np.zeros((len(keys.spans), keys.lengths.max()), np.float32)
+    _native.tally(
+        name,
+        _slabs(keys),
+        keys.pages,
+        keys.spans,
+        queries.vectors.contiguous().numpy(),
+        queries.log_sum_exp.contiguous().numpy(),
+        visible.astype(np.int32),
+        softcap,
+        _REDUCTIONS[reduction],
+        output,
+        torch.get_num_threads(),
+    )
+    return torch.from_numpy(output)
+
+
+def _slabs(tables: Tables) -> list[object]:
+    return [
+        (slab.data.numpy(), (_KINDS[page.kind], page.bits, page.tokens, page.width, page.group))
+        if slab and (page := slab.page).kind in _KINDS
+        else _NO_SLAB
+        for slab in tables.pool.slabs
+    ]
 
 
 def _capsule(tensor: Tensor) -> object:

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 from torch import Tensor
 
-from kvfold.pages.indexing import Indices
+from kvfold.pages.indexing import Indices, on_device
 from kvfold.pages.tables import Tables
 
 
@@ -46,8 +46,39 @@ class Attend(Protocol):
         """
 
 
+Reduction = Literal["sum", "max", "votes"]
+
+
+@dataclass(frozen=True)
+class Queries:
+    """Queries that have attended, for each of some heads."""
+
+    vectors: Tensor
+    """float32 [heads, tokens, query heads of the group, width], already multiplied by the model's scale."""
+    log_sum_exp: Tensor
+    """float32 [heads, tokens, query heads of the group]"""
+    positions: Indices
+    """[heads, tokens], and -1 where there is no query."""
+
+    def select(self, heads: Indices) -> "Queries":
+        chosen = on_device(heads, self.vectors.device)
+        return Queries(self.vectors[chosen], self.log_sum_exp[chosen], self.positions[heads])
+
+
+class Tally(Protocol):
+    def __call__(
+        self, keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction
+    ) -> Tensor:
+        """float32 [heads, the most keys]: the weights `exp(score - log_sum_exp)` that each key gets, reduced over the
+        queries, without ever holding them all. "votes" counts those above 1; otherwise they are capped at 1.
+
+        `visible` is [heads, tokens, 2]: the begin and the end of the keys that each query sees.
+        """
+
+
 @dataclass(frozen=True)
 class Kernel:
     name: str
     prepare: Callable[[Plan], Attend]
     """Checks a plan, once a step. The result is valid for a layer until that layer's heads change."""
+    tally: Tally

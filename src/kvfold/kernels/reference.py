@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.kernels.plan import Kernel, Plan
+from kvfold.kernels.plan import Kernel, Plan, Queries, Reduction
 from kvfold.pages.indexing import Indices, on_device, ranges
 from kvfold.pages.tables import Tables
 
@@ -77,16 +77,11 @@ class _Reference:
             high = min(low + _KEY_TILE, int(ends.max()))
             key_tile = _read_tile(plan.keys, heads, stored, keys, low, high)
             value_tile = _read_tile(plan.values, heads, stored, values, low, high)
-            indices = torch.arange(low, high, device=queries.device)
             for first in range(0, len(tokens), _QUERY_TILE):
                 part = slice(first, first + _QUERY_TILE)
                 if ends[:, part].max() <= low or begins[:, part].min() >= high:
                     continue
-                scores = torch.einsum("hgqd,hkd->hgqk", queries[:, :, part], key_tile)
-                if softcap:
-                    scores = torch.tanh(scores / softcap) * softcap
-                begin, end = (on_device(bound[:, None, part, None], queries.device) for bound in (begins, ends))
-                scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
+                scores = _scores(queries[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
                 peak = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
                 weights = (scores - peak).exp_()
                 total = weights.sum(-1, keepdim=True)
@@ -94,6 +89,34 @@ class _Reference:
                 so_far = output[:, :, part], log_sum_exp[:, :, part]
                 output[:, :, part], log_sum_exp[:, :, part] = merge(so_far, (mixed, (peak + total.log())[..., 0]))
         return output, log_sum_exp
+
+
+def _tally(keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
+    stored, heads = keys.lengths, np.arange(len(keys.spans))
+    vectors, log_sum_exp = queries.vectors.transpose(1, 2), queries.log_sum_exp.transpose(1, 2)
+    begins, ends = visible[..., 0], np.minimum(visible[..., 1], stored[:, None])
+    output = vectors.new_zeros(len(heads), int(stored.max()))
+    for low in range(0, output.shape[1], _KEY_TILE):
+        tally = output[:, low : low + _KEY_TILE]
+        key_tile = _read_tile(keys, heads, stored, vectors[:, 0, :0], low, low + tally.shape[1])
+        for first in range(0, visible.shape[1], _QUERY_TILE):
+            part = slice(first, first + _QUERY_TILE)
+            with torch.autocast(vectors.device.type, enabled=False):
+                scores = _scores(vectors[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
+            gaps = scores - log_sum_exp[:, :, part, None].nan_to_num(neginf=0.0)
+            weights = (gaps > 0).float() if reduction == "votes" else gaps.clamp_(max=0).exp_()
+            tally.copy_(tally.maximum(weights.amax((1, 2))) if reduction == "max" else tally + weights.sum((1, 2)))
+    return output
+
+
+def _scores(queries: Tensor, keys: Tensor, low: int, begins: Indices, ends: Indices, softcap: float) -> Tensor:
+    """[heads, group, queries, keys] for the keys from index `low` on, with minus infinity for those not seen."""
+    scores = torch.einsum("hgqd,hkd->hgqk", queries, keys)
+    if softcap:
+        scores = torch.tanh(scores / softcap) * softcap
+    indices = torch.arange(low, low + keys.shape[1], device=keys.device)
+    begin, end = (on_device(bound[:, None, :, None], keys.device) for bound in (begins, ends))
+    return scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
 
 
 def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low: int, high: int) -> Tensor:
@@ -109,4 +132,4 @@ def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low
     return tile
 
 
-REFERENCE = Kernel("reference", _Reference)
+REFERENCE = Kernel("reference", _Reference, _tally)

@@ -29,6 +29,9 @@ class LayerShape:
     kv_heads: int
     window: int
     device: torch.device
+    group: int
+    """Query heads for each KV head."""
+    softcap: float
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class ModelSpec:
     context_length: int | None
     restart_length: int | None
     """Past this length, the model's `generate` replaces any cache that is truthy."""
+    rotary_varies: bool
+    """Whether the rotary frequencies depend on the length of the text."""
     needs_restart: bool
-    """Whether it has reason to, because the keys change there."""
+    """Whether `generate` has reason to replace the cache, because the keys change there."""
 
 
 _specs: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, ModelSpec]] = weakref.WeakKeyDictionary()
@@ -142,6 +147,7 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         weakref.ref(calls[0].module),
         context_length(config),
         restart,
+        any(rope.get("rope_type") in ("longrope", "dynamic") for rope in _rope_settings(config)),
         any(rope.get("rope_type") == "longrope" for rope in _rope_settings(config)),
     )
 
@@ -196,9 +202,10 @@ def _layer_shapes(calls: list[AttentionCall]) -> dict[int, LayerShape]:
         _check_call(call)
         dtype = str(torch.promote_types(call.keys.dtype, call.values.dtype)).removeprefix("torch.")
         head = HeadShape(call.keys.shape[-1], call.values.shape[-1], dtype)
-        shape = LayerShape(head, call.keys.shape[1], int(call.mask.flatten()[0]), call.keys.device)
+        kv_heads, window = call.keys.shape[1], int(call.mask.flatten()[0])
+        shape = LayerShape(head, kv_heads, window, call.keys.device, call.queries.shape[1] // kv_heads, call.softcap)
         if layers.setdefault(call.layer, shape) != shape:
-            raise UnsupportedModelError("layers that share keys and values see them through different windows")
+            raise UnsupportedModelError("layers that share keys and values attend to them in different ways")
     return layers
 
 

@@ -1,12 +1,14 @@
 """Moves keys between positions with the model's own rotary embedding."""
 
+import weakref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from kvfold.errors import UnsupportedModelError
-from kvfold.models.probe import context_length, describe, find_models, watch
+from kvfold.models.probe import ModelSpec, context_length, describe, find_models, watch
 
 _TRIAL_POSITIONS = (0, 1, 29, 500)
 _TOLERANCE = 0.05  # of the keys' norm, which leaves room for bfloat16
@@ -26,10 +28,18 @@ class Rotary:
 
     def rotate(self, keys: Tensor, positions: Tensor) -> Tensor:
         """float32 [..., tokens, width], moved on by `positions` [..., tokens], which may be negative."""
-        pairs = len(self.frequencies)
         # In float32, the angles of a long stream would be off by more than the keys' own rounding.
         angles = positions.cpu().double().unsqueeze(-1) * self.frequencies
-        cos, sin = (part.to(keys.device, torch.float32) for part in (angles.cos(), angles.sin()))
+        return self._apply(keys, angles.cos(), angles.sin())
+
+    def rotate_on_average(self, vectors: Tensor, positions: range) -> Tensor:
+        """The mean of the rotations to all these positions. It shrinks the channels that turn fast."""
+        angles = torch.tensor(positions, dtype=torch.float64).unsqueeze(-1) * self.frequencies
+        return self._apply(vectors, angles.cos().mean(0), angles.sin().mean(0))
+
+    def _apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        pairs = len(self.frequencies)
+        cos, sin = cos.to(keys.device, torch.float32), sin.to(keys.device, torch.float32)
         first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
         second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
         rotated = keys.to(torch.float32, copy=True)
@@ -41,19 +51,32 @@ class Rotary:
         return self.rotate(keys, -positions)
 
 
-def find_rotaries(model: object) -> dict[int, Rotary]:
+_NONE = Rotary(torch.empty(0, dtype=torch.float64))
+_found: weakref.WeakKeyDictionary[PreTrainedModel, tuple[ModelSpec, dict[int, Rotary]]] = weakref.WeakKeyDictionary()
+
+
+def find_rotaries(model: object, *, or_none: bool = False) -> dict[int, Rotary]:
     """Each caching layer's rotation, chosen among the model's frequencies by what it does to real keys.
 
     A token on its own has the same hidden states at every position, so its keys differ by just the rotation.
+    With `or_none`, a model without a rotary embedding gets rotations that do nothing, and is not refused.
     """
     spec = describe(model)
     whole, decoder = find_models(model)
+    if or_none and not any(name.endswith("inv_freq") for name, _ in decoder.named_buffers()):
+        return dict.fromkeys(spec.layers, _NONE)
+    if whole not in _found or _found[whole][0] is not spec:
+        _found[whole] = spec, _match_rotaries(whole, decoder, spec)
+    return _found[whole][1]
+
+
+def _match_rotaries(whole: PreTrainedModel, decoder: PreTrainedModel, spec: ModelSpec) -> dict[int, Rotary]:
     last = min(filter(None, (context_length(decoder.config), spec.restart_length, max(_TRIAL_POSITIONS) + 1))) - 1
     positions = torch.tensor(_TRIAL_POSITIONS, device=whole.device).clamp(max=last).unsqueeze(1)
     # Not the padding token, whose embedding may be zero.
     token = 2 if getattr(decoder.config, "pad_token_id", None) == 3 else 3
     calls = watch(whole, len(spec.windows), input_ids=torch.full_like(positions, token), position_ids=positions)
-    candidates = [Rotary(torch.empty(0, dtype=torch.float64))] + [
+    candidates = [_NONE] + [
         Rotary(buffer.to("cpu", torch.float64), interleaved)
         for name, buffer in decoder.named_buffers()
         if name.endswith("inv_freq") and "original" not in name

@@ -1,6 +1,7 @@
 """The keys, values and positions of all KV heads of layers that are alike."""
 
 import copy
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -16,12 +17,37 @@ from kvfold.pages.stream import Stream
 _POSITIONS = Layout(PageFormat.plain("int32", PAGE_TOKENS, 1))
 
 
+@dataclass(frozen=True)
+class Arrivals:
+    """New tokens that are not stored yet: `counts[i]` consecutive rows for head `heads[i]`."""
+
+    heads: Indices
+    counts: Indices
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def firsts(self) -> Indices:
+        firsts: Indices = self.counts.cumsum() - self.counts
+        return firsts
+
+    def select(self, which: Indices) -> "Arrivals":
+        if np.array_equal(which, np.arange(len(self.heads))):
+            return self
+        firsts = self.firsts[which]
+        rows = on_device(ranges(firsts, firsts + self.counts[which])[1], self.keys.device)
+        return Arrivals(self.heads[which], self.counts[which], self.keys[rows], self.values[rows])
+
+
 class Heads:
     """Heads are numbered [sequence, layer, KV head]. A sliding `window` of 0 means none.
 
     A token's position is the number of tokens that its sequence had seen before it. It equals its index until the
     head is evicted from. Eviction writes down the survivors' positions, and later tokens follow on implicitly.
     """
+
+    window_counts_slots = False
+    """Whether the window spans that many stored tokens, whatever their positions."""
 
     def __init__(
         self, pool: Pool, layouts: tuple[Layout, Layout], *, sequences: int, layers: int, kv_heads: int, window: int = 0
@@ -96,7 +122,7 @@ class Heads:
     def _index_at(self, heads: Indices, positions: Indices) -> Indices:
         """For [heads, n] positions, the index of the first token that is not before each."""
         implicit = positions - self.evicted[heads, None]
-        if not self._positions:
+        if not self._positions or self.window_counts_slots:
             return np.asarray(np.maximum(implicit, 0))
         explicit = self._positions.length[heads]
         owners, indices = ranges(np.zeros_like(explicit), explicit)
@@ -115,16 +141,34 @@ class Heads:
                 positions[explicit] = self._positions.read_body(heads[explicit], indices[explicit]).cpu().numpy()[:, 0]
         return positions
 
-    def keep(self, heads: Indices, counts: Indices, indices: Indices) -> None:
-        """Evicts all but these tokens: `counts[i]` rising indices for head `heads[i]`."""
-        pool = self.keys.pool
-        positions = on_device(self.positions(np.repeat(heads, counts), indices), pool.device).to(torch.int32)
-        self.evicted[heads] = self.seen[heads] - counts
-        self.keys.keep(heads, counts, indices)
-        self.values.keep(heads, counts, indices)
+    def keep(self, heads: Indices, counts: Indices, indices: Indices, new: Arrivals | None = None) -> None:
+        """Evicts all but these tokens: `counts[i]` rising indices for head `heads[i]`.
+
+        Indices from a head's length on choose among its `new` tokens, so that those which go are never packed.
+        """
+        pool, length = self.keys.pool, self.keys.length[heads]
+        owners = np.repeat(np.arange(len(heads)), counts)
+        positions = on_device(self.positions(heads[owners], indices), pool.device).to(torch.int32)
+        self.evicted[heads] = self.seen[heads] + (new.counts if new else 0) - counts
+        is_new = indices >= length[owners]
+        new_counts = np.bincount(owners[is_new], minlength=len(heads))
+        for side in (self.keys, self.values):
+            side.keep(heads, counts - new_counts, indices[~is_new])
+        if new and is_new.any():
+            rows = on_device((indices + (new.firsts - length)[owners])[is_new], pool.device)
+            self.keys.append(heads, new_counts, new.keys.index_select(0, rows))
+            self.values.append(heads, new_counts, new.values.index_select(0, rows))
         self._positions = self._positions or Stream(pool, _POSITIONS, len(self.evicted))
         self._positions.truncate(heads, np.zeros_like(counts))
         self._positions.append(heads, counts, positions.unsqueeze(1))
+
+    def most_bytes(self, tokens: int, longest: int) -> int:
+        """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
+        # Uneven heads each end in a part-filled page, and a sliding one also starts in one.
+        spare = (longest > tokens) + (self.window > 0)
+        positions = self._positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
+        sizes = (side.most_bytes(tokens, longest, spare) for side in (self.keys, self.values, positions))
+        return sum(sizes) + self.evicted.nbytes
 
     def can_rewind(self, counts: Indices) -> bool:
         """Whether each head still holds all that it did `counts[i]` tokens ago."""

@@ -215,6 +215,25 @@ class Stream:
     def _write_window(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         self.pool.write_rows(*self._in_window(heads, indices), tokens)
 
+    def overwrite(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
+        """Replaces sinks, or any tokens of a layout that packs nothing. Heads may repeat."""
+        layout = self.layout
+        if layout.ring:
+            self._own(np.unique(heads), _WINDOW, layout.window)
+            self._write_window(heads, indices, codec.saturate(tokens, getattr(torch, layout.exact_dtype)))
+        else:
+            distinct = np.unique(heads)
+            self._own_body(distinct, self.start[distinct], np.minimum(self.length[distinct], indices.max() + 1))
+            self.pool.write_rows(*self._in_body(heads, indices), tokens.to(getattr(torch, layout.body.kind)))
+
+    def most_bytes(self, tokens: int, longest: int, spare_pages: int) -> int:
+        """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
+        layout, page = self.layout, self.layout.body.tokens
+        pages, columns = (-(-count // page) + spare_pages for count in (tokens, longest))
+        fixed = (layout.window.nbytes if layout.ring else 0) + (layout.frame.nbytes if layout.framed else 0)
+        each = fixed + pages * layout.body.nbytes + (_BODY + columns) * self.table.itemsize
+        return len(self.table) * each + self._counters.nbytes
+
     def _unowned(self, pages: Indices) -> Indices:
         unowned = pages < 0
         unowned[~unowned] = self.pool.references(pages[~unowned]) > 1

@@ -30,6 +30,15 @@ class Tables:
         lengths: Indices = self.spans[..., COUNT].sum(1)
         return lengths
 
+    def select(self, heads: Indices) -> "Tables":
+        return Tables(self.pool, self.pages, self.spans[heads], self.width)
+
+    def followed_by(self, other: "Tables") -> "Tables":
+        """For each head, its tokens here and then those in another table of the same pool."""
+        later = other.spans.copy()
+        later[..., ENTRY] += len(self.pages)
+        return Tables(self.pool, np.append(self.pages, other.pages), np.hstack([self.spans, later]), self.width)
+
     def read(self, heads: Indices, indices: Indices) -> Tensor:
         """float32 [len(heads), width]: token `indices[i]` of head `heads[i]`, decoded. It needs at least one."""
         ends = self.spans[..., COUNT].cumsum(1)[heads]

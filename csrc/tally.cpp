@@ -1,0 +1,76 @@
+// Tasks are ranges of keys, so that no two threads write to the same entry.
+#include "tally.hpp"
+
+#include "tasks.hpp"
+
+namespace kvfold {
+namespace {
+
+struct Range {
+    size_t head;
+    int begin, end;
+};
+
+void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const Range& range) {
+    Scratch& scratch = thread_scratch();
+    const int width = keys.width(), step = std::max(1, kTaskQueries / call.group);
+    for (int first = 0; first < call.tokens; first += step) {
+        const size_t first_token = range.head * call.tokens + first;
+        int begin = range.end, end = range.begin;
+        scratch.queries.clear();
+        for (size_t token = first_token; token < first_token + std::min(step, call.tokens - first); ++token) {
+            const int low = std::clamp(call.visible[2 * token], range.begin, range.end);
+            const int high = std::clamp(call.visible[2 * token + 1], low, range.end);
+            if (low < high) begin = std::min(begin, low), end = std::max(end, high);
+            for (size_t q = token * call.group; q < (token + 1) * call.group; ++q)
+                scratch.queries.push_back({reinterpret_cast<const uint8_t*>(call.queries + q * width), low, high});
+        }
+        if (begin >= end) continue;
+        scratch.keys.clear();
+        keys.list_pieces(range.head, begin, end, scratch.keys);
+        link_prefetches(scratch.keys);
+        const size_t count = scratch.queries.size();
+        kernel({scratch.queries.data(),
+                int(count),
+                Kind::float32,
+                scratch.keys.data(),
+                int(scratch.keys.size()),
+                nullptr,
+                begin,
+                width,
+                0,
+                1.0f,
+                call.softcap,
+                scratch.scaled_queries.reserve(count * width),
+                scratch.scores.reserve(count * kScoreStride),
+                scratch.tiles.reserve(2 * kPieceTokens * width),
+                nullptr,
+                nullptr,
+                nullptr,
+                call.output + range.head * call.columns,
+                call.log_sum_exp + first_token * call.group,
+                call.kind});
+    }
+}
+
+} // namespace
+
+void tally(Kernel kernel, const Tables& keys, const TallyCall& call) {
+    require(keys.heads() == call.heads, "the tables do not match the number of heads");
+    require(call.tokens >= 0 && call.group > 0 && call.softcap >= 0 && call.threads > 0 && call.kind >= Tally::sum &&
+                call.kind <= Tally::votes,
+            "an option of the tally is out of range");
+    std::vector<Range> ranges;
+    int64_t cost = 0;
+    for (size_t head = 0; head < call.heads; ++head) {
+        const int length = keys.length(head);
+        require(size_t(length) <= call.columns, "the output is shorter than a head");
+        for (int begin = 0; begin < length; begin += kBlockTokens)
+            ranges.push_back({head, begin, std::min(length, begin + kBlockTokens)});
+        cost += int64_t{length} * call.tokens;
+    }
+    run_tasks(ranges.size(), cost >= 2 * kLeastSharedCost ? call.threads : 1,
+              [&](size_t i) { tally_range(kernel, keys, call, ranges[i]); });
+}
+
+} // namespace kvfold

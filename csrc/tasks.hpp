@@ -1,0 +1,61 @@
+// What the drivers share: threads, and each thread's scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <new>
+#include <vector>
+
+#include "plan.hpp"
+
+namespace kvfold {
+
+constexpr int kTaskQueries = 192;          // enough to pay for copying a tile; their scores still fit in L2
+constexpr int64_t kLeastSharedCost = 1024; // less work than this is done before a second thread wakes
+constexpr size_t kPrefetchPieces = 2;
+
+// Floats on a cache-line boundary, kept from call to call.
+class Buffer {
+  public:
+    float* reserve(size_t count) {
+        if (floats_.size() < count + 16) floats_.resize(count + 16);
+        return floats_.data() + -reinterpret_cast<uintptr_t>(floats_.data()) % 64 / sizeof(float);
+    }
+
+  private:
+    std::vector<float> floats_;
+};
+
+struct Scratch {
+    std::vector<Query> queries;
+    std::vector<Piece> keys, values;
+    Buffer scaled_queries, scores, tiles, result;
+};
+
+inline Scratch& thread_scratch() {
+    thread_local Scratch scratch;
+    return scratch;
+}
+
+inline void link_prefetches(std::vector<Piece>& pieces) {
+    for (size_t i = 0; i < pieces.size(); ++i) {
+        const Piece& later = pieces[std::min(i + kPrefetchPieces, pieces.size() - 1)];
+        pieces[i].ahead = later.data + later.first * later.stride;
+    }
+}
+
+// `threads` is 1 or as many as PyTorch uses: any other team size makes the runtime end and restart threads.
+template <class Body> void run_tasks(size_t count, [[maybe_unused]] int threads, Body&& body) {
+    std::atomic<bool> out_of_memory{false};
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
+    for (size_t i = 0; i < count; ++i) {
+        try {
+            body(i);
+        } catch (const std::bad_alloc&) {
+            out_of_memory = true; // an exception must not leave a parallel region
+        }
+    }
+    if (out_of_memory) throw std::bad_alloc();
+}
+
+} // namespace kvfold

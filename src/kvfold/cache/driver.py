@@ -1,0 +1,209 @@
+"""Takes a cache through forward passes. `Cache` adds what users call."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.cache.alignment import align, starts_over
+from kvfold.cache.blueprint import Blueprint
+from kvfold.cache.contents import Contents
+from kvfold.cache.forward import ForwardPass
+from kvfold.cache.intake import Intake
+from kvfold.cache.limits import Limits, unlimited
+from kvfold.cache.tokens import LayerTokens, Observer, Pending
+from kvfold.errors import ContextLengthError, InputError
+from kvfold.eviction import KVzip
+from kvfold.eviction.budget import Quota
+from kvfold.models.routing import AttentionCall, NewTokens, RoutedCache
+from kvfold.pages.indexing import Indices, Mask
+
+# Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
+_SHORT_PASS_TOKENS = 16
+_SHORT_PASS_BYTES = 8 << 20
+_MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its crop
+
+
+class Driver(RoutedCache):
+    _limits: Limits
+
+    def __init__(self, model: torch.nn.Module, blueprint: Blueprint) -> None:
+        super().__init__(blueprint.spec.windows)
+        self._model, self._blueprint, self._spec = model, blueprint, blueprint.spec
+        self._observer: Observer | None = None
+        self._prompt_lengths: Indices | None = None
+        """What the rows' lengths will be, while `prefill` is reading them in chunks."""
+        self.reset()
+
+    def reset(self) -> None:
+        """Empties the cache and frees its pages."""
+        self._contents = Contents(self._blueprint, rows=1)
+        self._pending: Pending | None = None
+        self._pass: tuple[ForwardPass, Intake | None] | None = None
+        self._announced = None
+        self._expected_drafts: int | None = None
+        self._assisted_begins = False
+        self._peak_bytes = 0
+        self.record_past = False
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """From now on, each pass waits unpacked for its `crop`. A pass that gets none ends that."""
+        self._store_pending()
+        self.record_past = True
+        self._expected_drafts = kwargs.get("recurrent_states_to_keep")
+        self._assisted_begins = self._expected_drafts is not None
+
+    def is_recording_past(self, layer_idx: int = 0) -> bool:
+        return self.record_past
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._contents.timeline.length + (self._pending.valid.shape[1] if self._pending else 0)
+
+    @property
+    def _bytes(self) -> int:
+        return self._contents.nbytes + (self._pending.nbytes if self._pending else 0)
+
+    def _announce(self, tokens: NewTokens) -> None:
+        super()._announce(tokens)
+        self._pass = None  # of a pass that failed halfway
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        try:
+            if self._pass is None:
+                self._pass = self._begin(call)
+            forward, intake = self._pass
+            output = forward.attend(call)
+        except BaseException:
+            self._pass = self._announced = None
+            raise
+        if forward.is_finished:
+            self._pass, self._announced, self._assisted_begins = None, None, False
+            if intake:
+                self._finish(intake)
+        return output
+
+    def _begin(self, call: AttentionCall) -> tuple[ForwardPass, Intake | None]:
+        tokens = self._announced
+        assert tokens is not None, "update() refuses a pass that was not announced"
+        if call.module is not self._spec.first_attention():
+            raise InputError("This cache was built for another model. Build a new cache for this one.")
+        call.check()
+        if self._pending:
+            self.record_past = False  # assisted generate() leaves it on when it returns
+        self._store_pending()
+        contents, positions = self._contents, call.positions
+        if starts_over(contents.timeline.length, tokens, positions, assisted=self._assisted_begins):
+            warnings.warn(
+                "generate() is feeding the cached tokens again, so the cache starts over. It does so when the cache "
+                "holds the whole prompt (call crop(-1) first), and when assisted decoding begins.",
+                stacklevel=2,
+            )
+            contents = Contents(self._blueprint, tokens.rows)
+        contents, valid = align(contents, tokens, positions)
+        if self._observer:
+            return ForwardPass(contents, valid, self._observer, with_queries=True), None
+        intake = self._admit(contents, valid)
+        return ForwardPass(contents, valid, intake, with_queries=self._blueprint.needs_queries), intake
+
+    def _admit(self, contents: Contents, valid: Mask) -> Intake:
+        """Decides how a pass will be stored, or raises before anything has changed."""
+        count = valid.shape[1]
+        drafts, is_prompt = self._classify(count, contents.timeline.length)
+        self._check_context(contents, valid[:, : count - drafts])
+        quota = self._quota(contents, valid, is_prompt)
+        if drafts and quota.is_share:
+            quota = unlimited(len(valid), is_prompt)  # the prompt's length is known only after the crop
+        self._limits.check_pass(contents, valid, drafts, quota)
+        if (
+            isinstance(self._blueprint.recipe.scorer, KVzip)
+            and self._prompt_lengths is None
+            and not contents.timeline.length
+        ):
+            warnings.warn(
+                "kvzip evicts only what cache.prefill(input_ids) reads. This prompt is kept whole.", stacklevel=2
+            )
+        short = count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(count) <= _SHORT_PASS_BYTES
+        return Intake(contents, valid, drafts or (count if short else 0), quota)
+
+    def _classify(self, count: int, seen: int) -> tuple[int, bool]:
+        """How many of a pass's last tokens wait for a crop, and whether it reads a prompt or makes a reply."""
+        if not self.record_past:
+            return 0, count > 1 or not seen or self._prompt_lengths is not None
+        expected = self._expected_drafts
+        if expected is None:
+            return min(count, _MOST_DRAFTS), not seen or count > _MOST_DRAFTS
+        if not seen or count > 2 * expected + 8:
+            return min(count, expected + 1), True
+        self._expected_drafts = max(expected, count - 1)  # generate() drafts more while the drafts are good
+        return count, False
+
+    def _quota(self, contents: Contents, valid: Mask, is_prompt: bool) -> Quota:
+        if self._blueprint.recipe.scorer is None:
+            return unlimited(len(valid), is_prompt)
+        lengths = contents.timeline.live_counts + valid.sum(1) if self._prompt_lengths is None else self._prompt_lengths
+        set_aside = contents.timeline.extended(valid).nbytes
+        if self.record_past:
+            set_aside += contents.unpacked_bytes((self._expected_drafts or _SHORT_PASS_TOKENS) + 4)
+        return self._limits.quota(contents, lengths, is_prompt=is_prompt, set_aside=set_aside)
+
+    def _check_context(self, contents: Contents, prompt: Mask) -> None:
+        limit = self._spec.context_length
+        # A reply may run past the limit, as with any cache: stopping it would lose what has been generated.
+        if limit is None or prompt.shape[1] <= 1:
+            return
+        if self._blueprint.is_endless:
+            length = int(max(heads.stored.max() for heads in contents.groups) + prompt.sum(1).max())
+            remedy = "Read it in chunks, with cache.prefill() or prefill_chunk_size."
+        else:
+            length = int((contents.timeline.live_counts + prompt.sum(1)).max())
+            remedy = "Shorten it, or raise model.config.max_position_embeddings before building the cache."
+        if length > limit:
+            raise ContextLengthError(
+                f"The prompt reaches {length:,} tokens, but the model's context is {limit:,}. {remedy}"
+            )
+
+    def _finish(self, intake: Intake) -> None:
+        self._contents, self._pending = intake.finish()
+        if not self.record_past:
+            self._store_pending()
+        self._peak_bytes = max(self._peak_bytes, self._bytes)
+
+    def _replace(self, contents: Contents) -> None:
+        self._contents, self._pending = contents, None
+        self._peak_bytes = max(self._peak_bytes, self._bytes)
+
+    def _store_pending(self) -> None:
+        contents, pending = self._contents, self._pending
+        contents.check_intact()
+        if pending:
+            # In place, since a fork for each token would copy every window page.
+            contents.store_pending(pending, self._quota(contents, pending.valid, pending.is_prompt))
+            self._replace(contents)
+
+    @torch.no_grad()
+    def _observe(self, ids: Tensor, observer: Observer = lambda layer, tokens: None, last_logits: int = 1) -> Tensor:
+        """Runs a pass on top of the cache without storing it, and returns the logits of its last tokens."""
+        self._store_pending()
+        held = np.broadcast_to(self._contents.timeline.live_counts, len(ids))
+        positions = (torch.tensor(held)[:, None] + torch.arange(ids.shape[1])).to(ids.device)
+        self._observer = observer
+        try:
+            output = self._model(ids, position_ids=positions, cache=self, use_cache=True, logits_to_keep=last_logits)
+        finally:
+            self._observer = None
+        logits: Tensor = output.logits[:, -last_logits:]
+        return logits
+
+    def _take(self, layers: dict[int, LayerTokens]) -> None:
+        """Fills an empty cache with an observed prompt, exactly as the pass itself would have."""
+        rows, _, _, count, _ = next(iter(layers.values())).keys.shape
+        self._prompt_lengths = np.full(rows, count)
+        try:
+            intake = self._admit(Contents(self._blueprint, rows), np.ones((rows, count), bool))
+            for layer, tokens in layers.items():
+                intake(layer, tokens if self._blueprint.needs_queries else LayerTokens(tokens.keys, tokens.values))
+            self._finish(intake)
+        finally:
+            self._prompt_lengths = None

@@ -1,0 +1,43 @@
+"""Stores a pass's tokens as its layers hand them over."""
+
+from torch import Tensor
+
+from kvfold.cache.contents import Contents
+from kvfold.cache.tokens import LayerTokens, Pending
+from kvfold.eviction.budget import Quota
+from kvfold.pages.indexing import Mask
+
+
+class Intake:
+    """The last `deferred` tokens are collected from all layers, to be stored in one go. The others are stored layer
+    by layer, so that a long prompt is never held unpacked for more than one layer.
+
+    That goes into a fork, so that a pass which fails halfway costs nothing. A cache that evicts works in place
+    instead: a fork would keep the evicted pages alive, and double the peak.
+    """
+
+    def __init__(self, contents: Contents, valid: Mask, deferred: int, quota: Quota) -> None:
+        self._valid, self._quota = valid, quota
+        self._split = valid.shape[1] - deferred
+        self._in_place = contents.blueprint.recipe.scorer is not None
+        self._contents = contents.fork() if self._split and not self._in_place else contents
+        self._deferred: dict[int, LayerTokens] = {}
+
+    def __call__(self, layer: int, tokens: LayerTokens) -> None:
+        contents, split = self._contents, self._split
+        if split:
+            contents.is_intact = False
+            contents.store(*contents.places[layer], tokens.part(slice(split)), self._valid[:, :split], self._quota)
+            # Copies, as a view would keep the whole prompt's tensor alive.
+            tokens = tokens.part(slice(split, None)).map(Tensor.clone)
+        self._deferred[layer] = tokens
+
+    def finish(self) -> tuple[Contents, Pending | None]:
+        """The contents with all but the deferred tokens, and those."""
+        contents, split = self._contents, self._split
+        if split:
+            contents.advance(self._valid[:, :split], self._quota)
+        if split == self._valid.shape[1]:
+            return contents, None
+        groups = [LayerTokens.join([self._deferred[layer] for layer in layers], axis=1) for layers in contents.members]
+        return contents, Pending(self._valid[:, split:], groups, self._quota.is_prompt)

@@ -1,0 +1,110 @@
+"""Turns a recipe's budget and `max_bytes` into what each pass may keep."""
+
+import bisect
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kvfold.cache.contents import Contents
+from kvfold.errors import CacheFullError, RecipeError
+from kvfold.eviction import KVzip, Scorer
+from kvfold.eviction.base import MAX_TOKENS
+from kvfold.eviction.budget import Quota
+from kvfold.pages.indexing import Indices, Mask
+from kvfold.recipe import Recipe
+from kvfold.sizes import format_size
+
+_REPLY_TOKENS = 256  # left free under max_bytes by kvzip, which cannot make room later
+
+
+@dataclass(frozen=True)
+class Limits:
+    recipe: Recipe
+    max_bytes: int | None
+    _fitted: dict[tuple[int, ...], int] = field(default_factory=dict)
+
+    def check_feasible(self, contents: Contents) -> None:
+        scorer = self.recipe.scorer
+        if scorer and scorer.budget is None and scorer.keep is None:
+            if self.max_bytes is None:
+                raise RecipeError(
+                    f"{scorer.name} needs a size. Write {scorer.name}(budget=512) or {scorer.name}(keep=0.25), "
+                    "or give max_bytes."
+                )
+            try:
+                self._fit(scorer, contents, 0, 0)
+            except CacheFullError as error:
+                raise RecipeError(str(error)) from None
+
+    def quota(self, contents: Contents, lengths: Indices, *, is_prompt: bool, set_aside: int = 0) -> Quota:
+        """For a pass after which the rows have these lengths, or will have once their prompts have been read."""
+        scorer = self.recipe.scorer
+        if scorer is None or isinstance(scorer, KVzip):
+            return unlimited(len(lengths), is_prompt)
+        return self.scorer_quota(scorer, contents, lengths, is_prompt=is_prompt, set_aside=set_aside)
+
+    def scorer_quota(
+        self, scorer: Scorer, contents: Contents, lengths: Indices, *, is_prompt: bool, set_aside: int = 0
+    ) -> Quota:
+        if scorer.keep is None:
+            budget = scorer.budget or self._fit(scorer, contents, set_aside, int(lengths.max()))
+            return Quota(np.full(len(lengths), float(budget)), is_prompt)
+        if scorer.keep < 1 and is_prompt:
+            return Quota(scorer.keep * lengths.astype(np.float64), is_prompt, is_share=True)
+        return Quota(contents.shares, is_prompt) if scorer.continuous else unlimited(len(lengths), is_prompt)
+
+    def _fit(self, scorer: Scorer, contents: Contents, set_aside: int, length: int) -> int:
+        """The largest budget that is sure to stay within `max_bytes`."""
+        assert self.max_bytes is not None
+        once = isinstance(scorer, KVzip)
+        key = contents.timeline.rows, set_aside, length if once else 0
+        if key not in self._fitted:
+
+            def size(budget: int) -> int:
+                if once:
+                    return set_aside + contents.most_bytes(
+                        budget + _REPLY_TOKENS, max(length, budget) + _REPLY_TOKENS + 1
+                    )
+                return set_aside + self._most_bytes(scorer, contents, budget)
+
+            least = sum(scorer.protected(0)) + 1
+            fitting = bisect.bisect_right(range(least, MAX_TOKENS), self.max_bytes, key=size)
+            if not fitting:
+                raise CacheFullError(
+                    f"max_bytes ({self.max_bytes:,}) leaves {self.recipe} no room beyond its {least - 1} protected "
+                    f"tokens. A batch of {key[0]} needs at least {size(least):,} bytes."
+                )
+            self._fitted[key] = least + fitting - 1
+        return self._fitted[key]
+
+    def _most_bytes(self, scorer: Scorer, contents: Contents, budget: float) -> int:
+        by_head, by_layer = self.recipe.head_allocator, self.recipe.layer_allocator
+        tokens = max(math.ceil(budget), sum(scorer.protected(0)), 1) + scorer.slack_for(int(budget)) + bool(by_layer)
+        spread = (max(shape.kv_heads for shape in contents.shapes) if by_head else 1) * (2 if by_layer else 1)
+        return contents.most_bytes(tokens, tokens * spread)
+
+    def check_pass(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> None:
+        """Raises unless the pass is sure to fit. Without eviction, the prediction is exact."""
+        if self.max_bytes is None:
+            return
+        scorer = self.recipe.scorer
+        if scorer is None:
+            needed = contents.bytes_after(valid, valid.shape[1] - drafts)
+        else:
+            needed = contents.most_bytes_uncut(valid.sum(1))
+            if np.isfinite(quota.budgets).all():
+                needed = min(needed, self._most_bytes(scorer, contents, float(quota.budgets.max())))
+        self.check_size(needed + contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts))
+
+    def check_size(self, needed: int) -> None:
+        if self.max_bytes is not None and needed > self.max_bytes:
+            raise CacheFullError(
+                f"The cache would grow to {format_size(needed)} ({needed:,} bytes), past max_bytes of "
+                f"{format_size(self.max_bytes)}. Raise max_bytes, use a smaller recipe than {self.recipe}, "
+                "or shorten the text."
+            )
+
+
+def unlimited(rows: int, is_prompt: bool) -> Quota:
+    return Quota(np.full(rows, np.inf), is_prompt)

@@ -1,0 +1,125 @@
+"""KVzip's replay: the model repeats the text, and each token is scored by the most attention that it then gets."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from kvfold.cache.contents import Contents
+from kvfold.cache.tokens import LayerTokens, Observer
+from kvfold.eviction import KVzip
+from kvfold.eviction.evictor import EvictingHeads
+from kvfold.eviction.view import stage
+from kvfold.kernels.plan import Plan, Queries
+from kvfold.pages.indexing import on_device, ranges
+
+_FIRST_REQUEST = "\n\nRepeat the previous context exactly."
+_LATER_REQUEST = "\n\nRepeat the part of the previous context exactly, starting with"
+_CUE_TOKENS = 8
+_PLACEHOLDER = "<the user's text>"
+
+
+@dataclass(frozen=True)
+class Requests:
+    """The token ids around a replay. Without a tokenizer there are none."""
+
+    opening: tuple[int, ...] = ()
+    """What the chat template puts before the user's text."""
+    first: tuple[int, ...] = ()
+    later: tuple[int, ...] = ()
+    handover: tuple[int, ...] = ()
+    """What it puts between that and the reply."""
+
+    @classmethod
+    def of(cls, tokenizer: PreTrainedTokenizerBase) -> Self:
+        opening, handover = "", "\n"
+        if tokenizer.chat_template:
+            turn = [{"role": "user", "content": _PLACEHOLDER}]
+            text = tokenizer.apply_chat_template(
+                turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
+            )
+            opening, _, handover = str(text).partition(_PLACEHOLDER)
+        texts = opening, _FIRST_REQUEST, _LATER_REQUEST, handover
+        return cls(*(tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts))
+
+
+def find_requests(model_name: str, tokenizer: PreTrainedTokenizerBase | None) -> Requests:
+    requests = _requests_by_name(model_name) if tokenizer is None else Requests.of(tokenizer)
+    if not requests.first:
+        warnings.warn(
+            "kvzip found no tokenizer for this model, so its replay lacks the request to repeat the text. "
+            "Pass prefill(..., tokenizer=tokenizer).",
+            stacklevel=4,
+        )
+    return requests
+
+
+@functools.cache
+def _requests_by_name(name: str) -> Requests:
+    try:
+        return Requests.of(AutoTokenizer.from_pretrained(name, trust_remote_code=False)) if name else Requests()
+    except (OSError, ValueError):
+        return Requests()
+
+
+def replay_scores(
+    scorer: KVzip, contents: Contents, observe: Callable[[Tensor, Observer], object], ids: Tensor, requests: Requests
+) -> list[Tensor]:
+    """For each group of a single row, [heads, positions]. `ids` are the row's last tokens; the others come first."""
+    groups = [heads for heads in contents.groups if isinstance(heads, EvictingHeads)]
+    seen, text = int(groups[0].seen[0]), ids.tolist()
+    if tuple(text[: len(requests.opening)]) == requests.opening:
+        text = text[len(requests.opening) :]
+    start = seen - len(text)
+    scores = [torch.zeros(len(heads.seen), seen, dtype=torch.float32, device=heads.shape.device) for heads in groups]
+    for group_scores in scores:
+        group_scores[:, :start] = 2  # above any attention weight
+
+    def score_layer(chunk: range, layer: int, tokens: LayerTokens) -> None:
+        group, place = contents.places[layer]
+        _score_chunk(groups[group], place, tokens, min(scorer.sinks, chunk.start), chunk, scores[group])
+
+    for first in range(0, len(text), scorer.chunk):
+        repeated = text[first : first + scorer.chunk]
+        request = [*requests.later, *text[first - min(_CUE_TOKENS, scorer.chunk) : first]] if first else requests.first
+        chunk = range(start + first, start + first + len(repeated))
+        observe(ids.new_tensor([[*request, *requests.handover, *repeated]]), functools.partial(score_layer, chunk))
+    return scores
+
+
+def _score_chunk(
+    heads: EvictingHeads, place: int, tokens: LayerTokens, sinks: int, chunk: range, scores: Tensor
+) -> None:
+    """Scores by a softmax of its own, over only the sinks, the chunk and the replay."""
+    assert tokens.queries is not None
+    numbers, shape = heads.numbers(place)[0], heads.shape
+    owners, indices = ranges(heads.keys.start[numbers], heads.keys.length[numbers])
+    positions = heads.positions(numbers[owners], indices)
+    wanted = (positions < sinks) | ((positions >= chunk.start) & (positions < chunk.stop))
+    owners, indices, positions = owners[wanted], indices[wanted], positions[wanted]
+    if not len(owners):
+        return
+    counts, count = np.bincount(owners, minlength=len(numbers)), tokens.keys.shape[3]
+    staged = stage(heads.keys, counts, heads.keys.read(numbers[owners], indices))
+    tables, queries, own_keys = staged.tables(), tokens.queries[:, 0], tokens.keys[:, 0]
+    attend = heads.kernel.prepare(Plan(tables, tables, np.array([[0, 0, count]], np.int32), 1, len(numbers)))
+    _, log_sum_exp = attend(0, queries, own_keys, own_keys, scale=1.0, softcap=shape.softcap)
+    asked = Queries(
+        queries[0].unflatten(0, (len(numbers), -1)).transpose(1, 2),
+        log_sum_exp[0].unflatten(1, (len(numbers), -1)).transpose(0, 1),
+        np.zeros((len(numbers), count), np.int64),
+    )
+    everything = np.stack([asked.positions, asked.positions + counts[:, None]], axis=-1)
+    most = heads.kernel.tally(tables, asked, everything, shape.softcap, "max")
+    inside = positions >= chunk.start
+    entries = ranges(np.zeros_like(counts), counts)[1]
+    head, entry, number, position = (
+        on_device(own[inside], shape.device) for own in (owners, entries, numbers[owners], positions)
+    )
+    scores[number, position] = most[head, entry]

@@ -1,0 +1,62 @@
+"""A pass's tokens between attention and storage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.pages.indexing import Mask
+
+_TOKEN_AXIS = 3
+
+
+@dataclass(frozen=True)
+class LayerTokens:
+    """Each is [rows, layers, heads, tokens, ...]. The queries are there only if something needs them."""
+
+    keys: Tensor
+    values: Tensor
+    queries: Tensor | None = None
+    """float32, and multiplied by the model's scale."""
+    log_sum_exp: Tensor | None = None
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in vars(self).values() if tensor is not None]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self._tensors())
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "LayerTokens":
+        return LayerTokens(*map(change, self._tensors()))
+
+    def part(self, tokens: slice) -> "LayerTokens":
+        return self.map(lambda tensor: tensor[:, :, :, tokens])
+
+    @staticmethod
+    def join(parts: Sequence["LayerTokens"], axis: int = _TOKEN_AXIS) -> "LayerTokens":
+        return LayerTokens(
+            *(torch.cat(same, dim=axis) for same in zip(*(part._tensors() for part in parts), strict=True))
+        )
+
+
+@dataclass(frozen=True)
+class Pending:
+    """Tokens that have been attended to, and are not yet in pages."""
+
+    valid: Mask
+    """[rows, tokens]"""
+    groups: list[LayerTokens]
+    is_prompt: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(group.nbytes for group in self.groups)
+
+    def first(self, count: int) -> "Pending":
+        return Pending(self.valid[:, :count], [group.part(slice(count)) for group in self.groups], self.is_prompt)
+
+
+Observer = Callable[[int, LayerTokens], None]
+"""Takes a layer's index and its tokens, once the pass is done with them."""

@@ -1,0 +1,101 @@
+"""`kvfold eval`."""
+
+import dataclasses
+import enum
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.output import ProgressBar, note, print_json, print_table
+from kvfold.errors import InputError
+from kvfold.evaluation.questions import read_questions
+from kvfold.recipe import Recipe
+from kvfold.text import read_text, sample_text
+
+_DEFAULT_CONTEXT = 2000
+
+
+class Task(enum.StrEnum):
+    fidelity = "fidelity"
+    recall = "recall"
+    qa = "qa"
+
+
+def evaluate(
+    model: ModelArgument,
+    recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: q4]")] = None,
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Natural text.  [default: Python's language reference]")
+    ] = None,
+    qa: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="JSONL or CSV of documents, questions and answers.")
+    ] = None,
+    task: Annotated[
+        list[Task] | None, typer.Option(case_sensitive=False, help="Run only this task; repeat it.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(min=1, help="Tokens in a passage.  [default: 2000, or what the model allows]")
+    ] = None,
+    steps: Annotated[int, typer.Option(min=1, help="Tokens fed one at a time after each passage.")] = 64,
+    samples: Annotated[int, typer.Option(min=1, help="Passages. Each gives one recall trial at each depth.")] = 3,
+    qa_limit: Annotated[int | None, typer.Option(min=1, help="Ask only the first questions of the file.")] = None,
+    qa_visible: Annotated[bool, typer.Option("--qa-visible", help="Compress each document with its question.")] = False,
+    seed: Annotated[int, typer.Option(help="Chooses the pass keys.")] = 0,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    dtype: DtypeOption = Dtype.auto,
+    as_json: JsonOption = False,
+) -> None:
+    """Measure what recipes cost in quality, beside the full cache."""
+    recipes = [Recipe.parse(name) for name in recipe or ["q4"]]
+    tasks = set(task or [Task.fidelity, Task.recall]) | ({Task.qa} if qa else set())
+    if Task.qa in tasks and not qa:
+        raise InputError("The qa task needs --qa FILE.")
+    questions = read_questions(qa)[:qa_limit] if qa else []
+    corpus = read_text(text) if text else sample_text()
+    if html:
+        _check_writable(html, inputs=[path for path in (text, qa) if path])
+    note(f"Loading {model}")
+
+    from kvfold.evaluation import report, suite
+    from kvfold.evaluation.bench import fitting_context
+    from kvfold.models.loading import load
+
+    network, tokenizer = load(model, dtype.value)
+    settings = suite.Settings(
+        context or fitting_context(network, _DEFAULT_CONTEXT, steps + 1), steps, samples, seed, qa_visible
+    )
+    with ProgressBar("Evaluating") as progress:
+        evaluation = suite.evaluate(
+            network,
+            tokenizer,
+            recipes,
+            text=corpus,
+            questions=questions,
+            tasks=tasks,
+            settings=settings,
+            on_progress=progress,
+        )
+    if as_json:
+        print_json(dataclasses.asdict(evaluation))
+    else:
+        print(f"{evaluation.model} in {evaluation.dtype}\n{evaluation.machine}")
+        for table in report.tables(evaluation):
+            print(f"\n{table.title}\n")
+            print_table(table.header, table.rows)
+    if html:
+        try:
+            html.write_text(report.page(evaluation), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot write {html}: {error.strerror}.") from None
+        note(f"Wrote {html}")
+
+
+def _check_writable(path: Path, inputs: list[Path]) -> None:
+    """Before the minutes of measuring, not after them."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}. Name a file in a folder that exists and that you may write to.")
+    if path.resolve() in [own.resolve() for own in inputs]:
+        raise InputError(f"--html would overwrite the input file {path}.")

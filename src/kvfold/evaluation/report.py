@@ -1,0 +1,126 @@
+"""An evaluation as tables, and as one self-contained page."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from kvfold.evaluation.intervals import Estimate
+from kvfold.evaluation.recall import DEPTHS
+from kvfold.evaluation.suite import Evaluation, Row
+from kvfold.sizes import format_size
+
+_LEAST_KL = 1e-4  # where the plot's logarithmic axis ends
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 20, 300
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+
+def tables(evaluation: Evaluation) -> Iterator[Table]:
+    rows, settings = evaluation.results, evaluation.settings
+    full = rows[0]
+    yield Table(
+        f"Size and speed at {settings.context:,} tokens (one run of {settings.steps} steps)",
+        ["Recipe", "Size", "Below 16-bit", "First token, s", "Tokens/s"],
+        [
+            [
+                row.recipe,
+                format_size(row.bytes),
+                f"{row.ratio:.2f}x",
+                f"{row.first_token_s:.2f}",
+                f"{row.tokens_per_s:.1f}",
+            ]
+            for row in rows
+        ],
+    )
+    if full.fidelity:
+        yield Table(
+            f"Fidelity, token by token (n = {full.fidelity.kl.n} tokens; 95% intervals)",
+            ["Recipe", "KL, nats", "Top-1 agreement", "Perplexity"],
+            [
+                [row.recipe, own.kl.text(".4f"), own.top1_agreement.text(".0%"), own.perplexity.text(".1f")]
+                for row in rows
+                if (own := row.fidelity)
+            ],
+        )
+    for index, task in enumerate(full.recall):
+        yield Table(
+            f"{task.task.capitalize()} recall by depth, question {task.question} (n = {task.overall.n}; 95% intervals)",
+            ["Recipe", *(f"{depth:.0%}" for depth in DEPTHS), "All"],
+            [
+                [row.recipe, *map(_count, row.recall[index].by_depth.values()), row.recall[index].overall.text(".0%")]
+                for row in rows
+            ],
+        )
+    if full.qa:
+        cut = f"; {full.qa.documents_cut} documents cut to the model's context" if full.qa.documents_cut else ""
+        yield Table(
+            f"Answers, question {full.qa.question} (n = {full.qa.f1.n} questions{cut}; 95% intervals)",
+            ["Recipe", "F1"],
+            [[row.recipe, row.qa.f1.text(".2f")] for row in rows if row.qa],
+        )
+
+
+def _count(estimate: Estimate) -> str:
+    return f"{round(estimate.mean * estimate.n)}/{estimate.n}"
+
+
+def page(evaluation: Evaluation) -> str:
+    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    shown = [table for table in tables(evaluation) if " recall " not in table.title]
+    return environment.from_string(template).render(
+        evaluation=evaluation, tables=shown, plot=_plot(evaluation.results), depths=DEPTHS, count=_count
+    )
+
+
+def _plot(rows: list[Row]) -> dict[str, object]:
+    """Quality against bytes, in the page's coordinates. Quality is KL, or else the first task that was run."""
+    if rows[0].fidelity:
+        label, estimates = (
+            "KL from the full cache, nats (lower is better)",
+            [row.fidelity.kl for row in rows if row.fidelity],
+        )
+        top = math.ceil(math.log10(max(10 * _LEAST_KL, *(own.high or own.mean for own in estimates))))
+        y_of = _scale(math.log10(_LEAST_KL), top, _BOTTOM, _TOP, lambda kl: math.log10(max(kl, _LEAST_KL)))
+        y_ticks = [(10.0**power, f"{10.0**power:g}") for power in range(round(math.log10(_LEAST_KL)), top + 1)]
+        y_ticks[0] = _LEAST_KL, f"≤ {_LEAST_KL:g}"
+    else:
+        label = "F1 (higher is better)" if rows[0].qa else "Pass keys, question hidden (higher is better)"
+        estimates = [row.qa.f1 if row.qa else row.recall[1].overall for row in rows]
+        y_of, y_ticks = _scale(0, 1, _BOTTOM, _TOP, float), [(step / 4, f"{step / 4:.0%}") for step in range(5)]
+    low, high = (
+        math.floor(math.log2(min(row.bytes for row in rows)) - 0.2),
+        math.ceil(math.log2(max(row.bytes for row in rows)) + 0.2),
+    )
+    x_of = _scale(low, high, _LEFT, _RIGHT, math.log2)
+    return {
+        "label": label,
+        "box": (_LEFT, _RIGHT, _TOP, _BOTTOM),
+        "x_ticks": [
+            (x_of(2**power), format_size(2**power).replace(".0", ""))
+            for power in range(low, high + 1, 1 + (high - low) // 9)
+        ],
+        "y_ticks": [(y_of(value), text) for value, text in y_ticks],
+        "points": [
+            (
+                row.recipe,
+                x_of(row.bytes),
+                *(y_of(own.mean if value is None else value) for value in (own.mean, own.low, own.high)),
+            )
+            for row, own in zip(rows, estimates, strict=True)
+        ],
+    }
+
+
+def _scale(
+    low: float, high: float, start: float, end: float, warp: Callable[[float], float]
+) -> Callable[[float], float]:
+    return lambda value: round(start + (warp(value) - low) / (high - low) * (end - start), 1)

@@ -1,0 +1,59 @@
+"""One prefill for many recipes.
+
+A pass attends to its own tokens exactly, whatever the recipe. So its keys, values and queries can be recorded once, and
+each cache then takes them just as it would have from the model.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.replay import Requests
+from kvfold.cache.tokens import LayerTokens
+from kvfold.eviction import KVzip
+from kvfold.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Recording:
+    ids: Tensor
+    layers: dict[int, LayerTokens]
+
+
+class SharedPrefill:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self._empty: dict[Recipe, Cache] = {}
+
+    def empty(self, recipe: Recipe) -> Cache:
+        if recipe not in self._empty:
+            self._empty[recipe] = Cache(self.model, recipe)
+        return self._empty[recipe].fork()
+
+    def encode(self, text: str) -> Tensor:
+        return torch.tensor([self.tokenizer.encode(text, add_special_tokens=False)], device=self.model.device)
+
+    def record(self, ids: Tensor, after: Recording | None = None) -> Recording:
+        layers: dict[int, LayerTokens] = {}
+        (self.fill(Recipe(), after) if after else self.empty(Recipe()))._observe(ids, layers.__setitem__)
+        if after is None:
+            return Recording(ids, layers)
+        joined = {layer: LayerTokens.join([after.layers[layer], tokens]) for layer, tokens in layers.items()}
+        return Recording(torch.cat([after.ids, ids], dim=1), joined)
+
+    def fill(self, recipe: Recipe, recording: Recording) -> Cache:
+        """A cache that has read the recorded tokens as one prompt."""
+        cache = self.empty(recipe)
+        cache._take(recording.layers)
+        if isinstance(recipe.scorer, KVzip):
+            cache._zip(recording.ids, np.ones(recording.ids.shape, bool), cache._limits, Requests.of(self.tokenizer))
+        return cache
+
+    def continues_with(self, cache: Cache, prompt: Tensor, answer: Tensor) -> bool:
+        """Whether greedy decoding after the prompt gives this answer. It takes one pass, and leaves the cache alone."""
+        logits = cache._observe(torch.cat([prompt, answer[:, :-1]], dim=1), last_logits=answer.shape[1])
+        return torch.equal(logits.argmax(-1), answer)

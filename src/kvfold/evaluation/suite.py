@@ -1,0 +1,119 @@
+"""Runs the tasks of `kvfold eval`, always with the full cache beside the recipes."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.evaluation.answers import Answers, measure_answers
+from kvfold.evaluation.bench import compare, contenders_for, passages
+from kvfold.evaluation.fidelity import Fidelity, measure_fidelity
+from kvfold.evaluation.machine import describe_machine
+from kvfold.evaluation.questions import Question
+from kvfold.evaluation.recall import Recall, check_recall_fits, measure_recall
+from kvfold.evaluation.shared import SharedPrefill
+from kvfold.recipe import Recipe
+
+FULL = "full cache"
+
+
+@dataclass(frozen=True)
+class Settings:
+    context: int
+    steps: int
+    samples: int
+    seed: int = 0
+    question_visible: bool = False
+
+
+@dataclass(frozen=True)
+class Row:
+    """The full cache's size and speed are `DynamicCache`'s. Its quality is measured with `exact`."""
+
+    recipe: str
+    kernel: str
+    bytes: int
+    ratio: float
+    first_token_s: float
+    tokens_per_s: float
+    fidelity: Fidelity | None
+    recall: list[Recall]
+    qa: Answers | None
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    model: str
+    dtype: str
+    machine: str
+    settings: Settings
+    results: list[Row]
+
+
+def evaluate(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    recipes: list[Recipe],
+    *,
+    text: str,
+    questions: list[Question],
+    tasks: Collection[str],
+    settings: Settings,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Evaluation:
+    recipes = list(dict.fromkeys(recipes))
+    contenders, full = contenders_for(model, recipes), Recipe()
+    every = list(dict.fromkeys([full, *recipes]))
+    shared = SharedPrefill(model, tokenizer)
+    context, steps = settings.context, settings.steps
+    ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
+    if "recall" in tasks:
+        check_recall_fits(shared, ids[:, :context])
+
+    # Roughly how long each task takes.
+    weights = {"speed": 2.0, "fidelity": settings.samples, "recall": 4.0 * settings.samples, "qa": len(questions) / 2}
+    weights = {task: weight for task, weight in weights.items() if task == "speed" or task in tasks}
+    done = dict.fromkeys(weights, 0.0)
+
+    def advancer(task: str) -> Callable[[float], None]:
+        def advance(share: float) -> None:
+            done[task] += share
+            on_progress(
+                min(int(1000 * sum(done[name] * weights[name] for name in done) / sum(weights.values())), 999), 1000
+            )
+
+        return advance
+
+    speeds = compare(
+        model,
+        contenders,
+        ids[:1, :-1],
+        steps=steps,
+        repeats=1,
+        on_progress=lambda at, of: advancer("speed")(at / of - done["speed"]),
+    )
+    fidelity = measure_fidelity(shared, every, ids, steps, advancer("fidelity")) if "fidelity" in tasks else {}
+    recall = (
+        measure_recall(shared, every, ids[:, :context], settings.seed, advancer("recall")) if "recall" in tasks else {}
+    )
+    answers = {}
+    if "qa" in tasks:
+        answers = measure_answers(shared, every, questions, visible=settings.question_visible, advance=advancer("qa"))
+    on_progress(1000, 1000)
+    rows = [
+        Row(
+            name,
+            speed.kernel,
+            speed.bytes,
+            speed.ratio,
+            speed.prefill_s,
+            speed.tokens_per_s,
+            fidelity.get(recipe),
+            recall.get(recipe, []),
+            answers.get(recipe),
+        )
+        for name, recipe, speed in zip([FULL, *map(str, recipes)], [full, *recipes], speeds, strict=True)
+    ]
+    return Evaluation(
+        model.name_or_path or "", str(model.dtype).removeprefix("torch."), describe_machine(), settings, rows
+    )

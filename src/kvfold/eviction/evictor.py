@@ -1,0 +1,251 @@
+"""Heads that evict: they record what their scorer needs, and cut themselves back to a budget."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.errors import RecipeError
+from kvfold.eviction.budget import Quota, layer_budget
+from kvfold.eviction.selection import Scores, choose
+from kvfold.eviction.streaming import Streaming
+from kvfold.eviction.trackers import AttentionTotals, OriginalSinks, QueryMoments, RecentQueries, Tracker
+from kvfold.eviction.view import Candidates, HeadView
+from kvfold.kernels.plan import Kernel, Queries
+from kvfold.models.probe import LayerShape
+from kvfold.models.rotary import Rotary
+from kvfold.pages.heads import Arrivals, Heads
+from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.pool import Pool
+from kvfold.recipe import Recipe
+
+_TOKENS_CUT_AT_ONCE = 16384  # bounds what is decoded or copied at a time
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+class EvictingHeads(Heads):
+    """The trackers' tensors change in place, so they are made and changed outside `inference_mode`."""
+
+    @torch.inference_mode(False)
+    def __init__(
+        self,
+        pool: Pool,
+        recipe: Recipe,
+        shape: LayerShape,
+        *,
+        sequences: int,
+        members: list[int],
+        kernel: Kernel,
+        rotaries: dict[int, Rotary],
+    ) -> None:
+        assert recipe.scorer is not None
+        self.recipe, self.scorer, self.shape = recipe, recipe.scorer, shape
+        self.members, self.kernel, self.rotaries = members, kernel, rotaries
+        self.window_counts_slots = isinstance(self.scorer, Streaming) and self.scorer.shift
+        keys, values = recipe.format.layouts(shape.head, movable=True)
+        if self.window_counts_slots and keys.ring:
+            # The sinks are rewritten at every cut, so they cannot be packed.
+            keys = dataclasses.replace(keys, sinks=max(keys.sinks, self.scorer.sinks))
+        super().__init__(
+            pool, (keys, values), sequences=sequences, layers=len(members), kv_heads=shape.kv_heads, window=shape.window
+        )
+        needs, count, width, device = self.scorer.needs, len(self.evicted), keys.body.width, shape.device
+        half, dtype = (
+            getattr(torch, shape.head.half_dtype),
+            getattr(torch, keys.exact_dtype if keys.ring else keys.body.kind),
+        )
+        self.totals = AttentionTotals(count, device) if needs.total_attention else None
+        self.recent = (
+            RecentQueries(count, needs.last_queries, shape.group, width, half, device) if needs.last_queries else None
+        )
+        self.moments = QueryMoments(count, shape.group, width, device) if needs.query_moments else None
+        self.sinks = OriginalSinks(count, self.scorer.sinks, width, dtype, device) if self.window_counts_slots else None
+
+    def _trackers(self) -> dict[str, Tracker]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tracker)}
+
+    def layer_of(self, head: int) -> int:
+        return self.members[head // self.kv_heads % self.layers]
+
+    @property
+    def nbytes(self) -> int:
+        return super().nbytes + sum(tracker.nbytes for tracker in self._trackers().values())
+
+    def most_bytes(self, tokens: int, longest: int) -> int:
+        tracked = sum(tracker.most_bytes(longest) for tracker in self._trackers().values())
+        return super().most_bytes(tokens, longest) + tracked
+
+    @torch.inference_mode(False)
+    def select(self, sequences: Indices) -> Self:
+        other, heads = super().select(sequences), self.numbers()[sequences].ravel()
+        vars(other).update({name: tracker.select(heads) for name, tracker in self._trackers().items()})
+        return other
+
+    @torch.inference_mode(False)
+    def keep(self, heads: Indices, counts: Indices, indices: Indices, new: Arrivals | None = None) -> None:
+        if self.totals:
+            self.totals.keep(heads, counts, indices - np.repeat(self.keys.start[heads], counts))
+        super().keep(heads, counts, indices, new)
+
+    @torch.inference_mode(False)
+    def rewind(self, counts: Indices) -> None:
+        super().rewind(counts)
+        if self.totals:
+            self._keep_totals(self.numbers().ravel(), np.zeros_like(counts))
+        if self.recent:
+            self.recent.forget_from(self.seen)
+
+    def _keep_totals(self, heads: Indices, first: Indices) -> None:
+        assert self.totals is not None
+        stored = self.stored[heads]
+        self.totals.resize(max(int((first + stored).max()), self.totals.totals.shape[1]))
+        self.totals.keep(heads, stored, ranges(first, first + stored)[1])
+
+    def _append(self, new: Arrivals) -> None:
+        start = self.keys.start[new.heads]
+        self.append(new.heads, new.counts, new.keys, new.values)
+        if self.totals and (slid := self.keys.start[new.heads] - start).any():
+            self._keep_totals(new.heads, slid)
+
+    @torch.inference_mode(False)
+    def absorb(self, new: Arrivals, queries: Queries | None, quota: Quota) -> None:
+        """Stores the tokens of whole layers, and cuts those layers that are over their budget."""
+        with torch.autocast(self.shape.device.type, enabled=False):
+            active = new.counts[:: self.kv_heads] > 0
+            if self.totals and not quota.is_prompt:
+                # Cheaper than staging the keys for the tally, and a reply's tokens are stored exactly at first.
+                self._append(new)
+                new = Arrivals(new.heads, np.zeros_like(new.counts), new.keys[:0], new.values[:0])
+            moments = self._track(new, queries, quota) if queries else {}
+            budgets, targets = self._budgets(new, quota)
+            due = active & (targets >= 0)
+            others = np.flatnonzero(np.repeat(~due, self.kv_heads))
+            if new.counts[others].any():
+                self._append(new.select(others))
+            for layers in self._batches(np.flatnonzero(due), new):
+                which = (layers[:, None] * self.kv_heads + np.arange(self.kv_heads)).ravel()
+                newest = queries.select(which) if queries and self.recent else None
+                self._cut(Candidates(self, new.select(which), newest, moments), budgets[layers], targets[layers])
+            if self.totals:
+                self.totals.resize(int(self.stored.max()))
+
+    def _track(self, new: Arrivals, queries: Queries, quota: Quota) -> dict[int, tuple[Tensor, Tensor]]:
+        if self.totals:
+            self.totals.add(new.heads, Candidates(self, new, queries).pass_attention())
+        if self.recent:
+            self.recent.remember(new.heads, queries)
+        moments = {}
+        if self.moments and quota.is_prompt:
+            for head, vectors, positions in zip(new.heads.tolist(), queries.vectors, queries.positions, strict=True):
+                counted = np.flatnonzero(positions >= self.scorer.sinks)
+                rotary = self.rotaries[self.layer_of(head)]
+                moments[head] = self.moments.update(
+                    head, vectors[on_device(counted, vectors.device)], positions[counted], rotary
+                )
+        return moments
+
+    def _budgets(self, new: Arrivals, quota: Quota) -> tuple[Indices, Indices]:
+        """For each layer of each row among the heads: its budget, and how many tokens to cut it to, or -1."""
+        firsts = new.heads[:: self.kv_heads]
+        budgets, targets = np.full((2, len(firsts)), -1)
+        counts = (self.stored[new.heads] + new.counts).reshape(-1, self.kv_heads).sum(1) / self.kv_heads
+        seen = (self.seen[new.heads] + new.counts)[:: self.kv_heads]
+        room = self.window - 1 if self.window else np.inf
+        for index, (head, count, tokens) in enumerate(
+            zip(firsts.tolist(), counts.tolist(), seen.tolist(), strict=True)
+        ):
+            row, place = divmod(head // self.kv_heads, self.layers)
+            mean = float(quota.budgets[row])
+            if math.isinf(mean):
+                continue
+            budget = layer_budget(self.recipe, place, self.layers, mean, tokens)
+            limit = budget if quota.is_prompt else budget + self.scorer.slack_for(int(mean))
+            # Shifted sinks must be rescued before they slide out; other scorers let the window do its work first.
+            over = count > min(limit, room) if self.window_counts_slots else min(count, room) > limit
+            if over and budget < room:
+                budgets[index] = budget
+                targets[index] = budget if quota.is_share else self.scorer.cut_to(int(min(count, room)), budget)
+        return budgets, targets
+
+    def _batches(self, layers: Indices, new: Arrivals) -> Iterator[Indices]:
+        if len(layers):
+            sizes = (self.stored[new.heads] + new.counts).reshape(-1, self.kv_heads).sum(1)[layers]
+            yield from np.split(layers, np.flatnonzero(np.diff(sizes.cumsum() // _TOKENS_CUT_AT_ONCE)) + 1)
+
+    def _cut(self, candidates: Candidates, budgets: Indices, targets: Indices) -> None:
+        kept: list[Indices] = []
+        allocator = self.recipe.head_allocator
+        for index, (budget, target) in enumerate(zip(budgets.tolist(), targets.tolist(), strict=True)):
+            views = [HeadView(candidates, index * self.kv_heads + offset) for offset in range(self.kv_heads)]
+            scores, positions = zip(*(self._ranked(view, budget) for view in views), strict=True)
+            reserved = allocator.reserved(target) if allocator else target
+            chosen = choose(scores, positions, reserved=reserved, total=target * self.kv_heads if allocator else 0)
+            kept += [own + view.entries.start for own, view in zip(chosen, views, strict=True)]
+        self._keep_entries(candidates, kept)
+        if self.sinks:
+            self._shift_sinks(candidates.heads, self.sinks)
+
+    @torch.inference_mode(False)
+    def cut_by_replay(self, row: int, scores: Tensor, quota: Quota) -> None:
+        """KVzip's cut, from `scores` [heads, positions]. Without an allocator, all layers and heads compete."""
+        numbers = self.numbers()[row]
+        nothing = torch.empty(0, self.keys.layout.body.width), torch.empty(0, self.values.layout.body.width)
+        layers = [
+            Candidates(self, Arrivals(heads, np.zeros_like(heads), *nothing), replay=own)
+            for heads, own in zip(numbers.reshape(self.layers, -1), scores.split(self.kv_heads), strict=True)
+        ]
+        if self.recipe.head_allocator or self.recipe.layer_allocator:
+            for candidates in layers:
+                budgets, targets = self._budgets(candidates.new, quota)
+                if targets[0] >= 0:
+                    self._cut(candidates, budgets, targets)
+            return
+        views = [HeadView(candidates, index) for candidates in layers for index in range(self.kv_heads)]
+        ranked, positions = zip(*(self._ranked(view, 0) for view in views), strict=True)
+        kept = choose(ranked, positions, reserved=0, total=math.ceil(quota.budgets[row] * len(views) - 1e-6))
+        for index, candidates in enumerate(layers):
+            self._keep_entries(candidates, kept[index * self.kv_heads : (index + 1) * self.kv_heads])
+
+    def _ranked(self, head: HeadView, budget: int) -> tuple[Scores, Indices]:
+        """The head's scores, with infinity for its protected tokens, and its positions."""
+        positions = head.positions.cpu().numpy()
+        if not len(positions):
+            return np.empty(0, np.float32), positions
+        scores = self.scorer.score(head)
+        if not isinstance(scores, Tensor) or scores.shape != positions.shape or scores.isnan().any():
+            found = f"shape {tuple(scores.shape)}" if isinstance(scores, Tensor) else type(scores).__name__
+            raise RecipeError(
+                f"{self.scorer.name}: score() must return a tensor of {len(positions)} numbers without NaN, one for "
+                f"each token. In layer {head.layer} it returned {found}."
+            )
+        sinks, recent = self.scorer.protected(budget)
+        finite = scores.detach().float().clamp(max=_LARGEST).cpu().numpy()
+        finite[(positions < sinks) | (positions >= head.tokens_seen - recent)] = np.inf
+        return finite, positions
+
+    def _keep_entries(self, candidates: Candidates, entries: list[Indices]) -> None:
+        counts = np.array([len(own) for own in entries])
+        indices = np.concatenate(entries) + np.repeat(self.keys.start[candidates.heads], counts)
+        self.keep(candidates.heads, counts, indices, candidates.new)
+
+    def _shift_sinks(self, heads: Indices, originals: OriginalSinks) -> None:
+        device = self.shape.device
+        for head in heads.tolist():
+            indices = np.arange(min(self.scorer.sinks, self.keys.length[head]))
+            owners = np.full_like(indices, head)
+            positions = self.positions(owners, indices)
+            is_sink = positions < self.scorer.sinks
+            if not is_sink.any():
+                continue
+            owners, indices, slots = owners[is_sink], indices[is_sink], on_device(positions[is_sink], device)
+            if not originals.saved[head]:
+                originals.keys[head, slots] = self.keys.read(owners, indices).to(originals.keys.dtype)
+                originals.saved[head] = True
+            moved = self.rotaries[self.layer_of(head)].rotate(
+                originals.keys[head, slots], torch.tensor(self.evicted[head])
+            )
+            self.keys.overwrite(owners, indices, moved)
