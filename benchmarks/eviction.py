@@ -34,16 +34,11 @@ COUNTERPARTS = {
     "ExpectedAttention": "expected(keep=0.25)",
     "KVzip": "kvzip(keep=0.25)",
 }
-QUALITY_PRESSES = ["StreamingLLM", "SnapKV", "Ada-SnapKV", "KeyDiff", "Ada-ExpectedAttention", "KVzip"]
-# Each `keep` is the most that fits in the share of the 16-bit bytes, with everything counted.
+QUALITY_PRESSES = ["SnapKV", "Ada-SnapKV", "Ada-ExpectedAttention", "KVzip"]
+# Each `keep` is about the most that fits in the share of the 16-bit bytes, with everything counted.
 QUALITY_RECIPES = {
-    0.25: ["snapkv(keep=0.74)+adakv+q4", "h2o(keep=0.73)+q4", "streaming(keep=0.78)+q4", "q4(value_bits=2)"],
-    0.125: [
-        "snapkv(keep=0.32)+adakv+q4",
-        "h2o(keep=0.34)+q4",
-        "streaming(keep=0.37)+q4",
-        "snapkv(keep=0.42)+adakv+q4(value_bits=2)",
-    ],
+    0.25: ["snapkv(keep=0.74)+adakv+q4", "kvzip(keep=0.77)+q4"],
+    0.125: ["snapkv(keep=0.32)+adakv+q4", "kvzip(keep=0.36)+q4"],
 }
 
 

@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import build_model
+from support import build_model, kept_positions
 
 import kvfold
 from kvfold.conversation import Conversation, Sampling
@@ -45,3 +45,15 @@ def test_a_turn_that_fails_is_forgotten(tokenizer):
     with pytest.raises(kvfold.ContextLengthError, match="over"):
         capped.ask("word " * 1_000_000, Sampling(4))
     assert capped.ask("Again.", Sampling(4)).text == fresh.ask("Again.", Sampling(4)).text
+
+
+@pytest.mark.parametrize("recipe", ["kvzip(keep=0.3)+q4", "h2o(budget=100)+q4", "streaming(budget=100)"])
+def test_an_evicting_cache_has_the_last_question_whole(tokenizer, recipe):
+    model = build_model("llama", vocab_size=len(tokenizer))
+    cache = kvfold.Cache(model, recipe)
+    conversation = Conversation(model, tokenizer, cache)
+    for question in ("A long document. " * 120, "And a short question?"):
+        reply = conversation.ask(question, Sampling(3))
+    assert cache.stats().tokens_stored < reply.prompt_tokens / 2
+    last = set(range(reply.prompt_tokens - 12, reply.prompt_tokens))
+    assert all(last <= set(own) for layer in kept_positions(cache) for own in layer)

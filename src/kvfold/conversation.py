@@ -12,8 +12,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from kvfold.cache.cache import Cache
 from kvfold.errors import ContextLengthError, InputError
+from kvfold.eviction import KVzip
 from kvfold.models.probe import describe
 
+_QUESTION_TOKENS = 64
 _MOST_CHARACTERS_A_TOKEN = 16  # a longer text is first tried by its beginning, so that it is refused quickly
 
 
@@ -173,12 +175,22 @@ class Conversation:
         end = len(prompt) - 1
         if self._first_chunk(prompt) > end or done == end:
             return
-        ids = torch.tensor([prompt[done:end]], device=self._model.device)
-        if isinstance(self._cache, Cache):
-            self._cache.prefill(ids, chunk_size=self._chunk_tokens, tokenizer=self._tokenizer, on_progress=on_progress)
-        else:
+        ids, cache, chunked = torch.tensor([prompt[done:end]], device=self._model.device), self._cache, 0
+        if isinstance(cache, Cache):
+            chunked = ids.shape[1]
+            if isinstance(cache.recipe.scorer, KVzip):
+                # It is meant to compress a document before the questions come, and must not cut those.
+                chunked = 0 if done else max(chunked - _QUESTION_TOKENS, self._first_chunk(prompt), 1)
+            if chunked:
+                options: dict[str, Any] = {
+                    "chunk_size": self._chunk_tokens,
+                    "tokenizer": self._tokenizer,
+                    "on_progress": on_progress,
+                }
+                cache.prefill(ids[:, :chunked], **options)
+        if chunked < ids.shape[1]:
             with torch.no_grad():
-                self._model(ids, cache=self._cache, use_cache=True, logits_to_keep=1)
+                self._model(ids[:, chunked:], cache=cache, use_cache=True, logits_to_keep=1)
 
 
 class _Streamer(TextStreamer):

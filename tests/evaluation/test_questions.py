@@ -34,7 +34,7 @@ def test_every_way_of_saving_gives_the_same_questions(tmp_path, text, encoding):
 
 
 def test_several_questions_and_several_right_answers(tmp_path):
-    record = {"input": "Text", "instructions": ["A?", "B?"], "outputs": ["a", {"text": ["b", "bee"]}]}
+    record = {"input": "Text", "instructions": ["A?", "B?"], "outputs": [[{"text": "a"}], {"text": ["b", "bee"]}]}
     assert read(tmp_path, json.dumps(record)) == [Question("Text", "A?", ("a",)), Question("Text", "B?", ("b", "bee"))]
 
 
@@ -49,11 +49,12 @@ def test_several_questions_and_several_right_answers(tmp_path):
         (CSV + "Text,Why?\n", "line 5: the answer is empty"),
         (CSV + "Some, text,Why?,Because\n", "line 5: it has 4 cells"),
         (CSV + '"Text,Why?,Because\n', "line 5: a quote"),
+        ("document,question,answer,\nParis, France,Where?,Paris", "line 2: it has 4 cells"),
         ("a,b,c\n1,2,3\n", "names the columns"),
         ("document,question,answer,Answer\n", "two columns named answer"),
         ("document,question,answer\n", "no questions"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_a_malformed_row_is_reported_with_its_line(tmp_path, text, message):
     with pytest.raises(InputError, match=message):

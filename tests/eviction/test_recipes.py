@@ -166,6 +166,50 @@ def test_max_bytes_alone_sets_the_budget_and_is_never_passed(family, method, sto
     assert stats.peak_bytes <= cap or "kvzip" in method
 
 
+@pytest.mark.parametrize(("recipe", "cap"), [("snapkv", 300_000), ("h2o+q4", 150_000)])
+def test_a_full_cache_makes_room_for_drafts_rows_and_a_lower_cap(recipe, cap):
+    model, _ = model_pair("llama")
+    cache = kvfold.Cache(model, recipe, max_bytes=cap)
+    cache.prefill(tokens(1, 1500))
+    drafted = cache.fork()
+    drafted.activate_past_recording()
+    feed(model, drafted, tokens(1, 16), 16)
+    assert drafted.stats().peak_bytes <= cap
+    cache.batch_repeat_interleave(2)
+    assert cache.stats().peak_bytes <= cap
+    cache.max_bytes = 0.8 * cap
+    cache.prefill(tokens(2, 5), torch.tensor([[1] * 5, [0] * 5]))
+    assert cache.stats().bytes <= 0.8 * cap
+
+
+@pytest.mark.parametrize("size", ["keep=0.3", "budget=90"])
+def test_kvzip_gives_later_text_a_share_of_its_own(size):
+    cache = read(model_pair("llama")[0], f"kvzip({size})", tokens(1, 300))
+    before = kept_positions(cache)
+    cache.prefill(tokens(1, 100))
+    after = kept_positions(cache)
+    assert [[[position for position in own if position < 300] for own in layer] for layer in after] == before
+    assert 110 < cache.stats().tokens_stored <= 120
+
+
+def test_replays_and_streams_stay_within_the_context():
+    gpt2, llama = (model_pair(family, max_position_embeddings=256)[0] for family in ("gpt2", "llama"))
+    assert read(gpt2, "kvzip(keep=0.5)", tokens(1, 200)).stats().tokens_stored == 100
+    with pytest.raises(kvfold.ContextLengthError, match="Shorten it by at least 10"):
+        read(gpt2, "kvzip(keep=0.5)", tokens(1, 250))
+    assert read(llama, "streaming(budget=200)", tokens(1, 600)).stats().tokens_stored == 200
+    roomy = kvfold.Cache(llama, "streaming", max_bytes="1GiB")
+    roomy.prefill(tokens(1, 600))
+    assert roomy.stats().tokens_stored == 192
+
+
+def test_a_short_prompt_leaves_its_reply_room():
+    model, _ = model_pair("llama")
+    cache = read(model, "streaming(keep=0.25)", tokens(1, 12))
+    feed(model, cache, tokens(1, 100), 1)
+    assert 68 <= cache.stats().tokens_stored <= 76
+
+
 def test_max_bytes_is_still_a_hard_cap_beside_a_budget():
     model, _ = model_pair("llama")
     cache = kvfold.Cache(model, "h2o(budget=1000)", max_bytes=200_000)

@@ -19,6 +19,7 @@ from kvfold.cache.replay import Requests, find_requests, replay_scores
 from kvfold.cache.timeline import LIVE
 from kvfold.errors import InputError
 from kvfold.eviction import KVzip
+from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.models.probe import find_models
 from kvfold.models.routing import NewTokens
@@ -120,8 +121,6 @@ class Cache(Driver):
         held, seen, spec = contents.timeline.live_counts, contents.timeline.length, self._spec
         if not self._blueprint.is_endless:
             self._check_context(contents, valid)
-        elif spec.context_length:
-            chunk_size = min(chunk_size, max(spec.context_length // 4, 1))
         mask = torch.from_numpy(np.hstack([contents.timeline.all_marks() == LIVE, valid])).to(ids.device)
         positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
         self._prompt_lengths = held + valid.sum(1)
@@ -132,7 +131,10 @@ class Cache(Driver):
             done = 0
             while done < ids.shape[1]:
                 on_progress(done, ids.shape[1])
-                chunk = slice(done, done := min(ids.shape[1], max(done + chunk_size, least)))
+                size = chunk_size
+                if self._blueprint.is_endless and spec.context_length:
+                    size = min(size, max(spec.context_length - self._contents.longest_head, 2))
+                chunk = slice(done, done := min(ids.shape[1], max(done + size, least)))
                 inputs = {"attention_mask": mask[:, : seen + done], "position_ids": positions[:, chunk]}
                 self._model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
             on_progress(done, done)
@@ -144,6 +146,12 @@ class Cache(Driver):
         assert isinstance(scorer, KVzip)
         lengths = contents.timeline.live_counts
         quota = limits.scorer_quota(scorer, contents, lengths, is_prompt=True, set_aside=contents.timeline.nbytes)
+        # Earlier text has no scores left to compete with, so it stays, and the new text gets a share of its own.
+        added = valid.sum(1)
+        earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in contents.groups], axis=0) - added
+        own_share = quota.budgets * added / np.maximum(lengths, 1)
+        with_share = np.maximum(earlier, 0) + own_share
+        quota = Quota(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
         for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
             alone = self.fork()
             alone._contents = contents.select(np.array([row]))
@@ -183,8 +191,7 @@ class Cache(Driver):
         if not len(chosen):
             raise InputError(f"Choose at least one of the cache's {rows} rows, and no others; got {wanted.tolist()}.")
         selected = self._contents.select(chosen)
-        self._limits.check_size(selected.nbytes)
-        self._replace(selected)
+        self._replace(self._limits.make_room(selected, 0, selected.timeline.nbytes))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)

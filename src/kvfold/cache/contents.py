@@ -50,6 +50,10 @@ class Contents:
     def nbytes(self) -> int:
         return self.timeline.nbytes + sum(heads.nbytes for heads in self.groups) if self.timeline.length else 0
 
+    @property
+    def longest_head(self) -> int:
+        return max(int(heads.stored.max()) for heads in self.groups)
+
     def select(self, rows: Indices) -> Self:
         """New contents that share the pages of these rows, which may repeat."""
         self.check_intact()
@@ -113,6 +117,12 @@ class Contents:
             )
             queries = Queries(next(by_kv_head), next(by_kv_head), positions)
         heads.absorb(new, queries, quota)
+
+    def cut(self, quota: Quota) -> None:
+        """Evicts down to the quota, with no new tokens."""
+        for heads in self.groups:
+            assert isinstance(heads, EvictingHeads)
+            heads.absorb(heads.no_arrivals(heads.numbers().ravel()), None, quota)
 
     def advance(self, valid: Mask, quota: Quota) -> None:
         self.timeline = self.timeline.extended(valid)

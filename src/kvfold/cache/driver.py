@@ -105,7 +105,7 @@ class Driver(RoutedCache):
         if self._observer:
             return ForwardPass(contents, valid, self._observer, with_queries=True), None
         intake = self._admit(contents, valid)
-        return ForwardPass(contents, valid, intake, with_queries=self._blueprint.needs_queries), intake
+        return ForwardPass(intake.contents, valid, intake, with_queries=self._blueprint.needs_queries), intake
 
     def _admit(self, contents: Contents, valid: Mask) -> Intake:
         """Decides how a pass will be stored, or raises before anything has changed."""
@@ -116,6 +116,10 @@ class Driver(RoutedCache):
         if drafts and quota.is_share:
             quota = unlimited(len(valid), is_prompt)  # the prompt's length is known only after the crop
         self._limits.check_pass(contents, valid, drafts, quota)
+        if drafts == count:  # nothing is cut until the crop
+            contents = self._limits.make_room(
+                contents, contents.unpacked_bytes(drafts), self._set_aside(contents, valid)
+            )
         if (
             isinstance(self._blueprint.recipe.scorer, KVzip)
             and self._prompt_lengths is None
@@ -143,10 +147,12 @@ class Driver(RoutedCache):
         if self._blueprint.recipe.scorer is None:
             return unlimited(len(valid), is_prompt)
         lengths = contents.timeline.live_counts + valid.sum(1) if self._prompt_lengths is None else self._prompt_lengths
-        set_aside = contents.timeline.extended(valid).nbytes
-        if self.record_past:
-            set_aside += contents.unpacked_bytes((self._expected_drafts or _SHORT_PASS_TOKENS) + 4)
-        return self._limits.quota(contents, lengths, is_prompt=is_prompt, set_aside=set_aside)
+        return self._limits.quota(contents, lengths, is_prompt=is_prompt, set_aside=self._set_aside(contents, valid))
+
+    def _set_aside(self, contents: Contents, valid: Mask) -> int:
+        """The bytes that a budget cannot have: the record of padding, and room for the next drafts."""
+        drafts = (self._expected_drafts or _SHORT_PASS_TOKENS) + 4 if self.record_past else 0
+        return contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts)
 
     def _check_context(self, contents: Contents, prompt: Mask) -> None:
         limit = self._spec.context_length
@@ -154,8 +160,10 @@ class Driver(RoutedCache):
         if limit is None or prompt.shape[1] <= 1:
             return
         if self._blueprint.is_endless:
-            length = int(max(heads.stored.max() for heads in contents.groups) + prompt.sum(1).max())
-            remedy = "Read it in chunks, with cache.prefill() or prefill_chunk_size."
+            length = contents.longest_head + int(prompt.sum(1).max())
+            remedy = (
+                "The budget and one chunk must fit in it: lower the budget, or use prefill() or prefill_chunk_size."
+            )
         else:
             length = int((contents.timeline.live_counts + prompt.sum(1)).max())
             remedy = "Shorten it, or raise model.config.max_position_embeddings before building the cache."

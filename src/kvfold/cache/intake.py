@@ -20,11 +20,11 @@ class Intake:
         self._valid, self._quota = valid, quota
         self._split = valid.shape[1] - deferred
         self._in_place = contents.blueprint.recipe.scorer is not None
-        self._contents = contents.fork() if self._split and not self._in_place else contents
+        self.contents = contents.fork() if self._split and not self._in_place else contents
         self._deferred: dict[int, LayerTokens] = {}
 
     def __call__(self, layer: int, tokens: LayerTokens) -> None:
-        contents, split = self._contents, self._split
+        contents, split = self.contents, self._split
         if split:
             contents.is_intact = False
             contents.store(*contents.places[layer], tokens.part(slice(split)), self._valid[:, :split], self._quota)
@@ -34,7 +34,7 @@ class Intake:
 
     def finish(self) -> tuple[Contents, Pending | None]:
         """The contents with all but the deferred tokens, and those."""
-        contents, split = self._contents, self._split
+        contents, split = self.contents, self._split
         if split:
             contents.advance(self._valid[:, :split], self._quota)
         if split == self._valid.shape[1]:

@@ -12,6 +12,7 @@ from kvfold.eviction import KVzip, Scorer
 from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.pages.indexing import Indices, Mask
+from kvfold.pages.layout import PAGE_TOKENS
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size
 
@@ -30,7 +31,7 @@ class Limits:
             if self.max_bytes is None:
                 raise RecipeError(
                     f"{scorer.name} needs a size. Write {scorer.name}(budget=512) or {scorer.name}(keep=0.25), "
-                    "or give max_bytes."
+                    "or give the cache a max_bytes."
                 )
             try:
                 self._fit(scorer, contents, 0, 0)
@@ -52,7 +53,10 @@ class Limits:
             return Quota(np.full(len(lengths), float(budget)), is_prompt)
         if scorer.keep < 1 and is_prompt:
             return Quota(scorer.keep * lengths.astype(np.float64), is_prompt, is_share=True)
-        return Quota(contents.shares, is_prompt) if scorer.continuous else unlimited(len(lengths), is_prompt)
+        if not scorer.continuous:
+            return unlimited(len(lengths), is_prompt)
+        # The share of a short prompt would leave a reply nothing but the protected tokens.
+        return Quota(np.maximum(contents.shares, sum(scorer.protected(0)) + PAGE_TOKENS), is_prompt)
 
     def _fit(self, scorer: Scorer, contents: Contents, set_aside: int, length: int) -> int:
         """The largest budget that is sure to stay within `max_bytes`."""
@@ -69,7 +73,9 @@ class Limits:
                 return set_aside + self._most_bytes(scorer, contents, budget)
 
             least = sum(scorer.protected(0)) + 1
-            fitting = bisect.bisect_right(range(least, MAX_TOKENS), self.max_bytes, key=size)
+            context = contents.blueprint.spec.context_length if contents.blueprint.is_endless else None
+            most = max(3 * context // 4, least) if context else MAX_TOKENS  # a stream needs slots for its next chunk
+            fitting = bisect.bisect_right(range(least, most + 1), self.max_bytes, key=size)
             if not fitting:
                 raise CacheFullError(
                     f"max_bytes ({self.max_bytes:,}) leaves {self.recipe} no room beyond its {least - 1} protected "
@@ -93,9 +99,19 @@ class Limits:
             needed = contents.bytes_after(valid, valid.shape[1] - drafts)
         else:
             needed = contents.most_bytes_uncut(valid.sum(1))
-            if np.isfinite(quota.budgets).all():
+            if np.isfinite(quota.budgets).all() and (valid.any(1).all() or not quota.is_share):
                 needed = min(needed, self._most_bytes(scorer, contents, float(quota.budgets.max())))
         self.check_size(needed + contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts))
+
+    def make_room(self, contents: Contents, extra: int, set_aside: int) -> Contents:
+        """Contents that fit with `extra` bytes beside them: these, or a fork that is cut to a smaller budget."""
+        scorer = self.recipe.scorer
+        sets_budget = scorer is not None and scorer.budget is None and scorer.keep is None
+        if sets_budget and self.max_bytes and contents.nbytes + extra > self.max_bytes:
+            contents = contents.fork()
+            contents.cut(self.quota(contents, contents.timeline.live_counts, is_prompt=True, set_aside=set_aside))
+        self.check_size(contents.nbytes + extra)
+        return contents
 
     def check_size(self, needed: int) -> None:
         if self.max_bytes is not None and needed > self.max_bytes:

@@ -13,6 +13,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from kvfold.cache.contents import Contents
 from kvfold.cache.tokens import LayerTokens, Observer
+from kvfold.errors import ContextLengthError
 from kvfold.eviction import KVzip
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.eviction.view import stage
@@ -85,9 +86,18 @@ def replay_scores(
         group, place = contents.places[layer]
         _score_chunk(groups[group], place, tokens, min(scorer.sinks, chunk.start), chunk, scores[group])
 
-    for first in range(0, len(text), scorer.chunk):
-        repeated = text[first : first + scorer.chunk]
-        request = [*requests.later, *text[first - min(_CUE_TOKENS, scorer.chunk) : first]] if first else requests.first
+    size, limit = scorer.chunk, contents.blueprint.spec.context_length
+    if limit:
+        room = limit - seen - max(len(requests.first), len(requests.later) + _CUE_TOKENS) - len(requests.handover)
+        if room < _CUE_TOKENS:
+            raise ContextLengthError(
+                f"kvzip repeats the text after its end, and {seen:,} tokens leave no room for that in the model's "
+                f"context of {limit:,}. Shorten it by at least {_CUE_TOKENS - room} tokens."
+            )
+        size = min(size, room)
+    for first in range(0, len(text), size):
+        repeated = text[first : first + size]
+        request = [*requests.later, *text[first - min(_CUE_TOKENS, size) : first]] if first else requests.first
         chunk = range(start + first, start + first + len(repeated))
         observe(ids.new_tensor([[*request, *requests.handover, *repeated]]), functools.partial(score_layer, chunk))
     return scores

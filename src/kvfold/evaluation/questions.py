@@ -78,6 +78,8 @@ def _table_records(text: str) -> Iterator[tuple[int, object]]:
     line = skipped + 1
     try:
         header = [_plain(name) for name in next(reader)]
+        while header and not header[-1]:  # or a stray separator in a row would shift its cells unnoticed
+            header.pop()
         if twice := [name for names in _NAMES.values() for name in names if header.count(name) > 1]:
             raise _Malformed(f"line {line}: there are two columns named {twice[0]}")
         line = skipped + reader.line_num + 1
@@ -87,7 +89,7 @@ def _table_records(text: str) -> Iterator[tuple[int, object]]:
                     f"line {line}: it has {len(cells)} cells, and the header {len(header)}. "
                     f"Put quotes around text that contains {separator!r}"
                 )
-            if any(cell.strip() for cell in cells) and [_plain(cell) for cell in cells] != header:
+            if any(cell.strip() for cell in cells) and [_plain(cell) for cell in cells[: len(header)]] != header:
                 yield line, dict(zip(header, cells + [""] * len(header), strict=False))
             line = skipped + reader.line_num + 1
     except csv.Error as error:
@@ -145,6 +147,8 @@ def _answers(value: object) -> tuple[str, ...]:
 
 
 def _text(value: object, role: str) -> str:
+    if isinstance(value, dict) and isinstance(value.get("text"), str):
+        value = value["text"]
     if value is not None and not isinstance(value, str):
         raise _Malformed(f"the {role} must be text, not a {type(value).__name__}")
     if not value or not value.strip():

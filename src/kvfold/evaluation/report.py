@@ -27,15 +27,15 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
     rows, settings = evaluation.results, evaluation.settings
     full = rows[0]
     yield Table(
-        f"Size and speed at {settings.context:,} tokens (one run of {settings.steps} steps)",
+        f"Size and speed at {settings.context:,} tokens (n = {settings.samples} passages; 95% intervals)",
         ["Recipe", "Size", "Below 16-bit", "First token, s", "Tokens/s"],
         [
             [
                 row.recipe,
                 format_size(row.bytes),
                 f"{row.ratio:.2f}x",
-                f"{row.first_token_s:.2f}",
-                f"{row.tokens_per_s:.1f}",
+                row.first_token_s.text(".2f"),
+                row.tokens_per_s.text(".1f"),
             ]
             for row in rows
         ],

@@ -8,6 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvfold.evaluation.answers import Answers, measure_answers
 from kvfold.evaluation.bench import compare, contenders_for, passages
 from kvfold.evaluation.fidelity import Fidelity, measure_fidelity
+from kvfold.evaluation.intervals import Estimate, bootstrap
 from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.questions import Question
 from kvfold.evaluation.recall import Recall, check_recall_fits, measure_recall
@@ -15,6 +16,7 @@ from kvfold.evaluation.shared import SharedPrefill
 from kvfold.recipe import Recipe
 
 FULL = "full cache"
+_TIMED_STEPS = 32
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,8 @@ class Row:
     kernel: str
     bytes: int
     ratio: float
-    first_token_s: float
-    tokens_per_s: float
+    first_token_s: Estimate
+    tokens_per_s: Estimate
     fidelity: Fidelity | None
     recall: list[Recall]
     qa: Answers | None
@@ -71,7 +73,12 @@ def evaluate(
         check_recall_fits(shared, ids[:, :context])
 
     # Roughly how long each task takes.
-    weights = {"speed": 2.0, "fidelity": settings.samples, "recall": 4.0 * settings.samples, "qa": len(questions) / 2}
+    weights = {
+        "speed": 2.0 * settings.samples,
+        "fidelity": settings.samples,
+        "recall": 4.0 * settings.samples,
+        "qa": len(questions) / 2,
+    }
     weights = {task: weight for task, weight in weights.items() if task == "speed" or task in tasks}
     done = dict.fromkeys(weights, 0.0)
 
@@ -84,14 +91,10 @@ def evaluate(
 
         return advance
 
-    speeds = compare(
-        model,
-        contenders,
-        ids[:1, :-1],
-        steps=steps,
-        repeats=1,
-        on_progress=lambda at, of: advancer("speed")(at / of - done["speed"]),
-    )
+    runs = []
+    for passage in ids[:, : context + min(steps, _TIMED_STEPS)].split(1):
+        runs.append(compare(model, contenders, passage, steps=passage.shape[1] - context, repeats=1))
+        advancer("speed")(1 / len(ids))
     fidelity = measure_fidelity(shared, every, ids, steps, advancer("fidelity")) if "fidelity" in tasks else {}
     recall = (
         measure_recall(shared, every, ids[:, :context], settings.seed, advancer("recall")) if "recall" in tasks else {}
@@ -103,16 +106,16 @@ def evaluate(
     rows = [
         Row(
             name,
-            speed.kernel,
-            speed.bytes,
-            speed.ratio,
-            speed.prefill_s,
-            speed.tokens_per_s,
+            timed[0].kernel,
+            timed[0].bytes,
+            timed[0].ratio,
+            bootstrap([[run.prefill_s] for run in timed]),
+            bootstrap([[run.tokens_per_s] for run in timed]),
             fidelity.get(recipe),
             recall.get(recipe, []),
             answers.get(recipe),
         )
-        for name, recipe, speed in zip([FULL, *map(str, recipes)], [full, *recipes], speeds, strict=True)
+        for name, recipe, *timed in zip([FULL, *map(str, recipes)], [full, *recipes], *runs, strict=True)
     ]
     return Evaluation(
         model.name_or_path or "", str(model.dtype).removeprefix("torch."), describe_machine(), settings, rows

@@ -105,6 +105,10 @@ class EvictingHeads(Heads):
         self.totals.resize(max(int((first + stored).max()), self.totals.totals.shape[1]))
         self.totals.keep(heads, stored, ranges(first, first + stored)[1])
 
+    def no_arrivals(self, heads: Indices) -> Arrivals:
+        keys, values = (torch.empty(0, width, device=self.shape.device) for width in self.shape.head.padded_widths)
+        return Arrivals(heads, np.zeros_like(heads), keys, values)
+
     def _append(self, new: Arrivals) -> None:
         start = self.keys.start[new.heads]
         self.append(new.heads, new.counts, new.keys, new.values)
@@ -115,11 +119,12 @@ class EvictingHeads(Heads):
     def absorb(self, new: Arrivals, queries: Queries | None, quota: Quota) -> None:
         """Stores the tokens of whole layers, and cuts those layers that are over their budget."""
         with torch.autocast(self.shape.device.type, enabled=False):
-            active = new.counts[:: self.kv_heads] > 0
+            # A row that has only padding in this pass has no new share.
+            active = (new.counts[:: self.kv_heads] > 0) | (not quota.is_share)
             if self.totals and not quota.is_prompt:
                 # Cheaper than staging the keys for the tally, and a reply's tokens are stored exactly at first.
                 self._append(new)
-                new = Arrivals(new.heads, np.zeros_like(new.counts), new.keys[:0], new.values[:0])
+                new = self.no_arrivals(new.heads)
             moments = self._track(new, queries, quota) if queries else {}
             budgets, targets = self._budgets(new, quota)
             due = active & (targets >= 0)
@@ -193,9 +198,8 @@ class EvictingHeads(Heads):
     def cut_by_replay(self, row: int, scores: Tensor, quota: Quota) -> None:
         """KVzip's cut, from `scores` [heads, positions]. Without an allocator, all layers and heads compete."""
         numbers = self.numbers()[row]
-        nothing = torch.empty(0, self.keys.layout.body.width), torch.empty(0, self.values.layout.body.width)
         layers = [
-            Candidates(self, Arrivals(heads, np.zeros_like(heads), *nothing), replay=own)
+            Candidates(self, self.no_arrivals(heads), replay=own)
             for heads, own in zip(numbers.reshape(self.layers, -1), scores.split(self.kv_heads), strict=True)
         ]
         if self.recipe.head_allocator or self.recipe.layer_allocator:
