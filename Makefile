@@ -37,6 +37,7 @@ bench: setup build/kvpress/.installed
 	$(BIN)/python benchmarks/generation.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/eviction.py $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python benchmarks/placement.py $(if $(TEXT),--text "$(TEXT)")
 
 fixtures: build/kvpress/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py

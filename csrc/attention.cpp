@@ -2,6 +2,7 @@
 #include "attention.hpp"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "tasks.hpp"
@@ -14,6 +15,8 @@ constexpr int kLeastSplitKeys = 320; // a shorter range costs more to merge than
 const uint8_t* address(const Tensor& tensor, int row, int head, int token) {
     return tensor.data + row * tensor.strides[0] + head * tensor.strides[1] + token * tensor.strides[2];
 }
+
+float log_add_exp(float a, float b) { return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b))); }
 
 // The head's tokens [begin, end), where the new ones follow those in pages.
 void list_pieces(const Tables& tables, size_t head, const Format& format, const Tensor& fresh,
@@ -48,12 +51,20 @@ struct Plan::Partial {
     static size_t floats(int queries, int width) { return (size_t(queries) * (width + 2) + 15) / 16 * 16; }
     Partial(float* memory, int queries, int width)
         : weighted(memory), peak(memory + size_t(queries) * width), total(peak + queries) {}
+
+    void clear(int queries, int width) const {
+        std::fill_n(weighted, size_t(queries) * width, 0.0f);
+        // Finite, so that a block in which a query sees nothing does not give inf - inf.
+        std::fill_n(peak, queries, -FLT_MAX);
+        std::fill_n(total, queries, 0.0f);
+    }
 };
 
 Plan::Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequences, int layers, int kv_heads,
-           int window, std::vector<int32_t> first_visible)
+           int window, std::vector<int32_t> first_visible, Reach reach)
     : kernel_(kernel), keys_(std::move(keys)), values_(std::move(values)), sequences_(std::move(sequences)),
-      layers_(layers), kv_heads_(kv_heads), window_(window), first_visible_(std::move(first_visible)) {
+      layers_(layers), kv_heads_(kv_heads), window_(window), first_visible_(std::move(first_visible)),
+      reach_(std::move(reach)) {
     require(layers > 0 && kv_heads > 0 && window >= 0, "a plan needs layers, heads and a window of 0 or more");
     const size_t heads = sequences_.size() * layers * kv_heads;
     require(keys_.heads() == heads && values_.heads() == heads, "the tables do not match the number of heads");
@@ -66,6 +77,7 @@ Plan::Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequ
     }
     require(first_visible_.empty() || first_visible_.size() == heads * most_tokens_,
             "first_visible needs an entry for each head and new token");
+    if (reach_.index) reach_.index->check(keys_);
 }
 
 void Plan::check(const Call& call) const {
@@ -96,6 +108,7 @@ std::vector<Plan::Work> Plan::divide(const Call& call, int& threads) const {
     std::vector<Work> whole;
     int64_t cost = 0;
     for (size_t s = 0; s < sequences_.size(); ++s) {
+        if (selects(call, s)) continue;
         const Sequence& sequence = sequences_[s];
         const int first = std::max(0, without_query - sequence.start);
         for (int kv_head = 0; kv_head < kv_heads_; ++kv_head) {
@@ -103,8 +116,10 @@ std::vector<Plan::Work> Plan::divide(const Call& call, int& threads) const {
             // Later tokens see more keys. They go first, so that the threads end on small tasks.
             for (int last = sequence.count; last > first; last -= step) {
                 const int token = std::max(first, last - step);
-                whole.push_back({&sequence, head, kv_head, token, last - token, (last - token) * group,
-                                 first_visible(head, token), keys_.length(head) + last, 1});
+                const int begin = first_visible(head, token),
+                          end = keys_.length(head) + (reach_.stored_only ? 0 : last);
+                if (begin >= end) continue;
+                whole.push_back({&sequence, head, kv_head, token, last - token, (last - token) * group, begin, end, 1});
                 cost += whole.back().cost();
             }
         }
@@ -131,43 +146,83 @@ std::vector<Plan::Work> Plan::divide(const Call& call, int& threads) const {
     return works;
 }
 
-void Plan::attend(const Call& call, const Work& work, const Partial& result) const {
-    Scratch& scratch = thread_scratch();
+void Plan::list_queries(const Call& call, const Work& work) const {
+    std::vector<Query>& queries = thread_scratch().queries;
     const Sequence& sequence = *work.sequence;
     const int group = work.queries / work.tokens;
     const int first_query = sequence.start - int(call.keys.shape[2] - call.queries.shape[2]);
-    scratch.queries.clear();
+    queries.clear();
     for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
         for (int head = work.kv_head * group; head < (work.kv_head + 1) * group; ++head)
-            scratch.queries.push_back({address(call.queries, sequence.row, head, first_query + token),
-                                       first_visible(work.head, token), keys_.length(work.head) + token + 1});
+            queries.push_back({address(call.queries, sequence.row, head, first_query + token),
+                               first_visible(work.head, token), keys_.length(work.head) + token + 1});
+}
+
+// The queries and the pieces are those that the thread's scratch memory lists.
+void Plan::attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const {
+    Scratch& scratch = thread_scratch();
+    const size_t queries = work.queries;
+    kernel_.attend({scratch.queries.data(),
+                    work.queries,
+                    call.queries.kind,
+                    scratch.keys.data(),
+                    int(scratch.keys.size()),
+                    scratch.values.data(),
+                    first_key,
+                    keys_.width(),
+                    values_.width(),
+                    call.scale,
+                    call.softcap,
+                    scratch.scaled_queries.reserve(queries * keys_.width()),
+                    scratch.scores.reserve(queries * kScoreStride),
+                    scratch.tiles.reserve(2 * kPieceTokens * std::max(keys_.width(), values_.width())),
+                    result.weighted,
+                    result.peak,
+                    result.total,
+                    nullptr,
+                    nullptr,
+                    Tally::sum});
+}
+
+// The work's keys from `begin` on, which are all in memory.
+void Plan::attend_from(const Call& call, const Work& work, int begin, const Partial& result) const {
+    if (begin >= work.end) return;
+    Scratch& scratch = thread_scratch();
+    const Sequence& sequence = *work.sequence;
     const Format new_keys{call.keys.kind, 0, kPieceTokens, keys_.width(), 0};
     const Format new_values{call.values.kind, 0, kPieceTokens, values_.width(), 0};
     list_pieces(keys_, work.head, new_keys, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start),
-                work.begin, work.end, scratch.keys);
+                begin, work.end, scratch.keys);
     list_pieces(values_, work.head, new_values, call.values,
-                address(call.values, sequence.row, work.kv_head, sequence.start), work.begin, work.end, scratch.values);
-    const size_t queries = work.queries;
-    kernel_({scratch.queries.data(),
-             work.queries,
-             call.queries.kind,
-             scratch.keys.data(),
-             int(scratch.keys.size()),
-             scratch.values.data(),
-             work.begin,
-             keys_.width(),
-             values_.width(),
-             call.scale,
-             call.softcap,
-             scratch.scaled_queries.reserve(queries * keys_.width()),
-             scratch.scores.reserve(queries * kScoreStride),
-             scratch.tiles.reserve(2 * kPieceTokens * std::max(keys_.width(), values_.width())),
-             result.weighted,
-             result.peak,
-             result.total,
-             nullptr,
-             nullptr,
-             Tally::sum});
+                address(call.values, sequence.row, work.kv_head, sequence.start), begin, work.end, scratch.values);
+    attend_pieces(call, work, begin, result);
+}
+
+void Plan::attend(const Call& call, const Work& work, Bytes buffer, const Partial& result) const {
+    result.clear(work.queries, values_.width());
+    list_queries(call, work);
+    if (keys_.is_resident() && values_.is_resident()) return attend_from(call, work, work.begin, result);
+    const int stored = keys_.length(work.head);
+    Fetcher(keys_, &values_, work.head, buffer, is_cold_)
+        .stream({work.begin, std::min(work.end, stored)}, [&](int first) { attend_pieces(call, work, first, result); });
+    attend_from(call, work, std::max(work.begin, stored), result);
+    // The disk can start on the next layer while the model finishes this one.
+    if (is_cold_ && call.layer + 1 < layers_ && work.first_token == 0) {
+        const size_t next = work.head + kv_heads_;
+        Fetcher(keys_, &values_, next, buffer, is_cold_)
+            .read_ahead({work.begin, std::min(work.end, keys_.length(next))});
+    }
+}
+
+// Stored tokens that the work's one token sees.
+void Plan::gather(const Call& call, const Work& work, const Range* first, const Range* last, Bytes buffer,
+                  const Partial& result) const {
+    result.clear(work.queries, values_.width());
+    list_queries(call, work);
+    // A tile's tokens count as consecutive from its first one on, which keeps them among those that are visible.
+    Fetcher(keys_, &values_, work.head, buffer, is_cold_)
+        .gather(first, last, reach_.index->kept(work.head),
+                [&](int token) { attend_pieces(call, work, token, result); });
 }
 
 void Plan::finish(const Call& call, const Work& work, const Partial* parts) const {
@@ -184,7 +239,7 @@ void Plan::finish(const Call& call, const Work& work, const Partial* parts) cons
         for (int part = 0; part < work.parts; ++part) total += parts[part].total[q] * decay(parts[part].peak[q]);
         float* output = call.output + place * width;
         std::fill_n(output, width, 0.0f);
-        for (int part = 0; part < work.parts; ++part) {
+        for (int part = 0; total != 0 && part < work.parts; ++part) {
             const float share = decay(parts[part].peak[q]) / total;
             const float* weighted = parts[part].weighted + size_t(q) * width;
             for (int c = 0; c < width; ++c) output[c] += share * weighted[c];
@@ -195,6 +250,12 @@ void Plan::finish(const Call& call, const Work& work, const Partial* parts) cons
 
 void Plan::run(const Call& call) const {
     check(call);
+    run_dense(call);
+    for (size_t sequence = 0; sequence < sequences_.size(); ++sequence)
+        if (selects(call, sequence)) run_selecting(call, sequence);
+}
+
+void Plan::run_dense(const Call& call) const {
     int threads = 1;
     const std::vector<Work> works = divide(call, threads);
     const int width = values_.width();
@@ -212,16 +273,84 @@ void Plan::run(const Call& call) const {
         memory += Partial::floats(queries, width);
     }
 
-    run_tasks(works.size(), threads > 1 ? call.threads : 1, [&](size_t i) {
+    const size_t least = Fetcher::least_bytes(keys_);
+    run_sharing(works.size(), threads > 1 ? call.threads : 1, reach_.buffer, least, [&](size_t i, Bytes buffer) {
         const Work& work = works[i];
-        if (work.parts > 1) return attend(call, work, partials[i]);
+        if (work.parts > 1) return attend(call, work, buffer, partials[i]);
         const Partial result(thread_scratch().result.reserve(Partial::floats(work.queries, width)), work.queries,
                              width);
-        attend(call, work, result);
+        attend(call, work, buffer, result);
         finish(call, work, &result);
     });
     for (size_t i = 0; i < works.size(); i += works[i].parts)
         if (works[i].parts > 1) finish(call, works[i], &partials[i]);
+}
+
+bool Plan::selects(const Call& call, size_t sequence) const {
+    const Sequence& own = sequences_[sequence];
+    if (!reach_.index || own.count != 1 || own.start < call.keys.shape[2] - call.queries.shape[2]) return false;
+    const size_t first = (sequence * layers_ + call.layer) * kv_heads_;
+    for (size_t head = first; head < first + kv_heads_; ++head)
+        if (reach_.index->candidates(head, first_visible(head, 0)).end) return true;
+    return false;
+}
+
+// Three rounds: scan the summaries and attend to what has none; choose; fetch and attend to the chosen.
+void Plan::run_selecting(const Call& call, size_t sequence) const {
+    const int group = int(call.queries.shape[1] / kv_heads_), width = values_.width();
+    const int shares = call.threads == 1 ? 1 : (2 * call.threads + kv_heads_ - 1) / kv_heads_, parts = 1 + shares;
+    const size_t floats = Partial::floats(group, width), least = Fetcher::least_bytes(keys_);
+    std::vector<float> memory(floats * parts * kv_heads_);
+    std::vector<Partial> partials;
+    for (size_t i = 0; i < memory.size(); i += floats) partials.emplace_back(&memory[i], group, width);
+
+    std::vector<Work> works;
+    std::vector<Range> candidates;
+    std::vector<std::optional<Choice>> choices(kv_heads_);
+    size_t used = 0;
+    for (int h = 0; h < kv_heads_; ++h) {
+        const size_t head = (sequence * layers_ + call.layer) * kv_heads_ + h;
+        works.push_back(
+            {&sequences_[sequence], head, h, 0, 1, group, first_visible(head, 0), keys_.length(head) + 1, parts});
+        candidates.push_back(reach_.index->candidates(head, works[h].begin));
+        if (!candidates[h].end) continue;
+        list_queries(call, works[h]);
+        choices[h].emplace(*reach_.index, head, candidates[h], thread_scratch().queries, call.queries.kind, call.scale,
+                           call.softcap, used);
+    }
+
+    run_sharing(partials.size(), call.threads, reach_.buffer, least, [&](size_t i, Bytes buffer) {
+        const int h = int(i % kv_heads_), share = int(i / kv_heads_);
+        if (share == shares) {
+            const int begin = works[h].begin, stored = works[h].end - 1;
+            const Range others[] = {{begin, candidates[h].begin}, {std::max(begin, candidates[h].end), stored}};
+            gather(call, works[h], others, others + 2, buffer, partials[h * parts]);
+            attend_from(call, works[h], stored, partials[h * parts]);
+        } else if (choices[h]) {
+            const int64_t blocks = choices[h]->blocks(), first = blocks * share / shares,
+                          last = blocks * (share + 1) / shares;
+            if (first < last) choices[h]->scan(kernel_, int(first), int(last));
+        }
+    });
+
+    std::vector<std::vector<Range>> chosen(kv_heads_);
+    run_tasks(kv_heads_, call.threads, [&](size_t h) {
+        if (!choices[h]) return;
+        const Partial& seen = partials[h * parts];
+        std::vector<float> others(group);
+        for (int q = 0; q < group; ++q) {
+            others[q] = seen.peak[q] + std::log(seen.total[q]);
+            if (call.sink_logits) others[q] = log_add_exp(others[q], call.sink_logits[h * group + q]);
+        }
+        chosen[h] = choices[h]->choose(kernel_, others.data());
+    });
+
+    run_sharing(size_t(kv_heads_) * shares, call.threads, reach_.buffer, least, [&](size_t i, Bytes buffer) {
+        const size_t h = i / shares, share = i % shares, count = chosen[h].size();
+        gather(call, works[h], chosen[h].data() + count * share / shares,
+               chosen[h].data() + count * (share + 1) / shares, buffer, partials[h * parts + 1 + share]);
+    });
+    for (int h = 0; h < kv_heads_; ++h) finish(call, works[h], &partials[h * parts]);
 }
 
 } // namespace kvfold

@@ -1,9 +1,10 @@
 // Attention over stored pages and new tokens, for a batch of sequences of any lengths.
 #pragma once
 
+#include <optional>
 #include <vector>
 
-#include "tables.hpp"
+#include "selection.hpp"
 
 namespace kvfold {
 
@@ -21,15 +22,23 @@ struct Call {
     int threads;
 };
 
+// For heads that are not read whole, or not from memory.
+struct Reach {
+    Bytes buffer;               // for pages in files
+    std::optional<Index> index; // lets a sequence with one new token read only the best of its stored ones
+    bool stored_only = false;   // the new keys and values are attended to elsewhere, and give only their shape
+};
+
 // What is the same for every layer of a step. Heads are ordered [sequence, layer, KV head].
 class Plan {
   public:
     // A query sees the last `window` tokens up to its own, or all with 0. For heads with gaps in their positions,
     // `first_visible` [heads, the most new tokens] gives the index of the first one instead; else it is empty.
     Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequences, int layers, int kv_heads,
-         int window, std::vector<int32_t> first_visible);
+         int window, std::vector<int32_t> first_visible, Reach reach = {});
 
-    // Reads only, so calls may overlap. Throws std::invalid_argument if the tensors do not fit the plan.
+    // It changes no page, but calls that overlap would share the reach's memory. Throws std::invalid_argument if the
+    // tensors do not fit the plan, and ReadError.
     void run(const Call& call) const;
 
     int value_width() const { return values_.width(); }
@@ -41,7 +50,15 @@ class Plan {
     void check(const Call& call) const;
     std::vector<Work> divide(const Call& call, int& threads) const;
     int first_visible(size_t head, int token) const;
-    void attend(const Call& call, const Work& work, const Partial& result) const;
+    bool selects(const Call& call, size_t sequence) const;
+    void list_queries(const Call& call, const Work& work) const;
+    void attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const;
+    void attend_from(const Call& call, const Work& work, int begin, const Partial& result) const;
+    void attend(const Call& call, const Work& work, Bytes buffer, const Partial& result) const;
+    void gather(const Call& call, const Work& work, const Range* first, const Range* last, Bytes buffer,
+                const Partial& result) const;
+    void run_dense(const Call& call) const;
+    void run_selecting(const Call& call, size_t sequence) const;
     void finish(const Call& call, const Work& work, const Partial* parts) const;
 
     Kernel kernel_;
@@ -53,6 +70,8 @@ class Plan {
     int window_;
     int most_tokens_ = 0;
     std::vector<int32_t> first_visible_;
+    Reach reach_;
+    mutable Coldness is_cold_{false};
 };
 
 } // namespace kvfold

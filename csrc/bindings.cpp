@@ -2,8 +2,9 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/pair.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention.hpp"
@@ -20,22 +21,48 @@ template <class T, class... Shape> using Array = nb::ndarray<T, nb::device::cpu,
 using Strided = nb::ndarray<nb::ro, nb::device::cpu, nb::ndim<4>>;
 using SlabArray = Array<const uint8_t, nb::ndim<2>>;
 using SpanArray = Array<const int32_t, nb::shape<-1, -1, 4>>;
-using Slabs = std::vector<std::pair<SlabArray, std::array<int32_t, 5>>>;
+using ByteArray = Array<uint8_t, nb::ndim<1>>;
+// The pages, their format and their shelf. A slab that is not in memory adds its shape to that.
+using Slabs = std::vector<std::tuple<SlabArray, std::array<int32_t, 5>, std::array<int32_t, 6>>>;
+// The rule, the table of summaries, what they summarise, scratch memory, and the kept tokens' tags and records.
+using Summaries = std::tuple<std::array<int32_t, 5>, Array<const int32_t>, Array<const int32_t, nb::shape<-1, 3>>,
+                             ByteArray, Array<int32_t, nb::ndim<2>>, Array<uint8_t, nb::ndim<3>>>;
 
 template <class T, class Source> std::vector<T> copy_as(const Source& array) {
     const auto* first = reinterpret_cast<const T*>(array.data());
     return array.is_valid() ? std::vector<T>(first, first + array.nbytes() / sizeof(T)) : std::vector<T>();
 }
 
-Tables make_tables(const Slabs& arrays, const Array<const int32_t>& table, const SpanArray& spans, int width,
-                   bool are_keys) {
+std::vector<Slab> make_slabs(const Slabs& arrays) {
     std::vector<Slab> slabs;
-    for (const auto& [array, format] : arrays)
+    for (const auto& [array, format, shelf] : arrays) {
+        const bool in_memory = Place{shelf[0]} == Place::memory;
         slabs.push_back({array.data(),
-                         int64_t(array.shape(0)),
-                         int64_t(array.shape(1)),
-                         {Kind{format[0]}, format[1], format[2], format[3], format[4]}});
-    return {std::move(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width, are_keys};
+                         in_memory ? int64_t(array.shape(0)) : shelf[4],
+                         in_memory ? int64_t(array.shape(1)) : shelf[5],
+                         {Kind{format[0]}, format[1], format[2], format[3], format[4]},
+                         {Place{shelf[0]}, shelf[1], shelf[2], shelf[3]}});
+    }
+    return slabs;
+}
+
+Tables make_tables(const Slabs& slabs, const Array<const int32_t>& table, const SpanArray& spans, int width,
+                   bool are_keys) {
+    return {make_slabs(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width, are_keys};
+}
+
+std::optional<Index> make_index(const Slabs& slabs, const std::optional<Summaries>& summaries, int key_width) {
+    if (!summaries) return std::nullopt;
+    const auto& [rule, table, heads, scratch, tags, records] = *summaries;
+    Kept kept;
+    if (tags.size()) {
+        require(tags.shape(0) == heads.shape(0) && int64_t(tags.shape(1)) == rule[4] &&
+                    records.shape(0) == tags.shape(0) && records.shape(1) == tags.shape(1),
+                "each head needs a slot for every token that it may keep");
+        kept = {tags.data(), records.data(), int64_t(records.shape(2)), 0};
+    }
+    return Index({Summary{rule[0]}, rule[1], rule[2], rule[3], rule[4]}, key_width, make_slabs(slabs),
+                 copy_as<int32_t>(table), copy_as<Summarised>(heads), kept, {scratch.data(), scratch.size()});
 }
 
 Tensor make_tensor(const Strided& array) {
@@ -55,17 +82,22 @@ Tensor make_tensor(const Strided& array) {
 }
 
 struct BoundPlan {
-    Slabs slabs; // keeps the pages' memory alive
+    // These keep the memory alive that the plan borrows.
+    Slabs slabs;
+    ByteArray buffer;
+    std::optional<Summaries> summaries;
     Plan plan;
 
     BoundPlan(const std::string& kernel, Slabs pool, Array<const int32_t> key_table, SpanArray key_spans, int key_width,
               Array<const int32_t> value_table, SpanArray value_spans, int value_width,
               Array<const int32_t, nb::shape<-1, 3>> sequences, int layers, int kv_heads, int window,
-              Array<const int32_t> first_visible)
-        : slabs(std::move(pool)),
+              Array<const int32_t> first_visible, ByteArray fetch_buffer, std::optional<Summaries> index,
+              bool stored_only)
+        : slabs(std::move(pool)), buffer(fetch_buffer), summaries(std::move(index)),
           plan(find_kernel(kernel), make_tables(slabs, key_table, key_spans, key_width, true),
                make_tables(slabs, value_table, value_spans, value_width, false), copy_as<Sequence>(sequences), layers,
-               kv_heads, window, copy_as<int32_t>(first_visible)) {}
+               kv_heads, window, copy_as<int32_t>(first_visible),
+               {{buffer.data(), buffer.size()}, make_index(slabs, summaries, key_width), stored_only}) {}
 
     void run(int layer, Strided queries, Strided keys, Strided values, float scale, float softcap,
              Array<const float, nb::ndim<1>> sink_logits, Array<float, nb::ndim<4>> output,
@@ -107,6 +139,7 @@ void bound_tally(const std::string& kernel, Slabs slabs, Array<const int32_t> ta
 
 NB_MODULE(_native, module) {
     using namespace kvfold;
+    nb::exception<ReadError>(module, "ReadError", PyExc_OSError);
     module.def("kernel_names", &kernel_names);
     module.def("tally", &bound_tally, "kernel"_a, "slabs"_a, "table"_a, "spans"_a, "queries"_a, "log_sum_exp"_a,
                "ranges"_a, "softcap"_a, "kind"_a, "output"_a.noconvert(), "threads"_a);
@@ -117,9 +150,11 @@ NB_MODULE(_native, module) {
 #endif
     nb::class_<BoundPlan>(module, "Plan")
         .def(nb::init<const std::string&, Slabs, Array<const int32_t>, SpanArray, int, Array<const int32_t>, SpanArray,
-                      int, Array<const int32_t, nb::shape<-1, 3>>, int, int, int, Array<const int32_t>>(),
+                      int, Array<const int32_t, nb::shape<-1, 3>>, int, int, int, Array<const int32_t>, ByteArray,
+                      std::optional<Summaries>, bool>(),
              "kernel"_a, "slabs"_a, "key_table"_a, "key_spans"_a, "key_width"_a, "value_table"_a, "value_spans"_a,
-             "value_width"_a, "sequences"_a, "layers"_a, "kv_heads"_a, "window"_a, "first_visible"_a.none())
+             "value_width"_a, "sequences"_a, "layers"_a, "kv_heads"_a, "window"_a, "first_visible"_a.none(), "buffer"_a,
+             "summaries"_a.none(), "stored_only"_a)
         .def("run", &BoundPlan::run, "layer"_a, "queries"_a, "keys"_a, "values"_a, "scale"_a, "softcap"_a,
              "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a);
 }

@@ -6,11 +6,7 @@
 
 namespace kvfold {
 
-void attend_avx512(const Task&);
-void attend_avx512bw(const Task&);
-void attend_avx2(const Task&);
-void attend_neon(const Task&);
-void attend_portable(const Task&);
+extern const Kernel kernel_avx512, kernel_avx512bw, kernel_avx2, kernel_neon, kernel_portable;
 
 namespace {
 
@@ -24,13 +20,13 @@ const Kernels& usable_kernels() {
         const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
         const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                             __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-        if (avx512 && __builtin_cpu_supports("avx512vnni")) found.emplace_back("cpu-avx512", attend_avx512);
-        if (avx512) found.emplace_back("cpu-avx512bw", attend_avx512bw);
-        if (avx2) found.emplace_back("cpu-avx2", attend_avx2);
+        if (avx512 && __builtin_cpu_supports("avx512vnni")) found.emplace_back("cpu-avx512", kernel_avx512);
+        if (avx512) found.emplace_back("cpu-avx512bw", kernel_avx512bw);
+        if (avx2) found.emplace_back("cpu-avx2", kernel_avx2);
 #elif defined(KVFOLD_HAS_NEON)
-        found.emplace_back("cpu-neon", attend_neon);
+        found.emplace_back("cpu-neon", kernel_neon);
 #endif
-        found.emplace_back("cpu-portable", attend_portable);
+        found.emplace_back("cpu-portable", kernel_portable);
         return found;
     }();
     return usable;

@@ -1,5 +1,6 @@
 // Tiled attention with a running softmax, for one task. Compiled once for each instruction set.
 #include "packed.hpp"
+#include "summaries.hpp"
 
 namespace kvfold {
 namespace {
@@ -70,13 +71,6 @@ int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
     return count;
 }
 
-KVFOLD_INLINE void cap_scores(const Task& task, float* scores, int count) {
-    if (task.softcap > 0) {
-        const float cap = task.softcap, inverse = 1.0f / cap;
-        for (int t = 0; t < count; t += kLanes) store(scores + t, tanh(load(scores + t) * inverse) * cap);
-    }
-}
-
 // Which of the keys [first, first + count) a query sees, counted from `first`.
 struct Visible {
     int begin, end;
@@ -94,7 +88,7 @@ struct Visible {
 KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int first, int count) {
     const int padded = round_up(count, 2 * kLanes);
     const Visible visible(task.queries[q], first, count);
-    cap_scores(task, scores, count);
+    cap_scores(task.softcap, scores, count);
     if (visible.begin > 0 || visible.end < padded)
         for (int t = visible.begin > 0 ? 0 : visible.end / kLanes * kLanes; t < padded; t += kLanes)
             store(scores + t, visible.or_else(t, load(scores + t), splat(-kInfinity)));
@@ -157,7 +151,7 @@ template <Tally Kind> void tally_block(const Task& task, const Matrix scores, in
         const Visible visible(task.queries[q], first, count);
         const float log_sum_exp = task.log_sum_exp[q];
         float* own = scores.row(q);
-        cap_scores(task, own, count);
+        cap_scores(task.softcap, own, count);
         for (int t = visible.begin / kLanes * kLanes; t < visible.end; t += kLanes) {
             // A key that has been packed since the query saw it can score above the log-sum-exp.
             const Floats gap = log_sum_exp - load(own + t);
@@ -182,19 +176,10 @@ void tally_keys(const Task& task, const Matrix scores) {
     }
 }
 
-} // namespace
-
-void KVFOLD_KERNEL(const Task& task) {
+void attend(const Task& task) {
     load_queries(task);
     const Matrix scores{task.scores + kScoreSlack, kScoreStride};
     if (task.tally) return tally_keys(task, scores);
-
-    for (int q = 0; q < task.query_count; ++q) {
-        // Finite, so that a block in which a query sees nothing does not give inf - inf.
-        task.peak[q] = -__FLT_MAX__;
-        task.total[q] = 0;
-    }
-    __builtin_memset(task.weighted, 0, sizeof(float) * task.query_count * task.value_width);
 
     const Piece* keys = task.keys;
     Cursor values{task.values, 0};
@@ -205,5 +190,10 @@ void KVFOLD_KERNEL(const Task& task) {
         first += count;
     }
 }
+
+} // namespace
+
+extern const Kernel KVFOLD_KERNEL;
+const Kernel KVFOLD_KERNEL{attend, scan_sketches, scan_boxes, add_weights};
 
 } // namespace kvfold

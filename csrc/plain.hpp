@@ -40,6 +40,13 @@ KVFOLD_INLINE void prefetch(const void* base, intptr_t distance) {
     __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + distance), 0, 2);
 }
 
+KVFOLD_INLINE void cap_scores(float cap, float* scores, int count) {
+    if (cap > 0) {
+        const float inverse = 1.0f / cap;
+        for (int t = 0; t < count; t += kLanes) store(scores + t, tanh(load(scores + t) * inverse) * cap);
+    }
+}
+
 template <int Queries, int Vectors, bool Prefetch, class T>
 void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column, const Matrix out, bool add) {
     Floats sums[Queries][Vectors] = {}; // not from `out`, beside which small terms would be rounded away

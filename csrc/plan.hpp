@@ -11,6 +11,7 @@ constexpr int kMaxWidth = 1024;     // channels of a key or value
 constexpr int kMaxPageTokens = 128; // of a packed page
 constexpr int kPieceTokens = 64;    // longer runs of rows are cut to this, so that a tile stays in L1
 constexpr int kSlotBits = 20;       // a page id is (slab << kSlotBits) | slot
+constexpr int32_t kSlotMask = (1 << kSlotBits) - 1;
 
 enum class Kind : int32_t {
     float32,
@@ -18,6 +19,7 @@ enum class Kind : int32_t {
     bfloat16,
     rows,    // codes, a row for each token, with a scale and a zero for each group of channels
     columns, // codes, a row for each channel, with a scale and a zero for each row
+    words,   // not tokens: a summary of a page of keys
 };
 
 struct Format {
@@ -28,11 +30,26 @@ struct Format {
     int32_t group; // codes that share a scale
 };
 
+enum class Place : int32_t {
+    memory,
+    file,
+    elsewhere, // another process attends to these tokens, so they are skipped
+};
+
+// In a file, each slot is a block that holds a page of keys and the page of their values.
+struct Shelf {
+    Place place = Place::memory;
+    int32_t file = -1;
+    int32_t block_bytes = 0;
+    int32_t by_token = 0; // each token's key row and then its value row, instead of one page after the other
+};
+
 struct Slab {
     const uint8_t* data;
     int64_t pages;
     int64_t page_bytes;
     Format format;
+    Shelf shelf = {};
 };
 
 // `count` tokens, from token `first` of the pages that are listed from `table[entry]` on.
@@ -106,7 +123,8 @@ struct Task {
     float* scores;         // [query_count, kScoreStride]
     float* tiles;          // [2, kPieceTokens, the larger width]
 
-    // The running softmax: the answer is weighted / total, and its log-sum-exp is peak + log(total).
+    // The running softmax, which the task continues: the answer is weighted / total, and its log-sum-exp is
+    // peak + log(total).
     float* weighted; // [query_count, value_width]
     float* peak;     // [query_count]
     float* total;    // [query_count]
@@ -117,6 +135,37 @@ struct Task {
     Tally tally_kind;
 };
 
-using Kernel = void (*)(const Task&);
+constexpr int kSketchBlock = 32; // a sketch's channels are padded to a multiple of this
+
+// The queries of one KV head at one token, against the summaries of consecutive pages of its keys.
+struct Scan {
+    const float* queries; // [query_count, width], scaled
+    int32_t query_count;
+    int32_t width;
+    const uint8_t* const* summaries;
+    int32_t pages;
+    int32_t entries; // of a summary: tokens in a sketch, or boxes
+    int32_t bits;    // of a sketch's codes
+    int32_t begin;   // earlier entries get no weight
+    float softcap;
+    float* scores; // scratch memory, [query_count, kScoreStride]
+
+    // A row for each query, `stride` numbers apart. From sketches, bfloat16 exp(score - its block's peak), where a
+    // block is kBlockTokens entries. From boxes, float32 upper bounds of the score.
+    void* output;
+    int64_t stride;
+    float* peaks;  // [blocks, query_count]
+    float* totals; // [blocks, query_count]
+};
+
+// What is compiled once for each instruction set.
+struct Kernel {
+    void (*attend)(const Task&);
+    void (*scan_sketches)(const Scan&);
+    void (*scan_boxes)(const Scan&);
+    // Replaces the first row of a scan of sketches by numbers that are ordered as the sums of each entry's weights,
+    // every weight multiplied by what `peaks` now holds for its block.
+    void (*add_weights)(const Scan&);
+};
 
 } // namespace kvfold

@@ -82,6 +82,15 @@ KVFOLD_INLINE Words load_shorts(const void* from) {
 #endif
 }
 
+// For words below 65,536.
+KVFOLD_INLINE void store_shorts(void* to, Words words) {
+#if defined(KVFOLD_AVX2)
+    store(to, _mm_packus_epi32(_mm256_castsi256_si128((__m256i)words), _mm256_extracti128_si256((__m256i)words, 1)));
+#else
+    store(to, __builtin_convertvector(words, Shorts));
+#endif
+}
+
 KVFOLD_INLINE Floats load(const float* from) { return read<Floats>(from); }
 KVFOLD_INLINE Floats load(const BrainHalf* from) { return (Floats)(load_shorts(from) << 16); }
 
@@ -132,7 +141,6 @@ KVFOLD_INLINE Floats max(Floats a, Floats b) {
 #endif
 }
 
-#if defined(KVFOLD_INTEGER_DOTS)
 // max(peak, |x|), for a peak that is not negative.
 KVFOLD_INLINE Floats max_magnitude(Floats peak, Floats x) {
 #if defined(KVFOLD_AVX512)
@@ -142,6 +150,7 @@ KVFOLD_INLINE Floats max_magnitude(Floats peak, Floats x) {
 #endif
 }
 
+#if defined(KVFOLD_INTEGER_DOTS)
 // 1 / x, to 0.04%.
 KVFOLD_INLINE Floats rough_inverse(Floats x) {
 #if defined(KVFOLD_AVX512)

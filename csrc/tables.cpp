@@ -5,10 +5,7 @@
 namespace kvfold {
 namespace {
 
-constexpr int32_t kSlotMask = (1 << kSlotBits) - 1;
 constexpr int64_t kMaxLength = 1 << 29;
-
-bool is_packed(const Format& format) { return format.kind == Kind::rows || format.kind == Kind::columns; }
 
 int64_t checked_page_bytes(const Format& format) {
     require(format.kind >= Kind::float32 && format.kind <= Kind::columns, "unknown kind of page");
@@ -28,6 +25,17 @@ int64_t checked_page_bytes(const Format& format) {
     return numbers * format.bits / 8 + numbers / format.group * 4;
 }
 
+void check_slab(const Slab& slab) {
+    if (slab.pages == 0 || slab.format.kind == Kind::words) return;
+    require(slab.page_bytes == checked_page_bytes(slab.format), "a slab's pages are not the size of their format");
+    const Shelf& shelf = slab.shelf;
+    require(shelf.place >= Place::memory && shelf.place <= Place::elsewhere, "unknown place of a slab");
+    if (shelf.place != Place::file) return;
+    require(shelf.block_bytes > slab.page_bytes && shelf.block_bytes % 4 == 0, "a block does not hold two pages");
+    require(!shelf.by_token || (slab.format.kind != Kind::columns && shelf.block_bytes % (4 * slab.format.tokens) == 0),
+            "a block cannot be cut into tokens");
+}
+
 } // namespace
 
 Tables::Tables(std::vector<Slab> slabs, std::vector<int32_t> table, std::vector<Span> spans, int spans_per_head,
@@ -36,9 +44,7 @@ Tables::Tables(std::vector<Slab> slabs, std::vector<int32_t> table, std::vector<
       width_(width) {
     require(width > 0 && width <= kMaxWidth && width % kCodeBlock == 0, "a width is a multiple of 16 up to 1024");
     require(spans_per_head > 0 && spans_.size() % spans_per_head == 0, "every head needs the same number of spans");
-    for (const Slab& slab : slabs_)
-        require(slab.pages == 0 || slab.page_bytes == checked_page_bytes(slab.format),
-                "a slab's pages are not the size of their format");
+    for (const Slab& slab : slabs_) check_slab(slab);
     lengths_.reserve(spans_.size() / spans_per_head);
     for (size_t first = 0; first < spans_.size(); first += spans_per_head) {
         int64_t length = 0;
@@ -56,11 +62,11 @@ const Slab& Tables::checked_slab(int32_t page) const {
                 (page & kSlotMask) < slabs_[page >> kSlotBits].pages,
             "a page id is not in the pool");
     const Slab& slab = slabs_[page >> kSlotBits];
-    require(slab.format.width == width_, "a page has the wrong width");
+    require(slab.format.width == width_ && slab.format.kind != Kind::words, "a page has the wrong width");
     return slab;
 }
 
-void Tables::check_span(const Span& span, bool are_keys) const {
+void Tables::check_span(const Span& span, bool are_keys) {
     require(span.count >= 0, "a span has a negative length");
     if (span.count == 0) return;
     require(span.entry >= 0 && size_t(span.entry) < table_.size(), "a span starts outside the page table");
@@ -71,14 +77,18 @@ void Tables::check_span(const Span& span, bool are_keys) const {
     const int64_t pages = (end + tokens - 1) / tokens;
     require(size_t(span.entry + pages) <= table_.size(), "a span ends outside the page table");
     for (int64_t i = 0; i < pages; ++i) {
-        const Format& format = checked_slab(table_[span.entry + i]).format;
+        const Slab& slab = checked_slab(table_[span.entry + i]);
+        const Format& format = slab.format;
+        if (slab.shelf.place != Place::memory) is_resident_ = false;
+        if (slab.shelf.place == Place::file) block_bytes_ = std::max<size_t>(block_bytes_, slab.shelf.block_bytes);
         require(format.tokens == tokens, "the pages of a span differ in length");
         require(are_keys || format.kind != Kind::columns, "values cannot be stored by channel");
         require(span.frame < 0 || (are_keys && format.kind == Kind::rows), "only packed rows of keys take a frame");
     }
     if (span.frame >= 0) {
-        const Format& frame = checked_slab(span.frame).format;
-        require(frame.kind == Kind::float32 && frame.tokens == 2, "a frame is two rows of float32");
+        const Slab& frame = checked_slab(span.frame);
+        require(frame.format.kind == Kind::float32 && frame.format.tokens == 2 && frame.shelf.place == Place::memory,
+                "a frame is two rows of float32 in memory");
     }
 }
 
@@ -97,6 +107,17 @@ int Tables::page_start(size_t head, int token) const {
         offset -= span.count;
     }
     return token;
+}
+
+Run Tables::run_at(size_t head, int begin, int end) const {
+    const Span* span = &spans_[head * spans_per_head_];
+    int offset = begin;
+    for (; offset >= span->count; ++span) offset -= span->count;
+    const int tokens = slabs_[table_[span->entry] >> kSlotBits].format.tokens;
+    const int32_t page = table_[span->entry + (span->first + offset) / tokens], first = (span->first + offset) % tokens;
+    return {&slabs_[page >> kSlotBits], page & kSlotMask, first,
+            std::min({end - begin, span->count - offset, tokens - first}),
+            span->frame < 0 ? nullptr : reinterpret_cast<const float*>(address(span->frame))};
 }
 
 void Tables::list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const {

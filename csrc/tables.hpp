@@ -12,6 +12,17 @@ inline void require(bool condition, const char* message) {
     if (!condition) throw std::invalid_argument(message);
 }
 
+inline bool is_packed(const Format& format) { return format.kind == Kind::rows || format.kind == Kind::columns; }
+
+// Consecutive tokens of one page.
+struct Run {
+    const Slab* slab;
+    int32_t slot;
+    int32_t first;
+    int32_t count;
+    const float* frame;
+};
+
 // The keys, or the values, of many heads. It copies the tables, and borrows the slabs' memory.
 class Tables {
   public:
@@ -27,12 +38,20 @@ class Tables {
     // The first token of the packed page that holds this one, where a range can be cut at no cost; else the token.
     int page_start(size_t head, int token) const;
 
-    // Appends the pieces that hold the head's tokens [begin, end).
+    // Whether every page that a span lists is in memory.
+    bool is_resident() const { return is_resident_; }
+    // The size of the largest block in a file that a span lists.
+    size_t block_bytes() const { return block_bytes_; }
+
+    // As many of the head's tokens [begin, end) as lie in the first one's page. That one must exist.
+    Run run_at(size_t head, int begin, int end) const;
+
+    // Appends the pieces that hold the head's tokens [begin, end), which are in memory.
     void list_pieces(size_t head, int begin, int end, std::vector<Piece>& pieces) const;
 
   private:
     const Slab& checked_slab(int32_t page) const;
-    void check_span(const Span& span, bool are_keys) const;
+    void check_span(const Span& span, bool are_keys);
     const uint8_t* address(int32_t page) const;
 
     std::vector<Slab> slabs_;
@@ -41,6 +60,8 @@ class Tables {
     std::vector<int> lengths_;
     int spans_per_head_;
     int width_;
+    bool is_resident_ = true;
+    size_t block_bytes_ = 0;
 };
 
 } // namespace kvfold

@@ -1,17 +1,17 @@
 // Tasks are ranges of keys, so that no two threads write to the same entry.
 #include "tally.hpp"
 
-#include "tasks.hpp"
+#include "fetch.hpp"
 
 namespace kvfold {
 namespace {
 
-struct Range {
+struct KeyRange {
     size_t head;
     int begin, end;
 };
 
-void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const Range& range) {
+void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const KeyRange& range, Bytes buffer) {
     Scratch& scratch = thread_scratch();
     const int width = keys.width(), step = std::max(1, kTaskQueries / call.group);
     for (int first = 0; first < call.tokens; first += step) {
@@ -26,30 +26,30 @@ void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const
                 scratch.queries.push_back({reinterpret_cast<const uint8_t*>(call.queries + q * width), low, high});
         }
         if (begin >= end) continue;
-        scratch.keys.clear();
-        keys.list_pieces(range.head, begin, end, scratch.keys);
-        link_prefetches(scratch.keys);
         const size_t count = scratch.queries.size();
-        kernel({scratch.queries.data(),
-                int(count),
-                Kind::float32,
-                scratch.keys.data(),
-                int(scratch.keys.size()),
-                nullptr,
-                begin,
-                width,
-                0,
-                1.0f,
-                call.softcap,
-                scratch.scaled_queries.reserve(count * width),
-                scratch.scores.reserve(count * kScoreStride),
-                scratch.tiles.reserve(2 * kPieceTokens * width),
-                nullptr,
-                nullptr,
-                nullptr,
-                call.output + range.head * call.columns,
-                call.log_sum_exp + first_token * call.group,
-                call.kind});
+        Coldness is_cold{false};
+        Fetcher(keys, nullptr, range.head, buffer, is_cold).stream({begin, end}, [&](int first_key) {
+            kernel.attend({scratch.queries.data(),
+                           int(count),
+                           Kind::float32,
+                           scratch.keys.data(),
+                           int(scratch.keys.size()),
+                           nullptr,
+                           first_key,
+                           width,
+                           0,
+                           1.0f,
+                           call.softcap,
+                           scratch.scaled_queries.reserve(count * width),
+                           scratch.scores.reserve(count * kScoreStride),
+                           scratch.tiles.reserve(2 * kPieceTokens * width),
+                           nullptr,
+                           nullptr,
+                           nullptr,
+                           call.output + range.head * call.columns,
+                           call.log_sum_exp + first_token * call.group,
+                           call.kind});
+        });
     }
 }
 
@@ -60,7 +60,7 @@ void tally(Kernel kernel, const Tables& keys, const TallyCall& call) {
     require(call.tokens >= 0 && call.group > 0 && call.softcap >= 0 && call.threads > 0 && call.kind >= Tally::sum &&
                 call.kind <= Tally::votes,
             "an option of the tally is out of range");
-    std::vector<Range> ranges;
+    std::vector<KeyRange> ranges;
     int64_t cost = 0;
     for (size_t head = 0; head < call.heads; ++head) {
         const int length = keys.length(head);
@@ -69,8 +69,10 @@ void tally(Kernel kernel, const Tables& keys, const TallyCall& call) {
             ranges.push_back({head, begin, std::min(length, begin + kBlockTokens)});
         cost += int64_t{length} * call.tokens;
     }
-    run_tasks(ranges.size(), cost >= 2 * kLeastSharedCost ? call.threads : 1,
-              [&](size_t i) { tally_range(kernel, keys, call, ranges[i]); });
+    const size_t least = Fetcher::least_bytes(keys);
+    std::vector<uint8_t> buffer(least * call.threads);
+    run_sharing(ranges.size(), cost >= 2 * kLeastSharedCost ? call.threads : 1, {buffer.data(), buffer.size()}, least,
+                [&](size_t i, Bytes slice) { tally_range(kernel, keys, call, ranges[i], slice); });
 }
 
 } // namespace kvfold

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <new>
+#include <exception>
 #include <vector>
 
 #include "plan.hpp"
@@ -26,6 +26,12 @@ class Buffer {
     std::vector<float> floats_;
 };
 
+// Tokens [begin, end) of a head.
+struct Range {
+    int begin, end;
+    int kept = -1; // for a single token, its slot among those that are kept from step to step
+};
+
 struct Scratch {
     std::vector<Query> queries;
     std::vector<Piece> keys, values;
@@ -46,16 +52,35 @@ inline void link_prefetches(std::vector<Piece>& pieces) {
 
 // `threads` is 1 or as many as PyTorch uses: any other team size makes the runtime end and restart threads.
 template <class Body> void run_tasks(size_t count, [[maybe_unused]] int threads, Body&& body) {
-    std::atomic<bool> out_of_memory{false};
+    std::atomic<bool> failed{false};
+    std::exception_ptr failure;
 #pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
     for (size_t i = 0; i < count; ++i) {
         try {
-            body(i);
-        } catch (const std::bad_alloc&) {
-            out_of_memory = true; // an exception must not leave a parallel region
+            if (!failed) body(i);
+        } catch (...) {
+            // An exception must not leave a parallel region.
+            if (!failed.exchange(true)) failure = std::current_exception();
         }
     }
-    if (out_of_memory) throw std::bad_alloc();
+    if (failure) std::rethrow_exception(failure);
+}
+
+// Memory that the caller lends.
+struct Bytes {
+    uint8_t* data = nullptr;
+    size_t size = 0;
+};
+
+// Calls body(task, slice), where no two running tasks have the same slice of the buffer. Slices have at least `least`
+// bytes, so a small buffer leaves some threads idle.
+template <class Body> void run_sharing(size_t count, int threads, Bytes buffer, size_t least, Body&& body) {
+    const size_t slices = least ? std::clamp<size_t>(buffer.size / least, 1, threads) : threads;
+    const size_t size = buffer.size / slices;
+    std::atomic<size_t> next{0};
+    run_tasks(slices, threads, [&](size_t slice) {
+        for (size_t i; (i = next++) < count;) body(i, Bytes{buffer.data + slice * size, size});
+    });
 }
 
 } // namespace kvfold

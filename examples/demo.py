@@ -13,6 +13,7 @@ from kvfold.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAPTERS = ["assignment", "function", "exceptions", "with"]
+RECIPES = ["q4", "recall"]
 QUESTION = 'According to the text above, what is the "with" statement used for? Answer in one sentence.'
 
 model, tokenizer = load(MODEL)
@@ -20,7 +21,9 @@ document = "\n".join(topics[chapter] for chapter in CHAPTERS)
 print(f"{MODEL} reads {len(CHAPTERS)} chapters of Python's language reference.\nQuestion: {QUESTION}")
 
 rows = []
-for name, cache in (("DynamicCache", DynamicCache(config=model.config)), ("kvfold q4", kvfold.Cache(model, "q4"))):
+caches = {"DynamicCache": DynamicCache(config=model.config)}
+caches |= {f"kvfold {recipe}": kvfold.Cache(model, recipe) for recipe in RECIPES}
+for name, cache in caches.items():
     print(f"\n{name}:", flush=True)
     # In one pass, which is the stock cache's fastest way to read a prompt.
     conversation = Conversation(model, tokenizer, cache, chunk_tokens=8192)
@@ -37,6 +40,7 @@ for name, cache in (("DynamicCache", DynamicCache(config=model.config)), ("kvfol
 
 print()
 print_table(["Cache", "Prompt tokens", "Memory", "First token", "Tokens/s", "Kernel"], rows)
-stats = cache.stats()
 print(f"\nThe model runs in {str(model.dtype).removeprefix('torch.')}. A 16-bit cache would take", end=" ")
-print(f"{format_size(stats.bytes_16bit)}: kvfold's is {stats.ratio:.1f}x smaller than that.")
+q4, recall = (caches[f"kvfold {recipe}"].stats() for recipe in RECIPES)
+print(f"{format_size(q4.bytes_16bit)}: q4 holds {q4.ratio:.1f}x less, and recall {recall.ratio:.1f}x.")
+print(f"recall keeps another {format_size(recall.offloaded_bytes)} in a file, which the system caches while it can.")

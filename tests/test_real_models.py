@@ -25,11 +25,12 @@ def test_fidelity_token_by_token(name, largest_error):
 
 
 @torch.no_grad()
-def test_a_pass_key_is_recalled_from_packed_pages():
+@pytest.mark.parametrize("recipe", ["q4", "recall(top=32)"])
+def test_a_pass_key_is_recalled_after_compression(recipe):
     model, tokenizer = load(REAL_MODEL, "float32")
     text = sample_text()
     document = f"{text[:600]}\nThe pass key is 48213. Remember it.\n{text[600:1800]}\nWhat is the pass key?"
-    ids, cache = tokenizer(document + " The pass key is", return_tensors="pt").input_ids, kvfold.Cache(model, "q4")
+    ids, cache = tokenizer(document + " The pass key is", return_tensors="pt").input_ids, kvfold.Cache(model, recipe)
     model(ids[:, :-10], cache=cache, logits_to_keep=1)
     assert "48213" in tokenizer.decode(model.generate(ids, cache=cache, max_new_tokens=8)[0, ids.shape[1] :])
 

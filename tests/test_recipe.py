@@ -19,6 +19,13 @@ from kvfold.formats import Q2, Q4, Q8, Exact, Kivi
         ("q4(key_bits=4)", "q4"),
         ("Q4( VALUE_BITS = 2,\n key_bits=+8, )", "q4(key_bits=8, value_bits=2)"),
         ("kivi(residual=64,bits=4)", "kivi(bits=4, residual=64)"),
+        ("exact+recall(top=256, bits=1)", "recall"),
+        ("q8+OFFLOAD(resident = 32 MiB)+quest", "quest+offload+q8"),
+        ("offload(resident=1.5g)", "offload(resident=1536MiB)"),
+        ("offload(resident=1MB)", "offload(resident=1000000)"),
+        ("offload(resident=0)", "offload(resident=0)"),
+        ("offload(near=true, resident=0, xcache=true)", "offload(near=true, xcache=0.5)"),
+        ("offload(near=true, resident=32m)", "offload(resident=32MiB, near=true)"),
     ],
 )
 def test_spelling_does_not_matter(text, canonical):
@@ -55,6 +62,19 @@ def test_parts_can_be_objects():
         ("q4(key_bits=__import__('os'))", "Cannot read"),
         ("q4+" * 1000, "at most 2000 characters"),
         (4, "not int"),
+        ("recall+offload", "one placement"),
+        ("recall+quest", "both choose"),
+        ("recall(bits=4)", "1 or 2"),
+        ("recall(top=0)", "from 1 to"),
+        ("recall(reuse=true)+kivi", "in groups"),
+        ("quest(top=16)", r"two pages \(32\)"),
+        ("quest(page=24)", "power of two"),
+        ("offload(resident=lots)", "positive size"),
+        ("offload(resident=-1)", "positive size"),
+        ("offload(xcache=0.5)", "need near=true"),
+        ("offload(near=true, xcache=2)", "from 0 to 1"),
+        ("offload(near=true, xcache=1)+q4", "does not go with q4"),
+        ("offload(near=true)+h2o(budget=99)", "h2o reads the stored keys"),
     ],
 )
 def test_errors_name_the_cause(text, message):

@@ -6,7 +6,7 @@ output = model.generate(**inputs, cache=cache)
 
 from typing import TYPE_CHECKING, Any
 
-from kvfold import eviction, formats
+from kvfold import attention, eviction, formats, placement
 from kvfold.errors import (
     CacheFullError,
     ContextLengthError,
@@ -14,6 +14,7 @@ from kvfold.errors import (
     InputError,
     RecipeError,
     SlowKernelWarning,
+    SpillError,
     UnsupportedModelError,
 )
 from kvfold.eviction import Scorer
@@ -34,10 +35,13 @@ __all__ = [
     "RecipeError",
     "Scorer",
     "SlowKernelWarning",
+    "SpillError",
     "Stats",
     "UnsupportedModelError",
+    "attention",
     "eviction",
     "formats",
+    "placement",
 ]
 
 

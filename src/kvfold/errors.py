@@ -28,6 +28,10 @@ class CacheFullError(Error):
     """A forward pass would take the cache past `max_bytes`. The cache is unchanged."""
 
 
+class SpillError(Error):
+    """A spill directory, a spill file or a worker has failed."""
+
+
 class SlowKernelWarning(RuntimeWarning):
     """Attention is not running on the fast kernel, and the user did not ask for that."""
 

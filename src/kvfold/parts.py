@@ -55,9 +55,12 @@ class Part:
         if not holds:
             raise RecipeError(f"{self.name}: {option} must be {expected}, not {getattr(self, option)!r}.")
 
+    def _text(self, option: str) -> str:
+        return str(getattr(self, option)).lower()
+
     def __str__(self) -> str:
         options = [
-            f"{field.name}={str(getattr(self, field.name)).lower()}"
+            f"{field.name}={self._text(field.name)}"
             for field in dataclasses.fields(self)
             if getattr(self, field.name) != field.default
         ]

@@ -4,10 +4,13 @@ import dataclasses
 import re
 from typing import Self
 
+from kvfold.attention import Quest
 from kvfold.errors import RecipeError, suggest
-from kvfold.eviction import AdaKV, Pyramid, Scorer
+from kvfold.eviction import AdaKV, Pyramid, Scorer, Streaming
 from kvfold.formats import Exact, Format
+from kvfold.pages.layout import HeadShape, Layouts, Selection
 from kvfold.parts import PARTS, Part
+from kvfold.placement import Offload, Recall
 from kvfold.plugins import load_plugins
 
 MAX_RECIPE_CHARACTERS = 2000
@@ -30,6 +33,8 @@ class Recipe:
     scorer: Scorer | None
     head_allocator: AdaKV | None
     layer_allocator: Pyramid | None
+    placement: Offload | Recall | None
+    attention: Quest | None
 
     def __init__(self, *parts: Part) -> None:
         chosen: dict[str, Part] = {}
@@ -40,13 +45,33 @@ class Recipe:
                 raise RecipeError(f"A recipe takes one {part.axis}, but has both {chosen[part.axis]} and {part}.")
             chosen[part.axis] = part
         object.__setattr__(self, "format", chosen.get("format", Exact()))
-        for axis in ("scorer", "head allocator", "layer allocator"):
+        for axis in ("scorer", "head allocator", "layer allocator", "placement", "attention"):
             object.__setattr__(self, axis.replace(" ", "_"), chosen.get(axis))
         for allocator in filter(None, (self.head_allocator, self.layer_allocator)):
             if self.scorer is None:
                 raise RecipeError(f"{allocator} shares out a scorer's budget. Add one, such as snapkv(keep=0.25).")
         if self.scorer and self.head_allocator and not self.scorer.comparable:
             raise RecipeError(f"adakv compares scores between heads, which those of {self.scorer.name} do not allow.")
+        if self.placement:
+            self.placement.check_beside(self.format, self.scorer, self.attention)
+
+    @property
+    def _selection(self) -> Selection | None:
+        selector = self.placement if isinstance(self.placement, Recall) else self.attention
+        return selector.selection if selector else None
+
+    def _layouts(self, head: HeadShape) -> Layouts:
+        """The format's, as the other parts need them."""
+        keys, values = self.format.layouts(head, movable=bool(self.scorer) or isinstance(self.placement, Recall))
+        for part in filter(None, (self.attention, self.placement)):
+            keys, values = part.adapt((keys, values), head)
+        if isinstance(self.scorer, Streaming) and self.scorer.shift and keys.ring:
+            # The sinks are rewritten at every cut, so they cannot be packed.
+            keys = dataclasses.replace(keys, sinks=max(keys.sinks, self.scorer.sinks))
+        if self.placement:
+            # A page of keys and a page of values are spilled together, so they must hold the same tokens.
+            values = dataclasses.replace(values.in_pages_of(keys.body.tokens), sinks=keys.sinks)
+        return keys, values
 
     @classmethod
     def parse(cls, recipe: "str | Part | Self") -> Self:
@@ -65,8 +90,9 @@ class Recipe:
         return cls(*map(_parse_part, texts))
 
     def __str__(self) -> str:
-        stored_as = None if self.scorer and self.format == Exact() else self.format
-        return "+".join(map(str, filter(None, (self.scorer, self.head_allocator, self.layer_allocator, stored_as))))
+        others = self.scorer, self.head_allocator, self.layer_allocator, self.attention, self.placement
+        stored_as = None if any(others) and self.format == Exact() else self.format
+        return "+".join(map(str, filter(None, (*others, stored_as))))
 
     def __repr__(self) -> str:
         return f"Recipe.parse({str(self)!r})"

@@ -25,6 +25,18 @@ def parse_size(size: int | float | str, name: str) -> int:
     return count
 
 
+def exact_size(count: int) -> str:
+    """A text that `parse_size` reads back to the byte."""
+    for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
+        if count and count % 1024**power == 0:
+            return f"{count // 1024**power}{unit}"
+    return str(count)
+
+
+def format_sizes(held: int, offloaded: int) -> str:
+    return format_size(held) + (f" + {format_size(offloaded)} offloaded" if offloaded else "")
+
+
 def format_size(count: float) -> str:
     for power, unit in ((4, "TiB"), (3, "GiB"), (2, "MiB"), (1, "KiB")):
         if abs(count) >= 1024**power:

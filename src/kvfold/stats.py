@@ -15,6 +15,7 @@ class Stats:
     """All that the cache holds in the model's memory. A page that several rows share counts once."""
     peak_bytes: int
     offloaded_bytes: int
+    """What the cache holds in the next tier."""
     bytes_16bit: int
     """A plain 16-bit cache of the tokens seen, without padding, and with sliding layers cut to their window."""
     kernel: str

@@ -68,6 +68,29 @@ def test_chat_reads_its_history_once(run, model_folder):
     assert (again["text"], again["cached_tokens"]) == (first["text"], 0)
 
 
+@pytest.mark.parametrize("recipe", ["recall(top=32)+q8", "quest(top=64)+offload(resident=0)", "offload(near=true)"])
+def test_a_chat_that_spills(run, model_folder, tmp_path, recipe):
+    (tmp_path / "document").write_text(DOCUMENT)
+    options = "--file", tmp_path / "document", "--recipe", recipe, "--spill-dir", tmp_path / "spill"
+    output = run("chat", model_folder, *options, "--max-new-tokens", 5, "--json", stdin="Why?\nHow?\n")[1]
+    first, second = map(json.loads, output.splitlines())
+    assert second["cached_tokens"] >= first["prompt_tokens"]
+    assert first["stats"]["offloaded_bytes"] > 0
+    assert "offloaded; kernel" in run("generate", model_folder, *options, "--max-new-tokens", 2)[2]
+    assert not list((tmp_path / "spill").iterdir())
+
+
+def test_eval_with_recipes_that_spill(run, model_folder, tmp_path):
+    options = "--context", 300, "--steps", 4, "--samples", 1, "--spill-dir", tmp_path / "spill", "--dtype", "float32"
+    output = run(
+        "eval", model_folder, "--recipe", "recall(top=4)", "--recipe", "offload(resident=0)", *options, "--json"
+    )[1]
+    full, recall, offload = json.loads(output)["results"]
+    assert full["offloaded_bytes"] == 0 < recall["offloaded_bytes"] == offload["offloaded_bytes"] / 2
+    assert offload["fidelity"]["kl"]["mean"] < 1e-6 < 1e-3 < recall["fidelity"]["kl"]["mean"]
+    assert (tmp_path / "spill").is_dir()
+
+
 def test_bench(run, model_folder):
     common = "bench", model_folder, "--steps", 10, "--repeats", 2, "--dtype", "float32"
     report = json.loads(run(*common, "--batch", 2, "--json")[1])
@@ -111,6 +134,8 @@ def places(model_folder, tmp_path_factory):
         ("generate {root}/truncated --prompt x", "Cannot load the weights"),
         ("generate {root}/incomplete --prompt x", "such as model.norm.weight"),
         ("generate {root}/no-tokenizer --prompt x", "tokenizer"),
+        ("generate {model} --prompt x --recipe recall --spill-dir {root}/binary", "not a directory"),
+        ("generate {model} --prompt x --recipe recall+h2o --max-bytes 1MB", "max_bytes cannot set the size"),
         ("chat {model} --recipe q4(bits=4)", "no option 'bits'"),
         ("eval {model} --task qa", "needs --qa"),
         ("eval {model} --qa {root}/long", "line 1"),

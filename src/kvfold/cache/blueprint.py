@@ -1,8 +1,10 @@
 """Checks a recipe against a model, and makes the heads that it calls for."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 
 from kvfold.errors import RecipeError, UnsupportedModelError
@@ -10,10 +12,19 @@ from kvfold.eviction import Streaming
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.kernels.choice import choose_kernel
 from kvfold.kernels.plan import Kernel
+from kvfold.kernels.reference import REFERENCE
+from kvfold.models.inputs import Projection
 from kvfold.models.probe import LayerShape, ModelSpec, describe
 from kvfold.models.rotary import Rotary, find_rotaries
 from kvfold.pages.heads import Heads
+from kvfold.pages.index import PageIndex
 from kvfold.pages.pool import Pool
+from kvfold.pages.spill import Spiller
+from kvfold.placement import Offload, Recall
+from kvfold.placement.depot import Depot
+from kvfold.placement.directories import SpillDirs, checked_directories
+from kvfold.placement.near import check_workers
+from kvfold.placement.xcache import choose_projections, input_layouts
 from kvfold.recipe import Recipe
 
 
@@ -25,11 +36,18 @@ class Blueprint:
     recipe: Recipe
     kernels: dict[torch.device, Kernel]
     rotaries: dict[int, Rotary]
+    directories: list[Path]
+    projections: dict[int, Projection]
+    """For the layers that store their attention's input, and not keys and values."""
 
     @classmethod
-    def of(cls, model: torch.nn.Module, recipe: Recipe) -> Self:
+    def of(cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs = None) -> Self:
         spec = describe(model)
-        blueprint = cls(spec, recipe, {shape.device: choose_kernel(shape.device) for shape in spec.layers.values()}, {})
+        kernels = {shape.device: choose_kernel(shape.device) for shape in spec.layers.values()}
+        blueprint = cls(spec, recipe, kernels, {}, checked_directories(spill_dirs) if recipe.placement else [], {})
+        if isinstance(recipe.placement, Offload) and recipe.placement.near:
+            check_workers()
+            blueprint.projections.update(choose_projections(model, recipe.placement.xcache))
         if blueprint.is_endless:
             remedy = "streaming(shift=false) keeps the original positions instead."
             if spec.rotary_varies:
@@ -45,6 +63,11 @@ class Blueprint:
         return blueprint
 
     @property
+    def kernel_name(self) -> str:
+        kernels = [*self.kernels.values(), *([REFERENCE] if self.projections else [])]
+        return "+".join(sorted({kernel.name for kernel in kernels}))
+
+    @property
     def needs_queries(self) -> bool:
         return self.recipe.scorer is not None and self.recipe.scorer.needs.queries
 
@@ -53,11 +76,25 @@ class Blueprint:
         """Whether a text may be longer than the model's context."""
         return isinstance(self.recipe.scorer, Streaming) and self.recipe.scorer.shift
 
-    def make_heads(self, pool: Pool, shape: LayerShape, layers: list[int], rows: int) -> Heads:
-        if self.recipe.scorer:
+    def make_heads(self, pool: Pool, depot: Depot, shape: LayerShape, layers: list[int], rows: int) -> Heads:
+        recipe, projection = self.recipe, self.projections.get(layers[0])
+        layouts = input_layouts(projection, shape) if projection else recipe._layouts(shape.head)
+        if recipe.scorer:
             kernel = self.kernels[shape.device]
-            return EvictingHeads(
-                pool, self.recipe, shape, sequences=rows, members=layers, kernel=kernel, rotaries=self.rotaries
+            heads: Heads = EvictingHeads(
+                pool, recipe, shape, sequences=rows, members=layers, kernel=kernel, rotaries=self.rotaries
             )
-        layouts = self.recipe.format.layouts(shape.head)
-        return Heads(pool, layouts, sequences=rows, layers=len(layers), kv_heads=shape.kv_heads, window=shape.window)
+        else:
+            kv_heads = 1 if projection else shape.kv_heads
+            heads = Heads(pool, layouts, sequences=rows, layers=len(layers), kv_heads=kv_heads, window=shape.window)
+        if recipe.placement:
+            by_token = isinstance(recipe.placement, Recall)
+            heads.spiller = Spiller(depot, layouts, rows, len(layers) * heads.kv_heads, by_token=by_token)
+        if rule := recipe._selection:
+            selects = np.tile(np.repeat(np.array(layers) >= rule.dense_layers, shape.kv_heads), rows)
+            heads.index = PageIndex(pool, rule, layouts, selects, query_heads=shape.kv_heads * shape.group)
+        return heads
+
+    def make_depot(self, device: torch.device, *, for_inputs: bool) -> Depot:
+        near = isinstance(self.recipe.placement, Offload) and self.recipe.placement.near and not for_inputs
+        return Depot(self.directories, device, self.kernels[device].name if near else None)

@@ -25,6 +25,7 @@ from kvfold.models.probe import find_models
 from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
 from kvfold.parts import Part
+from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size, parse_size
 from kvfold.stats import Stats
@@ -39,14 +40,21 @@ class Cache(Driver):
         max_bytes: A cap on `Stats.bytes`, as a number or a text such as `"64MiB"`. A forward pass that would exceed
             it raises `CacheFullError` and leaves the cache as it was. With a scorer that has neither `budget` nor
             `keep`, it sets the budget instead.
+        spill_dirs: A directory, or several, for the files of `recall` and `offload`. By default, one in the user's
+            cache directory.
 
     One cache serves one thread at a time. Its forks may run in other threads.
     """
 
     def __init__(
-        self, model: torch.nn.Module, recipe: str | Part | Recipe = "exact", max_bytes: int | str | None = None
+        self,
+        model: torch.nn.Module,
+        recipe: str | Part | Recipe = "exact",
+        max_bytes: int | str | None = None,
+        *,
+        spill_dirs: SpillDirs = None,
     ) -> None:
-        super().__init__(model, Blueprint.of(model, Recipe.parse(recipe)))
+        super().__init__(model, Blueprint.of(model, Recipe.parse(recipe), spill_dirs))
         self.max_bytes = max_bytes
 
     @property
@@ -72,9 +80,9 @@ class Cache(Driver):
             tokens_stored=contents.tokens_stored() + float(waiting.mean()),
             bytes=self._bytes,
             peak_bytes=self._peak_bytes,
-            offloaded_bytes=0,
+            offloaded_bytes=contents.offloaded_bytes,
             bytes_16bit=contents.bytes_16bit(contents.timeline.live_counts + waiting),
-            kernel="+".join(sorted({kernel.name for kernel in self._blueprint.kernels.values()})),
+            kernel=self._blueprint.kernel_name,
         )
 
     def fork(self) -> Self:

@@ -11,13 +11,15 @@ from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, Timeline
 from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.errors import InputError
+from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
-from kvfold.kernels.plan import Queries
+from kvfold.kernels.plan import Attend, Queries
 from kvfold.models.probe import LayerShape
 from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.pool import Pool
+from kvfold.placement.xcache import attend_to_inputs
 
 
 class Contents:
@@ -25,17 +27,22 @@ class Contents:
 
     def __init__(self, blueprint: Blueprint, rows: int) -> None:
         self.blueprint = blueprint
-        members: dict[LayerShape, list[int]] = {}
+        members: dict[tuple[LayerShape, bool], list[int]] = {}
         for layer, shape in blueprint.spec.layers.items():
-            members.setdefault(shape, []).append(layer)
-        pools = {shape.device: Pool(shape.device) for shape in members}
-        self.shapes = list(members)
+            members.setdefault((shape, layer in blueprint.projections), []).append(layer)
+        homes = {
+            (shape.device, inputs): (Pool(shape.device), blueprint.make_depot(shape.device, for_inputs=inputs))
+            for shape, inputs in members
+        }
+        self.shapes = [shape for shape, _ in members]
+        self._depots = [homes[shape.device, inputs][1] for shape, inputs in members]
         self.members = list(members.values())
         self.places = {
             layer: (group, place) for group, layers in enumerate(self.members) for place, layer in enumerate(layers)
         }
         self.groups = [
-            blueprint.make_heads(pools[shape.device], shape, layers, rows) for shape, layers in members.items()
+            blueprint.make_heads(*homes[shape.device, inputs], shape, layers, rows)
+            for (shape, inputs), layers in members.items()
         ]
         self.timeline = Timeline(rows)
         self.shares = np.full(rows, np.inf)
@@ -49,6 +56,10 @@ class Contents:
     @property
     def nbytes(self) -> int:
         return self.timeline.nbytes + sum(heads.nbytes for heads in self.groups) if self.timeline.length else 0
+
+    @property
+    def offloaded_bytes(self) -> int:
+        return sum(heads.keys.far_bytes + heads.values.far_bytes for heads in self.groups)
 
     @property
     def longest_head(self) -> int:
@@ -65,6 +76,40 @@ class Contents:
 
     def fork(self) -> Self:
         return self.select(np.arange(self.timeline.rows))
+
+    def prepare(self, group: int, sequences: Indices) -> Attend:
+        """One group's attention, for a step with these new tokens."""
+        blueprint, shape, layers = self.blueprint, self.shapes[group], self.members[group]
+        plan = self.groups[group].plan(sequences)
+        if layers[0] in blueprint.projections:
+            return attend_to_inputs(plan, shape, [blueprint.projections[layer] for layer in layers])
+        attend, crew = blueprint.kernels[shape.device].prepare(plan), self._depots[group].crew
+        return crew.join(attend, plan, group) if crew else attend
+
+    def fit_in(self, resident: int, counts: Indices) -> None:
+        """Shares this much memory among the groups that spill, for when each row has `counts` more tokens."""
+        if not resident:
+            for spiller in filter(None, (heads.spiller for heads in self.groups)):
+                spiller.quota = 0
+            return
+        spillers = []
+        for heads in self.groups:
+            assert heads.spiller is not None
+            longest = min(int((heads.stored + _for_heads(heads, counts)).max()), heads.window or MAX_TOKENS)
+            resident -= heads.most_bytes_spilled(longest, longest, 0)
+            pages = longest // heads.spiller.block.keys.tokens + 1
+            spillers.append((heads.spiller, pages, pages * len(heads.evicted) * heads.spiller.block.nbytes))
+        # Every group keeps the same share of its pages.
+        wanted = sum(size for *_, size in spillers)
+        for spiller, pages, _ in spillers:
+            spiller.quota = min(pages * max(resident, 0) // wanted, MAX_TOKENS)
+
+    def may_spill(self, valid: Mask) -> bool:
+        """Whether storing these tokens could write to the next tier."""
+        return any(
+            heads.spiller and heads.spiller.is_due(heads.keys, heads.values, _for_heads(heads, valid.sum(1)))
+            for heads in self.groups
+        )
 
     def bytes_after(self, valid: Mask, certain: int) -> int:
         """The heads' size once these tokens are stored. If only the first `certain` may be, it is an upper bound."""
@@ -87,7 +132,9 @@ class Contents:
         """The size of this many pending tokens."""
         total = 0
         for shape, heads in zip(self.shapes, self.groups, strict=True):
-            each = sum(shape.head.padded_widths) * getattr(torch, shape.head.dtype).itemsize
+            each = (heads.keys.layout.body.width + heads.values.layout.body.width) * getattr(
+                torch, shape.head.dtype
+            ).itemsize
             if self.blueprint.needs_queries:
                 each += 4 * shape.group * (shape.head.padded_widths[0] + 1)
             total += len(heads.evicted) * tokens * each

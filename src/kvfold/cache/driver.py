@@ -14,7 +14,7 @@ from kvfold.cache.forward import ForwardPass
 from kvfold.cache.intake import Intake
 from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.tokens import LayerTokens, Observer, Pending
-from kvfold.errors import ContextLengthError, InputError
+from kvfold.errors import ContextLengthError, InputError, SpillError
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
 from kvfold.models.routing import AttentionCall, NewTokens, RoutedCache
@@ -115,6 +115,7 @@ class Driver(RoutedCache):
         quota = self._quota(contents, valid, is_prompt)
         if drafts and quota.is_share:
             quota = unlimited(len(valid), is_prompt)  # the prompt's length is known only after the crop
+        self._limits.place(contents, valid, drafts)
         self._limits.check_pass(contents, valid, drafts, quota)
         if drafts == count:  # nothing is cut until the crop
             contents = self._limits.make_room(
@@ -173,9 +174,14 @@ class Driver(RoutedCache):
             )
 
     def _finish(self, intake: Intake) -> None:
+        before = self._contents
         self._contents, self._pending = intake.finish()
         if not self.record_past:
-            self._store_pending()
+            try:
+                self._store_pending()
+            except SpillError:
+                self._contents, self._pending = before, None
+                raise
         self._peak_bytes = max(self._peak_bytes, self._bytes)
 
     def _replace(self, contents: Contents) -> None:
@@ -186,7 +192,8 @@ class Driver(RoutedCache):
         contents, pending = self._contents, self._pending
         contents.check_intact()
         if pending:
-            # In place, since a fork for each token would copy every window page.
+            # In place, since a fork for each token would copy every window page, unless a full disk could stop it.
+            contents = contents.fork() if contents.may_spill(pending.valid) else contents
             contents.store_pending(pending, self._quota(contents, pending.valid, pending.is_prompt))
             self._replace(contents)
 

@@ -14,6 +14,7 @@ from kvfold.kernels.plan import Attend
 from kvfold.models.probe import LayerShape
 from kvfold.models.routing import AttentionCall
 from kvfold.pages.indexing import Mask, on_device
+from kvfold.placement.xcache import as_halves
 
 
 class ForwardPass:
@@ -30,10 +31,7 @@ class ForwardPass:
             # Padding between tokens, as in the later turns of a batch: kernels need each row's tokens side by side.
             self._order, starts = np.argsort(~valid, axis=1, kind="stable"), np.zeros_like(starts)
         sequences = np.stack([np.arange(len(valid)), starts, counts], axis=1)
-        self._attends = [
-            contents.blueprint.kernels[shape.device].prepare(heads.plan(sequences))
-            for shape, heads in zip(contents.shapes, contents.groups, strict=True)
-        ]
+        self._attends = [contents.prepare(group, sequences) for group in range(len(contents.groups))]
 
     @property
     def is_finished(self) -> bool:
@@ -54,6 +52,8 @@ class ForwardPass:
 
         output, log_sum_exp = self._run(self._attends[group], place, call, queries, keys, values)
         if call.layer not in self._tokens:
+            if projection := self._contents.blueprint.projections.get(call.layer):
+                keys, values = as_halves(projection.record(call))
             asked = (queries.float() * call.scale, log_sum_exp.transpose(1, 2)) if self._with_queries else ()
             self._tokens[call.layer] = LayerTokens(*[tensor.unsqueeze(1) for tensor in (keys, values, *asked)])
         self._readers_left[call.layer] -= 1

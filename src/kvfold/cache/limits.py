@@ -28,6 +28,11 @@ class Limits:
     def check_feasible(self, contents: Contents) -> None:
         scorer = self.recipe.scorer
         if scorer and scorer.budget is None and scorer.keep is None:
+            if self.recipe.placement:
+                raise RecipeError(
+                    f"Beside {self.recipe.placement.name}, max_bytes cannot set the size of {scorer.name}. "
+                    f"Write {scorer.name}(budget=512) or {scorer.name}(keep=0.25)."
+                )
             if self.max_bytes is None:
                 raise RecipeError(
                     f"{scorer.name} needs a size. Write {scorer.name}(budget=512) or {scorer.name}(keep=0.25), "
@@ -37,6 +42,13 @@ class Limits:
                 self._fit(scorer, contents, 0, 0)
             except CacheFullError as error:
                 raise RecipeError(str(error)) from None
+
+    def place(self, contents: Contents, valid: Mask, drafts: int) -> None:
+        """Settles how much of the cache stays in memory through this pass."""
+        if self.recipe.placement:
+            resident = min(self.recipe.placement.resident_bytes, self.max_bytes or math.inf)
+            beside = contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts) if resident else 0
+            contents.fit_in(max(int(resident) - beside, 0), valid.sum(1))
 
     def quota(self, contents: Contents, lengths: Indices, *, is_prompt: bool, set_aside: int = 0) -> Quota:
         """For a pass after which the rows have these lengths, or will have once their prompts have been read."""
@@ -91,7 +103,7 @@ class Limits:
         return contents.most_bytes(tokens, tokens * spread)
 
     def check_pass(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> None:
-        """Raises unless the pass is sure to fit. Without eviction, the prediction is exact."""
+        """Raises unless the pass is sure to fit. Without eviction or spilling, the prediction is exact."""
         if self.max_bytes is None:
             return
         scorer = self.recipe.scorer

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
 from kvfold.cli.output import ProgressBar, note, print_json, print_table
 from kvfold.recipe import Recipe
-from kvfold.sizes import format_size
+from kvfold.sizes import format_sizes
 from kvfold.text import read_text, sample_text
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def bench(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The text to read.  [default: Python's language reference]")
     ] = None,
+    spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
@@ -46,7 +47,7 @@ def bench(
     from kvfold.models.loading import load
 
     network, tokenizer = load(model, dtype.value)
-    contenders = contenders_for(network, recipes)
+    contenders = contenders_for(network, recipes, spill_dir)
     context = context or fitting_context(network, _DEFAULT_CONTEXT, steps)
     if not text:
         corpus *= 1 + 8 * batch * (context + steps) // len(corpus)
@@ -71,7 +72,7 @@ def print_results(results: Iterable["Result"]) -> None:
         (
             [
                 result.cache,
-                format_size(result.bytes),
+                format_sizes(result.bytes, result.offloaded_bytes),
                 f"{result.ratio:.2f}x",
                 f"{result.prefill_s:.2f}",
                 f"{result.prefill_speedup:.2f}x",

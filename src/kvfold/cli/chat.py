@@ -9,9 +9,9 @@ from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
 from kvfold.cli.output import ProgressBar, note, print_error, print_json
-from kvfold.errors import CacheFullError, ContextLengthError, InputError
+from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size, parse_size
 from kvfold.text import read_text
@@ -35,6 +35,7 @@ def generate(
     temperature: TemperatureOption = 0.0,
     seed: SeedOption = None,
     max_bytes: MaxBytesOption = None,
+    spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
@@ -42,7 +43,9 @@ def generate(
     text = _joined(read_text(file) if file else "", prompt)
     if not text:
         raise InputError("Give a --prompt, a --file, or both.")
-    _Speaker(model, recipe, system, max_new_tokens, temperature, seed, max_bytes, dtype, as_json).answer(text)
+    _Speaker(model, recipe, system, max_new_tokens, temperature, seed, max_bytes, spill_dir, dtype, as_json).answer(
+        text
+    )
 
 
 def chat(
@@ -54,6 +57,7 @@ def chat(
     temperature: TemperatureOption = 0.0,
     seed: SeedOption = None,
     max_bytes: MaxBytesOption = None,
+    spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
@@ -61,7 +65,7 @@ def chat(
     if str(file) == "-":
         raise InputError("chat reads its turns from standard input, so --file must be a real file.")
     document = read_text(file) if file else ""
-    speaker = _Speaker(model, recipe, system, max_new_tokens, temperature, seed, max_bytes, dtype, as_json)
+    speaker = _Speaker(model, recipe, system, max_new_tokens, temperature, seed, max_bytes, spill_dir, dtype, as_json)
     note("Type a message. /reset starts over; /exit or Ctrl-D ends.")
     unread = document
     for line in _lines():
@@ -74,7 +78,7 @@ def chat(
         try:
             speaker.answer(_joined(unread, line))
             unread = ""
-        except (ContextLengthError, CacheFullError) as error:
+        except (ContextLengthError, CacheFullError, SpillError) as error:
             if not sys.stdin.isatty():
                 raise
             print_error(error)
@@ -111,6 +115,7 @@ class _Speaker:
         temperature: float,
         seed: int | None,
         max_bytes: str | None,
+        spill_dirs: list[Path] | None,
         dtype: Dtype,
         as_json: bool,
     ) -> None:
@@ -127,7 +132,7 @@ class _Speaker:
         from kvfold.models.loading import load
 
         model, tokenizer = load(name, dtype.value)
-        self._cache = Cache(model, parsed, cap)
+        self._cache = Cache(model, parsed, cap, spill_dirs=spill_dirs)
         self.conversation = Conversation(model, tokenizer, self._cache, system)
         self._sampling = Sampling(max_new_tokens, temperature)
         self._as_json = as_json
@@ -149,10 +154,11 @@ class _Speaker:
             return
         ending = ", cut at the limit" if reply.finish_reason == "length" else ""
         speed = f" at {reply.tokens_per_s:.1f} tokens/s" if reply.tokens_per_s else ""
+        offloaded = f"; {format_size(stats.offloaded_bytes)} offloaded" if stats.offloaded_bytes else ""
         note(
             f"[{reply.prompt_tokens:,} prompt tokens in {reply.first_token_s:.1f} s; {reply.new_tokens:,} new{speed}"
             f"{ending}; {self._cache.recipe} cache {format_size(stats.bytes)} ({stats.bytes:,} bytes), "
-            f"ratio {stats.ratio:.2f}x to 16-bit; kernel {stats.kernel}]"
+            f"ratio {stats.ratio:.2f}x to 16-bit{offloaded}; kernel {stats.kernel}]"
         )
 
     def _stream(self, text: str) -> None:

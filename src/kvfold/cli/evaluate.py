@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
 from kvfold.cli.output import ProgressBar, note, print_json, print_table
 from kvfold.errors import InputError
 from kvfold.evaluation.questions import read_questions
@@ -45,6 +45,7 @@ def evaluate(
     qa_visible: Annotated[bool, typer.Option("--qa-visible", help="Compress each document with its question.")] = False,
     seed: Annotated[int, typer.Option(help="Chooses the pass keys.")] = 0,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
 ) -> None:
@@ -76,6 +77,7 @@ def evaluate(
             questions=questions,
             tasks=tasks,
             settings=settings,
+            spill_dirs=spill_dir,
             on_progress=progress,
         )
     if as_json:

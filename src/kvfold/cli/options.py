@@ -1,6 +1,7 @@
 """Arguments that several commands share."""
 
 import enum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -16,5 +17,11 @@ class Dtype(enum.StrEnum):
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 DtypeOption = Annotated[
     Dtype, typer.Option(case_sensitive=False, help="The model's number type; auto takes the fastest here.")
+]
+SpillOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="DIR", help="For the files of recall and offload; repeat it.  [default: your cache directory]"
+    ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -17,6 +17,7 @@ from kvfold.errors import ContextLengthError, InputError
 from kvfold.eviction import KVzip
 from kvfold.models.probe import context_length
 from kvfold.models.stock import stock_cache_bytes
+from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 
 STOCK = "DynamicCache"
@@ -33,6 +34,7 @@ class Result:
     cache: str
     kernel: str
     bytes: int
+    offloaded_bytes: int
     ratio: float
     prefill_s: float
     prefill_speedup: float
@@ -44,12 +46,12 @@ class Result:
     max_logit_error: float
 
 
-def contenders_for(model: PreTrainedModel, recipes: Iterable[Recipe]) -> Contenders:
+def contenders_for(model: PreTrainedModel, recipes: Iterable[Recipe], spill_dirs: SpillDirs = None) -> Contenders:
     """The stock cache, then each recipe."""
     contenders: Contenders = {STOCK: functools.partial(DynamicCache, config=model.config)}
     for recipe in recipes:
-        Cache(model, recipe)  # refuses now what would fail after minutes of measuring
-        contenders[str(recipe)] = functools.partial(Cache, model, recipe)
+        contenders[str(recipe)] = functools.partial(Cache, model, recipe, spill_dirs=spill_dirs)
+        contenders[str(recipe)]()  # refuses now what would fail after minutes of measuring
     return contenders
 
 
@@ -131,6 +133,7 @@ def compare(
                 cache=name,
                 kernel=cache.stats().kernel if isinstance(cache, Cache) else "torch",
                 bytes=size,
+                offloaded_bytes=cache.stats().offloaded_bytes if isinstance(cache, Cache) else 0,
                 ratio=bytes_16bit / size,
                 prefill_s=statistics.median(prefills[name]),
                 prefill_speedup=_median_ratio(prefills[baseline], prefills[name]),

@@ -10,7 +10,7 @@ import jinja2
 from kvfold.evaluation.intervals import Estimate
 from kvfold.evaluation.recall import DEPTHS
 from kvfold.evaluation.suite import Evaluation, Row
-from kvfold.sizes import format_size
+from kvfold.sizes import format_size, format_sizes
 
 _LEAST_KL = 1e-4  # where the plot's logarithmic axis ends
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 20, 300
@@ -32,7 +32,7 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
         [
             [
                 row.recipe,
-                format_size(row.bytes),
+                format_sizes(row.bytes, row.offloaded_bytes),
                 f"{row.ratio:.2f}x",
                 row.first_token_s.text(".2f"),
                 row.tokens_per_s.text(".1f"),

@@ -15,6 +15,7 @@ from kvfold.cache.cache import Cache
 from kvfold.cache.replay import Requests
 from kvfold.cache.tokens import LayerTokens
 from kvfold.eviction import KVzip
+from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 
 
@@ -25,13 +26,15 @@ class Recording:
 
 
 class SharedPrefill:
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.model, self.tokenizer = model, tokenizer
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, spill_dirs: SpillDirs = None
+    ) -> None:
+        self.model, self.tokenizer, self._spill_dirs = model, tokenizer, spill_dirs
         self._empty: dict[Recipe, Cache] = {}
 
     def empty(self, recipe: Recipe) -> Cache:
         if recipe not in self._empty:
-            self._empty[recipe] = Cache(self.model, recipe)
+            self._empty[recipe] = Cache(self.model, recipe, spill_dirs=self._spill_dirs)
         return self._empty[recipe].fork()
 
     def encode(self, text: str) -> Tensor:
@@ -48,12 +51,24 @@ class SharedPrefill:
     def fill(self, recipe: Recipe, recording: Recording) -> Cache:
         """A cache that has read the recorded tokens as one prompt."""
         cache = self.empty(recipe)
+        if cache._blueprint.projections:  # which store inputs that a recording lacks
+            cache.prefill(recording.ids, chunk_size=recording.ids.shape[1])
+            return cache
         cache._take(recording.layers)
         if isinstance(recipe.scorer, KVzip):
             cache._zip(recording.ids, np.ones(recording.ids.shape, bool), cache._limits, Requests.of(self.tokenizer))
         return cache
 
+    @torch.no_grad()
     def continues_with(self, cache: Cache, prompt: Tensor, answer: Tensor) -> bool:
-        """Whether greedy decoding after the prompt gives this answer. It takes one pass, and leaves the cache alone."""
+        """Whether greedy decoding after the prompt gives this answer. It leaves the cache alone."""
+        if cache.recipe._selection:
+            # A pass of several tokens reads everything, so each token of the answer must come from a decode step.
+            cache = cache.fork()
+            if prompt.shape[1] > 1:
+                self.model(prompt[:, :-1], cache=cache, use_cache=True, logits_to_keep=1)
+            steps = torch.cat([prompt[:, -1:], answer[:, :-1]], dim=1).split(1, dim=1)
+            found = (self.model(token, cache=cache, use_cache=True).logits.argmax(-1) for token in steps)
+            return all(map(torch.equal, found, answer.split(1, dim=1)))
         logits = cache._observe(torch.cat([prompt, answer[:, :-1]], dim=1), last_logits=answer.shape[1])
         return torch.equal(logits.argmax(-1), answer)

@@ -13,6 +13,7 @@ from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.questions import Question
 from kvfold.evaluation.recall import Recall, check_recall_fits, measure_recall
 from kvfold.evaluation.shared import SharedPrefill
+from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 
 FULL = "full cache"
@@ -35,6 +36,7 @@ class Row:
     recipe: str
     kernel: str
     bytes: int
+    offloaded_bytes: int
     ratio: float
     first_token_s: Estimate
     tokens_per_s: Estimate
@@ -61,12 +63,13 @@ def evaluate(
     questions: list[Question],
     tasks: Collection[str],
     settings: Settings,
+    spill_dirs: SpillDirs = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     recipes = list(dict.fromkeys(recipes))
-    contenders, full = contenders_for(model, recipes), Recipe()
+    contenders, full = contenders_for(model, recipes, spill_dirs), Recipe()
     every = list(dict.fromkeys([full, *recipes]))
-    shared = SharedPrefill(model, tokenizer)
+    shared = SharedPrefill(model, tokenizer, spill_dirs)
     context, steps = settings.context, settings.steps
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
     if "recall" in tasks:
@@ -108,6 +111,7 @@ def evaluate(
             name,
             timed[0].kernel,
             timed[0].bytes,
+            timed[0].offloaded_bytes,
             timed[0].ratio,
             bootstrap([[run.prefill_s] for run in timed]),
             bootstrap([[run.tokens_per_s] for run in timed]),

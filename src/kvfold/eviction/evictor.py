@@ -1,6 +1,5 @@
 """Heads that evict: they record what their scorer needs, and cut themselves back to a budget."""
 
-import dataclasses
 import math
 from collections.abc import Iterator
 from typing import Self
@@ -30,6 +29,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 class EvictingHeads(Heads):
     """The trackers' tensors change in place, so they are made and changed outside `inference_mode`."""
 
+    evicts = True
+
     @torch.inference_mode(False)
     def __init__(
         self,
@@ -46,10 +47,7 @@ class EvictingHeads(Heads):
         self.recipe, self.scorer, self.shape = recipe, recipe.scorer, shape
         self.members, self.kernel, self.rotaries = members, kernel, rotaries
         self.window_counts_slots = isinstance(self.scorer, Streaming) and self.scorer.shift
-        keys, values = recipe.format.layouts(shape.head, movable=True)
-        if self.window_counts_slots and keys.ring:
-            # The sinks are rewritten at every cut, so they cannot be packed.
-            keys = dataclasses.replace(keys, sinks=max(keys.sinks, self.scorer.sinks))
+        keys, values = recipe._layouts(shape.head)
         super().__init__(
             pool, (keys, values), sequences=sequences, layers=len(members), kv_heads=shape.kv_heads, window=shape.window
         )
@@ -75,9 +73,9 @@ class EvictingHeads(Heads):
     def nbytes(self) -> int:
         return super().nbytes + sum(tracker.nbytes for tracker in self._trackers().values())
 
-    def most_bytes(self, tokens: int, longest: int) -> int:
+    def _most_beside_pages(self, tokens: int, longest: int) -> int:
         tracked = sum(tracker.most_bytes(longest) for tracker in self._trackers().values())
-        return super().most_bytes(tokens, longest) + tracked
+        return super()._most_beside_pages(tokens, longest) + tracked
 
     @torch.inference_mode(False)
     def select(self, sequences: Indices) -> Self:
@@ -252,4 +250,4 @@ class EvictingHeads(Heads):
             moved = self.rotaries[self.layer_of(head)].rotate(
                 originals.keys[head, slots], torch.tensor(self.evicted[head])
             )
-            self.keys.overwrite(owners, indices, moved)
+            self.overwrite_keys(owners, indices, moved)

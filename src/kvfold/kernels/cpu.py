@@ -7,16 +7,20 @@ import numpy as np
 import torch  # before the native module, which must find PyTorch's OpenMP runtime already loaded
 from torch import Tensor
 
+from kvfold.errors import SpillError
 from kvfold.kernels import _native
+from kvfold.kernels.descriptors import NO_SLAB, in_memory, on_shelf
 from kvfold.kernels.plan import Kernel, Plan, Queries, Reduction
 from kvfold.pages.indexing import Indices
+from kvfold.pages.shelf import FarSlab
+from kvfold.pages.slab import Slab
+from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
 
 THREADED: bool = _native.THREADED
 
-_KINDS = {"float32": 0, "float16": 1, "bfloat16": 2, "rows": 3, "columns": 4}
+_SUMMARIES = {"sketch": 0, "boxes": 1}
 _REDUCTIONS = {"sum": 0, "max": 1, "votes": 2}
-_NO_SLAB = np.empty((0, 0), np.uint8), (0, 0, 0, 0, 0)
 
 
 def kernels() -> list[Kernel]:
@@ -30,6 +34,7 @@ def kernels() -> list[Kernel]:
 class _Native:
     def __init__(self, name: str, plan: Plan) -> None:
         keys, values = plan.keys, plan.values
+        self._pool = keys.pool  # whose files must stay open
         self._plan = _native.Plan(
             name,
             _slabs(keys),
@@ -40,6 +45,9 @@ class _Native:
             plan.kv_heads,
             plan.window,
             plan.first_visible,
+            np.empty(plan.buffer_bytes, np.uint8),
+            plan.summaries and _index(plan.summaries),
+            False,
         )
 
     def __call__(
@@ -58,46 +66,69 @@ class _Native:
         output = np.zeros((rows, tokens, heads, values.shape[-1]), np.float32)
         log_sum_exp = np.empty((rows, tokens, heads), np.float32)
         log_sum_exp.fill(-math.inf)
-        self._plan.run(
-            layer,
-            _capsule(queries),
-            _capsule(keys),
-            _capsule(values),
-            scale,
-            softcap,
-            None if sink_logits is None else _capsule(sink_logits.float()),
-            output,
-            log_sum_exp,
-            torch.get_num_threads(),
-        )
+        try:
+            self._plan.run(
+                layer,
+                _capsule(queries),
+                _capsule(keys),
+                _capsule(values),
+                scale,
+                softcap,
+                None if sink_logits is None else _capsule(sink_logits.float()),
+                output,
+                log_sum_exp,
+                torch.get_num_threads(),
+            )
+        except _native.ReadError as error:
+            raise _unreadable(error) from None
         return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
 
 
 def _tally(name: str, keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
     output = np.zeros((len(keys.spans), keys.lengths.max()), np.float32)
-    _native.tally(
-        name,
-        _slabs(keys),
-        keys.pages,
-        keys.spans,
-        queries.vectors.contiguous().numpy(),
-        queries.log_sum_exp.contiguous().numpy(),
-        visible.astype(np.int32),
-        softcap,
-        _REDUCTIONS[reduction],
-        output,
-        torch.get_num_threads(),
-    )
+    try:
+        _native.tally(
+            name,
+            _slabs(keys),
+            keys.pages,
+            keys.spans,
+            queries.vectors.contiguous().numpy(),
+            queries.log_sum_exp.contiguous().numpy(),
+            visible.astype(np.int32),
+            softcap,
+            _REDUCTIONS[reduction],
+            output,
+            torch.get_num_threads(),
+        )
+    except _native.ReadError as error:
+        raise _unreadable(error) from None
     return torch.from_numpy(output)
 
 
+def _unreadable(error: OSError) -> SpillError:
+    return SpillError(f"Cannot read the cache's spill file: {error}. Call reset(), or use a new cache.")
+
+
 def _slabs(tables: Tables) -> list[object]:
-    return [
-        (slab.data.numpy(), (_KINDS[page.kind], page.bits, page.tokens, page.width, page.group))
-        if slab and (page := slab.page).kind in _KINDS
-        else _NO_SLAB
-        for slab in tables.pool.slabs
-    ]
+    return [_describe(slab) if slab else NO_SLAB for slab in tables.pool.slabs]
+
+
+def _describe(slab: Slab | FarSlab) -> object:
+    if isinstance(slab, Slab):
+        return in_memory(slab.page, slab.data.numpy())
+    return on_shelf(slab.page, len(slab.references), slab.backing.fileno(), slab.block.nbytes, slab.block.by_token)
+
+
+def _index(summaries: Summaries) -> object:
+    rule = summaries.rule
+    return (
+        (_SUMMARIES[rule.summary], rule.bits, summaries.keys.tokens, rule.entry_tokens, rule.top),
+        summaries.table,
+        summaries.covered,
+        np.empty(summaries.scratch_bytes, np.uint8),
+        summaries.kept_tokens,
+        summaries.kept_records,
+    )
 
 
 def _capsule(tensor: Tensor) -> object:

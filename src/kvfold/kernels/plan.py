@@ -7,6 +7,7 @@ from typing import Literal, Protocol
 from torch import Tensor
 
 from kvfold.pages.indexing import Indices, on_device
+from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
 
 
@@ -24,6 +25,10 @@ class Plan:
     """A query sees this many tokens, up to its own. 0 is all."""
     first_visible: Indices | None = None
     """int32 [heads, most new tokens]: for heads with gaps, the index of the first token in each query's window."""
+    buffer_bytes: int = 0
+    """The most of the far pages that may be in memory at a time."""
+    summaries: Summaries | None = None
+    """With these, a sequence that has one new token reads only the best of the tokens that they cover."""
 
 
 class Attend(Protocol):
@@ -41,7 +46,8 @@ class Attend(Protocol):
         """Attends to the layer's stored tokens and, causally, to the new `keys` and `values`. It changes nothing.
 
         Inputs are [rows, heads, tokens, width], without gradients. If there are fewer queries than keys, they are
-        those of the last tokens. It returns the float32 output, [rows, tokens, query heads, value width], and its
+        those of the last tokens. Pages that a worker holds are left out.
+        It returns the float32 output, [rows, tokens, query heads, value width], and its
         log-sum-exp, [rows, tokens, query heads]. Outside every sequence these are 0 and minus infinity.
         """
 

@@ -1,13 +1,16 @@
 """Attention in plain PyTorch, on any device. It is the oracle for the other kernels."""
 
+import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvfold.kernels.plan import Kernel, Plan, Queries, Reduction
-from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.indexing import Indices, Mask, on_device, ranges
+from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
 
 _KEY_TILE = 1024
@@ -52,43 +55,101 @@ class _Reference:
                 slice(start + first - without_query, start + count - without_query),
             )
             grouped = (queries[row, :, asking].float() * scale).unflatten(0, (plan.kv_heads, -1))
+            inputs = heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new]
+            attend = functools.partial(self._attend, *inputs, softcap, sink_logits)
             with torch.autocast(queries.device.type, enabled=False):
-                result = self._attend(
-                    heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new], softcap
-                )
-            if sink_logits is not None:
-                result = merge(result, (output.new_zeros(1), sink_logits.float().view(plan.kv_heads, -1, 1)))
+                skipped = self._elsewhere(heads)
+                if plan.summaries and count == 1:
+                    skipped = self._passed_over(plan.summaries, heads, grouped[:, :, 0], softcap, attend)
+                result = attend(skipped)
             output[row, asking], log_sum_exp[row, asking] = (part.flatten(0, 1).transpose(0, 1) for part in result)
         return output, log_sum_exp
 
-    def _attend(
-        self, heads: Indices, tokens: Indices, queries: Tensor, keys: Tensor, values: Tensor, softcap: float
-    ) -> tuple[Tensor, Tensor]:
-        """One sequence, whose queries are [KV heads, group, tokens, width]."""
-        plan, stored = self._plan, self._stored[heads]
-        ends = stored[:, None] + tokens + 1
+    def _elsewhere(self, heads: Indices) -> Mask | None:
+        keys, stored = self._plan.keys, self._stored[heads]
+        if not keys.pool.shelves:
+            return None
+        owners, indices = ranges(np.zeros_like(stored), stored)
+        skipped = np.zeros((len(heads), stored.max()), bool)
+        skipped[owners, indices] = keys.pool.is_far(keys.locate(heads[owners], indices)[0], "worker")
+        return skipped
+
+    def _passed_over(
+        self,
+        summaries: Summaries,
+        heads: Indices,
+        queries: Tensor,
+        softcap: float,
+        attend: Callable[[Mask], tuple[Tensor, Tensor]],
+    ) -> Mask:
+        """The stored tokens that one token's queries, [KV heads, group, width], do not choose."""
+        rule, begins = summaries.rule, self._visible(heads, np.zeros(1, np.int64))[0][:, 0]
+        candidates = [summaries.candidates(*own) for own in zip(heads.tolist(), begins.tolist(), strict=True)]
+        skipped = np.zeros((len(heads), self._stored[heads].max()), bool)
+        for own, tokens in zip(skipped, candidates, strict=True):
+            own[tokens.start : tokens.stop] = True
+        others = attend(skipped)[1]
+        for index, (head, tokens) in enumerate(zip(heads.tolist(), candidates, strict=True)):
+            if not tokens:
+                continue
+            origin = int(summaries.covered[head, 0])
+            first = (tokens.start - origin) // rule.entry_tokens
+            scores = summaries.scores(head, queries[index])[:, first:]
+            if rule.summary == "boxes":
+                ranks = (scores - scores.amax(1, keepdim=True)).amax(0)
+            else:
+                scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+                ranks = torch.cat([scores, others[index]], dim=1).log_softmax(1)[:, :-1].logsumexp(0)
+            entries = first + ranks.argsort(stable=True)[-rule.top :].cpu().numpy()
+            chosen = origin + entries[:, None] * rule.entry_tokens + np.arange(rule.entry_tokens)
+            skipped[index, chosen[chosen >= 0]] = False
+        return skipped
+
+    def _visible(self, heads: Indices, tokens: Indices) -> tuple[Indices, Indices]:
+        """[heads, tokens]: the begin and the end of the keys that each of these new tokens sees."""
+        plan, ends = self._plan, self._stored[heads, None] + tokens + 1
         if plan.first_visible is not None:
-            begins = plan.first_visible[heads][:, tokens]
-        else:
-            begins = np.maximum(ends - plan.window, 0) if plan.window else np.zeros_like(ends)
+            return plan.first_visible[heads][:, tokens], ends
+        return np.maximum(ends - plan.window, 0) if plan.window else np.zeros_like(ends), ends
+
+    def _attend(
+        self,
+        heads: Indices,
+        tokens: Indices,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        softcap: float,
+        sink_logits: Tensor | None,
+        skipped: Mask | None,
+    ) -> tuple[Tensor, Tensor]:
+        """One sequence, whose queries are [KV heads, group, tokens, width]. `skipped` is [KV heads, stored tokens]."""
+        plan, stored = self._plan, self._stored[heads]
+        begins, ends = self._visible(heads, tokens)
         output = queries.new_zeros(*queries.shape[:-1], values.shape[-1])
         log_sum_exp = queries.new_full(queries.shape[:-1], -math.inf)
         for low in range(int(begins.min()), int(ends.max()), _KEY_TILE):
             high = min(low + _KEY_TILE, int(ends.max()))
-            key_tile = _read_tile(plan.keys, heads, stored, keys, low, high)
-            value_tile = _read_tile(plan.values, heads, stored, values, low, high)
+            unread = np.zeros((len(heads), high - low), bool)
+            if skipped is not None:
+                unread[:, : skipped[:, low:high].shape[1]] = skipped[:, low:high]
+            key_tile = _read_tile(plan.keys, heads, stored, keys, low, ~unread)
+            value_tile = _read_tile(plan.values, heads, stored, values, low, ~unread)
             for first in range(0, len(tokens), _QUERY_TILE):
                 part = slice(first, first + _QUERY_TILE)
                 if ends[:, part].max() <= low or begins[:, part].min() >= high:
                     continue
                 scores = _scores(queries[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
+                scores.masked_fill_(on_device(unread, scores.device)[:, None, None], -math.inf)
                 peak = scores.amax(-1, keepdim=True).nan_to_num(neginf=0.0)
                 weights = (scores - peak).exp_()
                 total = weights.sum(-1, keepdim=True)
                 mixed = torch.einsum("hgqk,hkd->hgqd", weights, value_tile) / total.clamp(min=1.0)
                 so_far = output[:, :, part], log_sum_exp[:, :, part]
                 output[:, :, part], log_sum_exp[:, :, part] = merge(so_far, (mixed, (peak + total.log())[..., 0]))
-        return output, log_sum_exp
+        if sink_logits is None:
+            return output, log_sum_exp
+        return merge((output, log_sum_exp), (output.new_zeros(1), sink_logits.float().view(len(heads), -1, 1)))
 
 
 def _tally(keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
@@ -98,7 +159,7 @@ def _tally(keys: Tables, queries: Queries, visible: Indices, softcap: float, red
     output = vectors.new_zeros(len(heads), int(stored.max()))
     for low in range(0, output.shape[1], _KEY_TILE):
         tally = output[:, low : low + _KEY_TILE]
-        key_tile = _read_tile(keys, heads, stored, vectors[:, 0, :0], low, low + tally.shape[1])
+        key_tile = _read_tile(keys, heads, stored, vectors[:, 0, :0], low, np.ones(tally.shape, bool))
         for first in range(0, visible.shape[1], _QUERY_TILE):
             part = slice(first, first + _QUERY_TILE)
             with torch.autocast(vectors.device.type, enabled=False):
@@ -119,12 +180,13 @@ def _scores(queries: Tensor, keys: Tensor, low: int, begins: Indices, ends: Indi
     return scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
 
 
-def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low: int, high: int) -> Tensor:
-    """[heads, high - low, width]: each head's stored tokens, then its new ones, then zeros."""
+def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low: int, wanted: Mask) -> Tensor:
+    """[*wanted.shape, width], from `low` on: each head's stored tokens if wanted, then its new ones, else zeros."""
+    high = low + wanted.shape[1]
     tile = new.new_zeros(len(heads), high - low, new.shape[-1], dtype=torch.float32)
-    owners, indices = ranges(np.full_like(stored, low), np.minimum(stored, high))
+    owners, indices = np.nonzero(wanted & (np.arange(low, high) < stored[:, None]))
     if len(owners):
-        tile[on_device(owners, new.device), on_device(indices - low, new.device)] = tables.read(heads[owners], indices)
+        tile[on_device(owners, new.device), on_device(indices, new.device)] = tables.read(heads[owners], low + indices)
     for head, length in enumerate(stored.tolist()):
         begin, end = max(low, length), min(high, length + new.shape[1])
         if begin < end:

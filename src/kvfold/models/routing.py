@@ -52,6 +52,8 @@ class AttentionCall:
     values: Tensor
     mask: Any
     options: dict[str, Any]
+    inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    """What the attention module itself was called with, if `inputs.py` listens to it."""
 
     @property
     def scale(self) -> float:
@@ -181,7 +183,8 @@ def _attention(
 ) -> Any:
     if source := getattr(key, _TAG, None):
         cache, layer = source
-        return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options)), None
+        inputs = vars(cache).pop("_module_inputs", None)
+        return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options, inputs)), None
     if getattr(attention_mask, "dtype", None) == MASK_DTYPE:
         raise UnsupportedModelError("it changes the cached keys before attention (as latent attention does, for one)")
     implementation = eager_attention(type(module).forward) if stock == "eager" else _STOCK_ATTENTION[stock]

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from kvfold.kernels.plan import Plan
+from kvfold.pages.index import PageIndex
 from kvfold.pages.indexing import Indices, on_device, ranges
 from kvfold.pages.layout import PAGE_TOKENS, Layout, PageFormat
 from kvfold.pages.pool import Pool
+from kvfold.pages.spill import Spiller
 from kvfold.pages.stream import Stream
 
 _POSITIONS = Layout(PageFormat.plain("int32", PAGE_TOKENS, 1))
@@ -48,6 +50,11 @@ class Heads:
 
     window_counts_slots = False
     """Whether the window spans that many stored tokens, whatever their positions."""
+    evicts = False
+    index: PageIndex | None = None
+    """Lets a decode step read only some of the pages."""
+    spiller: Spiller | None = None
+    """Moves pages to the next tier."""
 
     def __init__(
         self, pool: Pool, layouts: tuple[Layout, Layout], *, sequences: int, layers: int, kv_heads: int, window: int = 0
@@ -68,7 +75,8 @@ class Heads:
 
     @property
     def nbytes(self) -> int:
-        return self.keys.nbytes + self.values.nbytes + self._position_bytes
+        reach = sum(part.nbytes for part in (self.index, self.spiller) if part)
+        return self.keys.nbytes + self.values.nbytes + self._position_bytes + reach
 
     @property
     def _position_bytes(self) -> int:
@@ -89,6 +97,8 @@ class Heads:
             self.evicted[heads],
         )
         other._positions = self._positions and self._positions.select(heads)
+        other.index = self.index and self.index.select(heads)
+        other.spiller = self.spiller and self.spiller.select(heads)
         return other
 
     def plan(self, sequences: Indices) -> Plan:
@@ -98,19 +108,55 @@ class Heads:
             heads = self.numbers().ravel()
             oldest = self.seen[:, None] + np.arange(sequences[:, 2].max()) + 1 - self.window
             first_visible = np.maximum(self._index_at(heads, oldest) - self.keys.start[:, None], 0).astype(np.int32)
-        keys, values = self.keys.tables(), self.values.tables()
-        return Plan(keys, values, sequences.astype(np.int32), self.layers, self.kv_heads, self.window, first_visible)
+        for shelf in self.keys.pool.shelves:
+            shelf.backing.check()
+        return Plan(
+            *(self.keys.tables(), self.values.tables()),
+            sequences.astype(np.int32),
+            self.layers,
+            self.kv_heads,
+            self.window,
+            first_visible,
+            self.spiller.buffer_bytes if self.spiller else 0,
+            self.index.summaries(self.keys) if self.index and (sequences[:, 2] == 1).any() else None,
+        )
 
     def append(self, heads: Indices, counts: Indices, keys: Tensor, values: Tensor) -> None:
         """Adds `counts[i]` rows to head `heads[i]`, and lets go of what the next query cannot see."""
         start = self._start_after(heads, counts)
         self.keys.append(heads, counts, keys, start)
         self.values.append(heads, counts, values, start)
+        self._settle(heads)
+
+    def _settle(self, heads: Indices) -> None:
+        # The index first, while the new pages are still at hand.
+        if self.index:
+            self.index.update(self.keys, heads)
+        if self.spiller:
+            self.spiller.update(self.keys, self.values, heads)
+
+    def _unsettle(self, heads: Indices, intact: Indices) -> None:
+        """For when all but the heads' first `intact` body tokens have changed."""
+        if self.index:
+            self.index.forget(heads, intact)
+        if self.spiller:
+            self.spiller.forget(heads)
+        self._settle(heads)
+
+    def overwrite_keys(self, heads: Indices, indices: Indices, keys: Tensor) -> None:
+        """Replaces sinks, or any keys of a layout that packs nothing. Heads may repeat."""
+        self.keys.overwrite(heads, indices, keys)
+        if not self.keys.layout.ring:
+            distinct = np.unique(heads)
+            self._unsettle(distinct, np.zeros_like(distinct))
 
     def bytes_after(self, heads: Indices, counts: Indices, least: Indices) -> int:
         """The most that `nbytes` can be after an `append` of between `least` and `counts` rows."""
         start = self._start_after(heads, least)
-        return self._position_bytes + sum(side.bytes_after(heads, counts, start) for side in (self.keys, self.values))
+        pages = sum(side.bytes_after(heads, counts, start) for side in (self.keys, self.values))
+        if self.spiller:
+            pages = self.spiller.bytes_after(self.keys, self.values, counts, start, unspilled=pages)
+        return self._position_bytes + pages + (self.index.bytes_after(self.keys, counts, start) if self.index else 0)
 
     def _start_after(self, heads: Indices, counts: Indices) -> Indices | None:
         if not self.window:
@@ -161,14 +207,30 @@ class Heads:
         self._positions = self._positions or Stream(pool, _POSITIONS, len(self.evicted))
         self._positions.truncate(heads, np.zeros_like(counts))
         self._positions.append(heads, counts, positions.unsqueeze(1))
+        self._unsettle(heads, np.zeros_like(counts))
 
     def most_bytes(self, tokens: int, longest: int) -> int:
         """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
         # Uneven heads each end in a part-filled page, and a sliding one also starts in one.
         spare = (longest > tokens) + (self.window > 0)
-        positions = self._positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
-        sizes = (side.most_bytes(tokens, longest, spare) for side in (self.keys, self.values, positions))
-        return sum(sizes) + self.evicted.nbytes
+        pages = sum(side.most_bytes(tokens, longest, spare) for side in (self.keys, self.values))
+        whole = pages + self._most_beside_pages(tokens, longest)
+        return min(whole, self.most_bytes_spilled(tokens, longest, self.spiller.quota)) if self.spiller else whole
+
+    def most_bytes_spilled(self, tokens: int, longest: int, quota: int) -> int:
+        """The same, where each head keeps `quota` whole pages and spills the others."""
+        assert self.spiller is not None
+        pages = self.spiller.most_bytes(self.keys, self.values, longest, quota)
+        return pages + self._most_beside_pages(tokens, longest)
+
+    def _most_beside_pages(self, tokens: int, longest: int) -> int:
+        spare, total = (longest > tokens) + (self.window > 0), self.evicted.nbytes
+        if self._positions or self.evicts:
+            positions = self._positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
+            total += positions.most_bytes(tokens, longest, spare)
+        if self.index:
+            total += self.index.most_bytes(tokens, longest, spare)
+        return total + (self.spiller.most_own_bytes if self.spiller else 0)
 
     def can_rewind(self, counts: Indices) -> bool:
         """Whether each head still holds all that it did `counts[i]` tokens ago."""
@@ -180,3 +242,4 @@ class Heads:
         heads, length = self.numbers().ravel(), self.keys.length - counts
         self.keys.truncate(heads, length)
         self.values.truncate(heads, length)
+        self._unsettle(heads, self.keys.body_tokens(heads))

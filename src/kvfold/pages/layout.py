@@ -1,14 +1,15 @@
 """Descriptions of pages, and of how a head's tokens are spread over them. No tensors here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Literal, Self
 
 PAGE_TOKENS = 64
 CODE_BITS = (2, 4, 8)
 CODE_BLOCK = 16
 MAX_WIDTH = 1024
 MAX_WINDOW_TOKENS = 8192
+SKETCH_BLOCK = 32
 
 _PLAIN_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int32": 32}
 
@@ -105,3 +106,36 @@ class Layout:
     @cached_property
     def frame(self) -> PageFormat:
         return PageFormat.plain("float32", 2, self.body.width)
+
+    def in_pages_of(self, tokens: int) -> Self:
+        """For a body of rows, packed or plain."""
+        return replace(self, body=replace(self.body, tokens=tokens))
+
+
+Layouts = tuple[Layout, Layout]
+"""Of keys and of values."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    """How a decode step chooses the stored tokens that it reads, from a summary of each page of keys."""
+
+    summary: Literal["sketch", "boxes"]
+    top: int
+    """Entries are chosen, each of `entry_tokens` tokens."""
+    entry_tokens: int = 1
+    bits: int = 0
+    """For each channel of a sketched key."""
+    recent: int = 0
+    """The last tokens are always read."""
+    dense_layers: int = 0
+    """The model's first layers read everything."""
+    reuse: bool = False
+    """Whether fetched tokens are kept for the next step."""
+
+    def page(self, keys: PageFormat) -> PageFormat:
+        """Holds the summary of one page of keys, as a single row."""
+        if self.summary == "boxes":
+            return PageFormat.plain("int32", 1, keys.width * keys.tokens // self.entry_tokens)
+        width = keys.width + -keys.width % SKETCH_BLOCK
+        return PageFormat.plain("int32", 1, width + keys.tokens * width * self.bits // 32)

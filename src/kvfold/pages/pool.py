@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from kvfold.pages import codec
-from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.layout import PageFormat
+from kvfold.pages.shelf import Block, FarSlab, Shelf
 from kvfold.pages.slab import Slab
 
 SLOT_BITS = 20
@@ -20,6 +21,7 @@ NO_PAGE = -1
 _SLOT_MASK = (1 << SLOT_BITS) - 1
 _FIRST_CPU_SLAB_BYTES = 16 << 20
 _LEAST_RETURNED_BYTES = 256 << 10
+_BYTES_SHELVED_AT_ONCE = 4 << 20
 
 
 class Pool:
@@ -27,29 +29,36 @@ class Pool:
 
     The pool grows a slab at a time and frees a slab with its last page. On a CPU it also returns the free pages of
     slabs that are still in use. Caches that share a pool may be used from different threads.
+
+    A *far* page lies on a shelf in the next tier. It can be read and shared like any other, and is never written.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.slabs: list[Slab | None] = []
+        self.slabs: list[Slab | FarSlab | None] = []
+        self.shelves: list[Shelf] = []
         self._lock = threading.Lock()
         self._released: deque[Indices] = deque()
         self._unreturned_bytes = 0
 
     @property
     def used_bytes(self) -> int:
-        return sum(slab.used * slab.page.nbytes for slab in self.slabs if slab)
+        return sum(slab.used * slab.page.nbytes for _, slab in self._near())
+
+    def _near(self, page: PageFormat | None = None) -> list[tuple[int, Slab]]:
+        slabs = enumerate(self.slabs)
+        return [(index, slab) for index, slab in slabs if isinstance(slab, Slab) and page in (None, slab.page)]
 
     def allocate(self, page: PageFormat, count: int) -> Indices:
         """New pages with one reference each. The lowest free ones go first, so that later slabs can drain."""
         with self._locked():
-            free = sum(len(slab.references) - slab.used for slab in self.slabs if slab and slab.page == page)
+            free = sum(len(slab.references) - slab.used for _, slab in self._near(page))
             while free < count:
                 free += self._grow(page, count - free)
             self._unreturned_bytes = max(0, self._unreturned_bytes - count * page.nbytes)
             found = [np.empty(0, np.int64)]
-            for index, slab in enumerate(self.slabs):
-                if count and slab and slab.page == page and slab.used < len(slab.references):
+            for index, slab in self._near(page):
+                if count and slab.used < len(slab.references):
                     slots = np.flatnonzero(slab.references == 0)[:count]
                     slab.references[slots] = 1
                     slab.used += len(slots)
@@ -58,7 +67,7 @@ class Pool:
             return np.concatenate(found)
 
     def _grow(self, page: PageFormat, needed: int) -> int:
-        held = sum(len(slab.references) for slab in self.slabs if slab and slab.page == page)
+        held = sum(len(slab.references) for _, slab in self._near(page))
         # Room to spare is only address space on a CPU, but real memory on other devices.
         spare = max(3 * held, _FIRST_CPU_SLAB_BYTES // page.nbytes) if self.device.type == "cpu" else held // 8
         slab = Slab(page, min(max(needed, spare), 1 << SLOT_BITS), self.device)
@@ -67,6 +76,50 @@ class Pool:
         else:
             self.slabs.append(slab)
         return len(slab.references)
+
+    def shelve(
+        self, keys: Indices, values: Indices, block: Block, open_shelf: Callable[[], Shelf]
+    ) -> tuple[Indices, Indices]:
+        """Far copies of these pairs of pages, with one reference each. If writing fails, there are none."""
+        copies = [np.empty((2, 0), np.int64)]
+        try:
+            for done in range(0, len(keys), step := max(1, _BYTES_SHELVED_AT_ONCE // block.nbytes)):
+                left = np.stack([keys[done : done + step], values[done : done + step]])
+                while left.size:
+                    shelf, pages = self._claim(block, left.shape[1], open_shelf)
+                    copies.append(pages)
+                    now, left = np.split(left, [pages.shape[1]], axis=1)
+                    shelf.write(pages[0] & _SLOT_MASK, *(self._block_side(side, block) for side in now))
+        except BaseException:
+            self.release(np.hstack(copies).ravel())
+            raise
+        far_keys, far_values = np.hstack(copies)
+        return far_keys, far_values
+
+    def _claim(self, block: Block, most: int, open_shelf: Callable[[], Shelf]) -> tuple[Shelf, Indices]:
+        with self._locked():
+            for shelf in self.shelves:
+                if shelf.block == block and len(slots := shelf.claim(most)):
+                    break
+            else:
+                shelf = open_shelf()
+                self.shelves.append(shelf)
+                self.slabs += shelf.sides
+                slots = shelf.claim(most)
+            return shelf, np.stack([self.slabs.index(side) << SLOT_BITS | slots for side in shelf.sides])
+
+    def _block_side(self, pages: Indices, block: Block) -> Tensor:
+        """uint8 [pages, rows, bytes], where a whole page is one row unless the block is laid out by token."""
+        if not block.by_token:
+            return self.contents(pages).unsqueeze(1)
+        tokens = block.keys.tokens
+        rows = self.read_rows(np.repeat(pages, tokens), np.tile(np.arange(tokens), len(pages)))
+        return rows.view(torch.uint8).view(len(pages), tokens, -1)
+
+    def is_far(self, pages: Indices, place: str | None = None) -> Mask:
+        """For page ids or `NO_PAGE`, in any shape. `place` narrows it to one kind of backing."""
+        far = [isinstance(slab, FarSlab) and place in (None, slab.backing.place) for slab in self.slabs]
+        return np.array([*far, False]).take(pages >> SLOT_BITS)
 
     def share(self, pages: Indices) -> None:
         """Adds a reference for each time that a page is listed."""
@@ -103,13 +156,15 @@ class Pool:
             np.subtract.at(slab.references, slots, np.int32(1))
             freed = slab.used - int(np.count_nonzero(slab.references))
             slab.used -= freed
+            if isinstance(slab, FarSlab):
+                continue  # a shelf lasts as long as the pool
             if slab.used:
                 self._unreturned_bytes += freed * slab.page.nbytes
             else:
                 self.slabs[self.slabs.index(slab)] = None
         if self._unreturned_bytes > max(_LEAST_RETURNED_BYTES, self.used_bytes // 8):
             self._unreturned_bytes = 0
-            for slab in filter(None, self.slabs):
+            for _, slab in self._near():
                 slab.return_free_memory()
 
     def references(self, pages: Indices) -> Indices:
@@ -118,22 +173,29 @@ class Pool:
             counts[where] = slab.references[slots]
         return counts
 
-    def measure(self, pages: Indices) -> int:
-        """The bytes of the distinct pages among these."""
+    def measure(self, pages: Indices, *, far: bool = False) -> int:
+        """The bytes of the distinct pages among these that are in the pool's own memory, or else that are far."""
         total = 0
         for slab, _, slots in self._by_slab(pages):
-            total += int(np.count_nonzero(np.bincount(slots))) * slab.page.nbytes
+            if isinstance(slab, FarSlab) == far:
+                total += int(np.count_nonzero(np.bincount(slots))) * slab.page.nbytes
         return total
+
+    def contents(self, pages: Indices) -> Tensor:
+        """The bytes of one page or more of one format."""
+        return self._join([(where, slab.contents(slots)) for slab, where, slots in self._by_slab(pages)])
 
     def copy(self, sources: Indices, targets: Indices) -> None:
         for source, where, source_slots in self._by_slab(sources):
-            contents = source.data.index_select(0, on_device(source_slots, self.device))
+            contents = source.contents(source_slots)
             for target, which, target_slots in self._by_slab(targets[where]):
+                assert isinstance(target, Slab)
                 rows = self._select(contents, which).view(torch.int32)
                 target.data.view(torch.int32).index_copy_(0, on_device(target_slots, self.device).long(), rows)
 
     def write_rows(self, pages: Indices, rows: Indices, encoded: Tensor) -> None:
         for slab, where, slots in self._by_slab(pages):
+            assert isinstance(slab, Slab)
             slab.write(slots, rows[where], self._select(encoded, where))
 
     def read_rows(self, pages: Indices, rows: Indices) -> Tensor:
@@ -155,7 +217,7 @@ class Pool:
             parts.append((where, numbers.float()))
         return self._join(parts)
 
-    def _by_slab(self, pages: Indices) -> Iterator[tuple[Slab, Indices | slice, Indices]]:
+    def _by_slab(self, pages: Indices) -> Iterator[tuple[Slab | FarSlab, Indices | slice, Indices]]:
         """Each slab among the pages, where its pages are in the list, and their slots."""
         if not len(pages):
             return

@@ -14,14 +14,14 @@ from kvfold.pages.layout import PageFormat
 class Slab:
     """Pages addressed by slot, and their reference counts. Rows are in the form that `codec.encode` gives."""
 
-    def __init__(self, page: PageFormat, count: int, device: torch.device) -> None:
+    def __init__(self, page: PageFormat, count: int, device: torch.device, data: Tensor | None = None) -> None:
         self.page = page
         self.references = np.zeros(count, np.int32)
         self.used = 0
         self._mapping: mmap.mmap | None = None
         # A cache that was filled under inference_mode() must stay writable outside it.
         with torch.inference_mode(False):
-            self.data = self._allocate(count * page.nbytes, device).view(count, page.nbytes)
+            self.data = (self._allocate(count * page.nbytes, device) if data is None else data).view(count, page.nbytes)
             rows, columns = page.shape
             if page.is_packed:
                 words = self.data.view(torch.int16)
@@ -51,6 +51,10 @@ class Slab:
         edges = np.flatnonzero(np.diff(self.references == 0, prepend=False, append=False))
         for begin, end in (edges.reshape(-1, 2) * self.page.nbytes).tolist():
             self._advise("MADV_DONTNEED", begin, end)
+
+    def contents(self, slots: Indices) -> Tensor:
+        """The bytes of whole pages."""
+        return self.data.index_select(0, on_device(slots, self.data.device))
 
     def read(self, slots: Indices, rows: Indices) -> Tensor:
         if not self.page.is_packed:

@@ -36,7 +36,8 @@ class Stream:
         | window page |         body pages         | window page, as a ring |
 
     Tokens before `start` have slid out of view; the table lists body pages from the one that holds `start`.
-    A page with several references is copied before it is written. Methods take distinct head numbers, and rows of
+    A page that is far, or has several references, is copied before it is written.
+    Methods take distinct head numbers, and rows of
     tokens that are ordered by head.
     """
 
@@ -71,6 +72,31 @@ class Stream:
         if self._page_bytes is None:
             self._page_bytes = self.pool.measure(self.table[self.table >= 0])
         return self._page_bytes + self.table.nbytes + self._counters.nbytes
+
+    @property
+    def far_bytes(self) -> int:
+        return self.pool.measure(self.table[self.table >= 0], far=True) if self.pool.shelves else 0
+
+    @property
+    def body_table(self) -> Indices:
+        """[heads, columns]: each head's body pages, from `first_page` on."""
+        return self.table[:, _BODY:]
+
+    def replace_pages(self, heads: Indices, columns: Indices, pages: Indices) -> None:
+        """Takes over a reference to each of these copies of cells of the `body_table`."""
+        old = self.body_table[heads, columns]
+        self.body_table[heads, columns] = pages
+        self._page_bytes = None
+        self._release(old)
+
+    def bring_back(self, heads: Indices, columns: Indices) -> None:
+        """Copies these far cells of the `body_table` into the pool's own memory."""
+        self._own(heads, _BODY + columns, self.layout.body)
+
+    def body_tokens(self, heads: Indices, added: Indices | None = None) -> Indices:
+        """How many tokens have entered the body, or will have once these are appended."""
+        packed = self.packed[heads] if added is None else self._plan_growth(heads, added, None).packed
+        return packed - self.sinks[heads]
 
     def select(self, heads: Indices) -> Self:
         """A new stream that shares the pages of these heads, which may repeat."""
@@ -108,17 +134,30 @@ class Stream:
         """float32: token `indices[i]` of head `heads[i]`, decoded. Heads may repeat."""
         return self.tables().read(heads, indices - self.start[heads])
 
+    def read_pages(self, heads: Indices, columns: Indices) -> Tensor:
+        """float32 [cells, tokens, width]: these full cells of the `body_table`, decoded. Heads may repeat."""
+        body, pool = self.layout.body, self.pool
+        pages, rows = np.repeat(self.body_table[heads, columns], body.shape[0]), np.arange(body.shape[0])
+        numbers = codec.decode(pool.read_rows(pages, np.tile(rows, len(heads))), body).float().view(-1, *body.shape)
+        if body.by_channel:
+            return numbers.transpose(1, 2)
+        if not self.layout.framed:
+            return numbers
+        offset, scale = (pool.read_rows(self.table[heads, _FRAME], np.full(len(heads), row)) for row in (0, 1))
+        return numbers * scale.unsqueeze(1) + offset.unsqueeze(1)
+
     def read_body(self, heads: Indices, indices: Indices) -> Tensor:
         """The same for tokens of a body of rows, as they are stored."""
         return self.pool.read_rows(*self._in_body(heads, indices))
 
-    def _first_page(self, heads: Indices) -> Indices:
-        first: Indices = np.maximum(self.start[heads] - self.sinks[heads], 0) // self.layout.body.tokens
+    def first_page(self, heads: Indices, start: Indices | None = None) -> Indices:
+        start = self.start[heads] if start is None else start
+        first: Indices = np.maximum(start - self.sinks[heads], 0) // self.layout.body.tokens
         return first
 
     def _in_body(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
         page, row = np.divmod(indices - self.sinks[heads], self.layout.body.tokens)
-        return self.table[heads, _BODY + page - self._first_page(heads)], row
+        return self.table[heads, _BODY + page - self.first_page(heads)], row
 
     def _in_window(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
         after_sinks = indices - self.sinks[heads]
@@ -130,7 +169,7 @@ class Stream:
         start = self.start[heads] if start is None else start
         length = self.length[heads] + counts
         new_packed = packed + np.maximum(length - packed - layout.recent, 0) // layout.step * layout.step
-        first_page = np.maximum(start - sinks, 0) // layout.body.tokens
+        first_page = self.first_page(heads, start)
         pack_from = np.minimum(np.maximum(packed, sinks + first_page * layout.body.tokens), new_packed)
         return _Growth(heads, start, length, pack_from, new_packed, first_page)
 
@@ -143,7 +182,7 @@ class Stream:
     def bytes_after(self, heads: Indices, counts: Indices, start: Indices | None = None) -> int:
         """What `nbytes` would be after this `append`."""
         layout, growth = self.layout, self._plan_growth(heads, counts, start)
-        table, _ = _slid(self.table, heads, growth.first_page - self._first_page(heads))
+        table, _ = _slid(self.table, heads, growth.first_page - self.first_page(heads))
         body_heads, columns = self._body_cells(heads, growth.pack_from, growth.packed, growth.first_page)
         table = _widened(table, columns)
         windows = heads[counts > 0] if layout.ring else heads[:0]
@@ -163,7 +202,7 @@ class Stream:
         layout, growth = self.layout, self._plan_growth(heads, counts, start)
         old_length = self.length[heads]
         if start is not None:
-            table, dropped = _slid(self.table, heads, growth.first_page - self._first_page(heads))
+            table, dropped = _slid(self.table, heads, growth.first_page - self.first_page(heads))
             if table is not self.table:
                 self._set_table(table)
                 self._release(dropped)
@@ -237,7 +276,7 @@ class Stream:
     def _unowned(self, pages: Indices) -> Indices:
         unowned = pages < 0
         unowned[~unowned] = self.pool.references(pages[~unowned]) > 1
-        return np.asarray(unowned)
+        return np.asarray(unowned | self.pool.is_far(pages) if self.pool.shelves else unowned)
 
     def _own(self, heads: Indices, columns: Indices | int, page: PageFormat) -> None:
         """Makes these cells of the table hold pages that nothing else refers to."""
@@ -252,13 +291,13 @@ class Stream:
         self._release(old)
 
     def _own_body(self, heads: Indices, begin: Indices, end: Indices) -> None:
-        cell_heads, columns = self._body_cells(heads, begin, end, self._first_page(heads))
+        cell_heads, columns = self._body_cells(heads, begin, end, self.first_page(heads))
         self.table = _widened(self.table, columns)
         self._own(cell_heads, columns, self.layout.body)
 
     def _cut_body(self, heads: Indices, packed: Indices) -> None:
         """Frees the pages that hold nothing before `packed`."""
-        kept_pages = -((self.sinks[heads] - packed) // self.layout.body.tokens) - self._first_page(heads)
+        kept_pages = -((self.sinks[heads] - packed) // self.layout.body.tokens) - self.first_page(heads)
         rows = self.table[heads]
         beyond = np.arange(rows.shape[1]) >= _BODY + np.maximum(kept_pages, 0)[:, None]
         self.table[heads] = np.where(beyond, NO_PAGE, rows)

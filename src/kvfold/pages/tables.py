@@ -39,15 +39,20 @@ class Tables:
         later[..., ENTRY] += len(self.pages)
         return Tables(self.pool, np.append(self.pages, other.pages), np.hstack([self.spans, later]), self.width)
 
-    def read(self, heads: Indices, indices: Indices) -> Tensor:
-        """float32 [len(heads), width]: token `indices[i]` of head `heads[i]`, decoded. It needs at least one."""
+    def locate(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """For token `indices[i]` of head `heads[i]`: its page, its place in that, and its frame."""
         ends = self.spans[..., COUNT].cumsum(1)[heads]
         which = (indices[:, None] >= ends).sum(1)
         entries, firsts, counts, frames = self.spans[heads, which].T
         offsets = firsts + indices - (ends[np.arange(len(heads)), which] - counts)
         by_slab = np.array([slab.page.tokens if slab else 0 for slab in self.pool.slabs])
         page_tokens = by_slab[self.pages[entries] >> SLOT_BITS]
-        numbers = self.pool.read_tokens(self.pages[entries + offsets // page_tokens], offsets % page_tokens)
+        return self.pages[entries + offsets // page_tokens], offsets % page_tokens, frames
+
+    def read(self, heads: Indices, indices: Indices) -> Tensor:
+        """float32 [len(heads), width]: those tokens, decoded. It needs at least one."""
+        pages, tokens, frames = self.locate(heads, indices)
+        numbers = self.pool.read_tokens(pages, tokens)
         framed = np.flatnonzero(frames >= 0)
         if len(framed):
             offset, scale = (self.pool.read_rows(frames[framed], np.full(len(framed), row)) for row in (0, 1))

@@ -1,0 +1,71 @@
+"""The next tier of one pool: files, pinned RAM before them on an accelerator, or workers."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from kvfold.pages.indexing import Indices
+from kvfold.pages.shelf import Backing, Block, Shelf
+from kvfold.placement.files import SpillFile
+from kvfold.placement.near import Crew
+from kvfold.sizes import parse_size
+
+_FIRST_FILE_BLOCKS = 1 << 14
+_MOST_BLOCKS = 1 << 20  # that a page id has room for
+_HOST_SHELF_BYTES = 64 << 20
+
+
+class HostMemory:
+    place = "host"
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._bytes = torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda").numpy()
+
+    def _rows(self, size: int) -> NDArray[np.uint8]:
+        return np.lib.stride_tricks.sliding_window_view(self._bytes, size, writeable=True)
+
+    def read(self, offsets: Indices, size: int) -> NDArray[np.uint8]:
+        return self._rows(size)[offsets]
+
+    def write(self, offsets: Indices, rows: NDArray[np.uint8]) -> None:
+        self._rows(rows.shape[1])[offsets] = rows
+
+    def check(self) -> None:
+        pass
+
+    def fileno(self) -> None:
+        return None
+
+
+def host_bytes_for(device: torch.device) -> int:
+    """How much RAM comes before the files."""
+    if device.type == "cpu":
+        return 0
+    if size := os.environ.get("KVFOLD_HOST_BYTES", "").strip():
+        return 0 if size == "0" else parse_size(size, "KVFOLD_HOST_BYTES")
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+
+
+class Depot:
+    """Opens nothing until a page is spilled. With a `worker_kernel`, the files belong to workers."""
+
+    def __init__(self, directories: list[Path], device: torch.device, worker_kernel: str | None) -> None:
+        self._directories, self._device = directories, device
+        self.crew = Crew(directories, worker_kernel) if worker_kernel else None
+        self.shards, self.is_fetched = len(directories), not self.crew
+        self._host_bytes_left = host_bytes_for(device) if directories and not self.crew else 0
+        self._file_blocks: dict[Block, int] = {}
+
+    def open_shelf(self, block: Block) -> Shelf:
+        backing: Backing
+        if count := min(min(self._host_bytes_left, _HOST_SHELF_BYTES) // block.nbytes, _MOST_BLOCKS):
+            backing = HostMemory(count * block.nbytes, self._device)
+            self._host_bytes_left -= count * block.nbytes
+        else:
+            backing = self.crew.open(block.shard) if self.crew else SpillFile(self._directories[block.shard])
+            count = self._file_blocks.get(block, _FIRST_FILE_BLOCKS)
+            self._file_blocks[block] = min(4 * count, _MOST_BLOCKS)
+        return Shelf(backing, block, count, self._device)
