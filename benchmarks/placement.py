@@ -95,14 +95,14 @@ class Benchmarks:
     def decode(self):
         warm, differences = defaultdict(list), defaultdict(list)
         for ids in passages(self.model, self.tokenizer, self.text, self.arguments.samples, CONTEXT + STEPS).split(1):
-            caches = self.filled(ids[:, :CONTEXT], self.arguments.recipe or RECIPES)
+            caches = self.filled(ids[:, :CONTEXT], ["exact", *(self.arguments.recipe or RECIPES)])
             sizes = {name: cache.stats() for name, cache in caches.items() if isinstance(cache, Cache)}
             stock_bytes, used = stock_cache_bytes(caches["DynamicCache"]), defaultdict(Counter)
             for turn in ids[:, CONTEXT:].split(TURN, dim=1):
                 results = {name: self.steps(cache, turn) for name, cache in caches.items()}
                 for name, (logits, counts) in results.items():
                     used[name] += counts
-                    differences[name].append(differences_between(results["DynamicCache"][0], logits))
+                    differences[name].append(differences_between(results["exact"][0], logits))
             for name in caches:
                 warm[name].append(used[name])
         rows = []
@@ -120,7 +120,7 @@ class Benchmarks:
                     f"{torch.cat(differences[name])[:, 2].max():.1e}",
                 ]
             )
-        print_table(["Cache", "Size", "Below 16-bit", "Step ms", "Speed-up", "KL", "Largest logit error"], rows)
+        print_table(["Cache", "Size", "Below 16-bit", "Step ms", "Speed-up", "KL", "Furthest logit from `exact`"], rows)
         print()
         self.traffic({name: caches[name] for name in sizes if sizes[name].offloaded_bytes}, warm, ids)
 

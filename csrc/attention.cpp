@@ -18,15 +18,12 @@ const uint8_t* address(const Tensor& tensor, int row, int head, int token) {
 
 float log_add_exp(float a, float b) { return std::max(a, b) + std::log1p(std::exp(-std::abs(a - b))); }
 
-// The head's tokens [begin, end), where the new ones follow those in pages.
-void list_pieces(const Tables& tables, size_t head, const Format& format, const Tensor& fresh,
-                 const uint8_t* first_fresh, int begin, int end, std::vector<Piece>& pieces) {
-    pieces.clear();
-    tables.list_pieces(head, begin, end, pieces);
-    const int stored = tables.length(head);
-    for (int token = std::max(begin, stored); token < end; token += kPieceTokens)
-        pieces.push_back({first_fresh, nullptr, nullptr, &format, fresh.strides[2], token - stored,
-                          std::min(kPieceTokens, end - token)});
+// Appends the new tokens [begin, end).
+void list_new(const Format& format, const Tensor& tensor, const uint8_t* first, int begin, int end,
+              std::vector<Piece>& pieces) {
+    for (int token = begin; token < end; token += kPieceTokens)
+        pieces.push_back(
+            {first, nullptr, nullptr, &format, tensor.strides[2], token, std::min(kPieceTokens, end - token)});
     link_prefetches(pieces);
 }
 
@@ -184,28 +181,37 @@ void Plan::attend_pieces(const Call& call, const Work& work, int first_key, cons
                     Tally::sum});
 }
 
-// The work's keys from `begin` on, which are all in memory.
-void Plan::attend_from(const Call& call, const Work& work, int begin, const Partial& result) const {
-    if (begin >= work.end) return;
+// The listed pieces, which end with the last stored token or at the work's end, and the new tokens after them.
+void Plan::attend_to_end(const Call& call, const Work& work, int first_key, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     const Sequence& sequence = *work.sequence;
     const Format new_keys{call.keys.kind, 0, kPieceTokens, keys_.width(), 0};
     const Format new_values{call.values.kind, 0, kPieceTokens, values_.width(), 0};
-    list_pieces(keys_, work.head, new_keys, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start),
-                begin, work.end, scratch.keys);
-    list_pieces(values_, work.head, new_values, call.values,
-                address(call.values, sequence.row, work.kv_head, sequence.start), begin, work.end, scratch.values);
-    attend_pieces(call, work, begin, result);
+    const int stored = keys_.length(work.head), begin = std::max(work.begin - stored, 0), end = work.end - stored;
+    list_new(new_keys, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start), begin, end,
+             scratch.keys);
+    list_new(new_values, call.values, address(call.values, sequence.row, work.kv_head, sequence.start), begin, end,
+             scratch.values);
+    attend_pieces(call, work, first_key, result);
 }
 
 void Plan::attend(const Call& call, const Work& work, Bytes buffer, const Partial& result) const {
+    Scratch& scratch = thread_scratch();
     result.clear(work.queries, values_.width());
     list_queries(call, work);
-    if (keys_.is_resident() && values_.is_resident()) return attend_from(call, work, work.begin, result);
-    const int stored = keys_.length(work.head);
-    Fetcher(keys_, &values_, work.head, buffer, is_cold_)
-        .stream({work.begin, std::min(work.end, stored)}, [&](int first) { attend_pieces(call, work, first, result); });
-    attend_from(call, work, std::max(work.begin, stored), result);
+    if (keys_.is_resident() && values_.is_resident()) {
+        scratch.keys.clear(), scratch.values.clear();
+        keys_.list_pieces(work.head, work.begin, work.end, scratch.keys);
+        values_.list_pieces(work.head, work.begin, work.end, scratch.values);
+        return attend_to_end(call, work, work.begin, result);
+    }
+    const Range range{work.begin, std::min(work.end, keys_.length(work.head))};
+    bool has_ended = false;
+    Fetcher(keys_, &values_, work.head, buffer, is_cold_).stream(range, [&](Range tile) {
+        has_ended = tile.end == range.end;
+        has_ended ? attend_to_end(call, work, tile.begin, result) : attend_pieces(call, work, tile.begin, result);
+    });
+    if (!has_ended) attend_to_end(call, work, std::max(range.begin, range.end), result);
     // The disk can start on the next layer while the model finishes this one.
     if (is_cold_ && call.layer + 1 < layers_ && work.first_token == 0) {
         const size_t next = work.head + kv_heads_;
@@ -222,7 +228,7 @@ void Plan::gather(const Call& call, const Work& work, const Range* first, const 
     // A tile's tokens count as consecutive from its first one on, which keeps them among those that are visible.
     Fetcher(keys_, &values_, work.head, buffer, is_cold_)
         .gather(first, last, reach_.index->kept(work.head),
-                [&](int token) { attend_pieces(call, work, token, result); });
+                [&](Range tile) { attend_pieces(call, work, tile.begin, result); });
 }
 
 void Plan::finish(const Call& call, const Work& work, const Partial* parts) const {
@@ -325,7 +331,7 @@ void Plan::run_selecting(const Call& call, size_t sequence) const {
             const int begin = works[h].begin, stored = works[h].end - 1;
             const Range others[] = {{begin, candidates[h].begin}, {std::max(begin, candidates[h].end), stored}};
             gather(call, works[h], others, others + 2, buffer, partials[h * parts]);
-            attend_from(call, works[h], stored, partials[h * parts]);
+            attend_to_end(call, works[h], stored, partials[h * parts]);
         } else if (choices[h]) {
             const int64_t blocks = choices[h]->blocks(), first = blocks * share / shares,
                           last = blocks * (share + 1) / shares;

@@ -53,7 +53,7 @@ class Plan {
     bool selects(const Call& call, size_t sequence) const;
     void list_queries(const Call& call, const Work& work) const;
     void attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const;
-    void attend_from(const Call& call, const Work& work, int begin, const Partial& result) const;
+    void attend_to_end(const Call& call, const Work& work, int first_key, const Partial& result) const;
     void attend(const Call& call, const Work& work, Bytes buffer, const Partial& result) const;
     void gather(const Call& call, const Work& work, const Range* first, const Range* last, Bytes buffer,
                 const Partial& result) const;

@@ -5,7 +5,6 @@
 namespace kvfold {
 namespace {
 
-constexpr size_t kMostTileBytes = 256 << 10; // so that a tile is still in L2 when it is used
 constexpr int64_t kReadAheadBytes = 4 << 20;
 
 int64_t block_offset(const Run& run) { return int64_t{run.slot} * run.slab->shelf.block_bytes; }
@@ -49,7 +48,7 @@ Fetcher::Fetcher(const Tables& keys, const Tables* values, size_t head, Bytes bu
         require(buffer.size >= least, "the fetch buffer is too small");
         // The size must not depend on the address: it decides where tiles end, and so how sums are rounded.
         begin_ += -reinterpret_cast<uintptr_t>(begin_) % 64;
-        end_ = begin_ + std::min(buffer.size - 64, std::max(least, kMostTileBytes)) / 64 * 64;
+        end_ = begin_ + (buffer.size - 64) / 64 * 64;
     }
     low_ = begin_, high_ = end_;
     key_side_.pieces.clear(), value_side_.pieces.clear();
@@ -99,7 +98,8 @@ void Fetcher::fetch(Range range, const Consumer& consume, bool reads_ahead) {
         const Place place = key.slab->shelf.place;
         const int count = key.count = value.count =
             place == Place::file ? std::min(value.count, kPieceTokens) : value.count;
-        if (key_side_.pieces.empty()) first_token_ = range.begin;
+        if (tile_.end - tile_.begin + count > kBlockTokens) flush(consume);
+        if (key_side_.pieces.empty()) tile_ = {range.begin, range.begin};
         if (place == Place::memory) {
             keys_.list_pieces(head_, range.begin, range.begin + count, key_side_.pieces);
             if (values_) values_->list_pieces(head_, range.begin, range.begin + count, value_side_.pieces);
@@ -109,7 +109,7 @@ void Fetcher::fetch(Range range, const Consumer& consume, bool reads_ahead) {
             flush(consume);
             continue;
         }
-        range.begin += count;
+        range.begin += count, tile_.end += count;
     }
 }
 
@@ -173,7 +173,7 @@ void Fetcher::flush(const Consumer& consume) {
         for (int i = 0; i < rows.count; ++i)
             repack(rows.rows + i * rows.stride, *rows.format, rows.page, rows.first + i);
     link_prefetches(key_side_.pieces), link_prefetches(value_side_.pieces);
-    consume(first_token_);
+    consume(tile_);
     extents_.clear(), keepings_.clear(), repackings_.clear();
     for (Side* side : {&key_side_, &value_side_}) side->pieces.clear(), side->open_page = nullptr;
     low_ = begin_, high_ = end_;

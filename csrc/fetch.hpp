@@ -19,8 +19,9 @@ struct Kept {
 
 class Fetcher {
   public:
-    // Called when the thread's scratch memory lists a tile's pieces, with the index of its first token.
-    using Consumer = std::function<void(int)>;
+    // Called when the thread's scratch memory lists a tile's pieces, with its first token and as many after it as
+    // the tile has. No pieces are listed afterwards.
+    using Consumer = std::function<void(Range)>;
 
     // The least buffer that it works with.
     static size_t least_bytes(const Tables& keys) { return keys.block_bytes() ? 2 * keys.block_bytes() + 256 : 0; }
@@ -28,7 +29,8 @@ class Fetcher {
     // `values` may be null. Throws std::invalid_argument if a page of keys is not beside the page of its values.
     Fetcher(const Tables& keys, const Tables* values, size_t head, Bytes buffer, Coldness& is_cold);
 
-    // Every tile is of consecutive tokens. While the file is cold, the disk reads ahead of them.
+    // Every tile is of consecutive tokens. If the buffer allows, it is one of the kernel's blocks, so that sums are
+    // rounded as they are for pages in memory. While the file is cold, the disk reads ahead of them.
     void stream(Range range, const Consumer& consume);
 
     // Tiles run on from one range to the next.
@@ -68,7 +70,7 @@ class Fetcher {
     uint8_t *begin_, *end_; // of the buffer
     uint8_t *low_, *high_;  // of its free part: what is read grows from below, and repacked pages from above
     Side key_side_, value_side_;
-    int first_token_ = 0;
+    Range tile_{0, 0};
     Extent last_block_{-1, 0, 0, nullptr};
     std::vector<Extent> extents_;
     std::vector<Repacking> repackings_;

@@ -12,7 +12,7 @@
 namespace kvfold {
 namespace {
 
-constexpr int64_t kMostGap = 2048;       // copying this much in vain still costs less than another call
+constexpr int64_t kMostGap = 4095;       // copying this much in vain still costs less than another call
 constexpr int64_t kMostAdvice = 1 << 17; // Linux cuts a longer one down to the device's read-ahead
 constexpr int kMostParts = 128;
 

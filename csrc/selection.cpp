@@ -23,15 +23,39 @@ float to_float(const uint8_t* row, Kind kind, int channel) {
     return kind == Kind::float16 ? number * 0x1p112f : number;
 }
 
-// The indices of the `top` largest, in order. Of equal ones, the later go first.
-template <class T> std::vector<int> largest(std::vector<std::pair<T, int>> ranked, int top) {
-    std::vector<std::pair<T, int>> sorted = ranked;
+// At least `top` of the ranks reach it, and seldom many more: it is taken from the maxima of a few times as many
+// columns of them.
+uint16_t threshold(const uint16_t* ranks, int count, int top) {
+    std::vector<uint16_t> maxima(std::min<int64_t>(count, int64_t{4} * top));
+    for (size_t first = 0; first < size_t(count); first += maxima.size()) {
+        const size_t columns = std::min(maxima.size(), count - first);
+        for (size_t i = 0; i < columns; ++i) maxima[i] = std::max(maxima[i], ranks[first + i]);
+    }
+    int counts[1 << (16 - kRankShift)] = {}, bin = std::size(counts);
+    for (const uint16_t rank : maxima) ++counts[rank >> kRankShift];
+    for (int above = 0; above < top;) above += counts[--bin];
+    return uint16_t(bin << kRankShift);
+}
+
+bool any_reaches(const uint16_t* block, uint16_t least) {
+    using Eight = uint16_t __attribute__((vector_size(16)));
+    Eight halves[2];
+    std::memcpy(halves, block, sizeof halves);
+    const auto reached = (halves[0] >= least) | (halves[1] >= least);
+    uint64_t words[2];
+    std::memcpy(words, &reached, sizeof words);
+    return words[0] | words[1];
+}
+
+// Each number is a rank above a 32-bit index, so of equal ranks the later wins. The `top` best indices, in order.
+std::vector<int> largest(const std::vector<uint64_t>& ranked, int top) {
+    std::vector<uint64_t> sorted = ranked;
     std::nth_element(sorted.begin(), sorted.end() - top, sorted.end());
-    const auto least = sorted.end()[-top];
-    std::vector<int> indices;
-    indices.reserve(top);
-    for (const auto& entry : ranked)
-        if (entry >= least) indices.push_back(entry.second);
+    const uint64_t least = sorted.end()[-top];
+    std::vector<int> indices(top + 1);
+    int found = 0;
+    for (const uint64_t entry : ranked) indices[found] = int(uint32_t(entry)), found += entry >= least;
+    indices.pop_back();
     return indices;
 }
 
@@ -146,30 +170,37 @@ std::vector<int> Choice::best_tokens(const Kernel& kernel, const float* others) 
     for (float& peak : peaks_) peak = peak - most > kLeastExponent ? std::exp(peak - most) : 0.0f;
     kernel.add_weights(part(0, blocks()));
 
-    // A histogram finds the few that are worth comparing.
     const auto* ranks = reinterpret_cast<const uint16_t*>(output_);
-    int counts[1 << (16 - kRankShift)] = {}, bin = std::size(counts), above = 0;
-    for (int t = first_entry_; t < entries_; ++t) ++counts[ranks[t] >> kRankShift];
-    while (above < index_.rule_.top) above += counts[--bin];
-    std::vector<std::pair<uint16_t, int>> ranked(above + 1);
-    for (int t = first_entry_, found = 0; found < above; ++t) {
-        ranked[found] = {ranks[t], t};
-        found += ranks[t] >> kRankShift >= bin;
+    const uint16_t least = threshold(ranks + first_entry_, entries_ - first_entry_, index_.rule_.top);
+    std::vector<uint64_t> ranked;
+    size_t found = 0;
+    for (int first = first_entry_ / kCodeBlock * kCodeBlock; first < entries_; first += kCodeBlock) {
+        if (!any_reaches(ranks + first, least)) continue;
+        if (ranked.size() < found + kCodeBlock) ranked.resize(2 * (found + index_.rule_.top + kCodeBlock));
+        for (int t = std::max(first, first_entry_); t < first + kCodeBlock; ++t) {
+            ranked[found] = uint64_t{ranks[t]} << 32 | t;
+            found += ranks[t] >= least;
+        }
     }
-    ranked.pop_back();
-    return largest(std::move(ranked), index_.rule_.top);
+    ranked.resize(found);
+    return largest(ranked, index_.rule_.top);
 }
 
 // By how near a box's bound comes to the best box's, for the query where it comes nearest.
 std::vector<int> Choice::best_boxes() const {
-    std::vector<std::pair<float, int>> ranked;
-    for (int box = first_entry_; box < entries_; ++box) ranked.emplace_back(-INFINITY, box);
+    std::vector<float> gaps(entries_, INFINITY);
     for (int q = 0; q < query_count_; ++q) {
         const float* bounds = reinterpret_cast<const float*>(output_) + size_t(q) * entries_;
         const float best = *std::max_element(bounds + first_entry_, bounds + entries_);
-        for (auto& [rank, box] : ranked) rank = std::max(rank, bounds[box] - best); // which never takes a NaN
+        for (int box = first_entry_; box < entries_; ++box) gaps[box] = std::min(gaps[box], best - bounds[box]);
     }
-    return largest(std::move(ranked), index_.rule_.top);
+    std::vector<uint64_t> ranked;
+    for (int box = first_entry_; box < entries_; ++box) {
+        uint32_t bits; // positive floats are ordered as their bits
+        std::memcpy(&bits, &gaps[box], sizeof bits);
+        ranked.push_back(uint64_t{~(bits << 1)} << 32 | box);
+    }
+    return largest(ranked, index_.rule_.top);
 }
 
 std::vector<Range> Choice::choose(const Kernel& kernel, const float* others) {
@@ -179,7 +210,8 @@ std::vector<Range> Choice::choose(const Kernel& kernel, const float* others) {
     for (const int entry : rule.summary == Summary::sketch ? best_tokens(kernel, others) : best_boxes()) {
         const int first = index_.heads_[head_].origin + entry * rule.entry_tokens;
         const Range range{std::max(first, candidates_.begin), first + rule.entry_tokens};
-        if (rule.summary == Summary::boxes && !ranges.empty() && ranges.back().end == range.begin) ranges.back().end = range.end;
+        if (rule.summary == Summary::boxes && !ranges.empty() && ranges.back().end == range.begin)
+            ranges.back().end = range.end;
         else ranges.push_back(range);
     }
     if (index_.kept_.tags) assign_slots(ranges);

@@ -145,6 +145,13 @@ template <int Bits, int Queries> void score_sketches(const Scan& scan, int q, in
     }
 }
 
+// e^x for x <= 0, to 0.2%, which is all that bfloat16 keeps. It stops falling at 2^-72.
+KVFOLD_INLINE Floats rough_exp(Floats x) {
+    const Floats power = max(x * 1.44269504f, splat(-72.0f)), shifted = power + 0x1.8p23f;
+    const Floats rest = power - (shifted - 0x1.8p23f);
+    return (Floats)((Words)((rest * 0.2384f + 0.7034f) * rest + 1.0004f) + ((Words)shifted << 23));
+}
+
 void scan_sketches(const Scan& scan) {
     const Matrix scores{scan.scores, kScoreStride};
     const int step = kBlockTokens / scan.entries;
@@ -163,7 +170,7 @@ void scan_sketches(const Scan& scan) {
             peak = reduce<Max>(peak);
             uint16_t* weights = static_cast<uint16_t*>(scan.output) + q * scan.stride + block * kBlockTokens;
             for (int t = 0; t < count; t += kLanes) {
-                const Floats weight = exp_negative(load(own + t) - peak);
+                const Floats weight = rough_exp(load(own + t) - peak);
                 store_shorts(weights + t, (Words)weight >> 16);
                 total += weight;
             }

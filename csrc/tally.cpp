@@ -28,14 +28,14 @@ void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const
         if (begin >= end) continue;
         const size_t count = scratch.queries.size();
         Coldness is_cold{false};
-        Fetcher(keys, nullptr, range.head, buffer, is_cold).stream({begin, end}, [&](int first_key) {
+        Fetcher(keys, nullptr, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
             kernel.attend({scratch.queries.data(),
                            int(count),
                            Kind::float32,
                            scratch.keys.data(),
                            int(scratch.keys.size()),
                            nullptr,
-                           first_key,
+                           tile.begin,
                            width,
                            0,
                            1.0f,

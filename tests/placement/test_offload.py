@@ -78,6 +78,17 @@ def test_resident_holds_with_a_cache_ten_times_as_large(family):
     torch.testing.assert_close(found, feed(stock, None, ids, 6400), atol=1e-4, rtol=0)
 
 
+def test_with_a_buffer_that_holds_a_block_no_bit_differs():
+    model, _ = model_pair("llama", num_hidden_layers=3, num_attention_heads=32, num_key_value_heads=32)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        caches = (kvfold.Cache(model, recipe) for recipe in ("offload(resident=9MiB)", "exact"))
+        assert_same_logits(model, *caches, [1200, 100, 1, 1, 1], atol=0)
+    finally:
+        torch.set_num_threads(threads)
+
+
 def test_a_cache_that_fits_opens_no_file():
     model, _ = model_pair("llama")
     cache = kvfold.Cache(model, "offload")

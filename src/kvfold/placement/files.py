@@ -1,5 +1,7 @@
 """A spill file. No torch here, since workers use it too."""
 
+import contextlib
+import fcntl
 import os
 import tempfile
 import threading
@@ -29,6 +31,8 @@ class SpillFile:
         except OSError as error:
             raise self._unwritable(error) from None
         weakref.finalize(self, self._file.close)
+        with contextlib.suppress(OSError, AttributeError):  # it makes every read a little cheaper
+            fcntl.fcntl(self.fileno(), fcntl.F_SETFL, os.O_NOATIME)
         if hasattr(os, "posix_fadvise"):
             # Or one token's read would bring in hundreds of others. The kernel asks for its own read-ahead.
             os.posix_fadvise(self.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
