@@ -38,6 +38,7 @@ bench: setup build/kvpress/.installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/eviction.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/placement.py $(if $(TEXT),--text "$(TEXT)")
+	$(BIN)/python benchmarks/store.py $(if $(TEXT),--text "$(TEXT)") $(if $(TRACE),--trace "$(TRACE)")
 
 fixtures: build/kvpress/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py

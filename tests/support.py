@@ -8,7 +8,9 @@ import numpy as np
 import torch
 import transformers
 
+import kvfold
 from kvfold import Recipe
+from kvfold.archive import Archive
 from kvfold.kernels.choice import available_kernels
 from kvfold.pages.heads import Heads
 from kvfold.pages.layout import HeadShape
@@ -18,6 +20,23 @@ CPU = torch.device("cpu")
 KERNELS = available_kernels(CPU)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 101
+STORED_RECIPES = [
+    "exact",
+    "q4",
+    "q2(sinks=0, recent=0)",
+    "kivi(group=16, residual=48)",
+    "streaming(budget=150)+kivi(group=16, residual=32)",
+    "h2o(budget=150)+adakv+q4",
+    "scissorhands(budget=150, history=30)",
+    "snapkv(keep=0.5)+pyramid(beta=2)+q8",
+    "keydiff(budget=150)+offload(resident=0)",
+    "expected(budget=150)+q4",
+    "kvzip(keep=0.5, chunk=200)",
+    "recall(top=20)",
+    "recall(top=20, reuse=true)+q4",
+    "quest(top=32, dense_layers=0)+q4",
+    "offload(near=true, xcache=0.5)",
+]
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -142,3 +161,16 @@ def min_max(groups, bits):
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scale, zero = ((high - low) / (2**bits - 1)).half().float(), low.half().float()
     return ((groups - zero) / scale).nan_to_num(0.0).round().clamp(0, 2**bits - 1) * scale + zero
+
+
+def put(store, model, ids, recipe="exact", **options):
+    cache = kvfold.Cache(model, recipe, **options)
+    cache.prefill(ids)
+    store.put(cache, ids)
+    store.flush()
+    return cache
+
+
+def entry_files(directory):
+    """Those of a store, in the order of their text."""
+    return sorted(directory.rglob("*.safetensors"), key=lambda path: Archive.of_path(path).about["tokens"])

@@ -10,25 +10,29 @@ from kvfold import attention, eviction, formats, placement
 from kvfold.errors import (
     CacheFullError,
     ContextLengthError,
+    DamagedError,
     Error,
     InputError,
     RecipeError,
     SlowKernelWarning,
     SpillError,
+    StoreWarning,
     UnsupportedModelError,
 )
 from kvfold.eviction import Scorer
 from kvfold.recipe import Recipe
-from kvfold.stats import Stats
+from kvfold.stats import Stats, StoreStats
 
 if TYPE_CHECKING:
     from kvfold.cache.cache import Cache
+    from kvfold.store.store import Store
 
 __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "CacheFullError",
     "ContextLengthError",
+    "DamagedError",
     "Error",
     "InputError",
     "Recipe",
@@ -37,6 +41,9 @@ __all__ = [
     "SlowKernelWarning",
     "SpillError",
     "Stats",
+    "Store",
+    "StoreStats",
+    "StoreWarning",
     "UnsupportedModelError",
     "attention",
     "eviction",
@@ -51,6 +58,10 @@ def __getattr__(name: str) -> Any:
         from kvfold.cache.cache import Cache
 
         return Cache
+    if name == "Store":
+        from kvfold.store.store import Store
+
+        return Store
     raise AttributeError(f"module 'kvfold' has no attribute {name!r}")
 
 

@@ -1,22 +1,26 @@
 """A conversation with a model that reads each part of its history only once."""
 
+import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import jinja2
 import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from kvfold.cache.cache import Cache
-from kvfold.errors import ContextLengthError, InputError
+from kvfold.errors import InputError, UnsupportedModelError
 from kvfold.eviction import KVzip
+from kvfold.history import History
 from kvfold.models.probe import describe
+from kvfold.prompts import Prompts
+from kvfold.store.blocks import Blocks
+from kvfold.store.store import Store
 
 _QUESTION_TOKENS = 64
-_MOST_CHARACTERS_A_TOKEN = 16  # a longer text is first tried by its beginning, so that it is refused quickly
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Reply:
 class Conversation:
     """Works with a kvfold cache, which reads in chunks, or an ordinary one.
 
-    A model without a chat template continues the plain text.
+    A model without a chat template continues the plain text. With a store, `cache` may be replaced by one from it.
     """
 
     def __init__(
@@ -53,23 +57,24 @@ class Conversation:
         cache: transformers.Cache,
         system: str | None = None,
         chunk_tokens: int = 1024,
+        store: Store | None = None,
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
         endless = isinstance(cache, Cache) and cache._blueprint.is_endless
         self._context_length = None if endless else self._spec.context_length
         self._tokenizer = tokenizer
-        self._cache = cache
+        self._prompts = Prompts(model, tokenizer, self._context_length)
+        self.cache, self._store = cache, store
         self._chunk_tokens = chunk_tokens
-        self._opening = [{"role": "system", "content": system}] if system else []
-        self._messages = self._opening
+        self.history = History([{"role": "system", "content": system}] if system else [])
         self._cached: list[int] = []
         endings = self._model.generation_config.eos_token_id
         self._endings = endings if isinstance(endings, list) else [endings]
 
     def reset(self) -> None:
-        self._messages, self._cached = self._opening, []
-        self._cache.reset()
+        self.history, self._cached = History(self.history.opening), []
+        self.cache.reset()
 
     def ask(
         self,
@@ -79,13 +84,13 @@ class Conversation:
         on_text: Callable[[str], None] = lambda text: None,
     ) -> Reply:
         """Reports how much of the prompt has been read, then the reply as it comes. A turn that fails is forgotten."""
-        messages = [*self._messages, {"role": "user", "content": text}]
-        prompt = self._encode(messages)
+        began = time.perf_counter()
+        asked = dataclasses.replace(self.history, messages=[*self.history.messages, {"role": "user", "content": text}])
+        history, prompt = self._make_room(asked, sampling)
         room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
         streamer = _Streamer(self._tokenizer, on_text)
-        began = time.perf_counter()
-        reused = self._rewind_to(prompt)
+        reused = self._resume(prompt)
         self._cached = prompt[:-1]
         self._prefill(prompt, reused, on_progress)
         ids = torch.tensor([prompt], device=self._model.device)
@@ -93,7 +98,7 @@ class Conversation:
         output = self._model.generate(
             ids,
             attention_mask=torch.ones_like(ids),
-            cache=self._cache,
+            cache=self.cache,
             use_cache=True,
             cache_implementation=None,
             streamer=streamer,
@@ -107,7 +112,8 @@ class Conversation:
         )[0].tolist()
         self._cached = output[:-1]
         answer = "".join(streamer.pieces)
-        self._messages = [*messages, {"role": "assistant", "content": answer}]
+        self.history = History([*history.messages, {"role": "assistant", "content": answer}], history.dropped)
+        self._put(output)
         first, *later = streamer.times
         return Reply(
             text=answer,
@@ -119,50 +125,63 @@ class Conversation:
             tokens_per_s=len(later) / (later[-1] - first) if later else None,
         )
 
-    def _encode(self, messages: list[dict[str, str]]) -> list[int]:
-        templated = bool(self._tokenizer.chat_template)
-        if templated:
-            try:
-                text = str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-            except jinja2.TemplateError as error:
-                raise InputError(f"The model's chat template refuses this conversation: {error}") from error
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError("The prompt has bytes that are not text. Set the terminal to UTF-8.") from None
-        limit = self._context_length
-        beginning = text[: limit * _MOST_CHARACTERS_A_TOKEN] if limit else text
-        ids: list[int] = self._tokenizer(beginning, add_special_tokens=not templated).input_ids
-        if limit and beginning != text and len(ids) < limit:
-            beginning, ids = text, self._tokenizer(text, add_special_tokens=not templated).input_ids
-        if limit and len(ids) >= limit:
-            raise ContextLengthError(
-                f"The prompt has {'' if beginning == text else 'over '}{len(ids):,} tokens, but the model's context "
-                f"is {limit:,}, with the reply. Shorten it, or choose a model with a longer context."
+    def _make_room(self, history: History, sampling: Sampling) -> tuple[History, list[int]]:
+        """Drops the oldest turns if the context overflows, until half of it is free, and returns the prompt."""
+        limit, prompts = self._context_length, self._prompts
+        prompt, turns = prompts.encode(history.in_context), len(history.in_context) - len(history.opening)
+        if limit and turns > 1 and len(prompt) + min(sampling.max_new_tokens, limit // 4) > limit:
+            whole = prompt
+            while turns > 1 and len(prompt) > limit // 2:
+                history, turns = dataclasses.replace(history, dropped=history.dropped + min(2, turns - 1)), turns - 2
+                prompt = prompts.encode(history.in_context)
+            prompts.check(prompt)
+            self._shift(whole, prompt)
+        prompts.check(prompt)
+        return history, prompt
+
+    def _shift(self, whole: list[int], kept: list[int]) -> None:
+        """Cuts the same tokens out of the cache. Where it cannot, the kept ones are read again."""
+        first, count = _shared(whole, kept), len(whole) - len(kept)
+        held = self._resume(whole)
+        if (
+            isinstance(self.cache, Cache)
+            and count > 0
+            and whole[first + count :] == kept[first:]
+            and held > first + count
+        ):
+            with contextlib.suppress(InputError, UnsupportedModelError):
+                self.cache.shift(count, first=first)
+                self._cached = kept[: held - count]
+
+    def _resume(self, prompt: list[int]) -> int:
+        """Leaves in the cache as much of the prompt as it or the store has."""
+        held, cache = self._rewind_to(prompt), self.cache
+        if not held and self._store and isinstance(cache, Cache):
+            options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache._blueprint.directories}
+            self.cache = self._store.open(
+                self._model, cache.recipe, prompt, shifted=bool(self.history.dropped), **options
             )
-        if not ids:
-            raise InputError("The prompt is empty.")
-        if max(ids) >= self._model.get_input_embeddings().weight.shape[0]:
-            raise InputError(f"The tokenizer does not belong to this model, which has no token {max(ids)}.")
-        return ids
+            held = self.cache.get_seq_length()
+        self._cached = prompt[:held]
+        return held
+
+    def _put(self, ids: list[int]) -> None:
+        if self._store and isinstance(self.cache, Cache):
+            self._store.put(self.cache, ids)
 
     def _rewind_to(self, prompt: list[int]) -> int:
         """Leaves in the cache only what the prompt starts with. A template may have rewritten the earlier turns."""
-        held = self._cache.get_seq_length()
-        known = self._cached[:held]
-        shared = next((i for i, (old, new) in enumerate(zip(known, prompt[:-1], strict=False)) if old != new), None)
-        shared = min(len(known), len(prompt) - 1) if shared is None else shared
+        held = self.cache.get_seq_length()
+        shared = _shared(self._cached[:held], prompt[:-1])
         if shared < self._first_chunk(prompt):
             shared = 0
         try:
             if 0 < shared < held:
-                self._cache.crop(shared - held)
+                self.cache.crop(shared - held)
         except InputError:  # sliding layers and evicted ones cannot go back
             shared = 0
         if not shared:
-            self._cache.reset()
+            self.cache.reset()
         return shared
 
     def _first_chunk(self, prompt: list[int]) -> int:
@@ -175,22 +194,32 @@ class Conversation:
         end = len(prompt) - 1
         if self._first_chunk(prompt) > end or done == end:
             return
-        ids, cache, chunked = torch.tensor([prompt[done:end]], device=self._model.device), self._cache, 0
+        cache, document = self.cache, done
         if isinstance(cache, Cache):
-            chunked = ids.shape[1]
-            if isinstance(cache.recipe.scorer, KVzip):
+            scorer, document = cache.recipe.scorer, end
+            # Such a cache resumes only where it was stored, so it is stored before the question.
+            is_stateful = self._store is not None and not Blocks(cache._empty(1)).are_enough
+            reads_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
+            before_question = max(end - _QUESTION_TOKENS, self._first_chunk(prompt), 1)
+            if isinstance(scorer, KVzip):
                 # It is meant to compress a document before the questions come, and must not cut those.
-                chunked = 0 if done else max(chunked - _QUESTION_TOKENS, self._first_chunk(prompt), 1)
-            if chunked:
-                options: dict[str, Any] = {
-                    "chunk_size": self._chunk_tokens,
-                    "tokenizer": self._tokenizer,
-                    "on_progress": on_progress,
-                }
-                cache.prefill(ids[:, :chunked], **options)
-        if chunked < ids.shape[1]:
+                document = done or before_question
+            elif is_stateful and not reads_question and not done and before_question > _QUESTION_TOKENS:
+                document = before_question
+            if document > done:
+                options: dict[str, Any] = {"chunk_size": self._chunk_tokens, "tokenizer": self._tokenizer}
+                cache.prefill(prompt[done:document], on_progress=on_progress, **options)
+                if is_stateful:
+                    self._put(prompt)
+        if document < end:
             with torch.no_grad():
-                self._model(ids[:, chunked:], cache=cache, use_cache=True, logits_to_keep=1)
+                ids = torch.tensor([prompt[document:end]], device=self._model.device)
+                self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
 class _Streamer(TextStreamer):

@@ -20,6 +20,10 @@ class ContextLengthError(InputError):
     """A prompt is longer than the model's context."""
 
 
+class DamagedError(InputError):
+    """Stored data does not match its checksums, or is not what it claims to be."""
+
+
 class UnsupportedModelError(Error):
     """The model does something that kvfold would not reproduce."""
 
@@ -34,6 +38,10 @@ class SpillError(Error):
 
 class SlowKernelWarning(RuntimeWarning):
     """Attention is not running on the fast kernel, and the user did not ask for that."""
+
+
+class StoreWarning(RuntimeWarning):
+    """A tier of a store is out of order or too small. Whatever it lacks is computed again."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -59,9 +59,12 @@ class Part:
         return str(getattr(self, option)).lower()
 
     def __str__(self) -> str:
+        return self._written(with_defaults=False)
+
+    def _written(self, *, with_defaults: bool) -> str:
         options = [
             f"{field.name}={self._text(field.name)}"
             for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default
+            if getattr(self, field.name) != field.default or (with_defaults and field.default is not None)
         ]
         return f"{self.name}({', '.join(options)})" if options else self.name

@@ -56,6 +56,15 @@ class Recipe:
             self.placement.check_beside(self.format, self.scorer, self.attention)
 
     @property
+    def _parts(self) -> list[Part]:
+        every = self.scorer, self.head_allocator, self.layer_allocator, self.attention, self.placement, self.format
+        return [part for part in every if part]
+
+    def _resolved(self) -> str:
+        """With every default written out, so that stored data keeps its meaning if one changes."""
+        return "+".join(part._written(with_defaults=True) for part in self._parts)
+
+    @property
     def _selection(self) -> Selection | None:
         selector = self.placement if isinstance(self.placement, Recall) else self.attention
         return selector.selection if selector else None
@@ -90,9 +99,8 @@ class Recipe:
         return cls(*map(_parse_part, texts))
 
     def __str__(self) -> str:
-        others = self.scorer, self.head_allocator, self.layer_allocator, self.attention, self.placement
-        stored_as = None if any(others) and self.format == Exact() else self.format
-        return "+".join(map(str, filter(None, (*others, stored_as))))
+        parts = self._parts
+        return "+".join(map(str, parts[:-1] if len(parts) > 1 and self.format == Exact() else parts))
 
     def __repr__(self) -> str:
         return f"Recipe.parse({str(self)!r})"

@@ -1,4 +1,4 @@
-"""What a cache reports about itself."""
+"""What a cache and a store report about themselves."""
 
 from dataclasses import dataclass
 
@@ -24,3 +24,19 @@ class Stats:
     def ratio(self) -> float:
         """How many times smaller than a 16-bit cache this one is."""
         return self.bytes_16bit / self.bytes if self.bytes else 1.0
+
+
+@dataclass(frozen=True)
+class StoreStats:
+    hits: int
+    """Calls of `open` that found any tokens."""
+    misses: int
+    asked_tokens: int
+    hit_tokens: int
+    damaged: int
+    """Entries that were listed, and turned out damaged or gone."""
+    failures: int
+    """How often a tier was out of order."""
+    hits_by_tier: dict[str, int]
+    """By the furthest tier that a hit needed."""
+    bytes_by_tier: dict[str, int]

@@ -1,6 +1,7 @@
 """`kvfold.Cache`."""
 
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Self
@@ -10,22 +11,28 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.cache import saving
 from kvfold.cache.alignment import align, checked_input
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.contents import Contents
 from kvfold.cache.driver import Driver
 from kvfold.cache.limits import Limits
 from kvfold.cache.replay import Requests, find_requests, replay_scores
+from kvfold.cache.shifting import shifted
+from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.timeline import LIVE
 from kvfold.errors import InputError
 from kvfold.eviction import KVzip
+from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
+from kvfold.models.fingerprint import state_of
 from kvfold.models.probe import find_models
 from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
 from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs
+from kvfold.places import PathName, checked_path
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size, parse_size
 from kvfold.stats import Stats
@@ -56,6 +63,7 @@ class Cache(Driver):
     ) -> None:
         super().__init__(model, Blueprint.of(model, Recipe.parse(recipe), spill_dirs))
         self.max_bytes = max_bytes
+        self._salt: bytes | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -92,6 +100,48 @@ class Cache(Driver):
         other._contents = self._contents.fork()
         other._peak_bytes = other._bytes
         return other
+
+    def _settled(self) -> Contents:
+        """A copy with all tokens in its pages, which does not change when this cache does."""
+        self._contents.wait_for(None)
+        other = self.fork()
+        other._store_pending()
+        return other._contents
+
+    def save(self, path: PathName) -> None:
+        """Writes the whole cache to one safetensors file, which only its owner can read."""
+        saving.save(self._model, self._settled(), self.max_bytes, checked_path(path))
+
+    @classmethod
+    def load(
+        cls, model: torch.nn.Module, path: PathName, *, max_bytes: int | str | None = None, spill_dirs: SpillDirs = None
+    ) -> Self:
+        """The cache that `save` wrote, with its recipe, and its `max_bytes` unless another is given."""
+        try:
+            saved = saving.open_saved(model, checked_path(path))
+            cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
+            cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs)
+            saved.require(
+                saved.about.get("layouts") == describe_layouts(cache._contents), "its layouts are not its recipe's"
+            )
+            contents = cache._empty(check_rows(cache._blueprint, saved), saved.field("tokens", int, most=MAX_TOKENS))
+            import_state(contents, saved)
+        except OSError as error:
+            raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+        contents.origin = dataclasses.replace(contents.origin, model_state=state_of(model))
+        cache._adopt(contents)
+        return cache
+
+    @torch.no_grad()
+    def shift(self, count: int, *, first: int = 4) -> None:
+        """Drops the `count` tokens after the `first` ones, and moves the later ones back in position to follow on.
+
+        Go on with ids from which the same tokens are cut. The result is close to reading those afresh, and not equal.
+        """
+        contents = self._settled()
+        self._adopt(
+            shifted(self._model, contents, self._empty(contents.timeline.rows, contents.timeline.length), first, count)
+        )
 
     @torch.no_grad()
     def prefill(
@@ -203,6 +253,9 @@ class Cache(Driver):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
+        # Which beam's tokens a row has from here on, the search's output does not say.
+        origin = self._contents.origin.plain_up_to(self._contents.timeline.live_counts)
+        self._contents.origin = dataclasses.replace(origin, has_beams=True)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self._contents.timeline.rows).repeat_interleave(max(repeats, 0)))

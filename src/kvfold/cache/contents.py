@@ -2,12 +2,14 @@
 
 import copy
 import math
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import numpy as np
 import torch
 
 from kvfold.cache.blueprint import Blueprint
+from kvfold.cache.origin import Origin
 from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, Timeline
 from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.errors import InputError
@@ -47,7 +49,15 @@ class Contents:
         self.timeline = Timeline(rows)
         self.shares = np.full(rows, np.inf)
         """The budgets that `keep` last gave the rows."""
+        self.origin = Origin.of_rows(rows)
+        self.wait_for: Callable[[int | None], None] = lambda layer: None
+        """Until a store has filled in this layer's pages, or with None all of them."""
         self.is_intact = True
+
+    def layers(self) -> Iterator[tuple[int, Heads, Indices]]:
+        """In the model's order, each with its group and the numbers of its heads in all rows."""
+        for layer, (group, place) in sorted(self.places.items()):
+            yield layer, self.groups[group], self.groups[group].numbers(place).ravel()
 
     def check_intact(self) -> None:
         if not self.is_intact:
@@ -69,7 +79,7 @@ class Contents:
         """New contents that share the pages of these rows, which may repeat."""
         self.check_intact()
         other = copy.copy(self)
-        other.shares = self.shares[rows]
+        other.shares, other.origin = self.shares[rows], self.origin.select(rows)
         other.groups = [heads.select(rows) for heads in self.groups]
         other.timeline = self.timeline.select(rows)
         return other
@@ -195,22 +205,29 @@ class Contents:
                 "activate_past_recording() before the pass."
             )
         self.timeline = Timeline.of(marks[:, :kept])
+        self.origin = self.origin.cropped(self.timeline.live_counts)
 
     def _rewind(self, counts: Indices) -> bool:
+        self.wait_for(None)
         possible = all(heads.can_rewind(_for_heads(heads, counts)) for heads in self.groups)
         if possible:
             for heads in self.groups:
                 heads.rewind(_for_heads(heads, counts))
+            if self.blueprint.needs_queries:  # the scorer's records still show the tokens that have gone
+                self.origin = self.origin.plain_up_to(np.where(counts > 0, 0, MAX_TOKENS))
         return possible
 
     def hide(self, hidden: Mask) -> None:
         """Drops the stored tokens at these [rows, columns], such as the filler after a row's reply had ended."""
         marks = self.timeline.all_marks()
         stays = (marks != PADDING) & ~hidden
+        self.wait_for(None)
         all_at_the_end = not (stays & (hidden.cumsum(1) > 0)).any()
         if all_at_the_end and self._rewind(hidden.sum(1)):
             marks[hidden] = PADDING
         else:
+            before = ((marks != PADDING) & (hidden.cumsum(1) == 0)).sum(1)
+            self.origin = self.origin.plain_up_to(np.where(hidden.any(1), before, MAX_TOKENS))
             marks[hidden] = HIDDEN
             for row in np.flatnonzero(hidden.any(1)).tolist():
                 self._keep_positions(row, marks[row][marks[row] != PADDING] == LIVE)

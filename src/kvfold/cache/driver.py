@@ -1,5 +1,6 @@
 """Takes a cache through forward passes. `Cache` adds what users call."""
 
+import dataclasses
 import warnings
 from typing import Any
 
@@ -7,16 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.alignment import align, starts_over
+from kvfold.cache.alignment import align, note_positions, starts_over
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.contents import Contents
 from kvfold.cache.forward import ForwardPass
 from kvfold.cache.intake import Intake
 from kvfold.cache.limits import Limits, unlimited
+from kvfold.cache.origin import Origin
 from kvfold.cache.tokens import LayerTokens, Observer, Pending
 from kvfold.errors import ContextLengthError, InputError, SpillError
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
+from kvfold.models.fingerprint import state_of
 from kvfold.models.routing import AttentionCall, NewTokens, RoutedCache
 from kvfold.pages.indexing import Indices, Mask
 
@@ -105,11 +108,14 @@ class Driver(RoutedCache):
         if self._observer:
             return ForwardPass(contents, valid, self._observer, with_queries=True), None
         intake = self._admit(contents, valid)
+        note_positions(intake.contents, valid, positions)
         return ForwardPass(intake.contents, valid, intake, with_queries=self._blueprint.needs_queries), intake
 
     def _admit(self, contents: Contents, valid: Mask) -> Intake:
         """Decides how a pass will be stored, or raises before anything has changed."""
         count = valid.shape[1]
+        if not contents.timeline.length:
+            contents.origin = dataclasses.replace(Origin.of_rows(len(valid)), model_state=state_of(self._model))
         drafts, is_prompt = self._classify(count, contents.timeline.length)
         self._check_context(contents, valid[:, : count - drafts])
         quota = self._quota(contents, valid, is_prompt)
@@ -187,6 +193,16 @@ class Driver(RoutedCache):
     def _replace(self, contents: Contents) -> None:
         self._contents, self._pending = contents, None
         self._peak_bytes = max(self._peak_bytes, self._bytes)
+
+    def _empty(self, rows: int, tokens: int = 0) -> Contents:
+        """Contents for this cache, that spill as it must once each row has this many tokens."""
+        contents = Contents(self._blueprint, rows)
+        self._limits.place_loaded(contents, tokens)
+        return contents
+
+    def _adopt(self, contents: Contents) -> None:
+        self._limits.check_size(contents.nbytes)
+        self._replace(contents)
 
     def _store_pending(self) -> None:
         contents, pending = self._contents, self._pending

@@ -43,6 +43,7 @@ class ForwardPass:
         group, place = self._contents.places[call.layer]
         shape = self._contents.shapes[group]
         _check_fit(call, shape)
+        self._contents.wait_for(call.layer)
         queries, keys, values = call.queries, call.keys, call.values
         needs_gradient = queries.requires_grad or keys.requires_grad or values.requires_grad
         if needs_gradient:

@@ -50,6 +50,15 @@ class Limits:
             beside = contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts) if resident else 0
             contents.fit_in(max(int(resident) - beside, 0), valid.sum(1))
 
+    def place_loaded(self, contents: Contents, tokens: int) -> None:
+        """The same for empty contents that will be given this many tokens in each row, and perhaps their padding."""
+        if self.recipe.placement:
+            rows, resident = (
+                contents.timeline.rows,
+                min(self.recipe.placement.resident_bytes, self.max_bytes or math.inf),
+            )
+            contents.fit_in(max(int(resident) - rows * tokens, 0), np.full(rows, tokens))
+
     def quota(self, contents: Contents, lengths: Indices, *, is_prompt: bool, set_aside: int = 0) -> Quota:
         """For a pass after which the rows have these lengths, or will have once their prompts have been read."""
         scorer = self.recipe.scorer

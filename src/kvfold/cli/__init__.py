@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import kvfold
+from kvfold.cli import store
 from kvfold.cli.bench import bench
 from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
@@ -22,6 +23,7 @@ app = typer.Typer(
 )
 for _command in (generate, chat, evaluate, bench):
     app.command("eval" if _command is evaluate else None)(_command)
+app.add_typer(store.app, name="store")
 
 
 def _show_version(asked: bool) -> None:

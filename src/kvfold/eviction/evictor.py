@@ -66,6 +66,11 @@ class EvictingHeads(Heads):
     def _trackers(self) -> dict[str, Tracker]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tracker)}
 
+    def records(self) -> dict[str, Tensor | Indices]:
+        """All that the trackers hold. The names are part of the stored formats."""
+        trackers = self._trackers().items()
+        return {f"{name}.{field}": array for name, tracker in trackers for field, array in tracker._arrays().items()}
+
     def layer_of(self, head: int) -> int:
         return self.members[head // self.kv_heads % self.layers]
 

@@ -63,7 +63,7 @@ class Heads:
         count = sequences * layers * kv_heads
         self.keys, self.values = (Stream(pool, layout, count) for layout in layouts)
         self.evicted = np.zeros(count, np.int64)
-        self._positions: Stream | None = None
+        self.written_positions: Stream | None = None
 
     @property
     def stored(self) -> Indices:
@@ -80,7 +80,7 @@ class Heads:
 
     @property
     def _position_bytes(self) -> int:
-        return self.evicted.nbytes + (self._positions.nbytes if self._positions else 0)
+        return self.evicted.nbytes + (self.written_positions.nbytes if self.written_positions else 0)
 
     def numbers(self, layer: int | None = None) -> Indices:
         """[sequences, heads]: the numbers of one layer's heads, or of all."""
@@ -96,7 +96,7 @@ class Heads:
             self.values.select(heads),
             self.evicted[heads],
         )
-        other._positions = self._positions and self._positions.select(heads)
+        other.written_positions = self.written_positions and self.written_positions.select(heads)
         other.index = self.index and self.index.select(heads)
         other.spiller = self.spiller and self.spiller.select(heads)
         return other
@@ -104,7 +104,7 @@ class Heads:
     def plan(self, sequences: Indices) -> Plan:
         """For a step in which sequence i has `count` new tokens at `[row, start:]`, given as (row, start, count)."""
         first_visible = None
-        if self.window and self._positions:
+        if self.window and self.written_positions:
             heads = self.numbers().ravel()
             oldest = self.seen[:, None] + np.arange(sequences[:, 2].max()) + 1 - self.window
             first_visible = np.maximum(self._index_at(heads, oldest) - self.keys.start[:, None], 0).astype(np.int32)
@@ -126,10 +126,10 @@ class Heads:
         start = self._start_after(heads, counts)
         self.keys.append(heads, counts, keys, start)
         self.values.append(heads, counts, values, start)
-        self._settle(heads)
+        self.settle(heads)
 
-    def _settle(self, heads: Indices) -> None:
-        # The index first, while the new pages are still at hand.
+    def settle(self, heads: Indices) -> None:
+        """Summarises new pages and then spills them, while they are still at hand."""
         if self.index:
             self.index.update(self.keys, heads)
         if self.spiller:
@@ -141,7 +141,7 @@ class Heads:
             self.index.forget(heads, intact)
         if self.spiller:
             self.spiller.forget(heads)
-        self._settle(heads)
+        self.settle(heads)
 
     def overwrite_keys(self, heads: Indices, indices: Indices, keys: Tensor) -> None:
         """Replaces sinks, or any keys of a layout that packs nothing. Heads may repeat."""
@@ -168,9 +168,9 @@ class Heads:
     def _index_at(self, heads: Indices, positions: Indices) -> Indices:
         """For [heads, n] positions, the index of the first token that is not before each."""
         implicit = positions - self.evicted[heads, None]
-        if not self._positions or self.window_counts_slots:
+        if not self.written_positions or self.window_counts_slots:
             return np.asarray(np.maximum(implicit, 0))
-        explicit = self._positions.length[heads]
+        explicit = self.written_positions.length[heads]
         owners, indices = ranges(np.zeros_like(explicit), explicit)
         # Setting each head's positions apart makes one sorted list of them all.
         written = (owners << 32) + self.positions(heads[owners], indices)
@@ -181,10 +181,12 @@ class Heads:
     def positions(self, heads: Indices, indices: Indices) -> Indices:
         """The position of token `indices[i]` of head `heads[i]`."""
         positions = indices + self.evicted[heads]
-        if self._positions:
-            explicit = np.flatnonzero(indices < self._positions.length[heads])
+        if self.written_positions:
+            explicit = np.flatnonzero(indices < self.written_positions.length[heads])
             if len(explicit):
-                positions[explicit] = self._positions.read_body(heads[explicit], indices[explicit]).cpu().numpy()[:, 0]
+                positions[explicit] = (
+                    self.written_positions.read_body(heads[explicit], indices[explicit]).cpu().numpy()[:, 0]
+                )
         return positions
 
     def keep(self, heads: Indices, counts: Indices, indices: Indices, new: Arrivals | None = None) -> None:
@@ -204,10 +206,14 @@ class Heads:
             rows = on_device((indices + (new.firsts - length)[owners])[is_new], pool.device)
             self.keys.append(heads, new_counts, new.keys.index_select(0, rows))
             self.values.append(heads, new_counts, new.values.index_select(0, rows))
-        self._positions = self._positions or Stream(pool, _POSITIONS, len(self.evicted))
-        self._positions.truncate(heads, np.zeros_like(counts))
-        self._positions.append(heads, counts, positions.unsqueeze(1))
+        written = self.write_positions()
+        written.truncate(heads, np.zeros_like(counts))
+        written.append(heads, counts, positions.unsqueeze(1))
         self._unsettle(heads, np.zeros_like(counts))
+
+    def write_positions(self) -> Stream:
+        self.written_positions = self.written_positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
+        return self.written_positions
 
     def most_bytes(self, tokens: int, longest: int) -> int:
         """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
@@ -225,8 +231,8 @@ class Heads:
 
     def _most_beside_pages(self, tokens: int, longest: int) -> int:
         spare, total = (longest > tokens) + (self.window > 0), self.evicted.nbytes
-        if self._positions or self.evicts:
-            positions = self._positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
+        if self.written_positions or self.evicts:
+            positions = self.written_positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
             total += positions.most_bytes(tokens, longest, spare)
         if self.index:
             total += self.index.most_bytes(tokens, longest, spare)
@@ -234,7 +240,7 @@ class Heads:
 
     def can_rewind(self, counts: Indices) -> bool:
         """Whether each head still holds all that it did `counts[i]` tokens ago."""
-        settled = self._positions.length if self._positions else 0
+        settled = self.written_positions.length if self.written_positions else 0
         return bool(((counts == 0) | ((self.keys.start == 0) & (self.keys.length - counts >= settled))).all())
 
     def rewind(self, counts: Indices) -> None:

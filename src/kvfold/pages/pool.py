@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.pages import codec
@@ -192,6 +193,14 @@ class Pool:
                 assert isinstance(target, Slab)
                 rows = self._select(contents, which).view(torch.int32)
                 target.data.view(torch.int32).index_copy_(0, on_device(target_slots, self.device).long(), rows)
+
+    def write_pages(self, pages: Indices, data: NDArray[np.uint8]) -> None:
+        for slab, where, slots in self._by_slab(pages):
+            assert isinstance(slab, Slab)
+            if self.device.type == "cpu":
+                slab.data.numpy()[slots] = data[where]  # on one thread, which leaves the model's alone
+            else:
+                slab.data[on_device(slots, self.device)] = torch.tensor(data[where], device=self.device)
 
     def write_rows(self, pages: Indices, rows: Indices, encoded: Tensor) -> None:
         for slab, where, slots in self._by_slab(pages):

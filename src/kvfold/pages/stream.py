@@ -61,7 +61,7 @@ class Stream:
         self._page_bytes: int | None = None
 
     def _set_counters(self, counters: Indices) -> None:
-        self._counters = counters
+        self.counters = counters
         self.start, self.sinks, self.packed, self.length = counters
 
     def _release(self, pages: Indices) -> None:
@@ -71,7 +71,7 @@ class Stream:
     def nbytes(self) -> int:
         if self._page_bytes is None:
             self._page_bytes = self.pool.measure(self.table[self.table >= 0])
-        return self._page_bytes + self.table.nbytes + self._counters.nbytes
+        return self._page_bytes + self.table.nbytes + self.counters.nbytes
 
     @property
     def far_bytes(self) -> int:
@@ -81,6 +81,16 @@ class Stream:
     def body_table(self) -> Indices:
         """[heads, columns]: each head's body pages, from `first_page` on."""
         return self.table[:, _BODY:]
+
+    @property
+    def frame_pages(self) -> Indices:
+        return self.table[:, _FRAME]
+
+    def new_pages(self, heads: Indices, columns: Indices) -> Indices:
+        """Fills these empty cells of the `body_table` with pages that have yet to be written."""
+        self.table = _widened(self.table, _BODY + columns)
+        self._own(heads, _BODY + columns, self.layout.body)
+        return self.body_table[heads, columns]
 
     def replace_pages(self, heads: Indices, columns: Indices, pages: Indices) -> None:
         """Takes over a reference to each of these copies of cells of the `body_table`."""
@@ -104,7 +114,7 @@ class Stream:
         table = _trimmed(self.table[heads])
         self.pool.share(table[table >= 0])
         other._set_table(table)
-        other._set_counters(self._counters[:, heads])
+        other._set_counters(self.counters[:, heads])
         return other
 
     def tables(self) -> Tables:
@@ -195,7 +205,7 @@ class Stream:
         table[body_heads, columns] = table[windows, _WINDOW] = NO_PAGE
         frames = np.count_nonzero(table[np.unique(body_heads), _FRAME] < 0) if layout.framed else 0
         written = len(columns) * layout.body.nbytes + len(windows) * layout.window.nbytes + frames * layout.frame.nbytes
-        return int(self.pool.measure(table[table >= 0]) + written + table.nbytes + self._counters.nbytes)
+        return int(self.pool.measure(table[table >= 0]) + written + table.nbytes + self.counters.nbytes)
 
     def append(self, heads: Indices, counts: Indices, tokens: Tensor, start: Indices | None = None) -> None:
         """Adds `counts[i]` of the tokens to head `heads[i]`, and slides it to `start[i]`."""
@@ -226,7 +236,7 @@ class Stream:
         waiting = np.flatnonzero(indices < old_length[owners])
         if len(waiting):
             rows[waiting] = len(tokens) + np.arange(len(waiting))
-            tokens = torch.cat([tokens, self.pool.read_rows(*self._in_window(heads[waiting], indices[waiting]))])
+            tokens = torch.cat([tokens, self.read_window(heads[waiting], indices[waiting])])
         tokens = _rows(tokens, rows)
         if self.layout.framed:
             tokens = self._relative_to_frames(heads, tokens)
@@ -245,11 +255,17 @@ class Stream:
         new = self.table[distinct, _FRAME] < 0
         if new.any():
             fitted = [codec.fit_frame(tokens[i : i + n]) for i, n in zip(firsts[new], counts[new], strict=True)]
-            self._own(distinct[new], _FRAME, self.layout.frame)
-            pages = np.repeat(self.table[distinct[new], _FRAME], 2)
-            self.pool.write_rows(pages, np.arange(len(pages)) % 2, torch.cat(fitted))
+            self.set_frames(distinct[new], torch.stack(fitted))
         offset, scale = (self.pool.read_rows(self.table[heads, _FRAME], np.full(len(heads), row)) for row in (0, 1))
         return (tokens - offset) / scale
+
+    def set_frames(self, heads: Indices, frames: Tensor) -> None:
+        self._own(heads, _FRAME, self.layout.frame)
+        pages = np.repeat(self.frame_pages[heads], 2)
+        self.pool.write_rows(pages, np.arange(len(pages)) % 2, frames.reshape(len(pages), self.layout.body.width))
+
+    def read_window(self, heads: Indices, indices: Indices) -> Tensor:
+        return self.pool.read_rows(*self._in_window(heads, indices))
 
     def _write_window(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         self.pool.write_rows(*self._in_window(heads, indices), tokens)
@@ -271,7 +287,7 @@ class Stream:
         pages, columns = (-(-count // page) + spare_pages for count in (tokens, longest))
         fixed = (layout.window.nbytes if layout.ring else 0) + (layout.frame.nbytes if layout.framed else 0)
         each = fixed + pages * layout.body.nbytes + (_BODY + columns) * self.table.itemsize
-        return len(self.table) * each + self._counters.nbytes
+        return len(self.table) * each + self.counters.nbytes
 
     def _unowned(self, pages: Indices) -> Indices:
         unowned = pages < 0
@@ -335,7 +351,7 @@ class Stream:
         in_body = (indices >= self.sinks[token_heads]) & (indices < self.packed[token_heads])
         body, exact = np.flatnonzero(in_body), np.flatnonzero(~in_body)
         body_rows = self.read_body(token_heads[body], indices[body]) if len(body) else None
-        exact_rows = self.pool.read_rows(*self._in_window(token_heads[exact], indices[exact])) if len(exact) else None
+        exact_rows = self.read_window(token_heads[exact], indices[exact]) if len(exact) else None
         sinks = self._kept_sinks(heads, owners, indices)
         packed = sinks + np.bincount(owners[body], minlength=len(heads))
         self.start[heads], self.sinks[heads], self.length[heads] = 0, sinks, counts

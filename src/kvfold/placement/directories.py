@@ -1,7 +1,6 @@
 """Finds and checks the directories that spill files go in."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,16 +9,14 @@ import numpy as np
 
 from kvfold.errors import InputError, SpillError
 from kvfold.placement.files import SpillFile
+from kvfold.places import cache_directory
 
 SpillDirs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 MAX_DIRECTORIES = 64
 
 
 def default_directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(home):
-        home = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
-    return Path(home, "kvfold", "spill")
+    return cache_directory() / "spill"
 
 
 def checked_directories(spill_dirs: SpillDirs) -> list[Path]:

@@ -1,0 +1,46 @@
+"""CachedAttention's truncation (arXiv 2403.19708): drops old tokens, and rotates later keys back to close the gap."""
+
+import dataclasses
+
+import numpy as np
+import torch
+
+from kvfold.cache.contents import Contents
+from kvfold.cache.timeline import Timeline
+from kvfold.errors import InputError, UnsupportedModelError
+from kvfold.models.rotary import find_rotaries
+from kvfold.pages.indexing import on_device
+
+
+def shifted(model: torch.nn.Module, contents: Contents, empty: Contents, first: int, count: int) -> Contents:
+    """Fills `empty` with the contents less their `count` tokens from `first` on."""
+    blueprint, length = contents.blueprint, contents.timeline.length
+    if not all(isinstance(number, int) for number in (first, count)) or not 0 <= first < first + count <= length:
+        raise InputError(f"Cannot drop {count!r} tokens after the first {first!r}: the cache holds {length}.")
+    if blueprint.recipe.scorer or blueprint.projections or contents.timeline.marks is not None:
+        raise InputError("shift() needs a cache without a scorer, an X-cache or padding. For a stream, use streaming.")
+    if blueprint.spec.rotary_varies:
+        raise UnsupportedModelError("Keys cannot be shifted when the rotary frequencies change with the length.")
+    rotaries, kept = find_rotaries(model), np.delete(np.arange(length), slice(first, first + count))
+    for (layer, heads, numbers), (_, new, _) in zip(contents.layers(), empty.layers(), strict=True):
+        visible = kept[max(len(kept) + 1 - heads.window, 0) :] if heads.window else kept
+        if len(visible) and visible[0] < heads.keys.start[numbers].max():
+            raise InputError(
+                f"Cannot drop {count} tokens: a sliding layer would need older ones that it has let go of."
+            )
+        for head in numbers[: len(numbers) * bool(len(kept))].tolist():
+            device, dtype = heads.keys.pool.device, getattr(torch, blueprint.spec.layers[layer].head.dtype)
+            keys, values = (
+                torch.zeros(len(kept), side.layout.body.width, device=device) for side in (heads.keys, heads.values)
+            )
+            if len(visible):
+                owners, moves = np.full_like(visible, head), on_device(np.where(visible < first, 0, -count), device)
+                keys[-len(visible) :] = rotaries[layer].rotate(heads.keys.read(owners, visible), moves)
+                values[-len(visible) :] = heads.values.read(owners, visible)
+                # What slides out at once shares pages with what stays, and must not widen their ranges.
+                keys[: -len(visible)] = keys[-len(visible)].clone()
+            new.append(np.array([head]), np.array([len(kept)]), keys.to(dtype), values.to(dtype))
+    empty.timeline = Timeline(contents.timeline.rows, len(kept))
+    plain = np.where(contents.origin.plain >= length, contents.origin.plain, np.minimum(contents.origin.plain, first))
+    empty.origin = dataclasses.replace(contents.origin, plain=plain, is_shifted=True, opened_ids=None)
+    return empty

@@ -1,0 +1,103 @@
+"""`kvfold store`."""
+
+import dataclasses
+import math
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvfold.cli.options import JsonOption
+from kvfold.cli.output import ProgressBar, print_json, print_table
+from kvfold.errors import InputError
+from kvfold.sizes import format_size, parse_size
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look into a store's directory, or tidy it.")
+
+Directory = Annotated[Path, typer.Argument(metavar="DIR", help="As given to --store.")]
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() and character != "|" else "?" for character in text)
+
+
+@app.command()
+def ls(directory: Directory, as_json: JsonOption = False) -> None:
+    """List what is stored, by model and recipe."""
+    from kvfold.store.upkeep import listings
+
+    rows = listings(directory.expanduser())
+    if as_json:
+        print_json([dataclasses.asdict(row) for row in rows])
+        return
+    print_table(
+        ["Model", "Recipe", "Entries", "Size", "Longest text, tokens", "Last used"],
+        (
+            [
+                *map(_printable, (row.model, row.recipe)),
+                f"{row.entries:,}",
+                format_size(row.bytes),
+                f"{row.longest_tokens:,}",
+                time.strftime("%Y-%m-%d %H:%M", time.localtime(row.last_used)),
+            ]
+            for row in rows
+        ),
+    )
+
+
+@app.command()
+def stats(directory: Directory, as_json: JsonOption = False) -> None:
+    """Show the size, the cap and the hits of all processes so far."""
+    from kvfold.store.upkeep import totals
+
+    found = totals(directory.expanduser())
+    if as_json:
+        print_json(found)
+        return
+    print(
+        f"{found['entries']:,} entries in {format_size(found['bytes'])}, of at most {format_size(found['max_bytes'])}"
+    )
+    print(f"{found['hits']:,} hits and {found['misses']:,} misses; {found['damaged']:,} damaged entries met")
+    print(f"{found['hit_tokens']:,} of {found['asked_tokens']:,} prompt tokens were not read again")
+
+
+@app.command()
+def verify(directory: Directory, as_json: JsonOption = False) -> None:
+    """Check every entry against its checksums. The exit status is 1 if one is damaged."""
+    from kvfold.store import upkeep
+
+    with ProgressBar("Checking") as progress:
+        count, damaged = upkeep.verify(directory.expanduser(), progress)
+    if as_json:
+        print_json({"entries": count, "damaged": damaged})
+    else:
+        remedy = " 'kvfold store prune' deletes them." if damaged else ""
+        print(*damaged, f"{len(damaged):,} of {count:,} entries are damaged.{remedy}", sep="\n")
+    if damaged:
+        raise typer.Exit(1)
+
+
+@app.command()
+def prune(
+    directory: Directory,
+    max_bytes: Annotated[str | None, typer.Option(metavar="SIZE", help="Evict down to this size, once.")] = None,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", help="Delete what has been unused this long.")
+    ] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Delete every entry.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Delete damaged and half-written entries, and any that the options name."""
+    size = 0 if everything or max_bytes == "0" else None if max_bytes is None else parse_size(max_bytes, "--max-bytes")
+    if older_than is not None and not 0 <= older_than < math.inf:
+        raise InputError(f"--older-than must be a number of days from 0 up, not {older_than}.")
+
+    from kvfold.store import upkeep
+
+    with ProgressBar("Checking") as progress:
+        entries, freed = upkeep.prune(directory.expanduser(), size, older_than and older_than * 86400, progress)
+    if as_json:
+        print_json({"deleted_entries": entries, "freed_bytes": freed})
+    else:
+        print(f"Deleted {entries:,} entries, {format_size(freed)}.")

@@ -1,0 +1,124 @@
+"""Tells models apart by all that shapes their keys and values. What it computes is part of the stored formats."""
+
+import contextlib
+import json
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+from huggingface_hub import try_to_load_from_cache
+from torch import Tensor
+
+from kvfold.errors import InputError, UnsupportedModelError
+from kvfold.models.probe import describe, find_models
+from kvfold.places import cache_directory, replacing
+
+ALWAYS_HASHED_BYTES = 1 << 30
+"""Up to this size, hashing all weights takes about as long as a decode step, and is done every time."""
+
+_SAMPLED_NUMBERS = 512
+_ADAPTER_SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
+_IDLE_PREFIXES = ("_", "output_", "summary_", "transformers")
+_IDLE_SUFFIXES = ("_token_id", "dropout", "_pdrop", "dtype", "initializer_range")
+_IDLE = {"architectures", "id2label", "label2id", "problem_type", "return_dict", "task_specific_params", "use_cache"}
+
+
+def state_of(model: torch.nn.Module) -> object:
+    """Cheap, and good within one process: it changes with adapters, settings and all tracked writes to weights."""
+    weights = [(id(tensor), _version(tensor)) for tensor in model.parameters()]
+    return hash((*weights, repr(_adapters(model)), repr(_plain_settings(vars(find_models(model)[0].config)))))
+
+
+def fingerprint(model: torch.nn.Module) -> dict[str, str]:
+    whole = find_models(model)[0]
+    dtypes = {shape.head.dtype for shape in describe(model).layers.values()}
+    # Casting a loaded model also rounds its rotary frequencies, which loading it in that dtype does not.
+    rounded = any(name.endswith("inv_freq") and buffer.itemsize < 4 for name, buffer in whole.named_buffers())
+    return {
+        "weights": _digest([_weights(model), _adapters(model)]),
+        "configuration": _digest([whole.config.model_type, _changed_settings(whole.config)]),
+        "dtype": "+".join(sorted(dtypes)) + " with rounded rotary frequencies" * rounded,
+    }
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _adapters(model: torch.nn.Module) -> list[object]:
+    """PEFT keeps these outside the weights."""
+    layers = (vars(module) for module in model.modules() if hasattr(type(module), "adapter_layer_names"))
+    return [[settings.get(name) for name in _ADAPTER_SETTINGS] for settings in layers]
+
+
+def _plain_settings(settings: dict[Any, Any]) -> dict[str, Any]:
+    return {
+        name: _plain_settings(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if not ((name := str(key)) in _IDLE or name.startswith(_IDLE_PREFIXES) or name.endswith(_IDLE_SUFFIXES))
+    }
+
+
+def _changed_settings(config: transformers.PreTrainedConfig) -> dict[str, Any]:
+    """Without the defaults, so that a setting which a later transformers adds does not make it another model."""
+    settings, defaults = _plain_settings(config.to_dict()), {}
+    with contextlib.suppress(Exception):  # a few configurations cannot be made without arguments
+        defaults = _plain_settings(type(config)().to_dict())
+    return {name: value for name, value in settings.items() if defaults.get(name) != value}
+
+
+def _weights(model: torch.nn.Module) -> str:
+    tensors = {name: own for name, own in model.state_dict(keep_vars=True).items() if isinstance(own, Tensor)}
+    for name, tensor in tensors.items():
+        if tensor.is_meta:
+            raise UnsupportedModelError(f"Cannot fingerprint a model whose weights are not loaded, such as {name}.")
+    distinct = {id(tensor): tensor for tensor in tensors.values()}
+    memo = _memo(model, tensors) if sum(tensor.nbytes for tensor in distinct.values()) > ALWAYS_HASHED_BYTES else None
+    with contextlib.suppress(OSError, ValueError):
+        if memo and len(known := memo.read_text()) == 32:
+            return known
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        digests = dict(zip(distinct, threads.map(_hash, distinct.values()), strict=True))
+    digest = _digest({name: [own.dtype, list(own.shape), digests[id(own)]] for name, own in tensors.items()})
+    if memo:
+        with contextlib.suppress(OSError, InputError):  # it only saves time
+            memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(memo) as file:
+                file.write(digest.encode())
+    return digest
+
+
+def _hash(tensor: Tensor) -> str:
+    try:
+        return xxhash.xxh3_128_hexdigest(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    except (RuntimeError, TypeError, NotImplementedError):
+        raise UnsupportedModelError(f"Cannot fingerprint weights that are {type(tensor).__name__} objects.") from None
+
+
+def _memo(model: torch.nn.Module, tensors: dict[str, Tensor]) -> Path | None:
+    """Where the hash is noted for these very files, loaded in this way and not written to since."""
+    name = find_models(model)[0].name_or_path or ""
+    if not name or _adapters(model) or any(tensor.is_inference() or tensor._version for tensor in tensors.values()):
+        return None
+    try:
+        config = Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
+        if not isinstance(config, str | Path):
+            return None
+        folder = Path(config).parent
+        files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
+    except (OSError, ValueError):
+        return None
+    samples = []
+    for key, tensor in tensors.items():
+        flat = tensor.detach().reshape(-1)
+        sample = torch.cat([flat[:: len(flat) // _SAMPLED_NUMBERS | 1], flat[-1:]])
+        samples.append([key, tensor.dtype, list(tensor.shape), _hash(sample)])
+    stamps = [[file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns] for file, status in files]
+    return cache_directory() / "fingerprints-v1" / _digest([name, stamps, samples])

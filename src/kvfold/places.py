@@ -1,0 +1,47 @@
+"""Where kvfold keeps files when it is not told, and how it replaces one."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from kvfold.errors import InputError
+
+PathName = str | os.PathLike[str]
+
+
+def cache_directory() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return Path(home, "kvfold")
+
+
+def checked_path(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
+        raise InputError(f"Expected the path of a file or a directory, not {path!r}.")
+    return Path(os.path.expanduser(path))
+
+
+@contextmanager
+def replacing(name: Path) -> Iterator[BinaryIO]:
+    """A private file that gets its name only once it is whole, so that a failure leaves an older one as it was."""
+    path = Path(os.path.realpath(name))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"Cannot write {name}: it is not a file.")
+    try:
+        descriptor, partial = tempfile.mkstemp(prefix=".kvfold-", suffix=".part", dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(partial, path)
+        except BaseException:
+            os.unlink(partial)
+            raise
+    except OSError as error:
+        raise InputError(f"Cannot write {name}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""The prefix store: its keys, its entries, and the tiers that hold them."""

@@ -1,0 +1,85 @@
+"""Decides what a text is stored under, and how much of a cache may be."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.snapshot import describe_layouts
+from kvfold.errors import InputError
+from kvfold.models.fingerprint import fingerprint
+from kvfold.models.probe import find_models
+from kvfold.placement import Offload
+from kvfold.recipe import Recipe
+from kvfold.store.blocks import Blocks
+from kvfold.store.keys import Chain, Ids, root_key
+
+InputIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
+Salt = str | bytes | None
+
+_MOST_LABEL_CHARACTERS = 120
+_MEDIA = ("image", "video", "audio")
+
+
+def checked_ids(input_ids: object) -> Ids:
+    """[rows, tokens]"""
+    try:
+        ids = torch.atleast_2d(torch.as_tensor(getattr(input_ids, "sequences", input_ids))).cpu()
+    except (TypeError, ValueError, RuntimeError, KeyError):
+        raise InputError(f"The store takes token ids, not {type(input_ids).__name__}.") from None
+    if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise InputError(f"The store takes integer ids [rows, tokens], not {ids.dtype} of shape {tuple(ids.shape)}.")
+    numbers: Ids = ids.numpy().astype(np.int64)
+    if numbers.min() < 0 or numbers.max() >> 32:
+        raise InputError("Token ids must be from 0 to 4,294,967,295.")
+    return numbers
+
+
+def checked_salt(salt: Salt) -> bytes | None:
+    if not isinstance(salt, str | bytes | None):
+        raise InputError(f"salt must be a text or bytes, not {type(salt).__name__}.")
+    return salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt
+
+
+class Addresses:
+    """For one model, recipe and salt."""
+
+    def __init__(self, cache: Cache, salt: bytes | None) -> None:
+        recipe, whole = cache.recipe, find_models(cache._model)[0]
+        self._spec, self._config, self.shape = cache._spec, whole.config, Blocks(cache._empty(1))
+        # Where pages lie changes none of them, and the layouts say the rest.
+        parts = [part for part in recipe._parts if not isinstance(part, Offload)]
+        scorer = recipe.scorer
+        budget = cache.max_bytes if scorer and scorer.budget is None and scorer.keep is None else None
+        self._settings = [
+            fingerprint(cache._model),
+            Recipe(*parts)._resolved(),
+            describe_layouts(self.shape.contents),
+            budget,
+            None if salt is None else salt.hex(),
+        ]
+        name = (whole.name_or_path or type(whole).__name__).encode(errors="replace").decode()
+        self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
+
+    def chain(self, ids: Ids, length: int, *, is_shifted: bool) -> Chain:
+        """For the ids that begin a text of `length` tokens."""
+        root = root_key(*self._settings, is_shifted, bool(self.least_tokens(length)))
+        return Chain(root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step)
+
+    def least_tokens(self, length: int) -> int:
+        """Past some length, a few models give every token other keys, and must resume past it too."""
+        limit = self._spec.restart_length
+        return limit + 1 if self._spec.needs_restart and limit and length > limit else 0
+
+    def _shareable(self, ids: Ids, length: int) -> int:
+        text = self._config.get_text_config(decoder=True)
+        if self._spec.rotary_varies and not self._spec.needs_restart and length > text.max_position_embeddings:
+            return 0  # every length has frequencies of its own
+        # One placeholder stands for any picture or sound.
+        settings = vars(self._config).items()
+        placeholders = [
+            own for name, own in settings if name.startswith(_MEDIA) and "_token" in name and type(own) is int
+        ]
+        return int(np.append(np.flatnonzero(np.isin(ids, placeholders)), len(ids))[0])

@@ -1,0 +1,49 @@
+"""The chained hashes that entries are stored under. What they cover is part of the stored formats."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.signedinteger[Any]]
+
+
+def root_key(*settings: object) -> bytes:
+    return hashlib.sha256(json.dumps(["kvfold", *settings], sort_keys=True).encode()).digest()
+
+
+class Chain:
+    """Block 0 is the `opening` tokens and `step` more, and each later block is another `step`.
+
+    An *end* is stored under the last block that its tokens fill, and the rest of them.
+    """
+
+    def __init__(self, root: bytes, ids: Ids, opening: int, step: int) -> None:
+        self.root, self.ids, self._opening, self._step = root, ids, opening, step
+        self._data = ids.astype("<u4").tobytes()
+        self.blocks: list[bytes] = []
+        key = root
+        for block in range(self.blocks_in(len(ids))):
+            key = hashlib.sha256(
+                key + b"B" + self._data[4 * self.tokens_in(block) : 4 * self.tokens_in(block + 1)]
+            ).digest()
+            self.blocks.append(key)
+
+    def blocks_in(self, tokens: int) -> int:
+        return max(tokens - self._opening, 0) // self._step
+
+    def tokens_in(self, blocks: int) -> int:
+        return self._opening + blocks * self._step if blocks else 0
+
+    def end(self, tokens: int) -> bytes:
+        blocks = self.blocks_in(tokens)
+        parent = self.blocks[blocks - 1] if blocks else self.root
+        return hashlib.sha256(parent + b"E" + self._data[4 * self.tokens_in(blocks) : 4 * tokens]).digest()
+
+    def ends(self, longest: int, shortest: int, at_once: int = 2048) -> Iterator[dict[bytes, int]]:
+        """The keys that an end of each length would have, longest first, some at a time."""
+        for first in range(longest, shortest - 1, -at_once):
+            yield {self.end(tokens): tokens for tokens in range(first, max(first - at_once, shortest - 1), -1)}

@@ -1,0 +1,288 @@
+"""`kvfold.Store`."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.contents import Contents
+from kvfold.cache.saving import check_unchanged
+from kvfold.cache.timeline import PADDING, Timeline
+from kvfold.errors import InputError
+from kvfold.models.fingerprint import state_of
+from kvfold.parts import Part
+from kvfold.placement.directories import SpillDirs
+from kvfold.places import PathName, cache_directory, checked_path
+from kvfold.recipe import Recipe
+from kvfold.sizes import parse_size
+from kvfold.stats import StoreStats
+from kvfold.store.addresses import Addresses, InputIds, Salt, checked_ids, checked_salt
+from kvfold.store.blocks import Blocks
+from kvfold.store.disk import DiskTier
+from kvfold.store.hierarchy import BATCH_BYTES, Hierarchy
+from kvfold.store.index import Entry
+from kvfold.store.keys import Chain, Ids
+from kvfold.store.loading import Loader, Match, match
+from kvfold.store.remote import RedisTier
+from kvfold.store.tier import RamTier, Tier, TierError
+
+Size = int | str | None
+
+_WAIT_FOR_WRITE_SECONDS = 10.0
+
+
+class Store:
+    """Keeps the caches of texts that have been read, so that no prefix is prefilled twice.
+
+    Args:
+        ram: The size of a tier in this process.
+        disk: A directory, which processes may share. With no tier named, one in the user's cache directory.
+        disk_bytes: Its cap. The directory remembers it, and starts with 10 GiB.
+        redis: The URL of a Redis or Valkey server.
+        redis_bytes: The cap there. The server remembers it, and starts with 1 GiB.
+
+    Threads may share a store.
+    """
+
+    def __init__(
+        self,
+        *,
+        ram: Size = None,
+        disk: PathName | None = None,
+        disk_bytes: Size = None,
+        redis: str | None = None,
+        redis_bytes: Size = None,
+    ) -> None:
+        sizes = {"ram": ram, "disk_bytes": disk_bytes, "redis_bytes": redis_bytes}
+        ram_cap, disk_cap, redis_cap = (
+            None if size is None else parse_size(size, name) for name, size in sizes.items()
+        )
+        if redis_cap and redis is None:
+            raise InputError("redis_bytes needs the server's URL, as redis.")
+        remote = [] if redis is None else [RedisTier(redis, redis_cap)]
+        tiers: list[Tier] = [RamTier(ram_cap)] if ram_cap else []
+        if disk is not None or disk_cap or not (tiers or remote):
+            tiers.append(
+                DiskTier(checked_path(cache_directory() / "store" if disk is None else disk).absolute(), disk_cap)
+            )
+        self._tiers = Hierarchy([*tiers, *remote])
+        self._process: int | None = os.getpid()
+        self._writes: list[tuple[Chain, threading.Event]] = []
+        self._loads: list[threading.Thread] = []
+        self._lock, self._queue_number = threading.Lock(), 0
+        for level in self._tiers.levels:
+            if isinstance(level.tier, DiskTier):
+                try:
+                    level.tier.used_bytes()
+                except TierError as error:
+                    if not error.is_passing:
+                        raise InputError(f"Cannot keep a store in {level.tier.where}: {error}.") from None
+                    level.fail("read", str(error))
+
+    def _check_open(self) -> None:
+        if self._process != os.getpid():
+            state = "is closed" if self._process is None else "belongs to another process"
+            raise InputError(f"This store {state}. Make a new one on the same tiers.")
+
+    def open(
+        self,
+        model: torch.nn.Module,
+        recipe: str | Part | Recipe,
+        input_ids: InputIds,
+        *,
+        salt: Salt = None,
+        max_bytes: Size = None,
+        spill_dirs: SpillDirs = None,
+        shifted: bool = False,
+        by_layer: bool = False,
+    ) -> Cache:
+        """A cache that holds the longest stored prefix of the ids, at most all but the last, and may be empty.
+
+        For a batch it is a prefix that all rows have. Only texts with the same `salt` are shared. `shifted` also
+        accepts what was stored after `cache.shift`. With `by_layer`, it returns at once, and the first pass waits for
+        each layer and raises `DamagedError` if one is damaged.
+        """
+        self._check_open()
+        rows, own_salt = checked_ids(input_ids), checked_salt(salt)
+        cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs)
+        addresses, differing = Addresses(cache, own_salt), np.flatnonzero((rows != rows[0]).any(0))
+        # One token more than the rows have in common, as the last is never loaded.
+        ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
+        matches = [self._match(addresses, ids, rows.shape[1], kind) for kind in [False, True][: 1 + bool(shifted)]]
+        best = max(matches, key=lambda found: found.tokens)
+        loader = Loader(self._tiers, best, functools.partial(cache._empty, 1))
+        contents = None
+        if best.tokens >= (least := max(addresses.least_tokens(rows.shape[1]), 1)):
+            contents = loader.load_by_layer() if by_layer else loader.load()
+        if loader.thread:
+            with self._lock:
+                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
+        if contents and contents.timeline.length == len(best.chain.ids):
+            contents.crop(1)
+        if contents and contents.timeline.length >= least:
+            opened = ids[: contents.timeline.length]
+            contents.origin = dataclasses.replace(
+                contents.origin, model_state=state_of(model), is_shifted=best is not matches[0], opened_ids=opened
+            )
+            cache._adopt(contents)
+        cache._salt = own_salt
+        tier, tokens = self._tiers.levels[loader.deepest_level].tier.name, cache.get_seq_length()
+        self._tiers.count(lookups=1, asked_tokens=rows.shape[1], hit_tokens=tokens, **{f"{tier}_hits": int(tokens > 0)})
+        return cache
+
+    def _match(self, addresses: Addresses, ids: Ids, length: int, is_shifted: bool) -> Match:
+        chain = addresses.chain(ids, length, is_shifted=is_shifted)
+        for written, done in list(self._writes):
+            common = min(len(written.ids), len(chain.ids), addresses.shape.step)
+            if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
+                done.wait(_WAIT_FOR_WRITE_SECONDS)
+        return match(self._tiers, chain, addresses.shape)
+
+    def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None) -> None:
+        """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
+
+        The ids must begin with those tokens, padding included, as `generate`'s output does. A cache from `open` keeps
+        its salt.
+        """
+        self._check_open()
+        if not isinstance(cache, Cache):
+            raise InputError(f"put() takes a kvfold.Cache, not {type(cache).__name__}.")
+        rows, own_salt = checked_ids(input_ids), checked_salt(salt)
+        if own_salt is not None and cache._salt not in (None, own_salt):
+            raise InputError("This cache was opened with another salt.")
+        contents = cache._settled()
+        if not contents.timeline.length:
+            return
+        _check_ids(contents, rows)
+        check_unchanged(cache._model, contents)
+        addresses = Addresses(cache, cache._salt if own_salt is None else own_salt)
+        marks = contents.timeline.all_marks()
+        for index, ids in enumerate(rows):
+            row = index * len(marks) // len(rows)
+            own = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
+            if len(own):
+                self._put_row(addresses, contents.select(np.array([row])), own, int((marks[row] != PADDING).sum()))
+
+    def _put_row(self, addresses: Addresses, contents: Contents, ids: Ids, length: int) -> None:
+        origin, blocks = contents.origin, Blocks(contents)
+        if origin.opened_ids is not None and not np.array_equal(ids[: len(origin.opened_ids)], origin.opened_ids):
+            raise InputError("These ids do not begin with the tokens that the cache was opened on.")
+        chain = addresses.chain(ids[: origin.plain[0]], length, is_shifted=origin.is_shifted)
+        keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
+        lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
+        count = len(keys)
+        if len(chain.ids) == length:
+            keys, lengths = [*keys, chain.end(length)], [*lengths, length]
+            contents.timeline = Timeline(1, length)
+
+        def make(places: Sequence[int]) -> Iterator[list[Entry]]:
+            frames, step = blocks.frames() if places else "", max(1, BATCH_BYTES // max(blocks.block_bytes, 1))
+            wanted = [place for place in places if place < count]
+            batches = [wanted[first : first + step] for first in range(0, len(wanted), step)] + [[count]] * (
+                count in places
+            )
+            for batch in batches:
+                abouts: list[dict[str, object]] = [
+                    {"key": keys[place].hex(), "tokens": lengths[place], "label": addresses.label, "frames": frames}
+                    for place in batch
+                ]
+                made = [blocks.export_end(abouts[0])] if batch == [count] else blocks.export(batch, abouts)
+                yield [
+                    Entry(keys[place], len(data), lengths[place], addresses.label, data)
+                    for place, data in zip(batch, made, strict=True)
+                ]
+
+        if keys and (done := self._tiers.write(keys, make, contents.nbytes)):
+            with self._lock:
+                self._writes = [*(write for write in self._writes if not write[1].is_set()), (chain, done)]
+
+    def prefetch(
+        self,
+        model: torch.nn.Module,
+        recipe: str | Part | Recipe,
+        jobs: Iterable[InputIds],
+        *,
+        salt: Salt = None,
+        max_bytes: Size = None,
+    ) -> None:
+        """Tells the store the ids of the jobs that are coming, in order, in place of any earlier queue.
+
+        In the background their entries move to the nearest tier. They are evicted last, from the queue's end.
+        """
+        self._check_open()
+        listed = list(jobs) if isinstance(jobs, Iterable) else [jobs]
+        is_one_text = bool(listed) and all(
+            isinstance(job, int | np.integer | torch.Tensor) and not np.ndim(job) for job in listed
+        )
+        texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
+        addresses = Addresses(Cache(model, recipe, max_bytes), checked_salt(salt))
+        chains = [addresses.chain(ids, len(ids), is_shifted=False) for ids in texts]
+        self._queue_number += 1
+        self._tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
+        self._tiers.in_background(functools.partial(self._prefetch, chains, addresses.shape, self._queue_number))
+
+    def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
+        tiers, wanted = self._tiers, []
+        for place, chain in enumerate(chains):
+            if queue_number != self._queue_number:
+                return
+            found = match(tiers, chain, shape)
+            ends = [chain.end(tokens) for tokens in found.ends[:1]]
+            tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
+            wanted.append(chain.blocks[: found.blocks] + ends)
+        for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
+            if not tiers.fetch_to_top(keys, max(1, BATCH_BYTES // max(shape.block_bytes, 1))):
+                return
+
+    def stats(self) -> StoreStats:
+        """What this object has done, and how full its tiers are."""
+        self._check_open()
+        counts, levels = self._tiers.counts.copy(), self._tiers.levels
+        hits = {level.tier.name: counts[f"{level.tier.name}_hits"] for level in levels}
+        return StoreStats(
+            hits=sum(hits.values()),
+            misses=counts["lookups"] - sum(hits.values()),
+            asked_tokens=counts["asked_tokens"],
+            hit_tokens=counts["hit_tokens"],
+            damaged=counts["damaged"],
+            failures=sum(level.failures for level in levels),
+            hits_by_tier=hits,
+            bytes_by_tier={level.tier.name: level.attempt("read", level.tier.used_bytes, 0) for level in levels},
+        )
+
+    def flush(self) -> None:
+        """Waits for all that is being done in the background."""
+        self._check_open()
+        for thread in self._loads:
+            thread.join()
+        self._tiers.flush()
+
+    def close(self) -> None:
+        """Flushes, and frees the tier in RAM. Caches that were opened go on working."""
+        if self._process == os.getpid():
+            self.flush()
+            self._process = None
+            self._tiers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+
+def _check_ids(contents: Contents, ids: Ids) -> None:
+    rows, length, has_beams = contents.timeline.rows, contents.timeline.length, contents.origin.has_beams
+    # The best beams may have ended before the search did.
+    if (rows != len(ids) or ids.shape[1] < length) and not (has_beams and rows >= len(ids)):
+        raise InputError(
+            f"The cache has seen {rows} rows of {length} tokens, but the ids are {len(ids)} of {ids.shape[1]}. "
+            "Pass all that it has read, such as generate()'s output."
+        )

@@ -1,0 +1,47 @@
+"""What the committed samples of the stored formats were made from.
+
+`python tests/samples.py DIR` writes a set. That is for a new format version: a released set never changes.
+"""
+
+import sys
+from pathlib import Path
+
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+
+import kvfold
+from kvfold.history import History, write_history
+
+SAMPLE_IDS = (torch.arange(110) ** 2 % 31)[None]
+SAMPLE_RECIPES = {
+    "exact": "exact",
+    "q4": "q4",
+    "kivi": "kivi(bits=8, group=16, residual=32)",
+    "recall": "recall+q8",
+    "streaming": "streaming(budget=40)",
+    "h2o": "h2o(budget=104)+q8",
+    "snapkv": "snapkv(budget=200, window=4)+q8",
+    "expected": "expected(budget=200)+q8",
+}
+
+
+def sample_model():
+    """Its weights come from whole numbers, and so are the same on every machine."""
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)).eval()
+    for name, weight in model.named_parameters():
+        numbers = (torch.arange(weight.numel()) + sum(name.encode())) ** 3 % 1009
+        weight.data = (numbers / 2048 - 0.25 + (weight.ndim == 1)).view_as(weight)
+    return model
+
+
+if __name__ == "__main__":
+    directory, model = Path(sys.argv[1]), sample_model()
+    with kvfold.Store(disk=directory / "store") as store:
+        for name, recipe in SAMPLE_RECIPES.items():
+            cache = kvfold.Cache(model, recipe)
+            cache.prefill(SAMPLE_IDS[:, :-5])
+            cache.save(directory / f"{name}.safetensors")
+            store.put(cache, SAMPLE_IDS)
+    roles = "system", "user", "assistant", "user", "assistant"
+    write_history(directory / "history.json", History([{"role": role, "content": "Größe"} for role in roles], 2))
