@@ -10,6 +10,7 @@
 namespace kvfold {
 namespace {
 
+constexpr int kScanBlocks = 16;
 constexpr int kLeastSplitKeys = 320; // a shorter range costs more to merge than it saves
 
 const uint8_t* address(const Tensor& tensor, int row, int head, int token) {
@@ -304,7 +305,8 @@ bool Plan::selects(const Call& call, size_t sequence) const {
 // Three rounds: scan the summaries and attend to what has none; choose; fetch and attend to the chosen.
 void Plan::run_selecting(const Call& call, size_t sequence) const {
     const int group = int(call.queries.shape[1] / kv_heads_), width = values_.width();
-    const int shares = call.threads == 1 ? 1 : (2 * call.threads + kv_heads_ - 1) / kv_heads_, parts = 1 + shares;
+    const int shares = call.threads == 1 ? 1 : std::min((6 * call.threads + kv_heads_ - 1) / kv_heads_, 8),
+              parts = 1 + shares;
     const size_t floats = Partial::floats(group, width), least = Fetcher::least_bytes(keys_);
     std::vector<float> memory(floats * parts * kv_heads_);
     std::vector<Partial> partials;
@@ -325,18 +327,20 @@ void Plan::run_selecting(const Call& call, size_t sequence) const {
                            call.softcap, used);
     }
 
-    run_sharing(partials.size(), call.threads, reach_.buffer, least, [&](size_t i, Bytes buffer) {
-        const int h = int(i % kv_heads_), share = int(i / kv_heads_);
-        if (share == shares) {
-            const int begin = works[h].begin, stored = works[h].end - 1;
-            const Range others[] = {{begin, candidates[h].begin}, {std::max(begin, candidates[h].end), stored}};
-            gather(call, works[h], others, others + 2, buffer, partials[h * parts]);
-            attend_to_end(call, works[h], stored, partials[h * parts]);
-        } else if (choices[h]) {
-            const int64_t blocks = choices[h]->blocks(), first = blocks * share / shares,
-                          last = blocks * (share + 1) / shares;
-            if (first < last) choices[h]->scan(kernel_, int(first), int(last));
+    // Many short scans, so that the threads end together.
+    std::vector<std::pair<int, int>> scans;
+    for (int h = 0; h < kv_heads_; ++h)
+        for (int block = 0; choices[h] && block < choices[h]->blocks(); block += kScanBlocks)
+            scans.emplace_back(h, block);
+    run_sharing(kv_heads_ + scans.size(), call.threads, reach_.buffer, least, [&](size_t i, Bytes buffer) {
+        if (i >= works.size()) {
+            const auto [h, first] = scans[i - works.size()];
+            return choices[h]->scan(kernel_, first, std::min(first + kScanBlocks, choices[h]->blocks()));
         }
+        const int begin = works[i].begin, stored = works[i].end - 1;
+        const Range others[] = {{begin, candidates[i].begin}, {std::max(begin, candidates[i].end), stored}};
+        gather(call, works[i], others, others + 2, buffer, partials[i * parts]);
+        attend_to_end(call, works[i], stored, partials[i * parts]);
     });
 
     std::vector<std::vector<Range>> chosen(kv_heads_);

@@ -144,9 +144,10 @@ struct Scan {
     int32_t width;
     const uint8_t* const* summaries;
     int32_t pages;
-    int32_t entries; // of a summary: tokens in a sketch, or boxes
-    int32_t bits;    // of a sketch's codes
-    int32_t begin;   // earlier entries get no weight
+    int32_t readable; // summaries, of which those past `pages` are only prefetched
+    int32_t entries;  // of a summary: tokens in a sketch, or boxes
+    int32_t bits;     // of a sketch's codes
+    int32_t begin;    // earlier entries get no weight
     float softcap;
     float* scores; // scratch memory, [query_count, kScoreStride]
 

@@ -142,6 +142,7 @@ Scan Choice::part(int first_block, int last_block) {
             index_.width_,
             &index_.summaries_[head_ * index_.columns_ + first / each],
             (std::min(entries_, last_block * kBlockTokens) - first) / each,
+            (entries_ - first) / each,
             each,
             rule.bits,
             first_entry_ - first,

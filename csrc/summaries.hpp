@@ -65,11 +65,13 @@ template <int Queries> struct SketchWeights {
 };
 
 template <int Queries>
-KVFOLD_INLINE void fold_steps(const float* queries, int width, const uint8_t* sketch, SketchWeights<Queries>& folded) {
+KVFOLD_INLINE void fold_steps(const float* queries, int width, const uint8_t* sketch, intptr_t ahead,
+                              SketchWeights<Queries>& folded) {
     const Half *steps = reinterpret_cast<const Half*>(sketch), *bases = steps + width;
-    alignas(64) float products[Queries][kMaxWidth];
+    alignas(64) float products[Queries][kMaxWidth + 64]; // rows 4 KiB apart would seem to the CPU to overlap
     Floats offsets[Queries] = {}, peaks[Queries] = {};
     for (int c = 0; c < width; c += kLanes) {
+        if (c % 16 == 0) prefetch(sketch + 4 * c, ahead);
         const Floats step = load(steps + c), base = load(bases + c);
         KVFOLD_UNROLL
         for (int q = 0; q < Queries; ++q) {
@@ -131,12 +133,11 @@ KVFOLD_INLINE void score_sketch(const SketchWeights<Queries>& folded, int width,
 template <int Bits, int Queries> void score_sketches(const Scan& scan, int q, int first, int last, const Matrix out) {
     SketchWeights<Queries> folded[2];
     const float* queries = scan.queries + q * scan.width;
-    fold_steps(queries, scan.width, scan.summaries[first], folded[first % 2]);
+    fold_steps(queries, scan.width, scan.summaries[first], 0, folded[first % 2]);
     for (int page = first; page < last; ++page) {
-        const uint8_t *sketch = scan.summaries[page], *later = scan.summaries[smaller(page + 3, scan.pages - 1)];
+        const uint8_t *sketch = scan.summaries[page], *later = scan.summaries[smaller(page + 6, scan.readable - 1)];
         const intptr_t ahead = reinterpret_cast<intptr_t>(later) - reinterpret_cast<intptr_t>(sketch);
-        for (int line = 0; line < 4 * scan.width; line += 64) prefetch(sketch + line, ahead);
-        if (page + 1 < last) fold_steps(queries, scan.width, scan.summaries[page + 1], folded[(page + 1) % 2]);
+        if (page + 1 < last) fold_steps(queries, scan.width, scan.summaries[page + 1], ahead, folded[(page + 1) % 2]);
         for_runs<kAccumulators / 6>(scan.entries / kLanes, [&](auto vectors, int v) {
             score_sketch<Bits, Queries, decltype(vectors)::value>(
                 folded[page % 2], scan.width, sketch + 4 * (scan.width + v * kLanes), scan.entries, ahead,
@@ -165,9 +166,12 @@ void scan_sketches(const Scan& scan) {
             float* own = scores.row(q);
             cap_scores(scan.softcap, own, count);
             for (int t = 0; t < smaller(scan.begin - block * kBlockTokens, count); ++t) own[t] = -kInfinity;
-            Floats peak = splat(-__FLT_MAX__), total{};
-            for (int t = 0; t < count; t += kLanes) peak = max(load(own + t), peak);
-            peak = reduce<Max>(peak);
+            Floats peak = splat(-__FLT_MAX__), other = peak, total{};
+            for (int t = 0; t < count / 2; t += kLanes) {
+                peak = max(load(own + t), peak);
+                other = max(load(own + count - kLanes - t), other);
+            }
+            peak = reduce<Max>(max(peak, other));
             uint16_t* weights = static_cast<uint16_t*>(scan.output) + q * scan.stride + block * kBlockTokens;
             for (int t = 0; t < count; t += kLanes) {
                 const Floats weight = rough_exp(load(own + t) - peak);

@@ -90,9 +90,9 @@ class Conversation:
         room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
         streamer = _Streamer(self._tokenizer, on_text)
-        reused = self._resume(prompt)
+        reused = self._resume(prompt, history)
         self._cached = prompt[:-1]
-        self._prefill(prompt, reused, on_progress)
+        self._prefill(prompt, history, reused, on_progress)
         ids = torch.tensor([prompt], device=self._model.device)
         sampled = {"temperature": sampling.temperature} if sampling.temperature else {}
         output = self._model.generate(
@@ -113,7 +113,7 @@ class Conversation:
         self._cached = output[:-1]
         answer = "".join(streamer.pieces)
         self.history = History([*history.messages, {"role": "assistant", "content": answer}], history.dropped)
-        self._put(output)
+        self._put(output, history)
         first, *later = streamer.times
         return Reply(
             text=answer,
@@ -142,7 +142,7 @@ class Conversation:
     def _shift(self, whole: list[int], kept: list[int]) -> None:
         """Cuts the same tokens out of the cache. Where it cannot, the kept ones are read again."""
         first, count = _shared(whole, kept), len(whole) - len(kept)
-        held = self._resume(whole)
+        held = self._resume(whole, self.history)
         if (
             isinstance(self.cache, Cache)
             and count > 0
@@ -153,21 +153,19 @@ class Conversation:
                 self.cache.shift(count, first=first)
                 self._cached = kept[: held - count]
 
-    def _resume(self, prompt: list[int]) -> int:
+    def _resume(self, prompt: list[int], history: History) -> int:
         """Leaves in the cache as much of the prompt as it or the store has."""
         held, cache = self._rewind_to(prompt), self.cache
         if not held and self._store and isinstance(cache, Cache):
             options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache._blueprint.directories}
-            self.cache = self._store.open(
-                self._model, cache.recipe, prompt, shifted=bool(self.history.dropped), **options
-            )
+            self.cache = self._store.open(self._model, cache.recipe, prompt, dropped=history.dropped_text, **options)
             held = self.cache.get_seq_length()
         self._cached = prompt[:held]
         return held
 
-    def _put(self, ids: list[int]) -> None:
+    def _put(self, ids: list[int], history: History) -> None:
         if self._store and isinstance(self.cache, Cache):
-            self._store.put(self.cache, ids)
+            self._store.put(self.cache, ids, dropped=history.dropped_text)
 
     def _rewind_to(self, prompt: list[int]) -> int:
         """Leaves in the cache only what the prompt starts with. A template may have rewritten the earlier turns."""
@@ -189,7 +187,7 @@ class Conversation:
         limit = self._spec.restart_length
         return limit + 1 if limit and self._spec.needs_restart and len(prompt) > limit else 0
 
-    def _prefill(self, prompt: list[int], done: int, on_progress: Callable[[int, int], None]) -> None:
+    def _prefill(self, prompt: list[int], history: History, done: int, on_progress: Callable[[int, int], None]) -> None:
         """Reads all but the last token, which `generate` needs."""
         end = len(prompt) - 1
         if self._first_chunk(prompt) > end or done == end:
@@ -210,7 +208,7 @@ class Conversation:
                 options: dict[str, Any] = {"chunk_size": self._chunk_tokens, "tokenizer": self._tokenizer}
                 cache.prefill(prompt[done:document], on_progress=on_progress, **options)
                 if is_stateful:
-                    self._put(prompt)
+                    self._put(prompt, history)
         if document < end:
             with torch.no_grad():
                 ids = torch.tensor([prompt[document:end]], device=self._model.device)

@@ -25,6 +25,11 @@ class History:
         return self.messages[:1] if self.messages and self.messages[0]["role"] == "system" else []
 
     @property
+    def dropped_text(self) -> str | None:
+        messages = self.messages[len(self.opening) :][: self.dropped]
+        return json.dumps([[message["role"], message["content"]] for message in messages]) if messages else None
+
+    @property
     def in_context(self) -> list[Message]:
         return self.opening + self.messages[len(self.opening) + self.dropped :]
 

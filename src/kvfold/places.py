@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -20,10 +20,11 @@ def cache_directory() -> Path:
     return Path(home, "kvfold")
 
 
-def checked_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in str(path):
-        raise InputError(f"Expected the path of a file or a directory, not {path!r}.")
-    return Path(os.path.expanduser(path))
+def checked_path(path: object, what: str) -> Path:
+    with suppress(UnicodeEncodeError):
+        if isinstance(path, str | os.PathLike) and (name := os.fsencode(path)) and b"\0" not in name:
+            return Path(os.path.expanduser(os.fsdecode(name)))
+    raise InputError(f"{what} must be a path, not {path!r}.")
 
 
 @contextmanager

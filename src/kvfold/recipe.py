@@ -76,10 +76,11 @@ class Recipe:
             keys, values = part.adapt((keys, values), head)
         if isinstance(self.scorer, Streaming) and self.scorer.shift and keys.ring:
             # The sinks are rewritten at every cut, so they cannot be packed.
-            keys = dataclasses.replace(keys, sinks=max(keys.sinks, self.scorer.sinks))
+            sinks = max(keys.sinks, self.scorer.sinks)
+            keys, values = (dataclasses.replace(side, sinks=sinks) for side in (keys, values))
         if self.placement:
             # A page of keys and a page of values are spilled together, so they must hold the same tokens.
-            values = dataclasses.replace(values.in_pages_of(keys.body.tokens), sinks=keys.sinks)
+            values = values.in_pages_of(keys.body.tokens)
         return keys, values
 
     @classmethod

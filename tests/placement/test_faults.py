@@ -76,6 +76,16 @@ def test_a_full_disk_leaves_the_cache_as_it_was(recipe, count, tmp_path):
     assert cache.stats() == other.stats()
 
 
+def test_a_crop_that_meets_a_full_disk_crops_nothing(tmp_path):
+    model, cache = filled("recall", tmp_path)
+    cache.activate_past_recording()
+    feed(model, cache, tokens(1, 100), 100)
+    with files_cannot_grow(), pytest.raises(kvfold.SpillError):
+        cache.crop(-10)
+    cache.crop(-10)
+    assert cache.get_seq_length() == 410
+
+
 @pytest.mark.parametrize("recipe", [*RECIPES, NEAR])
 def test_a_truncated_file_is_an_error_even_once_it_is_long_again(recipe, tmp_path):
     model, cache = filled(recipe, tmp_path)
@@ -203,7 +213,7 @@ def test_a_directory_that_cannot_be_written_is_refused_at_once(tmp_path):
     for directory in (tmp_path / "file", tmp_path / "file" / "below", "/proc"):
         with pytest.raises(kvfold.SpillError, match=f"Cannot spill to {directory}"):
             kvfold.Cache(model, "recall", spill_dirs=[tmp_path, directory])
-    for wrong in (3, "", [None], b"bytes", "a\0b", ["a"] * 65):
+    for wrong in (3, "", [None], b"bytes", "a\0b", "\ud800", ["a"] * 65):
         with pytest.raises(kvfold.InputError, match="spill"):
             kvfold.Cache(model, "recall", spill_dirs=wrong)
     assert (tmp_path / "file").read_text() == "mine"
@@ -220,4 +230,4 @@ def test_the_default_directory_is_in_the_users_cache(monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/somewhere")
     assert default_directory() == Path("/somewhere/kvfold/spill")
     monkeypatch.setenv("XDG_CACHE_HOME", "")
-    assert default_directory() == Path("~/.cache/kvfold/spill")
+    assert default_directory() == Path.home() / ".cache/kvfold/spill"

@@ -61,8 +61,7 @@ def test_half_precision(placement, dtype):
 def test_a_scorer_keeps_the_same_tokens(scorer, stored_as):
     model, _ = model_pair("llama", num_hidden_layers=1)
     cache, other = (kvfold.Cache(model, f"{scorer}+{stored_as}{more}") for more in ("+offload(resident=0)", ""))
-    # Spilled keys and values share their sinks, which alters this one pair's values.
-    assert_same_logits(model, cache, other, atol=1.0 if "streaming" in scorer and "kivi" in stored_as else 1e-3)
+    assert_same_logits(model, cache, other, atol=1e-3)
     assert kept_positions(cache) == kept_positions(other)
 
 

@@ -66,6 +66,17 @@ def test_a_loaded_batch_goes_on_bit_for_bit(recipe, family, dtype, path):
     assert_same_generation(*(generate(model, ids, mask, new=4, cache=own) for own in (loaded, cache)), tolerance=0)
 
 
+@pytest.mark.parametrize("recipe", STORED_RECIPES)
+def test_a_cache_can_be_saved_wherever_its_windows_and_pages_stand(recipe, path):
+    model, random = model_pair("gemma3_text", num_key_value_heads=4)[0], np.random.default_rng(len(recipe))
+    cache = kvfold.Cache(model, recipe)
+    for count in random.choice([1, 2, 17, 60, 131, 300], size=9).tolist():
+        cache.prefill(tokens(1, count))
+        cache.save(path)
+        pair = kvfold.Cache.load(model, path), cache
+        assert torch.equal(*(feed(model, own, tokens(1, 1), 1) for own in pair))
+
+
 def test_an_empty_cache_a_cap_and_waiting_drafts_are_saved(path):
     model, _ = model_pair("llama")
     cache = kvfold.Cache(model, "snapkv+q4", max_bytes="300KB")
@@ -237,11 +248,14 @@ def test_a_shifted_cache_serves_only_those_who_ask_for_one():
     with kvfold.Store(ram="1GiB") as store:
         cache = put(store, model, ids)
         cache.shift(300)
-        store.put(cache, kept)
+        with pytest.raises(kvfold.InputError, match="as dropped"):
+            store.put(cache, kept)
+        store.put(cache, kept, dropped="one")
+        assert store.open(model, "exact", kept, dropped="another").get_seq_length() == 0
         assert store.open(model, "exact", kept).get_seq_length() == 0
-        opened = store.open(model, "exact", kept, shifted=True)
+        opened = store.open(model, "exact", kept, dropped="one")
         assert torch.equal(*(feed(model, own, kept[:, 300:], 9) for own in (opened, cache)))
-        store.put(opened, kept)
+        store.put(opened, kept, dropped="one")
         assert store.open(model, "exact", kept).get_seq_length() == 0
 
 

@@ -179,13 +179,69 @@ def test_adapters_are_in_the_key(store):
         store.put(cache, ids)
     model.set_adapter("default")
     assert hit(store, model, ids) == 199
+    longer = joined(ids, ids)
+    cache = store.open(model, "exact", longer)
+    with model.disable_adapter():
+        cache.prefill(ids)
+    store.put(cache, longer)
+    assert hit(store, model, longer) == 200
 
 
-def test_a_cache_keeps_its_salt(store):
+@pytest.mark.parametrize(
+    "change", [lambda model: model.lm_head.weight.data.mul_(2), lambda model: model.half().float()]
+)
+def test_a_cache_of_a_model_that_has_changed_is_refused(change, store, tmp_path):
+    cache = put(store, model := build_model("llama"), ids := tokens(1, 100))
+    change(model)
+    for call in (lambda: store.put(cache, ids), lambda: cache.save(tmp_path / "saved")):
+        with pytest.raises(kvfold.InputError, match="changed since"):
+            call()
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic", "factor": 4.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8},
+    ],
+)
+def test_a_short_text_with_the_frequencies_of_a_long_one_is_not_stored(rope, store):
+    family, limit = ("llama", "max") if rope["rope_type"] == "dynamic" else ("phi3", "original_max")
+    model = build_model(family, rope_parameters={**rope, "rope_theta": 1e4}, **{f"{limit}_position_embeddings": 128})
+    ids, mask = left_padded([200, 100])
+    cache = kvfold.Cache(model)
+    cache.prefill(ids, mask)
+    store.put(cache, ids)
+    cache.batch_select_indices([0])
+    cache.crop(-100)
+    store.put(cache, ids[:1])
+    assert hit(store, model, ids[1:, 100:]) == hit(store, model, ids[:1, :100]) == 0
+
+
+def test_autocast_and_a_batchs_budget_are_not_stored(store):
+    model, ids = build_model("llama"), tokens(2, 200)
+    put(store, model, ids, "h2o", max_bytes="400KB")
+    cache = kvfold.Cache(model)
+    with torch.autocast("cpu"):
+        cache.prefill(ids)
+    store.put(cache, ids)
+    store.flush()
+    assert store.stats().bytes_by_tier == {"ram": 0}
+
+
+def test_texts_with_one_opening_are_both_stored_beside_sliding_layers(store):
+    model = model_pair("gemma3_text")[0]
+    for seed in (1, 2):
+        put(store, model, ids := joined(tokens(1, 100), tokens(1, 200, seed=seed)), "recall+q4")
+        assert hit(store, model, joined(ids, ids), "recall+q4") == 300
+
+
+def test_a_cache_keeps_its_salt(store, tmp_path):
     model, ids = model_pair("llama")[0], tokens(1, 200)
     cache = store.open(model, "exact", ids, salt="one")
     cache.prefill(ids)
-    store.put(cache.fork(), ids)
+    cache.fork().save(tmp_path / "saved")
+    store.put(kvfold.Cache.load(model, tmp_path / "saved"), ids)
     assert [hit(store, model, ids, salt=salt) for salt in ("one", b"one", "two", None)] == [199, 199, 0, 0]
     with pytest.raises(kvfold.InputError, match="another salt"):
         store.put(cache, ids, salt="two")

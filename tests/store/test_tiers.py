@@ -110,6 +110,21 @@ def test_a_cap_holds_across_restarts_and_can_be_lowered(tmp_path, server):
             assert 400_000 < size <= (900_000 if number < 3 else 500_000)
 
 
+@pytest.mark.parametrize("book", ["sizes", "order", "numbers"])
+def test_redis_keeps_the_newest_cap_and_recovers_from_a_lost_book(book, server):
+    with (
+        kvfold.Store(redis=server.url, redis_bytes="50MB") as older,
+        kvfold.Store(redis=server.url, redis_bytes=500_000) as newer,
+    ):
+        for number, store in enumerate([older, newer, older, older]):
+            fill(store, [number])
+        assert sum(map(server.client.strlen, server.entries())) <= 500_000
+        server.client.delete(remote.PREFIX + book)
+        fill(newer, [5, 6])
+        assert hits(newer, [5, 6]) == [191, 191]
+        assert newer.stats().bytes_by_tier["redis"] == sum(map(server.client.strlen, server.entries())) <= 500_000
+
+
 def test_promotion_prefetch_and_demotion(tmp_path, server):
     with kvfold.Store(redis=server.url) as store:
         fill(store, [1, 2, 3])

@@ -50,15 +50,6 @@ def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tu
     return contents, valid
 
 
-def note_positions(contents: Contents, valid: Mask, positions: Tensor | None) -> None:
-    """Keys at positions of the caller's own choosing are not those of the ids alone."""
-    if positions is not None:
-        held = contents.timeline.live_counts
-        is_odd = ((positions.cpu().numpy() != held[:, None] + valid.cumsum(1) - 1) & valid).any(1)
-        if is_odd.any():
-            contents.origin = contents.origin.plain_up_to(np.where(is_odd, held, contents.origin.plain))
-
-
 def checked_input(
     input_ids: Tensor | Sequence[int], attention_mask: Tensor | None, chunk_size: int, model: PreTrainedModel
 ) -> tuple[Tensor, Mask]:

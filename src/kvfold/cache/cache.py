@@ -21,7 +21,7 @@ from kvfold.cache.replay import Requests, find_requests, replay_scores
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.timeline import LIVE
-from kvfold.errors import InputError
+from kvfold.errors import InputError, SpillError
 from kvfold.eviction import KVzip
 from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
@@ -63,7 +63,7 @@ class Cache(Driver):
     ) -> None:
         super().__init__(model, Blueprint.of(model, Recipe.parse(recipe), spill_dirs))
         self.max_bytes = max_bytes
-        self._salt: bytes | None = None
+        self._salt = ""  # a digest, from a store
 
     @property
     def recipe(self) -> Recipe:
@@ -110,7 +110,7 @@ class Cache(Driver):
 
     def save(self, path: PathName) -> None:
         """Writes the whole cache to one safetensors file, which only its owner can read."""
-        saving.save(self._model, self._settled(), self.max_bytes, checked_path(path))
+        saving.save(self._model, self._settled(), self.max_bytes, self._salt, checked_path(path, "The file"))
 
     @classmethod
     def load(
@@ -118,7 +118,7 @@ class Cache(Driver):
     ) -> Self:
         """The cache that `save` wrote, with its recipe, and its `max_bytes` unless another is given."""
         try:
-            saved = saving.open_saved(model, checked_path(path))
+            saved = saving.open_saved(model, checked_path(path, "The file"))
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
             cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs)
             saved.require(
@@ -130,6 +130,7 @@ class Cache(Driver):
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         contents.origin = dataclasses.replace(contents.origin, model_state=state_of(model))
         cache._adopt(contents)
+        cache._salt = saved.field("salt", str)
         return cache
 
     @torch.no_grad()
@@ -233,8 +234,12 @@ class Cache(Driver):
             cropped.crop(count - waiting)
             self._replace(cropped)
         elif self._pending:
-            self._pending = self._pending.first(waiting - count)
-            self._store_pending()
+            whole, self._pending = self._pending, self._pending.first(waiting - count)
+            try:
+                self._store_pending()
+            except SpillError:
+                self._pending = whole
+                raise
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows of the batch, in this order. Repeated rows share their pages."""

@@ -215,6 +215,11 @@ class Contents:
                 heads.rewind(_for_heads(heads, counts))
             if self.blueprint.needs_queries:  # the scorer's records still show the tokens that have gone
                 self.origin = self.origin.plain_up_to(np.where(counts > 0, 0, MAX_TOKENS))
+            if limit := self.blueprint.spec.rotary_limit:  # a text that is short again keeps the keys of a long one
+                held = self.timeline.live_counts
+                self.origin = self.origin.plain_up_to(
+                    np.where((held > limit) & (held - counts <= limit), 0, MAX_TOKENS)
+                )
         return possible
 
     def hide(self, hidden: Mask) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.alignment import align, note_positions, starts_over
+from kvfold.cache.alignment import align, starts_over
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.contents import Contents
 from kvfold.cache.forward import ForwardPass
@@ -108,8 +108,19 @@ class Driver(RoutedCache):
         if self._observer:
             return ForwardPass(contents, valid, self._observer, with_queries=True), None
         intake = self._admit(contents, valid)
-        note_positions(intake.contents, valid, positions)
+        self._note_origin(intake.contents, valid, positions)
         return ForwardPass(intake.contents, valid, intake, with_queries=self._blueprint.needs_queries), intake
+
+    def _note_origin(self, contents: Contents, valid: Mask, positions: Tensor | None) -> None:
+        held, origin = contents.timeline.live_counts, contents.origin
+        is_resumed = origin.opened_ids is not None and len(origin.opened_ids) == contents.timeline.length
+        # Too slow for every step of a reply, in which the model is not likely to be changed.
+        is_checked = contents.timeline.length and (is_resumed or (valid.shape[1] > 1 and not self.record_past))
+        if is_checked and origin.model_state != state_of(self._model):
+            origin = origin.plain_up_to(held)
+        if len(valid) > 1 and self._limits.sets_budget:  # which a row alone would have to itself
+            origin = origin.plain_up_to(0)
+        contents.origin = origin.after_pass(self._spec, held, valid, positions)
 
     def _admit(self, contents: Contents, valid: Mask) -> Intake:
         """Decides how a pass will be stored, or raises before anything has changed."""

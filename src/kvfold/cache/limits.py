@@ -25,9 +25,14 @@ class Limits:
     max_bytes: int | None
     _fitted: dict[tuple[int, ...], int] = field(default_factory=dict)
 
+    @property
+    def sets_budget(self) -> bool:
+        scorer = self.recipe.scorer
+        return scorer is not None and scorer.budget is None and scorer.keep is None
+
     def check_feasible(self, contents: Contents) -> None:
         scorer = self.recipe.scorer
-        if scorer and scorer.budget is None and scorer.keep is None:
+        if scorer and self.sets_budget:
             if self.recipe.placement:
                 raise RecipeError(
                     f"Beside {self.recipe.placement.name}, max_bytes cannot set the size of {scorer.name}. "
@@ -126,9 +131,7 @@ class Limits:
 
     def make_room(self, contents: Contents, extra: int, set_aside: int) -> Contents:
         """Contents that fit with `extra` bytes beside them: these, or a fork that is cut to a smaller budget."""
-        scorer = self.recipe.scorer
-        sets_budget = scorer is not None and scorer.budget is None and scorer.keep is None
-        if sets_budget and self.max_bytes and contents.nbytes + extra > self.max_bytes:
+        if self.sets_budget and self.max_bytes and contents.nbytes + extra > self.max_bytes:
             contents = contents.fork()
             contents.cut(self.quota(contents, contents.timeline.live_counts, is_prompt=True, set_aside=set_aside))
         self.check_size(contents.nbytes + extra)

@@ -4,8 +4,11 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from kvfold.pages.indexing import Indices
+from kvfold.models.probe import ModelSpec
+from kvfold.pages.indexing import Indices, Mask
 from kvfold.pages.transfer import MAX_LENGTH
 
 
@@ -13,7 +16,7 @@ from kvfold.pages.transfer import MAX_LENGTH
 class Origin:
     plain: Indices
     """For each row, how many of its first tokens are a function of the ids up to them. That ends where tokens are
-    hidden, where positions are the caller's own, and where beams begin."""
+    hidden, where beams begin, and at a pass that `after_pass` finds out of the ordinary."""
     model_state: object = None
     """What `fingerprint.state_of` said before the first pass."""
     is_shifted: bool = False
@@ -30,6 +33,18 @@ class Origin:
 
     def plain_up_to(self, counts: Indices | int) -> Self:
         return replace(self, plain=np.minimum(self.plain, counts))
+
+    def after_pass(self, spec: ModelSpec, held: Indices, valid: Mask, positions: Tensor | None) -> Self:
+        """For rows that hold `held` tokens, and get the `valid` ones."""
+        after, limit = held + valid.sum(1), spec.rotary_limit
+        is_odd = np.full(len(held), any(torch.is_autocast_enabled(device.type) for device in spec.devices))
+        if positions is not None:
+            is_odd |= ((positions.cpu().numpy() != held[:, None] + valid.cumsum(1) - 1) & valid).any(1)
+        if limit and (held.max() + valid.shape[1] if positions is None else int(positions.max()) + 1) > limit:
+            # The whole batch gets the frequencies of a long text, which short rows and earlier passes would not.
+            is_mixed = (after <= limit) | ((held > 0) & (held <= limit)) | (not spec.needs_restart)
+            return self.plain_up_to(np.where(is_mixed, 0, np.where(is_odd, held, MAX_LENGTH)))
+        return self.plain_up_to(np.where(is_odd, held, MAX_LENGTH)) if is_odd.any() else self
 
     def cropped(self, counts: Indices) -> Self:
         """Rows that now have `counts` tokens."""

@@ -24,7 +24,7 @@ def check_unchanged(model: torch.nn.Module, contents: Contents) -> None:
         )
 
 
-def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, path: Path) -> None:
+def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, salt: str, path: Path) -> None:
     check_unchanged(model, contents)
     about = {
         "recipe": contents.blueprint.recipe._resolved(),
@@ -34,6 +34,7 @@ def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, path
         "tokens": contents.timeline.length,
         "shifted": contents.origin.is_shifted,
         "max_bytes": max_bytes or 0,
+        "salt": salt,
     }
     with replacing(path) as file:
         archive.write(file, "cache", about, export_state(contents))

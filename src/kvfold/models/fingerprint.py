@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -27,9 +28,16 @@ _IDLE = {"architectures", "id2label", "label2id", "problem_type", "return_dict",
 
 
 def state_of(model: torch.nn.Module) -> object:
-    """Cheap, and good within one process: it changes with adapters, settings and all tracked writes to weights."""
-    weights = [(id(tensor), _version(tensor)) for tensor in model.parameters()]
-    return hash((*weights, repr(_adapters(model)), repr(_plain_settings(vars(find_models(model)[0].config)))))
+    """Cheap, and good within one process: it changes with adapters, settings, and writes to whole weights."""
+    weights, corners = [], defaultdict(list)
+    for tensor in model.parameters():
+        weights.append((id(tensor), _version(tensor), tensor.dtype))
+        if type(tensor.data) is Tensor and not tensor.is_meta and tensor.is_contiguous():
+            corners[tensor.device, tensor.dtype].append(tensor.data.view(-1)[-4:])  # `.data` escapes the count
+    # PEFT chooses adapters for one call through hooks.
+    hooks = [len(layer._forward_pre_hooks) for layer in _adapter_layers(model)]
+    settings = _adapters(model), hooks, _plain_settings(vars(find_models(model)[0].config))
+    return hash((*weights, *(_hash(torch.cat(own)) for own in corners.values()), repr(settings)))
 
 
 def fingerprint(model: torch.nn.Module) -> dict[str, str]:
@@ -52,10 +60,13 @@ def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _adapter_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
+    return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
+
+
 def _adapters(model: torch.nn.Module) -> list[object]:
     """PEFT keeps these outside the weights."""
-    layers = (vars(module) for module in model.modules() if hasattr(type(module), "adapter_layer_names"))
-    return [[settings.get(name) for name in _ADAPTER_SETTINGS] for settings in layers]
+    return [[vars(layer).get(name) for name in _ADAPTER_SETTINGS] for layer in _adapter_layers(model)]
 
 
 def _plain_settings(settings: dict[Any, Any]) -> dict[str, Any]:

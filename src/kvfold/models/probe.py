@@ -4,6 +4,7 @@ import math
 import weakref
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -51,6 +52,12 @@ class ModelSpec:
     """Whether the rotary frequencies depend on the length of the text."""
     needs_restart: bool
     """Whether `generate` has reason to replace the cache, because the keys change there."""
+    rotary_limit: int | None
+    """If the frequencies vary: a pass that reaches past this length has other ones."""
+
+    @cached_property
+    def devices(self) -> set[torch.device]:
+        return {shape.device for shape in self.layers.values()}
 
 
 _specs: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, ModelSpec]] = weakref.WeakKeyDictionary()
@@ -140,6 +147,8 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
                 "Set config.sliding_window to None for full attention",
             )
     restart = getattr(config, "original_max_position_embeddings", None)
+    ropes = {rope.get("rope_type") for rope in _rope_settings(config)}
+    varies = bool(ropes & {"longrope", "dynamic"})
     return ModelSpec(
         layers,
         [layers[index].window if index in layers else 0 for index in range(max(len(kinds), max(layers) + 1))],
@@ -147,8 +156,9 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         weakref.ref(calls[0].module),
         context_length(config),
         restart,
-        any(rope.get("rope_type") in ("longrope", "dynamic") for rope in _rope_settings(config)),
-        any(rope.get("rope_type") == "longrope" for rope in _rope_settings(config)),
+        varies,
+        "longrope" in ropes,
+        (restart if "longrope" in ropes and restart else config.max_position_embeddings) if varies else None,
     )
 
 

@@ -140,7 +140,8 @@ def _import_exact(stream: Stream, heads: Indices, name: str, archive: Archive) -
     if layout.framed:
         frames = archive.read(f"{name}.frames", (len(heads), layout.frame.nbytes))
         present = frames.any(1)
-        archive.require((present | (stream.body_tokens(heads) == 0)).all(), f"{name}.frames are missing")
+        first, end = _page_range(stream.counters[:, heads], layout, 0)
+        archive.require((present | (first == end)).all(), f"{name}.frames are missing")
         stream.set_frames(heads[present], from_bytes(frames[present], torch.float32, device))
 
 

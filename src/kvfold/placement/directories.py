@@ -9,7 +9,7 @@ import numpy as np
 
 from kvfold.errors import InputError, SpillError
 from kvfold.placement.files import SpillFile
-from kvfold.places import cache_directory
+from kvfold.places import cache_directory, checked_path
 
 SpillDirs = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None
 MAX_DIRECTORIES = 64
@@ -29,9 +29,7 @@ def checked_directories(spill_dirs: SpillDirs) -> list[Path]:
 
 
 def _checked(name: object) -> Path:
-    if not isinstance(name, str | os.PathLike) or not os.fspath(name) or "\0" in str(name):
-        raise InputError(f"spill_dirs takes a directory or a list of them, not {name!r}.")
-    directory = Path(os.path.expanduser(name)).absolute()
+    directory = checked_path(name, "Each of spill_dirs").absolute()
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -1,5 +1,6 @@
 """Decides what a text is stored under, and how much of a cache may be."""
 
+import hashlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -37,35 +38,36 @@ def checked_ids(input_ids: object) -> Ids:
     return numbers
 
 
-def checked_salt(salt: Salt) -> bytes | None:
-    if not isinstance(salt, str | bytes | None):
-        raise InputError(f"salt must be a text or bytes, not {type(salt).__name__}.")
-    return salt.encode(errors="surrogatepass") if isinstance(salt, str) else salt
+def digest_of(text: Salt, name: str) -> str:
+    """Empty for None."""
+    if not isinstance(text, str | bytes | None):
+        raise InputError(f"{name} must be a text or bytes, not {type(text).__name__}.")
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    return "" if data is None else hashlib.sha256(data).hexdigest()
 
 
 class Addresses:
     """For one model, recipe and salt."""
 
-    def __init__(self, cache: Cache, salt: bytes | None) -> None:
+    def __init__(self, cache: Cache, salt: str) -> None:
         recipe, whole = cache.recipe, find_models(cache._model)[0]
         self._spec, self._config, self.shape = cache._spec, whole.config, Blocks(cache._empty(1))
         # Where pages lie changes none of them, and the layouts say the rest.
         parts = [part for part in recipe._parts if not isinstance(part, Offload)]
-        scorer = recipe.scorer
-        budget = cache.max_bytes if scorer and scorer.budget is None and scorer.keep is None else None
+        budget = cache.max_bytes if cache._limits.sets_budget else None
         self._settings = [
             fingerprint(cache._model),
             Recipe(*parts)._resolved(),
             describe_layouts(self.shape.contents),
             budget,
-            None if salt is None else salt.hex(),
+            salt,
         ]
         name = (whole.name_or_path or type(whole).__name__).encode(errors="replace").decode()
         self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
 
-    def chain(self, ids: Ids, length: int, *, is_shifted: bool) -> Chain:
-        """For the ids that begin a text of `length` tokens."""
-        root = root_key(*self._settings, is_shifted, bool(self.least_tokens(length)))
+    def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
+        """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""
+        root = root_key(*self._settings, dropped, bool(self.least_tokens(length)))
         return Chain(root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step)
 
     def least_tokens(self, length: int) -> int:
@@ -74,8 +76,7 @@ class Addresses:
         return limit + 1 if self._spec.needs_restart and limit and length > limit else 0
 
     def _shareable(self, ids: Ids, length: int) -> int:
-        text = self._config.get_text_config(decoder=True)
-        if self._spec.rotary_varies and not self._spec.needs_restart and length > text.max_position_embeddings:
+        if (limit := self._spec.rotary_limit) and not self._spec.needs_restart and length > limit:
             return 0  # every length has frequencies of its own
         # One placeholder stands for any picture or sound.
         settings = vars(self._config).items()

@@ -36,6 +36,9 @@ class Blocks:
         }
         self.are_enough = len(self.layers) == len(layers)
         """Whether a cache can resume after any block, without an end."""
+        if not self.are_enough:
+            # Another text's first block has other frames, and no hit could begin from it to take them over.
+            self.layers = {layer: own for layer, own in self.layers.items() if not own[0].keys.layout.framed}
         streams = [getattr(heads, side) for heads, _ in self.layers.values() for side in _SIDES]
         self.opening = max((stream.layout.sinks for stream in streams), default=0)
         self.step = max([PAGE_TOKENS, *(stream.layout.body.tokens for stream in streams)])

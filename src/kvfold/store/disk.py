@@ -26,6 +26,7 @@ DEFAULT_CAP = 10 << 30
 LOCK_SECONDS = 10.0
 
 _ENTRY_NAME = re.compile(r"([0-9a-f]{64})\.(safetensors|part)")
+_DAMAGE = sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CONSTRAINT
 _INDEX_BYTES_AN_ENTRY = 512  # with its label, more than a row can add on average
 _INDEX_SLACK_BYTES = 16 << 10
 
@@ -208,7 +209,7 @@ def _own_bytes(index: Index) -> int:
 
 
 def _is_damage(error: sqlite3.Error) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _DAMAGE
 
 
 def _try_lock(descriptor: int) -> bool:

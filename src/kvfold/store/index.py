@@ -49,6 +49,7 @@ class Index:
     def __init__(self, path: str = ":memory:") -> None:
         self._lock = threading.RLock()
         self._database = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        self._database.text_factory = lambda data: data.decode(errors="replace")
         try:
             # A killed process loses nothing without syncing. After a power cut, the index is rebuilt.
             self._database.executescript(

@@ -89,7 +89,8 @@ class Loader:
         done, frames = 0, None
         while done < count:
             keys = self._chain.blocks[done : min(count, done + max(1, BATCH_BYTES // shape.block_bytes))]
-            sound, data = [], []
+            sound: list[Found] = []
+            data = []
             for block in self._tiers.read(keys):
                 try:
                     if frames is None:

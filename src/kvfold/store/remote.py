@@ -18,12 +18,28 @@ _SLOWEST_BYTES_A_SECOND = 8 << 20
 _MOST_ENTRY_BYTES = 512 << 20  # Redis's own limit
 _BOOKS = [PREFIX + name for name in ("sizes", "order", "numbers")]
 
-# ARGV: the prefix of entries, a new cap or 0, the default cap; then for each key in the order of its text, the key and
-# "" to mark it as used, "-" to remove it, or its data. A later key scores a little less, and so goes first.
+# ARGV: the prefix of entries, a new cap or 0, the cap if the server has none; then for each key in the order of
+# its text, the key and "" to mark it as used, "-" to remove it, or its data. A later key scores a little less,
+# and so goes first.
 _SCRIPT = """
 local sizes, order, numbers = KEYS[1], KEYS[2], KEYS[3]
 if ARGV[2] ~= '0' then redis.call('HSET', numbers, 'cap', ARGV[2]) end
 local cap = tonumber(redis.call('HGET', numbers, 'cap') or ARGV[3])
+local count = redis.call('HLEN', sizes)
+if count ~= redis.call('ZCARD', order) or count ~= tonumber(redis.call('HGET', numbers, 'entries') or 0) then
+    -- The server has evicted some of the books, so they are made again from what is left.
+    for _, key in ipairs(redis.call('HKEYS', sizes)) do redis.call('ZADD', order, 'NX', 0, key) end
+    local bytes = 0
+    for _, key in ipairs(redis.call('ZRANGE', order, 0, -1)) do
+        local size = redis.call('STRLEN', ARGV[1] .. key)
+        redis.call('HSET', sizes, key, size)
+        if size == 0 then redis.call('HDEL', sizes, key); redis.call('ZREM', order, key) end
+        bytes = bytes + size
+    end
+    local clock = redis.call('ZRANGE', order, -1, -1, 'WITHSCORES')[2] or 0
+    redis.call('HSET', numbers, 'bytes', string.format('%.0f', bytes), 'entries', redis.call('HLEN', sizes))
+    redis.call('HSET', numbers, 'clock', clock)
+end
 local base = redis.call('HINCRBY', numbers, 'clock', #ARGV) - #ARGV
 local function remove(key)
     local size = redis.call('HGET', sizes, key)
@@ -31,6 +47,7 @@ local function remove(key)
     redis.call('HDEL', sizes, key)
     redis.call('ZREM', order, key)
     if size then redis.call('HINCRBY', numbers, 'bytes', '-' .. size) end
+    if size then redis.call('HINCRBY', numbers, 'entries', -1) end
 end
 local function clears(size)
     while tonumber(redis.call('HGET', numbers, 'bytes') or 0) + size > cap do
@@ -53,6 +70,7 @@ for i = 4, #ARGV, 2 do
         redis.call('HSET', sizes, key, size)
         redis.call('ZADD', order, score(i), key)
         redis.call('HINCRBY', numbers, 'bytes', size)
+        redis.call('HINCRBY', numbers, 'entries', 1)
     end
 end
 return 1
@@ -82,6 +100,7 @@ class RedisTier(Tier):
             ) from None
         self.where = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
         self._script, self._new_cap = self._client.register_script(_SCRIPT), cap or 0
+        self._own_cap = cap or DEFAULT_CAP
 
     def _bounded(self, call: Callable[[], T], size: int = 0) -> T:
         """In a thread of its own: the socket's limit is on each packet, and not on a trickle or a name's look-up."""
@@ -117,10 +136,11 @@ class RedisTier(Tier):
         arguments = [
             PREFIX,
             self._new_cap,
-            DEFAULT_CAP,
+            self._own_cap,
             *(part for key, data in changes.items() for part in (key.hex(), data)),
         ]
         done = self._bounded(lambda: self._script(_BOOKS, arguments), sum(map(len, changes.values())))
+        self._new_cap = 0  # or it would undo what another process sets later
         return bool(done)
 
     def add(self, entries: Sequence[Entry], chain: Sequence[bytes], hints: Hints) -> bool:

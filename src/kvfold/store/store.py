@@ -23,7 +23,7 @@ from kvfold.places import PathName, cache_directory, checked_path
 from kvfold.recipe import Recipe
 from kvfold.sizes import parse_size
 from kvfold.stats import StoreStats
-from kvfold.store.addresses import Addresses, InputIds, Salt, checked_ids, checked_salt
+from kvfold.store.addresses import Addresses, InputIds, Salt, checked_ids, digest_of
 from kvfold.store.blocks import Blocks
 from kvfold.store.disk import DiskTier
 from kvfold.store.hierarchy import BATCH_BYTES, Hierarchy
@@ -70,7 +70,9 @@ class Store:
         tiers: list[Tier] = [RamTier(ram_cap)] if ram_cap else []
         if disk is not None or disk_cap or not (tiers or remote):
             tiers.append(
-                DiskTier(checked_path(cache_directory() / "store" if disk is None else disk).absolute(), disk_cap)
+                DiskTier(
+                    checked_path(cache_directory() / "store" if disk is None else disk, "disk").absolute(), disk_cap
+                )
             )
         self._tiers = Hierarchy([*tiers, *remote])
         self._process: int | None = os.getpid()
@@ -100,22 +102,25 @@ class Store:
         salt: Salt = None,
         max_bytes: Size = None,
         spill_dirs: SpillDirs = None,
-        shifted: bool = False,
+        dropped: Salt = None,
         by_layer: bool = False,
     ) -> Cache:
         """A cache that holds the longest stored prefix of the ids, at most all but the last, and may be empty.
 
-        For a batch it is a prefix that all rows have. Only texts with the same `salt` are shared. `shifted` also
-        accepts what was stored after `cache.shift`. With `by_layer`, it returns at once, and the first pass waits for
-        each layer and raises `DamagedError` if one is damaged.
+        For a batch it is a prefix that all rows have. Only texts with the same `salt` are shared. `dropped` also
+        accepts a shifted cache that was put with the same. With `by_layer`, it returns at once, and the first pass
+        waits for each layer and raises `DamagedError` if one is damaged.
         """
         self._check_open()
-        rows, own_salt = checked_ids(input_ids), checked_salt(salt)
+        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
         cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs)
         addresses, differing = Addresses(cache, own_salt), np.flatnonzero((rows != rows[0]).any(0))
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
-        matches = [self._match(addresses, ids, rows.shape[1], kind) for kind in [False, True][: 1 + bool(shifted)]]
+        matches = [
+            self._match(addresses, ids, rows.shape[1], cut)
+            for cut in dict.fromkeys(["", digest_of(dropped, "dropped")])
+        ]
         best = max(matches, key=lambda found: found.tokens)
         loader = Loader(self._tiers, best, functools.partial(cache._empty, 1))
         contents = None
@@ -137,44 +142,47 @@ class Store:
         self._tiers.count(lookups=1, asked_tokens=rows.shape[1], hit_tokens=tokens, **{f"{tier}_hits": int(tokens > 0)})
         return cache
 
-    def _match(self, addresses: Addresses, ids: Ids, length: int, is_shifted: bool) -> Match:
-        chain = addresses.chain(ids, length, is_shifted=is_shifted)
+    def _match(self, addresses: Addresses, ids: Ids, length: int, dropped: str) -> Match:
+        chain = addresses.chain(ids, length, dropped)
         for written, done in list(self._writes):
             common = min(len(written.ids), len(chain.ids), addresses.shape.step)
             if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
                 done.wait(_WAIT_FOR_WRITE_SECONDS)
         return match(self._tiers, chain, addresses.shape)
 
-    def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None) -> None:
+    def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None, dropped: Salt = None) -> None:
         """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
 
         The ids must begin with those tokens, padding included, as `generate`'s output does. A cache from `open` keeps
-        its salt.
+        its salt. A shifted cache needs `dropped`: the text that was cut from it, or anything that identifies that.
         """
         self._check_open()
         if not isinstance(cache, Cache):
             raise InputError(f"put() takes a kvfold.Cache, not {type(cache).__name__}.")
-        rows, own_salt = checked_ids(input_ids), checked_salt(salt)
-        if own_salt is not None and cache._salt not in (None, own_salt):
+        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
+        if own_salt and cache._salt not in ("", own_salt):
             raise InputError("This cache was opened with another salt.")
         contents = cache._settled()
         if not contents.timeline.length:
             return
         _check_ids(contents, rows)
+        cut = digest_of(dropped, "dropped") if contents.origin.is_shifted else ""
+        if contents.origin.is_shifted and not cut:
+            raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
         check_unchanged(cache._model, contents)
-        addresses = Addresses(cache, cache._salt if own_salt is None else own_salt)
+        addresses = Addresses(cache, own_salt or cache._salt)
         marks = contents.timeline.all_marks()
         for index, ids in enumerate(rows):
             row = index * len(marks) // len(rows)
             own = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
             if len(own):
-                self._put_row(addresses, contents.select(np.array([row])), own, int((marks[row] != PADDING).sum()))
+                self._put_row(addresses, contents.select(np.array([row])), own, int((marks[row] != PADDING).sum()), cut)
 
-    def _put_row(self, addresses: Addresses, contents: Contents, ids: Ids, length: int) -> None:
+    def _put_row(self, addresses: Addresses, contents: Contents, ids: Ids, length: int, dropped: str) -> None:
         origin, blocks = contents.origin, Blocks(contents)
         if origin.opened_ids is not None and not np.array_equal(ids[: len(origin.opened_ids)], origin.opened_ids):
             raise InputError("These ids do not begin with the tokens that the cache was opened on.")
-        chain = addresses.chain(ids[: origin.plain[0]], length, is_shifted=origin.is_shifted)
+        chain = addresses.chain(ids[: origin.plain[0]], length, dropped)
         keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
         lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
         count = len(keys)
@@ -222,8 +230,8 @@ class Store:
             isinstance(job, int | np.integer | torch.Tensor) and not np.ndim(job) for job in listed
         )
         texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
-        addresses = Addresses(Cache(model, recipe, max_bytes), checked_salt(salt))
-        chains = [addresses.chain(ids, len(ids), is_shifted=False) for ids in texts]
+        addresses = Addresses(Cache(model, recipe, max_bytes), digest_of(salt, "salt"))
+        chains = [addresses.chain(ids, len(ids)) for ids in texts]
         self._queue_number += 1
         self._tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
         self._tiers.in_background(functools.partial(self._prefetch, chains, addresses.shape, self._queue_number))
