@@ -42,6 +42,10 @@ def read_history(path: Path) -> History | None:
     try:
         stored = json.loads(text)
         is_ours, version = stored["format"] == "kvfold-chat", int(stored["version"])
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path} is not valid JSON at line {error.lineno}, and would be overwritten. Mend it, or name another file."
+        ) from None
     except (ValueError, TypeError, KeyError, RecursionError, OverflowError):
         is_ours = False
     if not is_ours:
