@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from kvfold.errors import RecipeError
-from kvfold.eviction.base import MAX_TOKENS
-from kvfold.pages.layout import CODE_BLOCK, HeadShape, Layouts, Selection
+from kvfold.pages.layout import CODE_BLOCK, MAX_TOKENS, HeadShape, Layouts, Selection
 from kvfold.parts import Part
 
 

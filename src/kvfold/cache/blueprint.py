@@ -50,7 +50,7 @@ class Blueprint:
             blueprint.projections.update(choose_projections(model, recipe.placement.xcache))
         if blueprint.is_endless:
             remedy = "streaming(shift=false) keeps the original positions instead."
-            if spec.rotary_varies:
+            if spec.rotary_limit is not None:
                 raise RecipeError(
                     f"streaming cannot move keys whose rotary frequencies change with the length. {remedy}"
                 )

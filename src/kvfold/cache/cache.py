@@ -23,13 +23,13 @@ from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.timeline import LIVE
 from kvfold.errors import InputError, SpillError
 from kvfold.eviction import KVzip
-from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.models.fingerprint import state_of
 from kvfold.models.probe import find_models
 from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
+from kvfold.pages.layout import MAX_TOKENS
 from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs
 from kvfold.places import PathName, checked_path

@@ -13,13 +13,13 @@ from kvfold.cache.origin import Origin
 from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, Timeline
 from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.errors import InputError
-from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.kernels.plan import Attend, Queries
 from kvfold.models.probe import LayerShape
 from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
+from kvfold.pages.layout import MAX_TOKENS
 from kvfold.pages.pool import Pool
 from kvfold.placement.xcache import attend_to_inputs
 

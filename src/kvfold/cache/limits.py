@@ -9,10 +9,9 @@ import numpy as np
 from kvfold.cache.contents import Contents
 from kvfold.errors import CacheFullError, RecipeError
 from kvfold.eviction import KVzip, Scorer
-from kvfold.eviction.base import MAX_TOKENS
 from kvfold.eviction.budget import Quota
 from kvfold.pages.indexing import Indices, Mask
-from kvfold.pages.layout import PAGE_TOKENS
+from kvfold.pages.layout import MAX_TOKENS, PAGE_TOKENS
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size
 

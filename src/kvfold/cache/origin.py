@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvfold.models.probe import ModelSpec
 from kvfold.pages.indexing import Indices, Mask
-from kvfold.pages.transfer import MAX_LENGTH
+from kvfold.pages.layout import MAX_TOKENS
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Origin:
 
     @classmethod
     def of_rows(cls, rows: int) -> Self:
-        return cls(np.full(rows, MAX_LENGTH))
+        return cls(np.full(rows, MAX_TOKENS))
 
     def select(self, rows: Indices) -> Self:
         return replace(self, plain=self.plain[rows])
@@ -43,8 +43,8 @@ class Origin:
         if limit and (held.max() + valid.shape[1] if positions is None else int(positions.max()) + 1) > limit:
             # The whole batch gets the frequencies of a long text, which short rows and earlier passes would not.
             is_mixed = (after <= limit) | ((held > 0) & (held <= limit)) | (not spec.needs_restart)
-            return self.plain_up_to(np.where(is_mixed, 0, np.where(is_odd, held, MAX_LENGTH)))
-        return self.plain_up_to(np.where(is_odd, held, MAX_LENGTH)) if is_odd.any() else self
+            return self.plain_up_to(np.where(is_mixed, 0, np.where(is_odd, held, MAX_TOKENS)))
+        return self.plain_up_to(np.where(is_odd, held, MAX_TOKENS)) if is_odd.any() else self
 
     def cropped(self, counts: Indices) -> Self:
         """Rows that now have `counts` tokens."""
@@ -52,4 +52,4 @@ class Origin:
         return replace(self, opened_ids=opened)
 
     def restored(self, plain: Indices, is_shifted: bool) -> Self:
-        return replace(self, plain=plain.clip(0, MAX_LENGTH), is_shifted=is_shifted)
+        return replace(self, plain=plain.clip(0, MAX_TOKENS), is_shifted=is_shifted)

@@ -10,8 +10,9 @@ from kvfold.cache.timeline import HIDDEN, PADDING, Timeline
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.pages.heads import Heads
 from kvfold.pages.indexing import Indices
+from kvfold.pages.layout import MAX_TOKENS
 from kvfold.pages.stream import Stream
-from kvfold.pages.transfer import MAX_LENGTH, as_bytes, export_heads, from_bytes, import_heads
+from kvfold.pages.transfer import as_bytes, export_heads, from_bytes, import_heads
 
 
 def describe_layouts(contents: Contents) -> list[object]:
@@ -57,7 +58,7 @@ def check_rows(blueprint: Blueprint, archive: Archive) -> int:
 
 def import_state(contents: Contents, archive: Archive, skipped: dict[int, int] | None = None) -> None:
     """A layer at a time, so that one which spills is never in memory whole."""
-    rows, length = contents.timeline.rows, archive.field("tokens", int, most=MAX_LENGTH)
+    rows, length = contents.timeline.rows, archive.field("tokens", int, most=MAX_TOKENS)
     marks = archive.read("marks", (rows, None), "I8").copy() if "marks" in archive else None
     stored = np.full(rows, length)
     if marks is not None:

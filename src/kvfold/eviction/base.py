@@ -5,15 +5,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 from kvfold.errors import RecipeError
-from kvfold.pages.layout import PAGE_TOKENS
+from kvfold.pages.layout import MAX_TOKENS, PAGE_TOKENS
 from kvfold.parts import Part
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from kvfold.eviction.view import HeadView
-
-MAX_TOKENS = 1 << 29
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -48,12 +48,10 @@ class ModelSpec:
     context_length: int | None
     restart_length: int | None
     """Past this length, the model's `generate` replaces any cache that is truthy."""
-    rotary_varies: bool
-    """Whether the rotary frequencies depend on the length of the text."""
     needs_restart: bool
     """Whether `generate` has reason to replace the cache, because the keys change there."""
     rotary_limit: int | None
-    """If the frequencies vary: a pass that reaches past this length has other ones."""
+    """If the rotary frequencies depend on the length of the text: a pass that reaches past this has other ones."""
 
     @cached_property
     def devices(self) -> set[torch.device]:
@@ -156,7 +154,6 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         weakref.ref(calls[0].module),
         context_length(config),
         restart,
-        varies,
         "longrope" in ropes,
         (restart if "longrope" in ropes and restart else config.max_position_embeddings) if varies else None,
     )

@@ -9,11 +9,9 @@ from torch import Tensor
 
 from kvfold.archive import Archive, Array, Later
 from kvfold.pages.indexing import Indices, on_device, ranges
-from kvfold.pages.layout import Layout
+from kvfold.pages.layout import MAX_TOKENS, Layout
 from kvfold.pages.slab import Slab
 from kvfold.pages.stream import Stream
-
-MAX_LENGTH = 1 << 29
 
 
 def as_bytes(tensor: Tensor) -> Array:
@@ -146,7 +144,7 @@ def _import_exact(stream: Stream, heads: Indices, name: str, archive: Archive) -
 
 
 def _are_possible(counters: Indices, layout: Layout, skipped: int) -> bool:
-    if ((counters < 0) | (counters > MAX_LENGTH)).any():
+    if ((counters < 0) | (counters > MAX_TOKENS)).any():
         return False
     start, sinks, packed, length = counters
     conditions = [

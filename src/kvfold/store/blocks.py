@@ -20,6 +20,7 @@ from kvfold.pages.layout import PAGE_TOKENS
 from kvfold.pages.stream import Stream
 from kvfold.pages.transfer import export_opening, import_opening, read_frames, read_pages
 
+_BATCH_BYTES = 16 << 20
 _SIDES = ("keys", "values")
 
 
@@ -44,7 +45,9 @@ class Blocks:
         self.step = max([PAGE_TOKENS, *(stream.layout.body.tokens for stream in streams)])
         self.most_waiting = max((stream.layout.ring for stream in streams), default=0) + self.step
         """How many tokens an end can have after its last block."""
-        self.block_bytes = sum(sum(self._sizes(*own)) for own in self.layers.values())
+        block_bytes = sum(sum(self._sizes(*own)) for own in self.layers.values())
+        self.at_once = max(1, _BATCH_BYTES // max(block_bytes, 1))
+        """How many blocks are read or written together."""
 
     def _pages(self, stream: Stream) -> int:
         return self.step // stream.layout.body.tokens

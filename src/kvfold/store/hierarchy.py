@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from kvfold.archive import Archive
@@ -14,7 +14,6 @@ from kvfold.store.index import Entry, Hints
 from kvfold.store.remote import RedisTier
 from kvfold.store.tier import RamTier, Tier, TierError
 
-BATCH_BYTES = 16 << 20
 _PATIENCE_SECONDS = 2.0
 
 Maker = Callable[[Sequence[int]], Iterator[list[Entry]]]
@@ -31,6 +30,10 @@ class Found:
 def checked(archive: Archive, key: bytes) -> Archive:
     archive.require(archive.about.get("key") == key.hex(), "it is another entry")
     return archive
+
+
+def _leading(keys: Sequence[bytes], found: Container[bytes]) -> int:
+    return next((place for place, key in enumerate(keys) if key not in found), len(keys))
 
 
 class Hierarchy:
@@ -71,8 +74,7 @@ class Hierarchy:
 
     def leading(self, keys: Sequence[bytes]) -> int:
         """How many of the keys, from the first on, some tier lists."""
-        found = self.present(keys)
-        return next((place for place, key in enumerate(keys) if key not in found), len(keys))
+        return _leading(keys, self.present(keys))
 
     def read(self, keys: Sequence[bytes]) -> list[Found]:
         """Verified entries from the nearest tier that has each whole, up to the first that none has."""
@@ -96,8 +98,7 @@ class Hierarchy:
                     # RAM has evicted it since, which is no damage.
                     if data or not isinstance(guarded.tier, RamTier):
                         self.discard(level, key)
-        whole = next((place for place, key in enumerate(keys) if key not in found), len(keys))
-        return [found[key] for key in keys[:whole]]
+        return [found[key] for key in keys[: _leading(keys, found)]]
 
     def open(self, keys: Sequence[bytes]) -> list[Found]:
         """All of these entries, of which only the headers have been checked where a tier can be read piecemeal."""

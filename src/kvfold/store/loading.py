@@ -8,7 +8,7 @@ from kvfold.archive import Array
 from kvfold.cache.contents import Contents
 from kvfold.errors import DamagedError, InputError
 from kvfold.store.blocks import Blocks
-from kvfold.store.hierarchy import BATCH_BYTES, Found, Hierarchy
+from kvfold.store.hierarchy import Found, Hierarchy
 from kvfold.store.keys import Chain
 
 
@@ -88,7 +88,7 @@ class Loader:
         """Some at a time, so that a cache which spills is never in memory whole. Returns how many were sound."""
         done, frames = 0, None
         while done < count:
-            keys = self._chain.blocks[done : min(count, done + max(1, BATCH_BYTES // shape.block_bytes))]
+            keys = self._chain.blocks[done : min(count, done + shape.at_once)]
             sound: list[Found] = []
             data = []
             for block in self._tiers.read(keys):

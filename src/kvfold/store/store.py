@@ -26,7 +26,7 @@ from kvfold.stats import StoreStats
 from kvfold.store.addresses import Addresses, InputIds, Salt, checked_ids, digest_of
 from kvfold.store.blocks import Blocks
 from kvfold.store.disk import DiskTier
-from kvfold.store.hierarchy import BATCH_BYTES, Hierarchy
+from kvfold.store.hierarchy import Hierarchy
 from kvfold.store.index import Entry
 from kvfold.store.keys import Chain, Ids
 from kvfold.store.loading import Loader, Match, match
@@ -191,7 +191,7 @@ class Store:
             contents.timeline = Timeline(1, length)
 
         def make(places: Sequence[int]) -> Iterator[list[Entry]]:
-            frames, step = blocks.frames() if places else "", max(1, BATCH_BYTES // max(blocks.block_bytes, 1))
+            frames, step = blocks.frames() if places else "", blocks.at_once
             wanted = [place for place in places if place < count]
             batches = [wanted[first : first + step] for first in range(0, len(wanted), step)] + [[count]] * (
                 count in places
@@ -246,7 +246,7 @@ class Store:
             tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
             wanted.append(chain.blocks[: found.blocks] + ends)
         for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
-            if not tiers.fetch_to_top(keys, max(1, BATCH_BYTES // max(shape.block_bytes, 1))):
+            if not tiers.fetch_to_top(keys, shape.at_once):
                 return
 
     def stats(self) -> StoreStats:
