@@ -5,6 +5,7 @@ import pytest
 import torch
 import transformers
 from hypothesis import settings
+from redis_server import Server
 from support import KERNELS, REAL_MODEL, build_model
 
 from kvfold.cli import main
@@ -57,3 +58,12 @@ def run(monkeypatch, capsys):
         return ending.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def server(tmp_path):
+    server = Server(tmp_path)
+    server.start()
+    yield server
+    server.client.close()
+    server.stop()

@@ -13,6 +13,7 @@ from kvfold.errors import (
     DamagedError,
     Error,
     InputError,
+    QueueFullError,
     RecipeError,
     SlowKernelWarning,
     SpillError,
@@ -21,10 +22,11 @@ from kvfold.errors import (
 )
 from kvfold.eviction import Scorer
 from kvfold.recipe import Recipe
-from kvfold.stats import Stats, StoreStats
+from kvfold.stats import EngineStats, Stats, StoreStats
 
 if TYPE_CHECKING:
     from kvfold.cache.cache import Cache
+    from kvfold.serving.engine import Engine
     from kvfold.store.store import Store
 
 __version__ = "0.1.0"
@@ -33,8 +35,11 @@ __all__ = [
     "CacheFullError",
     "ContextLengthError",
     "DamagedError",
+    "Engine",
+    "EngineStats",
     "Error",
     "InputError",
+    "QueueFullError",
     "Recipe",
     "RecipeError",
     "Scorer",
@@ -62,6 +67,10 @@ def __getattr__(name: str) -> Any:
         from kvfold.store.store import Store
 
         return Store
+    if name == "Engine":
+        from kvfold.serving.engine import Engine
+
+        return Engine
     raise AttributeError(f"module 'kvfold' has no attribute {name!r}")
 
 

@@ -134,9 +134,9 @@ class Conversation:
             while turns > 1 and len(prompt) > limit // 2:
                 history, turns = dataclasses.replace(history, dropped=history.dropped + min(2, turns - 1)), turns - 2
                 prompt = prompts.encode(history.in_context)
-            prompts.check(prompt)
+            prompts.checked(prompt)
             self._shift(whole, prompt)
-        prompts.check(prompt)
+        prompts.checked(prompt)
         return history, prompt
 
     def _shift(self, whole: list[int], kept: list[int]) -> None:

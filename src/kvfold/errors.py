@@ -29,7 +29,12 @@ class UnsupportedModelError(Error):
 
 
 class CacheFullError(Error):
-    """A forward pass would take the cache past `max_bytes`. The cache is unchanged."""
+    """A forward pass would take the cache past `max_bytes`, and the cache is unchanged. Or a request is too large for
+    an engine's `kv_memory`."""
+
+
+class QueueFullError(Error):
+    """An engine has as many requests waiting as it takes. Try again later."""
 
 
 class SpillError(Error):

@@ -1,4 +1,4 @@
-"""Turns messages into the ids that a model reads."""
+"""Turns messages and texts into the ids that a model reads."""
 
 import jinja2
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
@@ -9,42 +9,57 @@ from kvfold.history import Message
 _MOST_CHARACTERS_A_TOKEN = 32  # a longer text is first tried by its beginning, so that it is refused quickly
 
 
+class _Beginning(list[int]):
+    """The ids of only the beginning of a text."""
+
+
 class Prompts:
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, limit: int | None) -> None:
-        self._tokenizer, self._limit = tokenizer, limit
-        self._vocabulary = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
-        self._was_cut = False
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, limit: int | None) -> None:
+        self._own_tokenizer, self._limit = tokenizer, limit
+        self.vocabulary = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
+
+    @property
+    def _tokenizer(self) -> PreTrainedTokenizerBase:
+        if self._own_tokenizer is None:
+            raise InputError("Without a tokenizer, a prompt must be token ids.")
+        return self._own_tokenizer
 
     def encode(self, messages: list[Message]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            return self.encode_text("\n\n".join(message["content"] for message in messages))
+        try:
+            text = str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
+        except jinja2.TemplateError as error:
+            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
+        return self.encode_text(text, add_special_tokens=False)
+
+    def encode_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Of a text that is over twice the limit, it may give only a beginning that is so too."""
-        templated = bool(self._tokenizer.chat_template)
-        if templated:
-            try:
-                text = str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-            except jinja2.TemplateError as error:
-                raise InputError(f"The model's chat template refuses this conversation: {error}") from error
-        else:
-            text = "\n\n".join(message["content"] for message in messages)
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise InputError("The prompt has bytes that are not text. Set the terminal to UTF-8.") from None
+            raise InputError(
+                "The prompt has bytes that are not text. Send it, or set the terminal, in UTF-8."
+            ) from None
         limit = self._limit
-        beginning = text[: limit * _MOST_CHARACTERS_A_TOKEN] if limit else text
-        ids: list[int] = self._tokenizer(beginning, add_special_tokens=not templated).input_ids
-        if limit and beginning != text and len(ids) < 2 * limit:
-            beginning, ids = text, self._tokenizer(text, add_special_tokens=not templated).input_ids
-        self._was_cut = beginning != text
+        if limit and len(text) > (length := limit * _MOST_CHARACTERS_A_TOKEN):
+            beginning = self._tokenizer(text[:length], add_special_tokens=add_special_tokens, verbose=False).input_ids
+            if len(beginning) >= 2 * limit:
+                return _Beginning(beginning)
+        ids: list[int] = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids
         return ids
 
-    def check(self, ids: list[int]) -> None:
-        """For the last that `encode` gave."""
+    def checked(self, ids: list[int]) -> list[int]:
         if self._limit and len(ids) >= self._limit:
             raise ContextLengthError(
-                f"The prompt has {'over ' * self._was_cut}{len(ids):,} tokens, but the model's context is "
-                f"{self._limit:,}, with the reply. Shorten it, or choose a model with a longer context."
+                f"The prompt has {'over ' * isinstance(ids, _Beginning)}{len(ids):,} tokens, but the model's context "
+                f"is {self._limit:,}, with the reply. Shorten it, or choose a model with a longer context."
             )
         if not ids:
             raise InputError("The prompt is empty.")
-        if max(ids) >= self._vocabulary:
-            raise InputError(f"The tokenizer does not belong to this model, which has no token {max(ids)}.")
+        if not 0 <= (token := min(ids) if min(ids) < 0 else max(ids)) < self.vocabulary:
+            raise InputError(
+                f"This model has no token {token}: its ids are 0 to {self.vocabulary - 1}. "
+                "The ids, or the tokenizer, do not belong to it."
+            )
+        return ids

@@ -1,4 +1,4 @@
-"""What a cache and a store report about themselves."""
+"""What a cache, a store and an engine report about themselves."""
 
 from dataclasses import dataclass
 
@@ -40,3 +40,39 @@ class StoreStats:
     hits_by_tier: dict[str, int]
     """By the furthest tier that a hit needed."""
     bytes_by_tier: dict[str, int]
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """An engine after its last step. Counts are since its start."""
+
+    kv_memory: int
+    running_bytes: int
+    """What the running requests hold. A page that several share counts once."""
+    cached_bytes: int
+    """The rest of the pool: prefixes, which give way to requests, and what the store is reading or writing."""
+    peak_bytes: int
+    bytes_16bit: int
+    """Plain 16-bit caches of the running requests."""
+    running: int
+    peak_running: int
+    waiting: int
+    steps: int
+    read_tokens: int
+    """Of prompts, without those that were cached."""
+    generated_tokens: int
+    recomputed_tokens: int
+    swapped_bytes: int
+    hit_tokens: dict[str, int]
+    """By tier: "pool", or the furthest of the store's that a hit needed."""
+    hits: dict[str, int]
+    preemptions: dict[str, int]
+    """By "swap" and "recompute"."""
+    finished: dict[str, int]
+    """By "stop", "length", "cancelled" and "error"."""
+    kernel: str
+
+    @property
+    def ratio(self) -> float:
+        """How many times smaller than 16-bit caches those of the running requests are."""
+        return self.bytes_16bit / self.running_bytes if self.running_bytes else 1.0

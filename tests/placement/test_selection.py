@@ -22,7 +22,6 @@ from kvfold.cache.blueprint import Blueprint
 from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.probe import LayerShape
 from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
 
 LENGTH = 900
 ONE_TOKEN = np.array([[0, 0, 1]])
@@ -37,7 +36,7 @@ SELECTORS = [
 def one_head(recipe, kernel, directory, keys, group=3, window=0):
     blueprint = Blueprint(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {})
     shape = LayerShape(HeadShape(keys.shape[1], 1024, "float32"), 1, window, CPU, group, 0.0)
-    heads = blueprint.make_heads(Pool(CPU), blueprint.make_depot(CPU, for_inputs=False), shape, [5], 1)
+    heads = blueprint.make_heads(*blueprint.make_homes()[CPU, False], shape, [5], 1)
     append(heads, [keys], [torch.eye(1024)[: len(keys)]])
     return heads
 

@@ -27,6 +27,9 @@ from kvfold.placement.near import check_workers
 from kvfold.placement.xcache import choose_projections, input_layouts
 from kvfold.recipe import Recipe
 
+Homes = dict[tuple[torch.device, bool], tuple[Pool, Depot]]
+"""By device, and by whether the layers store their input."""
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -39,6 +42,8 @@ class Blueprint:
     directories: list[Path]
     projections: dict[int, Projection]
     """For the layers that store their attention's input, and not keys and values."""
+    homes: Homes | None = None
+    """Where all its contents keep their pages. Without it, each has a pool that only its forks share."""
 
     @classmethod
     def of(cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs = None) -> Self:
@@ -95,6 +100,10 @@ class Blueprint:
             heads.index = PageIndex(pool, rule, layouts, selects, query_heads=shape.kv_heads * shape.group)
         return heads
 
-    def make_depot(self, device: torch.device, *, for_inputs: bool) -> Depot:
+    def make_homes(self) -> Homes:
+        kinds = {(shape.device, layer in self.projections) for layer, shape in self.spec.layers.items()}
+        return {(device, inputs): (Pool(device), self._depot(device, for_inputs=inputs)) for device, inputs in kinds}
+
+    def _depot(self, device: torch.device, *, for_inputs: bool) -> Depot:
         near = isinstance(self.recipe.placement, Offload) and self.recipe.placement.near and not for_inputs
         return Depot(self.directories, device, self.kernels[device].name if near else None)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.origin import Origin
-from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, Timeline
+from kvfold.cache.timeline import HIDDEN, LIVE, PADDING, RaggedTimeline, Timeline
 from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.errors import InputError
 from kvfold.eviction.budget import Quota
@@ -20,7 +20,6 @@ from kvfold.models.probe import LayerShape
 from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.layout import MAX_TOKENS
-from kvfold.pages.pool import Pool
 from kvfold.placement.xcache import attend_to_inputs
 
 
@@ -32,10 +31,7 @@ class Contents:
         members: dict[tuple[LayerShape, bool], list[int]] = {}
         for layer, shape in blueprint.spec.layers.items():
             members.setdefault((shape, layer in blueprint.projections), []).append(layer)
-        homes = {
-            (shape.device, inputs): (Pool(shape.device), blueprint.make_depot(shape.device, for_inputs=inputs))
-            for shape, inputs in members
-        }
+        homes = blueprint.homes or blueprint.make_homes()
         self.shapes = [shape for shape, _ in members]
         self._depots = [homes[shape.device, inputs][1] for shape, inputs in members]
         self.members = list(members.values())
@@ -68,6 +64,10 @@ class Contents:
         return self.timeline.nbytes + sum(heads.nbytes for heads in self.groups) if self.timeline.length else 0
 
     @property
+    def bytes_beside_pages(self) -> int:
+        return max(self.nbytes - sum(stream.page_bytes for heads in self.groups for stream in heads.streams), 0)
+
+    @property
     def offloaded_bytes(self) -> int:
         return sum(heads.keys.far_bytes + heads.values.far_bytes for heads in self.groups)
 
@@ -86,6 +86,17 @@ class Contents:
 
     def fork(self) -> Self:
         return self.select(np.arange(self.timeline.rows))
+
+    def join(self, others: Sequence[Self]) -> Self:
+        """New contents that share the pages of these rows and then the others'. All have one home, and no padding."""
+        joined, every = copy.copy(self), [self, *others]
+        joined.groups = [
+            first.join(rest) for first, *rest in zip(*(contents.groups for contents in every), strict=True)
+        ]
+        joined.timeline = RaggedTimeline.of_counts(np.concatenate([own.timeline.live_counts for own in every]))
+        joined.shares = np.concatenate([own.shares for own in every])
+        joined.origin = Origin(np.concatenate([own.origin.plain for own in every]))
+        return joined
 
     def prepare(self, group: int, sequences: Indices) -> Attend:
         """One group's attention, for a step with these new tokens."""

@@ -29,6 +29,11 @@ _SHORT_PASS_BYTES = 8 << 20
 _MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its crop
 
 
+def deferred_tokens(contents: Contents, count: int) -> int:
+    """Of a pass of `count`, those that are stored at its end: all or none."""
+    return count if count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(count) <= _SHORT_PASS_BYTES else 0
+
+
 class Driver(RoutedCache):
     _limits: Limits
 
@@ -146,8 +151,7 @@ class Driver(RoutedCache):
             warnings.warn(
                 "kvzip evicts only what cache.prefill(input_ids) reads. This prompt is kept whole.", stacklevel=2
             )
-        short = count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(count) <= _SHORT_PASS_BYTES
-        return Intake(contents, valid, drafts or (count if short else 0), quota)
+        return Intake(contents, valid, drafts or deferred_tokens(contents, count), quota)
 
     def _classify(self, count: int, seen: int) -> tuple[int, bool]:
         """How many of a pass's last tokens wait for a crop, and whether it reads a prompt or makes a reply."""

@@ -22,6 +22,8 @@ _REPLY_TOKENS = 256  # left free under max_bytes by kvzip, which cannot make roo
 class Limits:
     recipe: Recipe
     max_bytes: int | None
+    is_per_row: bool = False
+    """Whether each row has a placement's resident bytes to itself."""
     _fitted: dict[tuple[int, ...], int] = field(default_factory=dict)
 
     @property
@@ -51,6 +53,7 @@ class Limits:
         """Settles how much of the cache stays in memory through this pass."""
         if self.recipe.placement:
             resident = min(self.recipe.placement.resident_bytes, self.max_bytes or math.inf)
+            resident *= len(valid) if self.is_per_row else 1
             beside = contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts) if resident else 0
             contents.fit_in(max(int(resident) - beside, 0), valid.sum(1))
 
@@ -95,7 +98,7 @@ class Limits:
                     return set_aside + contents.most_bytes(
                         budget + _REPLY_TOKENS, max(length, budget) + _REPLY_TOKENS + 1
                     )
-                return set_aside + self._most_bytes(scorer, contents, budget)
+                return set_aside + self.most_bytes(scorer, contents, budget)
 
             least = sum(scorer.protected(0)) + 1
             context = contents.blueprint.spec.context_length if contents.blueprint.is_endless else None
@@ -109,7 +112,7 @@ class Limits:
             self._fitted[key] = least + fitting - 1
         return self._fitted[key]
 
-    def _most_bytes(self, scorer: Scorer, contents: Contents, budget: float) -> int:
+    def most_bytes(self, scorer: Scorer, contents: Contents, budget: float) -> int:
         by_head, by_layer = self.recipe.head_allocator, self.recipe.layer_allocator
         tokens = max(math.ceil(budget), sum(scorer.protected(0)), 1) + scorer.slack_for(int(budget)) + bool(by_layer)
         spread = (max(shape.kv_heads for shape in contents.shapes) if by_head else 1) * (2 if by_layer else 1)
@@ -117,16 +120,18 @@ class Limits:
 
     def check_pass(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> None:
         """Raises unless the pass is sure to fit. Without eviction or spilling, the prediction is exact."""
-        if self.max_bytes is None:
-            return
+        if self.max_bytes is not None:
+            self.check_size(self.bytes_after(contents, valid, drafts, quota))
+
+    def bytes_after(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> int:
         scorer = self.recipe.scorer
         if scorer is None:
             needed = contents.bytes_after(valid, valid.shape[1] - drafts)
         else:
             needed = contents.most_bytes_uncut(valid.sum(1))
             if np.isfinite(quota.budgets).all() and (valid.any(1).all() or not quota.is_share):
-                needed = min(needed, self._most_bytes(scorer, contents, float(quota.budgets.max())))
-        self.check_size(needed + contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts))
+                needed = min(needed, self.most_bytes(scorer, contents, float(quota.budgets.max())))
+        return needed + contents.timeline.extended(valid).nbytes + contents.unpacked_bytes(drafts)
 
     def make_room(self, contents: Contents, extra: int, set_aside: int) -> Contents:
         """Contents that fit with `extra` bytes beside them: these, or a fork that is cut to a smaller budget."""

@@ -1,6 +1,6 @@
 """Which columns of a batch's input are tokens, and which are padding."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -40,10 +40,31 @@ class Timeline:
         marked = np.flatnonzero((marks != LIVE).any(0))
         return cls(len(marks), marks.shape[1], marks[:, : marked[-1] + 1].copy() if len(marked) else None)
 
-    def extended(self, valid: Mask) -> Self:
+    def extended(self, valid: Mask) -> "Timeline":
         if valid.all():
             return type(self)(self.rows, self.length + valid.shape[1], self.marks)
         return self.of(np.concatenate([self.all_marks(), valid.astype(np.int8)], axis=1))
 
-    def select(self, rows: Indices) -> Self:
+    def select(self, rows: Indices) -> "Timeline":
         return type(self)(len(rows), self.length, None if self.marks is None else self.marks[rows])
+
+
+@dataclass(frozen=True)
+class RaggedTimeline(Timeline):
+    """Rows of their own lengths and with no padding, as an engine decodes them together."""
+
+    counts: Indices = field(kw_only=True)
+
+    @classmethod
+    def of_counts(cls, counts: Indices) -> Timeline:
+        return Timeline(1, int(counts[0])) if len(counts) == 1 else cls(len(counts), int(counts.max()), counts=counts)
+
+    @property
+    def live_counts(self) -> Indices:
+        return self.counts
+
+    def extended(self, valid: Mask) -> Timeline:
+        return self.of_counts(self.counts + valid.sum(1))
+
+    def select(self, rows: Indices) -> Timeline:
+        return self.of_counts(self.counts[rows])

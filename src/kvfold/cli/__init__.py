@@ -13,6 +13,7 @@ from kvfold.cli.bench import bench
 from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
 from kvfold.cli.output import print_error, print_warning
+from kvfold.cli.serve import serve
 
 app = typer.Typer(
     add_completion=False,
@@ -21,7 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, chat, evaluate, bench):
+for _command in (generate, chat, evaluate, bench, serve):
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(store.app, name="store")
 

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, RecipeOption, SpillOption, StoreOption
 from kvfold.cli.output import ProgressBar, note, print_error, print_json
 from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError
 from kvfold.history import read_history, write_history
@@ -19,12 +19,10 @@ from kvfold.sizes import format_size, parse_size
 from kvfold.text import read_text
 
 FileOption = Annotated[Path | None, typer.Option(metavar="DOC", help="A text file for the model to read first.")]
-RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 LengthOption = Annotated[int, typer.Option(min=1, help="The longest reply, in tokens.")]
 TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
 SeedOption = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
-StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
 MaxBytesOption = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on the cache, such as 64MiB.")]
 
 

@@ -24,4 +24,6 @@ SpillOption = Annotated[
         metavar="DIR", help="For the files of recall and offload; repeat it.  [default: your cache directory]"
     ),
 ]
+RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
+StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -1,7 +1,7 @@
 """Heads that evict: they record what their scorer needs, and cut themselves back to a budget."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -87,6 +87,13 @@ class EvictingHeads(Heads):
         other, heads = super().select(sequences), self.numbers()[sequences].ravel()
         vars(other).update({name: tracker.select(heads) for name, tracker in self._trackers().items()})
         return other
+
+    @torch.inference_mode(False)
+    def join(self, others: Sequence[Self]) -> Self:
+        joined = super().join(others)
+        for name, tracker in self._trackers().items():
+            setattr(joined, name, tracker.join([getattr(other, name) for other in others]))
+        return joined
 
     @torch.inference_mode(False)
     def keep(self, heads: Indices, counts: Indices, indices: Indices, new: Arrivals | None = None) -> None:

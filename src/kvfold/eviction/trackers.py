@@ -1,6 +1,7 @@
 """What scorers need to have been recorded: a tensor with a row for each head, that moves with the head."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -33,6 +34,13 @@ class Tracker:
             setattr(other, name, array[on_device(heads, array.device)] if isinstance(array, Tensor) else array[heads])
         return other
 
+    def join(self, others: Sequence[Self]) -> Self:
+        joined = copy.copy(self)
+        for name, array in self._arrays().items():
+            parts = [getattr(tracker, name) for tracker in (self, *others)]
+            setattr(joined, name, torch.cat(parts) if isinstance(array, Tensor) else np.concatenate(parts))
+        return joined
+
 
 class AttentionTotals(Tracker):
     """For each stored token, in order, the attention that it has had. Entries past a head's end are 0."""
@@ -42,6 +50,13 @@ class AttentionTotals(Tracker):
 
     def most_bytes(self, longest: int) -> int:
         return len(self.totals) * 4 * _whole_pages(longest)
+
+    def join(self, others: Sequence[Self]) -> Self:
+        first, *rest = every = [copy.copy(tracker) for tracker in (self, *others)]
+        widest = max(tracker.totals.shape[1] for tracker in every)
+        for tracker in every:
+            tracker.resize(widest)
+        return Tracker.join(first, rest)
 
     def add(self, heads: Indices, attention: Tensor) -> None:
         self.resize(max(attention.shape[1], self.totals.shape[1]))

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from kvfold.errors import InputError, RecipeError
 from kvfold.models.probe import describe, find_models, watch
@@ -35,6 +35,17 @@ def _note_inputs(module: torch.nn.Module, arguments: tuple[Any, ...], options: d
 
 def _per_token(leaf: object, tokens: int) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point() and leaf.ndim == 3 and leaf.shape[1] == tokens
+
+
+def narrowed(call: AttentionCall, begin: int, rows: int, count: int) -> Any:
+    """The call's `inputs` for some tokens of its one row, as [rows, count, ...]."""
+
+    def narrow(leaf: Any) -> Any:
+        if not _per_token(leaf, call.keys.shape[2]):
+            return leaf
+        return leaf[0, begin : begin + rows * count].unflatten(0, (rows, count))
+
+    return tree_map(narrow, call.inputs)
 
 
 class Projection:

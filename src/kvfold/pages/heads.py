@@ -1,6 +1,7 @@
 """The keys, values and positions of all KV heads of layers that are alike."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -79,6 +80,21 @@ class Heads:
         return self.keys.nbytes + self.values.nbytes + self._position_bytes + reach
 
     @property
+    def streams(self) -> list[Stream]:
+        summaries = self.index.stream if self.index else None
+        return list(filter(None, (self.keys, self.values, self.written_positions, summaries)))
+
+    def contested_bytes(self) -> int:
+        """Of the shared pages that storing tokens may copy or let go of, which leaves them with their other owners."""
+        if self.evicts or self.window:
+            pages = np.concatenate([stream.pages for stream in self.streams])
+        else:
+            sides = self.keys, self.values
+            pages = np.concatenate([side.pages if self.spiller else side.open_pages for side in sides])
+        pool = self.keys.pool
+        return pool.measure(pages[pool.references(pages) > 1])
+
+    @property
     def _position_bytes(self) -> int:
         return self.evicted.nbytes + (self.written_positions.nbytes if self.written_positions else 0)
 
@@ -100,6 +116,18 @@ class Heads:
         other.index = self.index and self.index.select(heads)
         other.spiller = self.spiller and self.spiller.select(heads)
         return other
+
+    def join(self, others: Sequence[Self]) -> Self:
+        """New heads that share the pages of these sequences, and then of the others', which are in the same pool."""
+        joined, every = copy.copy(self), [self, *others]
+        joined.keys = self.keys.join([other.keys for other in others])
+        joined.values = self.values.join([other.values for other in others])
+        joined.evicted = np.concatenate([heads.evicted for heads in every])
+        if any(heads.written_positions for heads in every):
+            joined.written_positions = self._written().join([other._written() for other in others])
+        joined.index = self.index and self.index.join([other.index for other in others if other.index])
+        joined.spiller = self.spiller and self.spiller.join([other.spiller for other in others if other.spiller])
+        return joined
 
     def plan(self, sequences: Indices) -> Plan:
         """For a step in which sequence i has `count` new tokens at `[row, start:]`, given as (row, start, count)."""
@@ -212,8 +240,11 @@ class Heads:
         self._unsettle(heads, np.zeros_like(counts))
 
     def write_positions(self) -> Stream:
-        self.written_positions = self.written_positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
+        self.written_positions = self._written()
         return self.written_positions
+
+    def _written(self) -> Stream:
+        return self.written_positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
 
     def most_bytes(self, tokens: int, longest: int) -> int:
         """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
@@ -232,8 +263,7 @@ class Heads:
     def _most_beside_pages(self, tokens: int, longest: int) -> int:
         spare, total = (longest > tokens) + (self.window > 0), self.evicted.nbytes
         if self.written_positions or self.evicts:
-            positions = self.written_positions or Stream(self.keys.pool, _POSITIONS, len(self.evicted))
-            total += positions.most_bytes(tokens, longest, spare)
+            total += self._written().most_bytes(tokens, longest, spare)
         if self.index:
             total += self.index.most_bytes(tokens, longest, spare)
         return total + (self.spiller.most_own_bytes if self.spiller else 0)

@@ -1,6 +1,7 @@
 """Keeps a summary of each full page of keys in the model's memory."""
 
 import copy
+from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
@@ -21,7 +22,7 @@ class PageIndex:
     def __init__(self, pool: Pool, rule: Selection, layouts: Layouts, selects: Mask, *, query_heads: int) -> None:
         """`selects` says which heads have summaries at all."""
         self._rule, self._selects, self._keys = rule, selects, layouts[0].body
-        self._stream = Stream(pool, Layout(rule.page(self._keys)), len(selects))
+        self.stream = Stream(pool, Layout(rule.page(self._keys)), len(selects))
         self._scores_of_page = (
             query_heads * self._keys.tokens // rule.entry_tokens * (4 if rule.summary == "boxes" else 2)
         )
@@ -32,27 +33,34 @@ class PageIndex:
 
     @property
     def nbytes(self) -> int:
-        return self._stream.nbytes + self._working_bytes(int((self._stream.length - self._stream.start).max()))
+        return self.stream.nbytes + self._working_bytes(int((self.stream.length - self.stream.start).max()))
 
     def _working_bytes(self, pages: int) -> int:
         return pages * self._scores_of_page + self._kept_tokens.nbytes + self._kept_records.nbytes
 
     def most_bytes(self, tokens: int, longest: int, spare_pages: int) -> int:
         mean, most = (-(-count // self._keys.tokens) for count in (tokens, longest))
-        return self._stream.most_bytes(mean, most, spare_pages) + self._working_bytes(most + spare_pages)
+        return self.stream.most_bytes(mean, most, spare_pages) + self._working_bytes(most + spare_pages)
 
     def bytes_after(self, keys: Stream, added: Indices, start: Indices | None) -> int:
         """What `nbytes` would be after an append to all heads."""
         heads = np.arange(len(added))
         first, full = self._pages(keys, heads, added, start)
-        stream = self._stream.bytes_after(heads, full - self._stream.length, first)
+        stream = self.stream.bytes_after(heads, full - self.stream.length, first)
         return stream + self._working_bytes(int((full - first).max()))
 
     def select(self, heads: Indices) -> Self:
         other = copy.copy(self)
-        other._stream, other._selects = self._stream.select(heads), self._selects[heads]
+        other.stream, other._selects = self.stream.select(heads), self._selects[heads]
         other._kept_tokens, other._kept_records = self._kept_tokens[heads], self._kept_records[heads]
         return other
+
+    def join(self, others: Sequence[Self]) -> Self:
+        joined = copy.copy(self)
+        joined.stream = self.stream.join([other.stream for other in others])
+        for name in ("_selects", "_kept_tokens", "_kept_records"):
+            setattr(joined, name, np.concatenate([getattr(index, name) for index in (self, *others)]))
+        return joined
 
     def _pages(
         self, keys: Stream, heads: Indices, added: Indices | None = None, start: Indices | None = None
@@ -62,7 +70,7 @@ class PageIndex:
         return np.minimum(keys.first_page(heads, start), full), full
 
     def update(self, keys: Stream, heads: Indices) -> None:
-        stream, tokens = self._stream, self._keys.tokens
+        stream, tokens = self.stream, self._keys.tokens
         first, full = self._pages(keys, heads)
         done = stream.length[heads]
         if (full == done).all() and (first == stream.start[heads]).all():
@@ -79,14 +87,14 @@ class PageIndex:
 
     def forget(self, heads: Indices, intact: Indices) -> None:
         """Drops what it knows of all but the heads' first `intact` body tokens."""
-        stream = self._stream
+        stream = self.stream
         length = np.minimum(stream.length[heads], intact // self._keys.tokens)
         stream.start[heads] = np.minimum(stream.start[heads], length)
         stream.truncate(heads, length)
         self._kept_tokens[heads] = -1
 
     def summaries(self, keys: Stream) -> Summaries:
-        stream, tokens = self._stream, self._keys.tokens
+        stream, tokens = self.stream, self._keys.tokens
         # A crop can leave recent tokens in a page that has a summary.
         end = np.minimum(stream.length, (keys.length - self._rule.recent - keys.sinks) // tokens)
         pages = np.maximum(end - stream.start, 0)

@@ -1,5 +1,6 @@
 """Index arithmetic over many heads at once."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,15 @@ def ranges(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:
     counts = np.maximum(ends - begins, 0)
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) + (begins + counts - counts.cumsum())[owners]
+
+
+def stacked(tables: Sequence[Indices], filler: int) -> Indices:
+    """The rows of all the tables, filled up to the widest."""
+    whole = np.full((sum(map(len, tables)), max(table.shape[1] for table in tables)), filler, tables[0].dtype)
+    row = 0
+    for table in tables:
+        whole[row : (row := row + len(table)), : table.shape[1]] = table
+    return whole
 
 
 def on_device(indices: Indices | Mask, device: torch.device) -> torch.Tensor:

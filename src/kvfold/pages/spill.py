@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Protocol, Self
 
 import numpy as np
@@ -58,6 +59,11 @@ class Spiller:
         other = copy.copy(self)
         other._counters = self._counters[:, heads]
         return other
+
+    def join(self, others: Sequence[Self]) -> Self:
+        joined = copy.copy(self)
+        joined._counters = np.hstack([spiller._counters for spiller in (self, *others)])
+        return joined
 
     def forget(self, heads: Indices) -> None:
         self._counters[0, heads] = _UNSETTLED

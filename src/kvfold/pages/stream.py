@@ -1,5 +1,6 @@
 """Page tables for the keys, or the values, of many heads, and all that changes them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvfold.pages import codec
-from kvfold.pages.indexing import Indices, on_device, ranges
+from kvfold.pages.indexing import Indices, on_device, ranges, stacked
 from kvfold.pages.layout import Layout, PageFormat
 from kvfold.pages.pool import NO_PAGE, Pool
 from kvfold.pages.tables import COUNT, ENTRY, FIRST, FRAME, Tables
@@ -68,14 +69,29 @@ class Stream:
         self.pool.release(pages[pages >= 0])
 
     @property
-    def nbytes(self) -> int:
+    def pages(self) -> Indices:
+        return self.table[self.table >= 0]
+
+    @property
+    def page_bytes(self) -> int:
         if self._page_bytes is None:
-            self._page_bytes = self.pool.measure(self.table[self.table >= 0])
-        return self._page_bytes + self.table.nbytes + self.counters.nbytes
+            self._page_bytes = self.pool.measure(self.pages)
+        return self._page_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return self.page_bytes + self.table.nbytes + self.counters.nbytes
+
+    @property
+    def open_pages(self) -> Indices:
+        """Those that an append writes to: windows, and part-filled pages of the body."""
+        heads = np.flatnonzero((self.packed - self.sinks) % self.layout.body.tokens)
+        pages = np.append(self.table[:, _WINDOW], self._in_body(heads, self.packed[heads] - 1)[0])
+        return pages[pages >= 0]
 
     @property
     def far_bytes(self) -> int:
-        return self.pool.measure(self.table[self.table >= 0], far=True) if self.pool.shelves else 0
+        return self.pool.measure(self.pages, far=True) if self.pool.shelves else 0
 
     @property
     def body_table(self) -> Indices:
@@ -110,11 +126,18 @@ class Stream:
 
     def select(self, heads: Indices) -> Self:
         """A new stream that shares the pages of these heads, which may repeat."""
+        return self._sharing(_trimmed(self.table[heads]), self.counters[:, heads])
+
+    def join(self, others: Sequence[Self]) -> Self:
+        """A new stream that shares the pages of these heads, and then of the others', which are in the same pool."""
+        streams = [self, *others]
+        return self._sharing(stacked([own.table for own in streams], NO_PAGE), np.hstack([s.counters for s in streams]))
+
+    def _sharing(self, table: Indices, counters: Indices) -> Self:
         other = type(self)(self.pool, self.layout, 0)
-        table = _trimmed(self.table[heads])
         self.pool.share(table[table >= 0])
         other._set_table(table)
-        other._set_counters(self.counters[:, heads])
+        other._set_counters(counters)
         return other
 
     def tables(self) -> Tables:

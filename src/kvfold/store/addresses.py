@@ -1,7 +1,9 @@
 """Decides what a text is stored under, and how much of a cache may be."""
 
+import copy
 import hashlib
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -64,6 +66,12 @@ class Addresses:
         ]
         name = (whole.name_or_path or type(whole).__name__).encode(errors="replace").decode()
         self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
+
+    def salted(self, salt: str) -> Self:
+        """For another salt, without hashing the weights again."""
+        other = copy.copy(self)
+        other._settings = [*self._settings[:-1], salt]
+        return other
 
     def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
         """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""

@@ -102,6 +102,10 @@ class Lane:
                 if not self._jobs:
                     return
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._jobs)
+
     def wait(self) -> None:
         with self._changed:
             self._changed.wait_for(lambda: not self._jobs)

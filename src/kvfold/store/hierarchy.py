@@ -221,6 +221,10 @@ class Hierarchy:
     def in_background(self, job: Callable[[], None]) -> None:
         self._lanes[-1].submit(job)
 
+    @property
+    def is_busy(self) -> bool:
+        return any(lane.is_busy for lane in self._lanes)
+
     def flush(self) -> None:
         # Twice, as one lane's job may give the other one.
         for lane in [*dict.fromkeys(self._lanes)] * 2:

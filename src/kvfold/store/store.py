@@ -122,33 +122,44 @@ class Store:
             for cut in dict.fromkeys(["", digest_of(dropped, "dropped")])
         ]
         best = max(matches, key=lambda found: found.tokens)
-        loader = Loader(self._tiers, best, functools.partial(cache._empty, 1))
-        contents = None
-        if best.tokens >= (least := max(addresses.least_tokens(rows.shape[1]), 1)):
-            contents = loader.load_by_layer() if by_layer else loader.load()
-        if loader.thread:
-            with self._lock:
-                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
-        if contents and contents.timeline.length == len(best.chain.ids):
-            contents.crop(1)
-        if contents and contents.timeline.length >= least:
+        least = max(addresses.least_tokens(rows.shape[1]), 1)
+        contents, tier = self._load(cache, best, least, by_layer=by_layer)
+        if contents:
             opened = ids[: contents.timeline.length]
             contents.origin = dataclasses.replace(
                 contents.origin, model_state=state_of(model), is_shifted=best is not matches[0], opened_ids=opened
             )
             cache._adopt(contents)
         cache._salt = own_salt
-        tier, tokens = self._tiers.levels[loader.deepest_level].tier.name, cache.get_seq_length()
-        self._tiers.count(lookups=1, asked_tokens=rows.shape[1], hit_tokens=tokens, **{f"{tier}_hits": int(tokens > 0)})
+        self._count(rows.shape[1], cache.get_seq_length(), tier)
         return cache
+
+    def _load(self, like: Cache, found: Match, least: int, *, by_layer: bool = False) -> tuple[Contents | None, str]:
+        """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
+        loader, contents = Loader(self._tiers, found, functools.partial(like._empty, 1)), None
+        if found.tokens >= least:
+            contents = loader.load_by_layer() if by_layer else loader.load()
+        if loader.thread:
+            with self._lock:
+                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
+        if contents and contents.timeline.length == len(found.chain.ids):
+            contents.crop(1)
+        is_enough = contents and contents.timeline.length >= least
+        return contents if is_enough else None, self._tiers.levels[loader.deepest_level].tier.name
+
+    def _count(self, asked: int, found: int, tier: str) -> None:
+        self._tiers.count(lookups=1, asked_tokens=asked, hit_tokens=found, **{f"{tier}_hits": int(found > 0)})
 
     def _match(self, addresses: Addresses, ids: Ids, length: int, dropped: str) -> Match:
         chain = addresses.chain(ids, length, dropped)
+        self._wait_for_writes(chain, addresses.shape)
+        return match(self._tiers, chain, addresses.shape)
+
+    def _wait_for_writes(self, chain: Chain, shape: Blocks) -> None:
         for written, done in list(self._writes):
-            common = min(len(written.ids), len(chain.ids), addresses.shape.step)
+            common = min(len(written.ids), len(chain.ids), shape.step)
             if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
                 done.wait(_WAIT_FOR_WRITE_SECONDS)
-        return match(self._tiers, chain, addresses.shape)
 
     def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None, dropped: Salt = None) -> None:
         """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
@@ -231,10 +242,12 @@ class Store:
         )
         texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
         addresses = Addresses(Cache(model, recipe, max_bytes), digest_of(salt, "salt"))
-        chains = [addresses.chain(ids, len(ids)) for ids in texts]
+        self._expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
+
+    def _expect(self, chains: list[Chain], shape: Blocks) -> None:
         self._queue_number += 1
         self._tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
-        self._tiers.in_background(functools.partial(self._prefetch, chains, addresses.shape, self._queue_number))
+        self._tiers.in_background(functools.partial(self._prefetch, chains, shape, self._queue_number))
 
     def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
         tiers, wanted = self._tiers, []

@@ -1,0 +1,129 @@
+"""The load generator, and the servers that it drives. Each of those gives the times at which a reply's parts came."""
+
+import contextlib
+import http.client
+import json
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
+
+from kvfold import Engine
+from kvfold.serving.http.app import Service
+from kvfold.serving.http.server import answering
+
+Stream = Callable[[list[int], int], list[float]]
+"""Takes a prompt and the length of its reply."""
+
+_PEER_PAGE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Call:
+    at: float
+    """Seconds after the start."""
+    prompt: list[int]
+    reply_tokens: int
+
+
+@dataclass(frozen=True)
+class Measured:
+    seconds: float
+    tokens: int
+    first_token: np.ndarray
+    between_tokens: np.ndarray
+    latency: np.ndarray
+
+    @property
+    def throughput(self) -> float:
+        return self.tokens / self.seconds
+
+
+def drive(stream: Stream, calls: list[Call]) -> Measured:
+    """Each call is made at its time, whatever has become of the earlier ones."""
+    began = time.perf_counter()
+
+    def make(call: Call) -> np.ndarray:
+        time.sleep(max(began + call.at - time.perf_counter(), 0))
+        return np.array(stream(call.prompt, call.reply_tokens)) - began - call.at
+
+    with ThreadPoolExecutor(len(calls)) as users:
+        times = list(users.map(make, calls))
+    return Measured(
+        time.perf_counter() - began,
+        sum(call.reply_tokens for call in calls),
+        np.array([own[0] for own in times]),
+        np.concatenate([np.diff(own) for own in times]),
+        np.array([own[-1] for own in times]),
+    )
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        self._port = port
+
+    def events(self, path: str, **body: Any) -> Iterator[dict[str, Any]]:
+        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
+            connection.request("POST", path, json.dumps(body))
+            response = connection.getresponse()
+            assert response.status == 200, response.read()
+            yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
+
+    def __call__(self, prompt: list[int], reply_tokens: int) -> list[float]:
+        times = []
+        for event in self.events("/v1/completions", prompt=prompt, max_tokens=reply_tokens, ignore_eos=True):
+            times += [time.perf_counter()] * len(event["choices"])
+        assert event["usage"]["completion_tokens"] == reply_tokens
+        return times
+
+
+@contextlib.contextmanager
+def kvfold_server(engine: Engine) -> Iterator[Client]:
+    service = Service("model", None, 1 << 24)
+    with socket.create_server(("127.0.0.1", 0)) as listener, answering(service, listener), engine:
+        service.attach(engine)
+        yield Client(listener.getsockname()[1])
+
+
+@contextlib.contextmanager
+def transformers_server(model: PreTrainedModel, cache_tokens: int, batch_tokens: int) -> Iterator[Stream]:
+    """Its continuous batching, called directly, so that it pays nothing for HTTP or text."""
+    settings = ContinuousBatchingConfig(
+        page_size=_PEER_PAGE_TOKENS, num_blocks=cache_tokens // _PEER_PAGE_TOKENS, max_batch_tokens=batch_tokens
+    )
+    generation = GenerationConfig(do_sample=False, eos_token_id=-1)
+    with model.continuous_batching_context_manager(generation, continuous_batching_config=settings) as manager:
+        inboxes: dict[str, queue.SimpleQueue[Any]] = {}
+        is_over = threading.Event()
+
+        def deliver() -> None:
+            while not is_over.is_set():
+                if result := manager.get_result(timeout=0.5):
+                    inboxes[result.request_id].put((time.perf_counter(), result))
+
+        def stream(prompt: list[int], reply_tokens: int) -> list[float]:
+            inboxes[name := str(id(prompt))] = inbox = queue.SimpleQueue()
+            manager.add_request(prompt, name, max_new_tokens=reply_tokens, streaming=True)
+            times = []
+            while True:
+                at, result = inbox.get()
+                assert result.error is None, result.error
+                times.append(at)
+                if result.is_finished():
+                    assert len(result.generated_tokens) == reply_tokens
+                    return times
+
+        (courier := threading.Thread(target=deliver)).start()
+        try:
+            yield stream
+        finally:
+            is_over.set()
+            courier.join()

@@ -1,0 +1,148 @@
+"""The server under load, beside transformers' continuous batching and the library.
+
+python benchmarks/serving.py --text wikitext2_test.txt --dialogues mt_bench_101.jsonl
+"""
+
+import argparse
+import contextlib
+import json
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from load import Call, drive, kvfold_server, transformers_server
+
+import kvfold
+from kvfold.cli.output import print_table
+from kvfold.evaluation.bench import passages
+from kvfold.evaluation.machine import describe_machine
+from kvfold.models.loading import load
+from kvfold.text import read_text, sample_text
+
+
+class Bench:
+    def __init__(self, arguments: argparse.Namespace) -> None:
+        self.arguments = arguments
+        self.model, self.tokenizer = load(arguments.model, "float32")
+        self.text = read_text(arguments.text) if arguments.text else sample_text()
+        cache = kvfold.Cache(self.model)
+        cache.prefill([1])
+        self.token_bytes = cache.stats().bytes_16bit
+
+    def prompts(self, count: int, length: int) -> list[list[int]]:
+        return passages(self.model, self.tokenizer, self.text, count, length).tolist()
+
+    def engine(self, recipe: str = "q4", **options: object) -> kvfold.Engine:
+        return kvfold.Engine(self.model, recipe, tokenizer=self.tokenizer, **options)
+
+    def crowd(self) -> None:
+        users, context, reply = self.arguments.users, self.arguments.context, self.arguments.reply
+        calls, tokens = [Call(0, prompt, reply) for prompt in self.prompts(users, context)], 4 * (context + reply)
+        print(f"{users} users, {context:,} + {reply} tokens, a pool of {tokens * self.token_bytes:,} bytes\n")
+        peer = load(self.arguments.model, "float32")[0]
+        contenders = {
+            "kvfold q4": (self.model, lambda: kvfold_server(self.engine(kv_memory=tokens * self.token_bytes))),
+            # The peer's cache has the model's dtype, so the same bytes hold half the tokens.
+            "transformers": (peer, lambda: transformers_server(peer, tokens // 2, 512)),
+            "transformers, twice the bytes": (peer, lambda: transformers_server(peer, tokens, 512)),
+        }
+        rows = []
+        for name, (model, start) in contenders.items():
+            with start() as stream, _passes(model) as passes:
+                measured = drive(stream, calls)
+            began, sizes = np.array(passes).T
+            # A pass lasts until the next begins, so that all work between them counts.
+            decodes = sizes[:-1] <= users
+            decoding = sizes[:-1][decodes].sum() / np.diff(began)[decodes].sum()
+            waits = [np.percentile(own, (50, 99)) for own in (measured.first_token, measured.between_tokens)]
+            figures = [f"{measured.throughput:.1f}", f"{decoding:.1f}", *(f"{own:.2f}" for own in np.ravel(waits))]
+            rows.append([name, f"{sizes[:-1][decodes].max():.0f}", *figures])
+            print(rows[-1], flush=True)
+        header = ["Server", "At once", "Tokens/s", "Without prefill", "First token s", "p99", "Between s", "p99"]
+        print_table(header, rows)
+
+    def batching(self) -> None:
+        prompts, reply, speeds = self.prompts(8, 128), 129, {"library": [], "1 stream": [], "8 streams": []}
+        with kvfold_server(self.engine(share_prefixes=False)) as stream:
+            for _ in range(3):
+                with _passes(self.model) as passes:
+                    ids, cache = torch.tensor(prompts[:1]), kvfold.Cache(self.model, "q4")
+                    self.model.generate(ids, cache=cache, max_new_tokens=reply, min_new_tokens=reply, do_sample=False)
+                speeds["library"].append((reply - 1) / (time.perf_counter() - passes[1][0]))
+                for name, users in (("1 stream", 1), ("8 streams", 8)):
+                    measured = drive(stream, [Call(0, prompt, reply) for prompt in prompts[:users]])
+                    speeds[name].append(users * (reply - 1) / (measured.seconds - measured.first_token.min()))
+        print_table(["Decoding", "Tokens/s"], ([name, f"{statistics.median(own):.1f}"] for name, own in speeds.items()))
+
+    def turns(self) -> None:
+        if not self.arguments.dialogues:
+            print("It needs --dialogues.")
+            return
+        lines = read_text(self.arguments.dialogues).splitlines()
+        dialogues = [[turn["user"] for turn in json.loads(line)["history"]] for line in lines[:: len(lines) // 16][:16]]
+        system = {"role": "system", "content": self.tokenizer.decode(self.prompts(1, 1000)[0])}
+        usages = []
+
+        def talk(questions: list[int], reply_tokens: int) -> list[float]:
+            messages = [system]
+            for turn, question in enumerate(dialogues[questions[0]]):
+                messages.append({"role": "user", "content": question})
+                *events, last = client.events("/v1/chat/completions", messages=messages, max_tokens=reply_tokens)
+                answer = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
+                messages.append({"role": "assistant", "content": answer})
+                usage = last["usage"]
+                usages.append((turn, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
+            return [time.perf_counter()]
+
+        with kvfold_server(self.engine(kv_memory="200MiB")) as client:
+            drive(talk, [Call(0, [index], 48) for index in range(len(dialogues))])
+        turn, asked, cached = np.array(usages).T
+        for name, own in (("First", turn == 0), ("Later", turn > 0)):
+            shares = (
+                f"{cached[own].sum() / asked[own].sum():.1%} of their tokens, at least {min((cached / asked)[own]):.1%}"
+            )
+            print(f"{name} turns ({own.sum()}) reuse {shares}.")
+
+    def sameness(self) -> None:
+        prompts, reply = self.prompts(6, 120), 80
+        with self.engine("exact", share_prefixes=False) as engine:
+            alone = [engine.generate([own], max_tokens=reply, ignore_eos=True)[0].token_ids for own in prompts]
+        tight = {"kv_memory": 2 * self.token_bytes * 800}
+        for options in ({}, {"preemption": "recompute", **tight}, {"preemption": "swap", **tight}, tight):
+            with self.engine("exact", **options) as engine:
+                replies = engine.generate(prompts, max_tokens=reply, ignore_eos=True)
+                same = sum(own.token_ids == expected for own, expected in zip(replies, alone, strict=True))
+                print(f"{options}: {same} of {len(alone)} as alone, with preemptions {engine.stats().preemptions}")
+
+
+@contextlib.contextmanager
+def _passes(model: torch.nn.Module) -> Iterator[list[tuple[float, int]]]:
+    """When each forward pass began, and its tokens."""
+    passes: list[tuple[float, int]] = []
+    embedding = model.get_input_embeddings()
+    with embedding.register_forward_pre_hook(lambda _, given: passes.append((time.perf_counter(), given[0].numel()))):
+        yield passes
+
+
+def main() -> None:
+    cases = ["crowd", "batching", "turns", "sameness"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all by default")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--text", type=Path, help="by default, Python's language reference")
+    parser.add_argument("--dialogues", type=Path, help="MT-Bench-101's JSON lines")
+    parser.add_argument("--users", type=int, default=16)
+    parser.add_argument("--context", type=int, default=2000)
+    parser.add_argument("--reply", type=int, default=256)
+    bench = Bench(parser.parse_args())
+    print(describe_machine())
+    for name in bench.arguments.cases or cases:
+        print(f"\n{name}\n", flush=True)
+        getattr(bench, name)()
+
+
+if __name__ == "__main__":
+    main()

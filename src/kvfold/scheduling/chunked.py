@@ -1,0 +1,39 @@
+"""Chunked prefill, after Sarathi-Serve (arXiv 2403.02310)."""
+
+from kvfold.scheduling.jobs import Batch, J
+from kvfold.scheduling.policy import Policy
+
+
+class Chunked(Policy[J]):
+    """A step has a budget of tokens. Decodes take one each, then unfinished prompts and new ones share the rest."""
+
+    def plan(self, now: float) -> Batch[J]:
+        batch = Batch([job for job in self.running if not job.unread])
+        if len(batch.decodes) < len(self.running):
+            for job in self.running:
+                if job.unread:
+                    self._add(job, batch)
+        if not self._make_fit(batch):
+            return batch
+        before = len(self.running)
+        while self.waiting and self._budget(batch) > 0 and (admitted := self._admit_next(batch)):
+            if not self._add(admitted, batch):
+                break
+        if len(self.running) > before:
+            self._make_fit(batch)
+        return batch
+
+    def _budget(self, batch: Batch[J]) -> int:
+        return self.chunk_tokens - len(batch.decodes) - sum(batch.chunks.values())
+
+    def _add(self, job: J, batch: Batch[J]) -> bool:
+        if not job.unread:
+            batch.decodes.append(job)
+            return True
+        budget = self._budget(batch)
+        count = job.chunk(budget)
+        # A chunk that cannot be cut may overdraw the budget, as long as it is the only one.
+        if count <= 0 or (count > budget and batch.chunks):
+            return False
+        batch.chunks[job] = count
+        return True

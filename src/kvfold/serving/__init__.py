@@ -1,0 +1,1 @@
+"""The engine, and the HTTP server on top of it."""

@@ -1,0 +1,127 @@
+"""What an engine's recipe means for its requests: how large their caches get, and where they can be cut or resumed."""
+
+import bisect
+import dataclasses
+import math
+
+import numpy as np
+import torch
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.contents import Contents
+from kvfold.cache.limits import Limits
+from kvfold.errors import RecipeError
+from kvfold.eviction import KVzip
+from kvfold.eviction.budget import Quota
+from kvfold.formats import Exact
+from kvfold.pages.indexing import Mask
+from kvfold.pages.layout import MAX_TOKENS
+from kvfold.pages.pool import Pool
+from kvfold.placement.directories import SpillDirs
+from kvfold.recipe import Recipe
+from kvfold.store.blocks import Blocks
+
+_ENDLESS_TOKENS = 1 << 20
+_QUESTION_TOKENS = 64
+
+
+class Caches:
+    """All the contents that it makes share one pool on each device."""
+
+    def __init__(self, model: torch.nn.Module, recipe: Recipe, chunk_tokens: int, spill_dirs: SpillDirs) -> None:
+        self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
+        if scorer and self.limits.sets_budget:
+            raise RecipeError(
+                f"{scorer.name} needs a size for each request. Write {scorer.name}(budget=512) or "
+                f"{scorer.name}(keep=0.25)."
+            )
+        self.template = Cache(model, recipe, spill_dirs=spill_dirs)
+        self._sizer = self.template._contents  # empty for good, and in a pool of its own
+        self.renew()
+        spec, shape = self.template._spec, Blocks(self._sizer)
+        self.is_lossless = recipe.format == Exact() and not scorer and not recipe._selection
+        """Whether a cache is the same however its tokens were divided into passes."""
+        self.grain = 0 if self.is_lossless else chunk_tokens
+        self.resumes_anywhere, self._opening, self._step = shape.are_enough, shape.opening, shape.step
+        self.resumes_within_prompts = not scorer or (scorer.keep is None and not isinstance(scorer, KVzip))
+        """Otherwise, what is kept of a prompt's beginning depends on its length."""
+        # Past a rotary limit, a whole pass gets other frequencies, and one request would change all the others.
+        self.context_length = min(spec.context_length or _ENDLESS_TOKENS, spec.rotary_limit or _ENDLESS_TOKENS)
+        self.longest = self.context_length
+        """Of a prompt with its reply."""
+        if scorer and scorer.budget and self.template._blueprint.is_endless:
+            most_slots = scorer.budget + scorer.slack_for(scorer.budget) + chunk_tokens
+            self.longest = _ENDLESS_TOKENS if most_slots <= self.context_length else self.context_length
+
+    def renew(self) -> None:
+        """Begins new pools, spill files and workers."""
+        blueprint = self.template._blueprint
+        self.template._blueprint = dataclasses.replace(blueprint, homes=(homes := blueprint.make_homes()))
+        self.pools: list[Pool] = [pool for pool, _ in homes.values()]
+
+    def empty(self, tokens: int = 0) -> Contents:
+        return self.template._empty(1, tokens)
+
+    def prefilled(self, known: int) -> int:
+        """How many of a request's tokens are read as a prompt.
+
+        Unless a cache can be cut back with no loss, the last token is decoded. A prompt that comes again then resumes
+        from the very state that it had the first time, and gets the same reply.
+        """
+        return known if self.is_lossless and self.resumes_anywhere else known - 1
+
+    def zipped(self, prompt: int) -> int:
+        """Where kvzip compresses a prompt, or 0. It is meant for documents, and must not cut the question."""
+        return max(prompt - 1 - _QUESTION_TOKENS, 0) if isinstance(self.recipe.scorer, KVzip) else 0
+
+    def cut_point(self, contents: Contents, tokens: int) -> int:
+        """The most tokens, up to these, that a fork of the contents can be cropped to with nothing packed twice."""
+        excess = contents.timeline.length - tokens
+        if not excess:
+            return tokens
+        if self.recipe.scorer or any(heads.keys.start.any() for heads in contents.groups):
+            return 0
+        sides = [side for heads in contents.groups for side in (heads.keys, heads.values)]
+        if all(not side.layout.ring or tokens >= side.packed.max() for side in sides):
+            return tokens
+        return tokens - (tokens - self._opening) % self._step if tokens >= self._opening else tokens
+
+    def prepare(self, contents: Contents, count: int, prompt: int | None) -> tuple[Mask, Quota]:
+        """For a pass of `count` tokens a row, out of a prompt of this length if it is reading one."""
+        valid = np.ones((contents.timeline.rows, count), bool)
+        lengths = contents.timeline.live_counts + count if prompt is None else np.array([prompt])
+        self.limits.place(contents, valid, 0)
+        return valid, self.limits.quota(contents, lengths, is_prompt=prompt is not None)
+
+    def growth(self, contents: Contents, count: int, prompt: int | None = None, *, if_alone: bool = False) -> int:
+        """The most bytes that such a pass can add. `if_alone` supposes that nothing else holds its pages."""
+        valid, quota = self.prepare(contents, count, prompt)
+        contested = 0 if if_alone else sum(heads.contested_bytes() for heads in contents.groups)
+        return max(self.limits.bytes_after(contents, valid, 0, quota) - contents.nbytes + contested, 0)
+
+    def most_bytes(self, prompt: int, output: int) -> int:
+        """The most that a request needs by itself. Any thread may ask."""
+        contents, placement = self._sizer.fork(), self.recipe.placement
+        if not placement:
+            return self._most_bytes(contents, prompt, output)
+        sizes = []
+        for quota in (0, MAX_TOKENS):
+            for spiller in filter(None, (heads.spiller for heads in contents.groups)):
+                spiller.quota = quota
+            sizes.append(self._most_bytes(contents, prompt, output))
+        return min(max(sizes[0], placement.resident_bytes), sizes[1])
+
+    def _most_bytes(self, contents: Contents, prompt: int, output: int) -> int:
+        scorer, tokens = self.recipe.scorer, prompt + output
+        # With a scorer, heads may be uneven.
+        whole = contents.most_bytes(tokens, tokens + bool(scorer))
+        if scorer is None or isinstance(scorer, KVzip):
+            return whole
+        kept = scorer.budget or math.ceil((scorer.keep or 1) * prompt) + output + 1
+        return min(whole, self.limits.most_bytes(scorer, contents, kept))
+
+    def longest_reply(self, prompt: int, capacity: int, most: int) -> int:
+        """-1 if the prompt itself does not fit."""
+        if self.most_bytes(prompt, most) <= capacity:
+            return most
+        return bisect.bisect_right(range(most), capacity, key=lambda output: self.most_bytes(prompt, output)) - 1

@@ -1,0 +1,220 @@
+"""`kvfold.Engine`."""
+
+import os
+import time
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Listing
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from kvfold.cache.replay import Requests, find_requests
+from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError, suggest
+from kvfold.eviction import KVzip
+from kvfold.models.loading import load
+from kvfold.models.probe import find_models
+from kvfold.parts import Part
+from kvfold.placement.directories import SpillDirs
+from kvfold.prompts import Prompts
+from kvfold.recipe import Recipe
+from kvfold.scheduling.chunked import Chunked
+from kvfold.serving import packing
+from kvfold.serving.caches import Caches
+from kvfold.serving.capacity import default_capacity
+from kvfold.serving.lookups import Lookups
+from kvfold.serving.loop import Loop
+from kvfold.serving.memory import PoolMemory
+from kvfold.serving.options import OptionError, Options, check_number
+from kvfold.serving.request import Reply, Request
+from kvfold.serving.runner import Runner
+from kvfold.serving.sequence import Sequence
+from kvfold.serving.swap import Swap
+from kvfold.sizes import format_size, parse_size
+from kvfold.stats import EngineStats
+from kvfold.store.store import Store
+
+Prompt = str | Tensor | Listing[int] | Listing[Mapping[str, Any]]
+
+_PREEMPTIONS = ("auto", "recompute", "swap")
+_TRIAL_TOKENS = 16
+
+
+class Engine:
+    """Runs many requests at once on one pool of pages, in a thread of its own. Any thread may give it requests.
+
+    Args:
+        model: A transformers decoder, or a hub id or folder to load it and its tokenizer from.
+        recipe: How every request's tokens are stored.
+        tokenizer: Without one, prompts are token ids and replies have no text.
+        kv_memory: The size of the pool. By default, a share of the memory that is free.
+        store: Finds prefixes there too, and puts them there. Close it after the engine.
+        preemption: How a request makes way when the pool is full: "recompute", "swap", or "auto" for the cheaper.
+        share_prefixes: Whether finished caches stay in the pool until their room is needed.
+        chunk_tokens: The tokens of one step.
+        max_running: The most requests that run at once.
+        max_waiting: The most that wait, before `submit` raises `QueueFullError`.
+        spill_dirs: For swapped requests, and the files of `recall` and `offload`.
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module | str | os.PathLike[str],
+        recipe: str | Part | Recipe = "exact",
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        kv_memory: int | str | None = None,
+        store: Store | None = None,
+        preemption: str = "auto",
+        share_prefixes: bool = True,
+        chunk_tokens: int = 512,
+        max_running: int = 128,
+        max_waiting: int = 1024,
+        spill_dirs: SpillDirs = None,
+    ) -> None:
+        recipe, capacity = Recipe.parse(recipe), None if kv_memory is None else parse_size(kv_memory, "kv_memory")
+        if preemption not in _PREEMPTIONS:
+            raise InputError(f"There is no preemption {preemption!r}. {suggest(str(preemption), _PREEMPTIONS)}")
+        if store is not None and not isinstance(store, Store):
+            raise InputError(f"store must be a kvfold.Store, not {type(store).__name__}.")
+        check_number("chunk_tokens", chunk_tokens, 1)
+        check_number("max_running", max_running, 1)
+        check_number("max_waiting", max_waiting, 0)
+        if isinstance(model, str | os.PathLike):
+            model, own_tokenizer = load(os.fspath(model))
+            tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        whole = find_models(model)[0]
+        self.tokenizer, self._max_waiting = tokenizer, max_waiting
+        self._caches = caches = Caches(model, recipe, chunk_tokens, spill_dirs)
+        self._capacity = capacity or default_capacity(caches.pools[0].device)
+        if (least := caches.most_bytes(1, 1)) > self._capacity:
+            raise InputError(
+                f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
+                f"{format_size(least)} with this model and {recipe}."
+            )
+        packing.check_packing(model)
+        self._prompts = Prompts(whole, tokenizer, caches.longest)
+        endings = getattr(whole.generation_config, "eos_token_id", None), getattr(tokenizer, "eos_token_id", None)
+        self._endings = {int(token) for own in endings if own is not None for token in np.ravel(own)}
+        self._endings &= set(range(self._prompts.vocabulary))
+
+        self._loop = loop = Loop()
+        swap = _open_swap(caches, spill_dirs, is_needed=preemption == "swap")
+        lookups = None if store is None else Lookups(store, caches, loop.wake, waits_for_writes=not share_prefixes)
+        memory = PoolMemory(
+            caches, self._capacity, preemption=preemption, swap=swap, lookups=lookups, shares_prefixes=share_prefixes
+        )
+        _measure_costs(memory, swap)
+        requests = (
+            find_requests(whole.name_or_path or "", tokenizer) if isinstance(recipe.scorer, KVzip) else Requests()
+        )
+        loop.start(Runner(memory, Chunked(memory, max_running=max_running, chunk_tokens=chunk_tokens), requests))
+        self._finalizer = weakref.finalize(self, loop.close, 0)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._caches.recipe
+
+    def submit(self, prompt: Prompt, **options: Any) -> Request:
+        """Queues a text to continue, token ids, or a list of chat messages, and returns at once."""
+        sequence = self._sequence(*self._encode(prompt), Options.of(options))
+        self._submit([sequence])
+        return sequence.request
+
+    def _submit(self, sequences: list[Sequence]) -> None:
+        self._loop.submit(sequences, self._max_waiting, self)
+
+    def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[Reply]:
+        """The replies to all the prompts, in their order. `max_waiting` does not apply."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("generate() takes a list of prompts. Put a single one in brackets.")
+        checked = Options.of(options)
+        sequences = [self._sequence(*self._encode(prompt), checked) for prompt in prompts]
+        self._loop.submit(sequences, None, self)
+        try:
+            return [sequence.request.result() for sequence in sequences]
+        finally:
+            for sequence in sequences:
+                sequence.request.cancel()
+
+    def _encode(self, prompt: object) -> tuple[list[int], bool]:
+        """Its ids, and whether the reply continues its text."""
+        if isinstance(prompt, Tensor | np.ndarray):
+            prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
+        if isinstance(prompt, str):
+            return self._prompts.checked(self._prompts.encode_text(prompt)), True
+        if isinstance(prompt, list | tuple):
+            if all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in prompt):
+                return self._prompts.checked([int(token) for token in prompt]), True
+            if all(
+                isinstance(own, Mapping) and all(isinstance(own.get(key), str) for key in ("role", "content"))
+                for own in prompt
+            ):
+                return self._prompts.checked(self._prompts.encode([dict(message) for message in prompt])), False
+        raise InputError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
+
+    def _sequence(self, ids: list[int], continues_text: bool, options: Options) -> Sequence:
+        caches, prompt, asked = self._caches, len(ids), options.max_tokens
+        if options.stops and self.tokenizer is None:
+            raise OptionError("stop", "stop needs the engine to have a tokenizer.")
+        for token in options.logit_bias:
+            check_number("logit_bias", token, 0, self._prompts.vocabulary - 1)
+        room = caches.longest - prompt
+        if (least := options.min_tokens if asked is None else asked) > room:
+            raise ContextLengthError(
+                f"The prompt has {prompt:,} tokens and the reply may have {least:,}, but the model's context is "
+                f"{caches.longest:,}. Shorten the prompt, or lower max_tokens to {room:,}."
+            )
+        longest = caches.longest_reply(
+            prompt, self._capacity, min(room, caches.context_length) if asked is None else asked
+        )
+        if longest < (least := max(least, asked is None)):
+            remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
+            raise CacheFullError(
+                f"A prompt of {prompt:,} tokens with a reply of {least:,} needs "
+                f"{format_size(caches.most_bytes(prompt, least))} with {self.recipe}, and all the KV memory is "
+                f"{format_size(self._capacity)}. {remedy} the prompt, or raise the KV memory."
+            )
+        return Sequence(ids, options, longest, self.tokenizer, self._endings, continues_text=continues_text)
+
+    def stats(self) -> EngineStats:
+        return self._loop.stats()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Lets the requests finish, cancels any that are left after `timeout` seconds, and frees the pool."""
+        if self._finalizer.detach():
+            self._loop.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *failure: object) -> None:
+        self.close(None if kind is None else 0)
+
+
+def _open_swap(caches: Caches, spill_dirs: SpillDirs, *, is_needed: bool) -> Swap | None:
+    try:
+        return Swap(caches, spill_dirs)
+    except SpillError as error:
+        if is_needed or spill_dirs is not None:
+            raise
+        warnings.warn(f"{error} Preempted requests will be computed again.", RuntimeWarning, stacklevel=3)
+        return None
+
+
+@torch.inference_mode()
+def _measure_costs(memory: PoolMemory, swap: Swap | None) -> None:
+    """A first estimate of each way to preempt. Real steps and swaps then take over."""
+    caches, contents = memory.caches, memory.caches.empty()
+    count = min(_TRIAL_TOKENS, caches.context_length - 1)
+    for rate, ids, prompt in ((memory.prefill_rate, [1] * count, count), (memory.decode_rate, [1], None)):
+        began = time.perf_counter()
+        packing.run(caches, [segment := packing.Segment(caches, contents, ids, prompt)], [0])
+        contents = segment.store()
+        rate.add(time.perf_counter() - began, len(ids))
+    if swap:
+        swap.calibrate(contents)

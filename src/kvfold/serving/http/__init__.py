@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API. It needs the `serve` extra."""

@@ -1,0 +1,112 @@
+"""Sends the replies to one HTTP request, whole or as events, and cancels them if the client leaves."""
+
+import asyncio
+import contextlib
+import json
+import time
+import uuid
+from collections.abc import Sequence
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from kvfold.serving.http.choices import Choice, Json
+from kvfold.serving.http.errors import ApiError
+from kvfold.serving.http.schema import Body
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+class Answer(Response):
+    def __init__(self, model: str, body: Body, choices: Sequence[Choice]) -> None:
+        super().__init__()
+        self._body, self._choices, first = body, choices, choices[0]
+        self._head: Json = {
+            "id": f"{first.id_prefix}-{uuid.uuid4().hex}",
+            "object": first.streamed_kind if body.stream else first.kind,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._changed = asyncio.Event()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop = asyncio.get_running_loop()
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(self._changed.set)
+
+        for choice in self._choices:
+            if self._body.stream:
+                choice.request._on_delta = notify
+            choice.request._on_end = notify
+        self._changed.set()
+        # Nothing is written while a request waits or reads its prompt, so only `receive` shows a client leave.
+        answering = asyncio.create_task(self._stream(send) if self._body.stream else self._whole(scope, receive, send))
+        leaving = asyncio.create_task(_disconnection(receive))
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            for task in (answering, leaving):
+                task.cancel()
+            for choice in self._choices:
+                choice.request.cancel()
+
+    async def _wait(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        def write() -> JSONResponse:
+            choices = [choice.take(streamed=False)[0] for choice in self._choices]
+            return JSONResponse({**self._head, "choices": choices, "usage": self._usage()})
+
+        try:
+            while None in [choice.reply() for choice in self._choices]:
+                await self._wait()
+            has_logprobs = self._choices[0]._spelling is not None  # which can take long to write
+            response = await asyncio.to_thread(write) if has_logprobs else write()
+        except Exception as error:
+            response = ApiError.of(error).response
+        await response(scope, receive, send)
+
+    async def _stream(self, send: Send) -> None:
+        async def write(events: list[Json], *, is_last: bool = False) -> None:
+            lines = [json.dumps(event, separators=(",", ":")) for event in events] + ["[DONE]"] * is_last
+            data = "".join(f"data: {line}\n\n" for line in lines).encode()
+            await send({"type": "http.response.body", "body": data, "more_body": not is_last})
+
+        with_usage = self._body.stream_options.include_usage
+        head = self._head | ({"usage": None} if with_usage else {})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while not all(choice.has_ended for choice in self._choices):
+                await self._wait()
+                if new := [part for choice in self._choices for part in choice.take(streamed=True)]:
+                    await write([{**head, "choices": [part]} for part in new])
+            last: list[Json] = [{**head, "choices": [], "usage": self._usage()}] if with_usage else []
+        except Exception as error:
+            last = [ApiError.of(error).body]
+        await write(last, is_last=True)
+
+    def _usage(self) -> Json:
+        replies = [choice.request.result() for choice in self._choices]
+        firsts = replies[:: self._body.n]  # a prompt counts once
+        prompt, generated = sum(own.prompt_tokens for own in firsts), sum(len(own.token_ids) for own in replies)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in firsts)},
+        }
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

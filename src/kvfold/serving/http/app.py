@@ -1,0 +1,180 @@
+"""The routes."""
+
+import asyncio
+import dataclasses
+import hmac
+import logging
+import time
+from collections.abc import Callable
+from pathlib import PurePath
+
+from fastapi import FastAPI
+from fastapi import Request as HttpRequest
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvfold.errors import Error
+from kvfold.serving.engine import Engine
+from kvfold.serving.failures import log_failure
+from kvfold.serving.http.answers import Answer
+from kvfold.serving.http.choices import ChatChoice, Choice, Json, TextChoice
+from kvfold.serving.http.errors import ApiError
+from kvfold.serving.http.metrics import Metrics
+from kvfold.serving.http.schema import ChatBody, CompletionBody
+from kvfold.serving.http.spelling import Spelling
+from kvfold.serving.sequence import Sequence
+from kvfold.sizes import format_size
+
+_log = logging.getLogger("kvfold")
+_CLIENT_LEFT = 499
+
+
+class Service:
+    """It answers from the start, with 503 until it is given an engine."""
+
+    def __init__(self, model: str, api_key: str | None, max_body_bytes: int) -> None:
+        self.model, self._api_key, self._max_body_bytes = model, api_key, max_body_bytes
+        self._created, self.is_draining = int(time.time()), False
+        self._engine: Engine | None = None
+        self._metrics = Metrics(lambda: self._engine.stats() if self._engine else None)
+        routes = FastAPI(openapi_url=None, redirect_slashes=False)
+        routes.get("/health")(self._health)
+        routes.get("/metrics")(self._report)
+        routes.get("/v1/models")(self._models)
+        routes.get("/v1/models/{name:path}")(self._one_model)
+        routes.post("/v1/completions")(self._complete)
+        routes.post("/v1/chat/completions")(self._chat)
+        for kind in (ApiError, Error, HTTPException, Exception):
+            routes.add_exception_handler(kind, _refuse)
+        self.app: ASGIApp = _Logged(routes, self._metrics)
+
+    def attach(self, engine: Engine) -> None:
+        assert engine.tokenizer is not None
+        self._spelling = Spelling(engine.tokenizer)
+        engine._loop.runner.on_latency = self._metrics.observe
+        self._engine = engine
+
+    def _ready(self) -> Engine:
+        if self._engine is None:
+            raise ApiError(503, "The model is still loading.")
+        if self.is_draining or self._engine._loop.failure:
+            raise ApiError(503, "The server is shutting down.")
+        return self._engine
+
+    async def _health(self) -> Response:
+        self._ready()
+        return JSONResponse({"status": "ok"})
+
+    async def _report(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    def _check_key(self, http: HttpRequest) -> None:
+        scheme, _, key = http.headers.get("authorization", "").partition(" ")
+        if self._api_key and not (
+            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        ):
+            raise ApiError(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, "", self.model, PurePath(self.model).name):
+            message = f"This server has the model '{self.model}', and no '{name:.200}'."
+            raise ApiError(404, message, param="model", code="model_not_found")
+
+    def _describe(self) -> Json:
+        about = {"id": self.model, "object": "model", "created": self._created, "owned_by": "kvfold"}
+        return {**about, "max_model_len": self._ready()._caches.longest}
+
+    async def _models(self, http: HttpRequest) -> Response:
+        self._check_key(http)
+        return JSONResponse({"object": "list", "data": [self._describe()]})
+
+    async def _one_model(self, http: HttpRequest, name: str) -> Response:
+        self._check_key(http)
+        self._check_model(name)
+        return JSONResponse(self._describe())
+
+    async def _complete(self, http: HttpRequest) -> Response:
+        return await self._answer(http, CompletionBody.parse)
+
+    async def _chat(self, http: HttpRequest) -> Response:
+        return await self._answer(http, ChatBody.parse)
+
+    async def _answer(self, http: HttpRequest, parse: Callable[[bytes], ChatBody | CompletionBody]) -> Response:
+        self._check_key(http)
+        engine, data = self._ready(), await self._read(http)
+        # Tokenising a long prompt must not hold up the other streams.
+        body, sequences, choices = await asyncio.to_thread(lambda: self._prepare(engine, parse(data)))
+        self._ready()._submit(sequences)
+        return Answer(self.model, body, choices)
+
+    async def _read(self, http: HttpRequest) -> bytes:
+        too_large = ApiError(413, f"The body exceeds the server's limit of {format_size(self._max_body_bytes)}.")
+        if int(http.headers.get("content-length", 0)) > self._max_body_bytes:
+            raise too_large
+        data = bytearray()
+        try:
+            async for part in http.stream():
+                data += part
+                if len(data) > self._max_body_bytes:
+                    raise too_large
+        except ClientDisconnect:
+            raise ApiError(_CLIENT_LEFT, "The client has left.") from None
+        return bytes(data)
+
+    def _prepare(
+        self, engine: Engine, body: ChatBody | CompletionBody
+    ) -> tuple[ChatBody | CompletionBody, list[Sequence], list[Choice]]:
+        self._check_model(body.model)
+        options, sequences = body.options(), []
+        choices: list[Choice] = []
+        spelling = None if options.logprobs is None else self._spelling
+        for prompt in body.prompts():
+            ids, continues_text = engine._encode(prompt)
+            for number in range(body.n):
+                # Choices differ, and so do those of neighbouring seeds.
+                seed = options.seed if options.seed is None or not number else hash((options.seed, number))
+                sequences.append(engine._sequence(ids, continues_text, dataclasses.replace(options, seed=seed)))
+                own = len(choices), sequences[-1].request, spelling
+                if isinstance(body, ChatBody):
+                    choices.append(ChatChoice(*own))
+                else:
+                    text = prompt if isinstance(prompt, str) else self._spelling.decode(ids)
+                    choices.append(TextChoice(*own, text, echo=body.echo))
+        return body, sequences, choices
+
+
+async def _refuse(http: HttpRequest, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        response = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path:.200}.").response
+        response.headers.update(error.headers or {})
+        return response
+    return ApiError.of(error).response
+
+
+class _Logged:
+    """A line for each call of the API, with nothing in it that the client wrote."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, status, is_whole = time.monotonic(), _CLIENT_LEFT, False
+
+        async def watch(message: Message) -> None:
+            nonlocal status, is_whole
+            status = message.get("status", status)
+            is_whole = message["type"] == "http.response.body" and not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, watch)
+        except Exception as error:  # it has had its 500
+            log_failure(error)
+        if scope["path"].startswith("/v1"):
+            status = status if is_whole else _CLIENT_LEFT
+            self._metrics.responses.labels(status).inc()
+            route = getattr(scope.get("route"), "path", "(no route)")
+            _log.info("%s %d %.2f s", route, status, time.monotonic() - began)

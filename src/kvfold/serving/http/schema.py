@@ -1,0 +1,160 @@
+"""The bodies of OpenAI's two kinds of request, and what they ask of the engine."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from kvfold.errors import suggest
+from kvfold.history import Message
+from kvfold.serving.http.errors import ApiError
+from kvfold.serving.options import MOST_LOGPROBS, OptionError, Options, check_number
+
+MOST_CHOICES = 128
+
+# They change nothing in an answer.
+_IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+_IGNORED |= {"prompt_cache_key", "prompt_cache_retention"}
+# Not supported, and so taken only with values that ask for nothing.
+_NEUTRAL: dict[str, list[object]] = {
+    "tools": [[]],
+    "functions": [[]],
+    "tool_choice": ["none", "auto"],
+    "function_call": ["none", "auto"],
+    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "suffix": [""],
+    "reasoning_effort": ["none"],
+    "verbosity": ["medium"],
+    "audio": [],
+    "web_search_options": [],
+}
+_SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
+_SAME_NAME |= {"logit_bias", "seed", "stop", "ignore_eos", "min_tokens", "cache_salt"}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class Body(BaseModel):
+    """`Options` checks the fields that are only passed on."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: Any = None
+    temperature: Any = 1.0
+    top_p: Any = None
+    top_k: Any = None
+    min_p: Any = None
+    presence_penalty: Any = None
+    frequency_penalty: Any = None
+    repetition_penalty: Any = None
+    logit_bias: dict[int, float] | None = None
+    seed: Any = None
+    stop: Any = None
+    ignore_eos: bool = False
+    cache_salt: str | None = None
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        try:
+            given = json.loads(data)
+        except RecursionError:
+            raise ApiError(400, "The body is nested too deeply.") from None
+        except ValueError as error:
+            cause = error.reason if isinstance(error, UnicodeDecodeError) else error
+            raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
+        if not isinstance(given, dict):
+            raise ApiError(400, "The body must be a JSON object.")
+        given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
+        for name in [name for name in given if name not in cls.model_fields]:
+            value = given.pop(name)
+            if name not in _NEUTRAL:
+                raise OptionError(name[:80], f"There is no option '{name:.80}'. {suggest(name[:80], cls.model_fields)}")
+            if value not in _NEUTRAL[name]:
+                raise OptionError(name, f"{name} is not supported, and the answer would be another without it.")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            place = ".".join(map(str, first["loc"]))[:80]
+            raise OptionError(place, f"{place}: {first['msg']}.") from None
+
+    def _options(self, least_tokens: int, default_tokens: int | None, **more: object) -> Options:
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        if (longest := getattr(self, name)) is not None:
+            check_number(name, longest, least_tokens)
+        passed_on = {name: getattr(self, name) for name in _SAME_NAME}
+        return Options.of({**passed_on, **more, "max_tokens": default_tokens if longest is None else longest})
+
+
+class CompletionBody(Body):
+    prompt: Any
+    echo: bool = False
+    logprobs: Any = None
+    best_of: int | None = None
+
+    def options(self) -> Options:
+        if self.best_of not in (None, 1, self.n):
+            raise OptionError("best_of", "best_of is not supported. Ask for that many with n and logprobs, and choose.")
+        logprobs = None if self.logprobs is False else self.logprobs
+        scores_prompt = self.echo and logprobs is not None
+        return self._options(int(not self.echo), 16, logprobs=logprobs, prompt_logprobs=scores_prompt)
+
+    def prompts(self) -> list[str | list[int]]:
+        def is_one(prompt: object) -> bool:
+            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(own) is int for own in prompt))
+
+        prompts = [self.prompt] if is_one(self.prompt) else self.prompt
+        if not isinstance(prompts, list) or not all(map(is_one, prompts)):
+            raise OptionError("prompt", "prompt must be a text, a list of token ids, or a list of either.")
+        if len(prompts) * self.n > MOST_CHOICES:
+            raise OptionError("prompt", f"A request has at most {MOST_CHOICES} choices: its prompts times n.")
+        return prompts
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Any = None
+    name: str | None = None
+    tool_calls: Any = None
+    function_call: Any = None
+
+    def plain(self, place: str) -> Message:
+        if self.tool_calls or self.function_call:
+            raise OptionError(place, f"{place} has a tool call, and tools are not supported.")
+        content = "" if self.content is None and self.role == "assistant" else self.content
+        if isinstance(content, list):
+            content = "\n".join(_text_of(part, f"{place}.content") for part in content)
+        if not isinstance(content, str):
+            raise OptionError(f"{place}.content", f"{place}.content must be a text or a list of parts.")
+        message = {"role": "system" if self.role == "developer" else self.role, "content": content}
+        return message | ({"name": self.name} if self.name else {})
+
+
+def _text_of(part: object, place: str) -> str:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if isinstance(part, dict) and kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
+        return text
+    raise OptionError(place, f'{place} has a part of type {kind!r:.40}. Only {{"type": "text", "text": ...}} is taken.')
+
+
+class ChatBody(Body):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0, le=MOST_LOGPROBS)] = 0
+
+    def options(self) -> Options:
+        if self.top_logprobs and not self.logprobs:
+            raise OptionError("top_logprobs", "top_logprobs needs logprobs to be true.")
+        return self._options(1, None, logprobs=self.top_logprobs if self.logprobs else None)
+
+    def prompts(self) -> list[list[Message]]:
+        return [[message.plain(f"messages.{place}") for place, message in enumerate(self.messages)]]

@@ -1,0 +1,95 @@
+"""What a request may ask for."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from kvfold.errors import InputError, suggest
+
+MOST_LOGPROBS = 20
+MOST_STOPS = 64
+MOST_STOP_CHARACTERS = 1000
+
+_INTEGERS = {
+    "max_tokens": (0, math.inf),
+    "min_tokens": (0, math.inf),
+    "top_k": (-1, math.inf),
+    "seed": (-(2**63), 2**64 - 1),
+    "logprobs": (0, MOST_LOGPROBS),
+}
+_NUMBERS = {
+    "temperature": (0, 2),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "repetition_penalty": (0.01, 100),
+}
+
+
+class OptionError(InputError):
+    def __init__(self, option: str, message: str) -> None:
+        super().__init__(message)
+        self.option = option
+
+
+def check_number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = True) -> None:
+    is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
+    if not is_number or not least <= value <= most:
+        span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+        raise OptionError(name, f"{name} must be a {'whole ' * whole}number {span}, not {value!r:.40}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """docs/serving.md describes each."""
+
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    stop: str | Sequence[str] = ()
+    ignore_eos: bool = False
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+    cache_salt: str | bytes | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """None stands for the default."""
+        known = [option.name for option in fields(cls)]
+        for name in given.keys() - known:
+            raise OptionError(name, f"There is no option '{name}'. {suggest(name, known)}")
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+    def __post_init__(self) -> None:
+        for name, bounds in (_INTEGERS | _NUMBERS).items():
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, *bounds, whole=name in _INTEGERS)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise OptionError("min_tokens", f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).")
+        if not isinstance(self.logit_bias, Mapping):
+            raise OptionError("logit_bias", "logit_bias must map token ids to numbers.")
+        for bias in self.logit_bias.values():
+            check_number("logit_bias", bias, -100, 100, whole=False)
+        if (
+            not isinstance(self.stop, Sequence)
+            or len(self.stops) > MOST_STOPS
+            or not all(isinstance(stop, str) and len(stop) <= MOST_STOP_CHARACTERS for stop in self.stops)
+        ):
+            raise OptionError(
+                "stop", f"stop must be up to {MOST_STOPS} texts of at most {MOST_STOP_CHARACTERS} characters."
+            )
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop != ""]

@@ -1,0 +1,106 @@
+"""One forward pass over several caches, whose new tokens lie side by side in a single row."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvfold.cache.contents import Contents
+from kvfold.cache.driver import deferred_tokens
+from kvfold.cache.forward import ForwardPass
+from kvfold.cache.intake import Intake
+from kvfold.errors import UnsupportedModelError
+from kvfold.models.inputs import narrowed
+from kvfold.models.probe import find_models
+from kvfold.models.routing import AttentionCall, RoutedCache
+from kvfold.recipe import Recipe
+from kvfold.serving.caches import Caches
+
+
+class Segment:
+    """A chunk of one prompt, or one token for each row of the decoding batch."""
+
+    def __init__(self, caches: Caches, contents: Contents, ids: list[int], prompt: int | None = None) -> None:
+        self.ids, self._rows = ids, contents.timeline.rows
+        count, held = len(ids) // self._rows, contents.timeline.live_counts.tolist()
+        self.positions = held if count == 1 else list(range(held[0], held[0] + count))
+        valid, self._quota = caches.prepare(contents, count, prompt)
+        self._intake = Intake(contents, valid, deferred_tokens(contents, count), self._quota)
+        with_queries = contents.blueprint.needs_queries
+        self._forward = ForwardPass(self._intake.contents, valid, self._intake, with_queries=with_queries)
+
+    def attend(self, call: AttentionCall, begin: int) -> Tensor:
+        count = len(self.ids)
+        if count == call.keys.shape[2] and self._rows == 1:
+            return self._forward.attend(call)
+        tensors = [tensor.narrow(2, begin, count) for tensor in (call.queries, call.keys, call.values)]
+        if self._rows > 1:
+            tensors = [tensor.transpose(0, 2) for tensor in tensors]
+        inputs = call.inputs and narrowed(call, begin, self._rows, count // self._rows)
+        own = dataclasses.replace(call, queries=tensors[0], keys=tensors[1], values=tensors[2], inputs=inputs)
+        output = self._forward.attend(own)
+        return output.transpose(0, 1) if self._rows > 1 else output
+
+    def store(self) -> Contents:
+        """The contents with the new tokens. If this fails, those that it was given may no longer be intact."""
+        contents, pending = self._intake.finish()
+        if pending:
+            contents.store_pending(pending, self._quota)
+        return contents
+
+
+class _Packed(RoutedCache):
+    def __init__(self, windows: list[int], segments: Sequence[Segment]) -> None:
+        super().__init__(windows)
+        self._segments = segments
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return 0
+
+    def _attend(self, call: AttentionCall) -> Tensor:
+        call.check()
+        outputs, begin = [], 0
+        for segment in self._segments:
+            outputs.append(segment.attend(call, begin))
+            begin += len(segment.ids)
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+
+def run(caches: Caches, segments: Sequence[Segment], wanted: list[int]) -> Tensor:
+    """The float32 logits at the `wanted` places of the row. The segments have then to be stored."""
+    model, spec = caches.template._model, caches.template._spec
+    ids, positions = (
+        [number for segment in segments for number in getattr(segment, name)] for name in ("ids", "positions")
+    )
+    device = next(iter(spec.layers.values())).device
+    ids_and_positions = torch.tensor([ids, positions], device=device)
+    # A number would let some models skip the other tokens' last layers, and no segment could tell which are its own.
+    kept = 0 if len(wanted) == len(ids) else torch.tensor(wanted or [0], device=device)
+    logits: Tensor = model(
+        ids_and_positions[:1],
+        position_ids=ids_and_positions[1:],
+        cache=_Packed(spec.windows, segments),
+        use_cache=True,
+        logits_to_keep=kept,
+    ).logits[0]
+    return (logits if len(logits) == len(wanted) else logits[wanted]).float()
+
+
+@torch.inference_mode()
+def check_packing(model: torch.nn.Module) -> None:
+    """Refuses a model for which a token's place in the row counts, and not the position that it is given."""
+    caches, text, other = Caches(model, Recipe(), 0, None), [3, 4, 5, 6, 7], [8, 9, 2, 8, 9, 2, 8, 9, 2]
+    whole = find_models(model)[0]
+    if whole.get_output_embeddings() is None:
+        raise UnsupportedModelError(f"{type(whole).__name__} gives no logits. Load it with AutoModelForCausalLM.")
+    expected = run(caches, [Segment(caches, caches.empty(), text, len(text))], [len(text) - 1])
+    run(caches, [begun := Segment(caches, caches.empty(), text[:-1], len(text))], [])
+    segments = [Segment(caches, caches.empty(), other, len(other)), Segment(caches, begun.store(), text[-1:])]
+    found = run(caches, segments, [len(other)])
+    tolerance = 1e-2 if whole.dtype == torch.float32 else 0.25
+    if (found - expected).norm() > tolerance * expected.norm():
+        raise UnsupportedModelError(
+            f"An engine cannot run {type(whole).__name__}: its logits change when requests share a pass. "
+            "kvfold.Cache still works with it."
+        )

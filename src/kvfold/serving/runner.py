@@ -1,0 +1,256 @@
+"""An engine's steps: schedule, one forward pass, and the next token of each request. It is for one thread."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.cache.replay import Requests
+from kvfold.errors import CacheFullError, Error, SpillError
+from kvfold.scheduling.jobs import Batch
+from kvfold.scheduling.policy import Policy
+from kvfold.serving import packing
+from kvfold.serving.failures import forget_frames, log_failure
+from kvfold.serving.memory import PoolMemory
+from kvfold.serving.packing import Segment
+from kvfold.serving.sequence import Sequence
+from kvfold.sizes import format_size
+from kvfold.stats import EngineStats
+
+
+class Runner:
+    def __init__(self, memory: PoolMemory, policy: Policy[Sequence], replay_requests: Requests) -> None:
+        self.memory, self.policy, self._replay_requests = memory, policy, replay_requests
+        self._caches, self._residents = memory.caches, memory.residents
+        self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
+        self._counts: Counter[str] = Counter()
+        self._finished = Counter(stop=0, length=0, cancelled=0, error=0)
+        self._ended: list[tuple[Sequence, str | Exception]] = []
+        self._peak_bytes = self._peak_running = 0
+        self._spill_has_failed = False
+        self.stats = self._measure()
+
+    @torch.inference_mode()
+    def step(self, cancelled: list[Sequence]) -> bool:
+        """Whether it got on. If not, all that is left waits for the store or for time to pass."""
+        policy, memory = self.policy, self.memory
+        for sequence in cancelled:
+            if not sequence.request.done:
+                self.end(sequence, "cancelled")
+        if self._ended:
+            self.publish()
+        if self._spill_has_failed and not self._residents:
+            self._renew()
+        if memory.lookups:
+            memory.lookups.expect(policy.waiting)
+        was_settled = not memory.lookups or not memory.lookups.is_busy
+        memory.has_refused = False
+        batch = policy.plan(time.monotonic())
+        self._peak_running = max(self._peak_running, len(policy.running))
+        if batch:
+            self._run(batch)
+        elif was_settled and not (memory.lookups and memory.lookups.is_busy):
+            self._fail_if_stuck()
+        return self.publish() or bool(batch)
+
+    def publish(self) -> bool:
+        """The statistics first, so that whoever sees a request end also sees it counted."""
+        self.stats, ended, self._ended = self._measure(), self._ended, []
+        for sequence, outcome in ended:
+            if isinstance(outcome, Exception):
+                sequence.request._publish(outcome=outcome)
+            else:
+                sequence.end(outcome)
+        return bool(ended)
+
+    def _run(self, batch: Batch[Sequence]) -> None:
+        for suspect in [own for own in (*batch.decodes, *batch.chunks) if own.is_suspect]:
+            alone = Batch([], {suspect: batch.chunks[suspect]}) if suspect in batch.chunks else Batch([suspect])
+            batch.discard(suspect)
+            self._attempt(alone)
+        if batch:
+            self._attempt(batch)
+
+    def _attempt(self, batch: Batch[Sequence]) -> None:
+        try:
+            self._pass(batch)
+        except Exception as error:  # whatever it is, the other requests go on
+            forget_frames(error)
+            self._recover([*batch.decodes, *batch.chunks], error)
+
+    def _pass(self, batch: Batch[Sequence]) -> None:
+        began, caches, residents = time.perf_counter(), self._caches, self._residents
+        residents.arrange(batch.decodes)
+        members = [(own, 1) for own in residents.rows] + [(own, self._chunk(own, n)) for own, n in batch.chunks.items()]
+        segments = []
+        if residents.batch:
+            segments.append(Segment(caches, residents.batch, [own.ids[own.cached] for own in residents.rows]))
+        for own, count in members[len(residents.rows) :]:
+            assert own.contents is not None
+            ids = own.ids[own.cached : own.cached + count]
+            segments.append(Segment(caches, own.contents, ids, own.cached + own.unread))
+        wanted: list[int] = []
+        spans, end = [], 0
+        for own, count in members:
+            end += count
+            kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
+            spans.append(slice(len(wanted), len(wanted) + kept))
+            wanted += range(end - kept, end)
+        logits = packing.run(caches, segments, wanted)
+
+        # Only now does anything change, and a failure from here on is that of one segment.
+        failed = self._store(segments, list(batch.chunks))
+        rate = self.memory.prefill_rate if batch.chunks else self.memory.decode_rate
+        rate.add(time.perf_counter() - began, end)
+        self._counts["steps"] += 1
+        peaks, likeliest = (part.tolist() for part in logits.max(1))
+        outcomes: dict[Sequence, str | Exception] = {}
+        for (own, count), span in zip(members, spans, strict=True):
+            try:
+                if own in failed:
+                    continue
+                if not all(map(math.isfinite, peaks[span])):
+                    raise Error("The model gave logits that are not finite. Try another dtype or recipe.")
+                if reason := self._advance(own, count, logits[span], likeliest[span]):
+                    outcomes[own] = reason
+            except Exception as error:
+                forget_frames(error)
+                outcomes[own] = error
+        self._peak_bytes = max(self._peak_bytes, self.memory.used_bytes)
+        residents.set_apart(outcomes)
+        for own, outcome in outcomes.items():
+            self.end(own, outcome)
+
+    def _chunk(self, sequence: Sequence, most: int) -> int:
+        stops = (stop - sequence.cached for stop in (sequence.checkpoint, self._caches.zipped(sequence.prompt)))
+        return min([most, *(count for count in stops if count > 0)])
+
+    def _store(self, segments: list[Segment], readers: list[Sequence]) -> set[Sequence]:
+        """Returns those for which it failed."""
+        residents, failed = self._residents, set()
+        owners = [list(residents.rows)] * bool(residents.rows) + [[reader] for reader in readers]
+        for own in owners:
+            try:
+                contents = segments.pop(0).store()
+            except Exception as error:
+                forget_frames(error)
+                failed.update(own)
+                self._recover(own, error)
+                continue
+            if own[0].contents:
+                own[0].contents = contents
+            else:
+                residents.batch = contents
+        return failed
+
+    def _advance(self, sequence: Sequence, count: int, logits: Tensor, likeliest: list[int]) -> str | None:
+        before, was_reading = sequence.cached, sequence.unread > 0
+        sequence.cached, sequence.unread = before + count, max(sequence.unread - count, 0)
+        self._counts["recomputed"] += max(min(sequence.cached, sequence.furthest) - before, 0)
+        if sequence.cached > sequence.furthest:
+            self._counts["read"] += max(min(sequence.cached, sequence.prompt) - max(before, sequence.furthest), 0)
+            sequence.furthest, sequence.is_suspect = sequence.cached, False
+        if sequence.lacks_prompt_logprobs:
+            sequence.score_prompt(logits)
+        if was_reading:
+            if sequence.cached == self._caches.zipped(sequence.prompt):
+                self._zip(sequence)
+            if not sequence.output and (not sequence.unread or sequence.cached == sequence.checkpoint):
+                assert sequence.contents is not None
+                self.memory.offer(sequence, sequence.contents, is_last=False)
+        if sequence.cached < len(sequence.ids):
+            return None
+        now = time.monotonic()
+        if sequence.first_token_at is None:
+            sequence.first_token_at = now
+            self.on_latency("first_token", now - sequence.arrival)
+        else:
+            self.on_latency("between_tokens", now - sequence.last_token_at)
+        sequence.last_token_at = now
+        self._counts["generated"] += sequence.max_output > 0
+        return sequence.generate(logits[-1], likeliest[-1])
+
+    def _zip(self, sequence: Sequence) -> None:
+        cache = self._caches.template.fork()
+        assert sequence.contents is not None
+        cache._contents = sequence.contents
+        ids = torch.tensor([sequence.ids[sequence.hit : sequence.cached]], device=self._caches.pools[0].device)
+        cache._zip(ids, np.ones(ids.shape, bool), self._caches.limits, self._replay_requests)
+        sequence.checkpoint = sequence.cached
+
+    def _recover(self, involved: list[Sequence], error: Exception) -> None:
+        """A request fails only for a pass that it had to itself. The others are tried again, each alone."""
+        involved = [sequence for sequence in involved if sequence in self._residents]
+        self._spill_has_failed |= isinstance(error, SpillError)
+        if len(involved) == 1:
+            self.end(involved[0], error)
+            return
+        self._residents.set_apart(involved)
+        for sequence in reversed(involved):
+            sequence.is_suspect = True
+            if not sequence.contents or not sequence.contents.is_intact:
+                self._residents.take(sequence)
+                self.policy.requeue(sequence)
+
+    def _renew(self) -> None:
+        """A dead worker or a damaged spill file would fail every later request in the same pool."""
+        while self.memory.prefixes.evict():
+            pass
+        if not (self.memory.lookups and self.memory.lookups.is_busy):
+            for sequence in self.policy.waiting:
+                self.memory.forget_load(sequence)
+            self._caches.renew()
+            self._spill_has_failed = False
+
+    def _fail_if_stuck(self) -> None:
+        """A request that lacks room with the whole pool to itself would wait for ever."""
+        policy, memory = self.policy, self.memory
+        if memory.has_refused and len(policy.running) <= 1 and (policy.running or policy.waiting):
+            error = CacheFullError(f"The request has outgrown the KV memory of {format_size(memory.capacity)}.")
+            self.end((policy.running or policy.waiting)[0], error)
+
+    def end(self, sequence: Sequence, outcome: str | Exception) -> None:
+        """Frees all that it holds. Its caller hears of it at the next `publish`."""
+        memory, has_failed = self.memory, isinstance(outcome, Exception)
+        self.policy.remove(sequence)
+        memory.forget_load(sequence)
+        contents = self._residents.take(sequence)
+        if sequence.swapped:
+            sequence.swapped.file.close()
+        sequence.swapped = sequence.lookup = None
+        self._finished["error" if has_failed else str(outcome)] += 1
+        self._ended.append((sequence, outcome))
+        if isinstance(outcome, Exception) and not isinstance(outcome, Error):
+            log_failure(outcome)
+        if contents and not has_failed:
+            memory.offer(sequence, contents, is_last=True)
+        self.on_latency("request", time.monotonic() - sequence.arrival)
+
+    def _measure(self) -> EngineStats:
+        memory, counts = self.memory, self._counts
+        used, running = memory.used_bytes, memory.held_by(self._residents)
+        self._peak_bytes = max(self._peak_bytes, used)
+        return EngineStats(
+            kv_memory=memory.capacity,
+            running_bytes=running,
+            cached_bytes=max(used - running, 0),
+            peak_bytes=self._peak_bytes,
+            bytes_16bit=sum(contents.bytes_16bit(contents.timeline.live_counts) for contents in self._residents),
+            running=len(self.policy.running),
+            peak_running=self._peak_running,
+            waiting=len(self.policy.waiting),
+            steps=counts["steps"],
+            read_tokens=counts["read"],
+            generated_tokens=counts["generated"],
+            recomputed_tokens=counts["recomputed"],
+            swapped_bytes=memory.swapped_bytes,
+            hit_tokens={"pool": 0, **memory.hit_tokens},
+            hits={"pool": 0, **memory.hits},
+            preemptions=dict(memory.preemptions),
+            finished=dict(self._finished),
+            kernel=self._caches.template._blueprint.kernel_name,
+        )

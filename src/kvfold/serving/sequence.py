@@ -1,0 +1,116 @@
+"""A request as the engine sees it: its tokens, its cache, and its reply so far."""
+
+import time
+from collections import deque
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from kvfold.cache.contents import Contents
+from kvfold.pages.indexing import Indices
+from kvfold.scheduling.jobs import Job
+from kvfold.serving.detokenizer import Detokenizer
+from kvfold.serving.options import Options
+from kvfold.serving.request import Delta, Logprob, Reply, Request
+from kvfold.serving.sampler import Sampler, logprobs_of
+from kvfold.store.addresses import digest_of
+
+if TYPE_CHECKING:
+    from kvfold.serving.lookups import Lookup
+    from kvfold.serving.swap import Swapped
+
+
+class Sequence(Job):
+    def __init__(
+        self,
+        prompt: list[int],
+        options: Options,
+        max_output: int,
+        tokenizer: PreTrainedTokenizerBase | None,
+        endings: Collection[int],
+        *,
+        continues_text: bool,
+    ) -> None:
+        super().__init__(time.monotonic(), len(prompt), max_output)
+        self.request, self.options = Request(prompt), options
+        self.ids, self.prompt_array = list(prompt), np.array(prompt, np.int64)
+        self.salt = digest_of(options.cache_salt, "cache_salt")
+
+        self.contents: Contents | None = None
+        """Its cache, unless that is a row of the decoding batch, or it is not running."""
+        self.swapped: Swapped | None = None
+        self.lookup: Lookup | None = None
+        self.hit: int | None = None
+        """The tokens that it found cached, once it has been admitted."""
+        self.checkpoint = 0
+        """A length within its prompt at which others are likely to resume."""
+        self.furthest = 0
+        """The most tokens that its cache has had."""
+        self.is_suspect = False
+        """Whether it was in a pass that failed, and so runs alone until it has got further."""
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+
+        self._endings = () if options.ignore_eos else endings
+        self._sampler = Sampler(options, prompt, self._endings)
+        self._text = Detokenizer(tokenizer, prompt if continues_text else [], options.stops)
+        self._held: deque[tuple[int, Logprob]] = deque()  # each with where its text begins
+
+    def cached_ids(self) -> Indices:
+        return np.array(self.ids[: self.cached], np.int64)
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.options.prompt_logprobs and len(self.request._prompt_logprobs) < self.prompt - 1
+
+    def score_prompt(self, logits: Tensor) -> None:
+        """From the logits of the last tokens in its cache."""
+        scored, first = self.request._prompt_logprobs, self.cached - len(logits)
+        begin, end = len(scored), min(self.cached, self.prompt - 1)
+        if begin < end:
+            own = logits[begin - first : end - first]
+            scored += logprobs_of(own, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
+
+    def generate(self, logits: Tensor, likeliest: int) -> str | None:
+        """Adds a token to the reply, and returns the reason if that ends it."""
+        if not self.max_output:
+            return "length"
+        token = self._sampler.choose(logits, likeliest)
+        self.ids.append(token)
+        self.output += 1
+        if self.options.logprobs is not None:
+            self._held.append((self._text.length, logprobs_of(logits[None], [token], self.options.logprobs)[0]))
+        if token in self._endings:
+            return "stop"
+        text = self._text.add(token, may_stop=self.output >= self.options.min_tokens)
+        if delta := self._delta(text, is_all=False):
+            self.request._publish(delta)
+        return "stop" if self._text.has_stopped else "length" if self.output >= self.max_output else None
+
+    def _delta(self, text: str, *, is_all: bool) -> Delta | None:
+        """A token's log-probability goes out with its text, so those of a stop string never do."""
+        logprobs = []
+        while self._held and (is_all or self._held[0][0] < self._text.released):
+            logprobs.append(self._held.popleft()[1])
+        return Delta(text, logprobs) if text or logprobs else None
+
+    def end(self, reason: str) -> None:
+        request, rest = self.request, self._text.end()
+        last = self._delta(rest, is_all=not self._text.has_stopped)
+        deltas = [*request._deltas, last] if last else request._deltas
+        reply = Reply(
+            text="".join(delta.text for delta in deltas),
+            token_ids=self.ids[self.prompt :],
+            finish_reason=reason,
+            prompt_tokens=self.prompt,
+            cached_tokens=self.hit or 0,
+            logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+            prompt_logprobs=request._prompt_logprobs,
+            first_token_s=None if self.first_token_at is None else self.first_token_at - self.arrival,
+            total_s=time.monotonic() - self.arrival,
+            preemptions=self.preemptions,
+        )
+        request._publish(last, reply)

@@ -1,0 +1,113 @@
+"""Moves a preempted request's cache to the next tier and back, and measures whether that beats computing it again."""
+
+import io
+import os
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from kvfold import archive
+from kvfold.archive import Archive, Array
+from kvfold.cache.contents import Contents
+from kvfold.cache.snapshot import export_state, import_state
+from kvfold.errors import DamagedError, SpillError
+from kvfold.placement.directories import SpillDirs, checked_directories
+from kvfold.serving.caches import Caches
+
+_MEMORY = 0.9  # the weight that a measurement keeps when the next one comes
+_TRIAL_BYTES = 1 << 20
+
+
+class Rate:
+    """Seconds a unit, over the recent measurements."""
+
+    def __init__(self) -> None:
+        self._seconds = self._units = 0.0
+
+    def add(self, seconds: float, units: float) -> None:
+        self._seconds, self._units = _MEMORY * self._seconds + seconds, _MEMORY * self._units + units
+
+    def of(self, units: float) -> float:
+        return units * self._seconds / self._units if self._units else 0.0
+
+
+@dataclass(frozen=True)
+class Swapped:
+    file: BinaryIO
+    tokens: int
+    nbytes: int
+    """That the cache had in the pool."""
+    size: int
+    seconds: float
+
+
+class Swap:
+    """The next tier is a nameless file for a model on the CPU, and RAM for one on an accelerator."""
+
+    def __init__(self, caches: Caches, spill_dirs: SpillDirs) -> None:
+        self._caches, self._turn = caches, 0
+        on_cpu = any(pool.device.type == "cpu" for pool in caches.pools)
+        self._directories = checked_directories(spill_dirs) if on_cpu else []
+        self._fixed_seconds, self._rate = 0.0, Rate()
+
+    def calibrate(self, small: Contents) -> None:
+        """Finds the cost of a swap from a cache with next to nothing in it, and that of its bytes from a trial."""
+        began = time.perf_counter()
+        if swapped := self.put_away(small):
+            self.bring_back(swapped)
+            self._fixed_seconds, self._rate, began = time.perf_counter() - began, Rate(), time.perf_counter()
+            with self._open() as file:
+                archive.write(file, "swap", {}, {"trial": np.zeros(_TRIAL_BYTES, np.uint8)})
+                _archive(file).verify()
+            self._rate.add(time.perf_counter() - began, _TRIAL_BYTES)
+
+    def seconds_for(self, size: int) -> float:
+        """There and back."""
+        return self._fixed_seconds + self._rate.of(size)
+
+    def _open(self) -> BinaryIO:
+        if not self._directories:
+            return io.BytesIO()
+        self._turn += 1
+        return tempfile.TemporaryFile(prefix="kvfold-", dir=self._directories[self._turn % len(self._directories)])
+
+    def put_away(self, contents: Contents) -> Swapped | None:
+        """None, with a warning, if it cannot be written."""
+        began, tokens = time.perf_counter(), contents.timeline.length
+        try:
+            file = self._open()
+            archive.write(file, "swap", {"tokens": tokens, "shifted": False}, export_state(contents))
+            size = file.seek(0, os.SEEK_END)
+        except (OSError, SpillError) as error:
+            _warn(error)
+            return None
+        return Swapped(file, tokens, contents.nbytes, size, time.perf_counter() - began)
+
+    def bring_back(self, swapped: Swapped) -> Contents | None:
+        """None, with a warning, if it cannot be read."""
+        began, contents = time.perf_counter(), self._caches.empty(swapped.tokens)
+        try:
+            with swapped.file:
+                import_state(contents, _archive(swapped.file))
+        except (OSError, SpillError, DamagedError) as error:
+            _warn(error)
+            return None
+        self._rate.add(max(swapped.seconds + time.perf_counter() - began - self._fixed_seconds, 0), swapped.size)
+        return contents
+
+
+def _archive(file: BinaryIO) -> Archive:
+    def fetch(offset: int, count: int) -> Array:
+        file.seek(offset)
+        return np.frombuffer(file.read(count), np.uint8)
+
+    return Archive("A swap file", file.seek(0, os.SEEK_END), fetch)
+
+
+def _warn(error: Exception) -> None:
+    cause = (error.strerror if isinstance(error, OSError) else str(error)) or type(error).__name__
+    warnings.warn(f"Cannot swap a request, so it is computed again: {cause.rstrip('.')}.", RuntimeWarning, stacklevel=2)
