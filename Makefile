@@ -39,6 +39,7 @@ bench: setup build/kvpress/.installed
 	$(BIN)/python benchmarks/eviction.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/placement.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/store.py $(if $(TEXT),--text "$(TEXT)") $(if $(TRACE),--trace "$(TRACE)")
+	$(BIN)/python benchmarks/serving.py $(if $(TEXT),--text "$(TEXT)") $(if $(DIALOGUES),--dialogues "$(DIALOGUES)")
 
 fixtures: build/kvpress/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py
