@@ -40,6 +40,7 @@ bench: setup build/kvpress/.installed
 	$(BIN)/python benchmarks/placement.py $(if $(TEXT),--text "$(TEXT)")
 	$(BIN)/python benchmarks/store.py $(if $(TEXT),--text "$(TEXT)") $(if $(TRACE),--trace "$(TRACE)")
 	$(BIN)/python benchmarks/serving.py $(if $(TEXT),--text "$(TEXT)") $(if $(DIALOGUES),--dialogues "$(DIALOGUES)")
+	$(BIN)/python benchmarks/scheduling.py $(if $(AZURE),--azure "$(AZURE)")
 
 fixtures: build/kvpress/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py

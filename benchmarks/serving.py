@@ -110,7 +110,7 @@ class Bench:
         prompts, reply = self.prompts(6, 120), 80
         with self.engine("exact", share_prefixes=False) as engine:
             alone = [engine.generate([own], max_tokens=reply, ignore_eos=True)[0].token_ids for own in prompts]
-        tight = {"kv_memory": 2 * self.token_bytes * 800}
+        tight = {"kv_memory": 2 * self.token_bytes * 800, "policy": "chunked"}
         for options in ({}, {"preemption": "recompute", **tight}, {"preemption": "swap", **tight}, tight):
             with self.engine("exact", **options) as engine:
                 replies = engine.generate(prompts, max_tokens=reply, ignore_eos=True)

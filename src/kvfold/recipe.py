@@ -8,6 +8,7 @@ from kvfold.attention import Quest
 from kvfold.errors import RecipeError, suggest
 from kvfold.eviction import AdaKV, Pyramid, Scorer, Streaming
 from kvfold.formats import Exact, Format
+from kvfold.options import parse_options
 from kvfold.pages.layout import HeadShape, Layouts, Selection
 from kvfold.parts import PARTS, Part
 from kvfold.placement import Offload, Recall
@@ -16,9 +17,6 @@ from kvfold.plugins import load_plugins
 MAX_RECIPE_CHARACTERS = 2000
 
 _PART = re.compile(r"([a-z_]\w*)\s*(?:\(([^()]*)\))?", re.ASCII)
-_OPTION = re.compile(r"([a-z_]\w*)\s*=\s*([^=]+)", re.ASCII)
-_INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
-_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^()]*\))")
 
 
@@ -63,6 +61,10 @@ class Recipe:
     def _resolved(self) -> str:
         """With every default written out, so that stored data keeps its meaning if one changes."""
         return "+".join(part._written(with_defaults=True) for part in self._parts)
+
+    @property
+    def _is_lossless(self) -> bool:
+        return self.format == Exact() and not self.scorer and not self._selection
 
     @property
     def _selection(self) -> Selection | None:
@@ -117,25 +119,4 @@ def _parse_part(text: str) -> Part:
     if name not in PARTS:
         raise RecipeError(f"Unknown recipe part '{name}'. {suggest(name, PARTS)}")
     known = [field.name for field in dataclasses.fields(PARTS[name])]
-    options: dict[str, object] = {}
-    for argument in filter(None, map(str.strip, arguments.split(","))):
-        if not known:
-            raise RecipeError(f"{name} takes no options, but was given {argument!r}.")
-        option = _OPTION.fullmatch(argument)
-        if not option:
-            raise RecipeError(f"{name}: write {argument!r} as key=value, with a key from: {', '.join(known)}.")
-        key, value = option.groups()
-        if key not in known:
-            raise RecipeError(f"{name} has no option '{key}'. {suggest(key, known)}")
-        if key in options:
-            raise RecipeError(f"{name}: {key} is given twice.")
-        options[key] = _parse_value(value)
-    return PARTS[name](**options)
-
-
-def _parse_value(text: str) -> object:
-    if _INTEGER.fullmatch(text):
-        return int(text)
-    if _DECIMAL.fullmatch(text):
-        return float(text)
-    return {"true": True, "false": False}.get(text, text)
+    return PARTS[name](**parse_options(name, arguments, known, RecipeError))

@@ -1,8 +1,11 @@
 """Reads text files as people save them."""
 
 import codecs
+import gzip
+import io
 import re
 import sys
+import zlib
 from pathlib import Path
 
 from kvfold.errors import InputError
@@ -17,24 +20,31 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document", b"\x1f\x8b": "gzip data"}
+_GZIP = b"\x1f\x8b"
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document", _GZIP: "gzip data"}
 _CONTROLS = re.compile(r"[\x01-\x07\x0e-\x19\x1c-\x1f]")
 _SAMPLE = 1 << 16
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, limit: int | None = None, unpacks: bool = False) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input."""
+    limit = limit or MAX_FILE_BYTES
     name = "Standard input" if str(path) == "-" else str(path)
     try:
         if str(path) == "-":
-            data = sys.stdin.buffer.read(MAX_FILE_BYTES + 1)
+            data = sys.stdin.buffer.read(limit + 1)
         else:
             with path.open("rb") as file:
-                data = file.read(MAX_FILE_BYTES + 1)
+                data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{name} is larger than the limit of {format_size(MAX_FILE_BYTES)}. Split it.")
+    if unpacks and data.startswith(_GZIP) and len(data) <= limit:
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{name} is damaged gzip data: {error}.") from None
+    if len(data) > limit:
+        raise InputError(f"{name} is larger than the limit of {format_size(limit)}. Split it.")
     text = _decode(data, name).lstrip("\ufeff").removesuffix("\x1a")
     if not text.strip():
         raise InputError(f"{name} has no text in it.")

@@ -79,7 +79,7 @@ def test_a_stop_string_that_spans_tokens_shows_nowhere(served, stream):
     answer = complete(served, stop=["never", stop], stream=stream, logprobs=0)
     choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
     assert "".join(own.text for own in choices) == free.text[: free.text.index(stop)]
-    assert sum(len(own.logprobs.tokens) for own in choices) <= 5
+    assert sum(len(own.logprobs.tokens) for own in choices) <= 4
     assert choices[-1].finish_reason == "stop"
 
 
@@ -106,9 +106,15 @@ def test_chat_logprobs_spell_the_reply(served):
     assert all(len(own.top_logprobs) == 3 and own.top_logprobs[0].logprob == own.logprob for own in content)
 
 
+def test_a_special_token_can_be_a_stop_string(served):
+    forced = {"logit_bias": {"0": 100}, "logprobs": 0}
+    assert set(complete(served, **forced).choices[0].logprobs.text_offset) == {len(TEXT)}
+    assert complete(served, stop=["<|endoftext|>"], **forced).usage.completion_tokens == 1
+
+
 def test_logit_bias_can_force_the_end(served, loaded):
-    choice = chat(served, logit_bias={str(loaded[1].eos_token_id): 100}).choices[0]
-    assert (choice.message.content, choice.finish_reason) == ("", "stop")
+    choice = chat(served, logit_bias={str(loaded[1].eos_token_id): 100}, logprobs=True).choices[0]
+    assert (choice.message.content, choice.finish_reason, choice.logprobs.content) == ("", "stop", [])
 
 
 @pytest.mark.parametrize(

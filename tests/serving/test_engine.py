@@ -108,8 +108,8 @@ def test_each_step_is_one_pass_of_decodes_and_chunks():
 
 @pytest.mark.parametrize(("swap_seconds", "chosen"), [(0.0, "swap"), (1e3, "recompute")])
 def test_auto_takes_what_it_has_measured_as_cheaper(swap_seconds, chosen):
-    with Engine(model_pair("llama")[0], kv_memory=400_000) as engine:
-        engine._loop.runner.memory._swap._fixed_seconds = swap_seconds
+    with Engine(model_pair("llama")[0], kv_memory=400_000, policy="chunked") as engine:
+        engine._loop.runner.memory.swap._fixed_seconds = swap_seconds
         engine._loop.runner.memory.prefill_rate.add(10, 1)
         engine.generate(prompts_of(120, 120), max_tokens=80)
         assert engine.stats().preemptions == {"swap": 0, "recompute": 0, chosen: 1}
@@ -120,7 +120,7 @@ def test_a_seeded_request_is_the_same_alone_batched_and_preempted():
     with Engine(model) as engine:
         alone = engine.submit(prompts[1], max_tokens=80, **options).result()
         assert engine.submit(prompts[1], max_tokens=80, temperature=1, seed=4).result().token_ids != alone.token_ids
-    with Engine(model, kv_memory=400_000, preemption="recompute") as engine:
+    with Engine(model, kv_memory=400_000, policy="chunked", preemption="recompute") as engine:
         crowded = engine.generate(prompts, max_tokens=80, **options)[1]
     assert (crowded.token_ids, crowded.preemptions) == (alone.token_ids, 1)
 

@@ -150,7 +150,7 @@ def test_the_engine_outlives_a_damaged_spill_file():
 
 def test_a_swap_that_cannot_be_written_is_recomputed(tmp_path):
     (model, stock), prompts = model_pair("llama"), prompts_of(120, 120)
-    with Engine(model, kv_memory=400_000, preemption="swap", spill_dirs=tmp_path / "swap") as engine:
+    with Engine(model, kv_memory=400_000, policy="chunked", preemption="swap", spill_dirs=tmp_path / "swap") as engine:
         (tmp_path / "swap").rmdir()
         with pytest.warns(RuntimeWarning, match="Cannot swap"):
             replies = engine.generate(prompts, max_tokens=80)

@@ -180,3 +180,39 @@ def test_a_pool_for_one_request_still_works_beside_a_store(tmp_path):
     assert [reply.cached_tokens for reply in replies] == [0] * 3 + [128] * 3
     with pytest.raises(kvfold.InputError, match="is closed"):
         Engine(model, store=store)
+
+
+def test_cancelling_during_a_load_holds_nobody_up(tmp_path):
+    (model, _), (stored, other) = model_pair("llama"), prompts_of(300, 10)
+    with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
+        ask(engine, stored)
+    with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
+        load, began, may_end = store._load, threading.Event(), threading.Event()
+        store._load = lambda *arguments: (began.set(), may_end.wait(60), load(*arguments))[2]
+        running, loading = engine.submit(other, max_tokens=2000), engine.submit(stored)
+        began.wait(60)
+        loading.cancel()
+        try:
+            assert loading.result(30).finish_reason == "cancelled"
+        finally:
+            may_end.set()
+        running.cancel()
+        assert ask(engine, stored).cached_tokens > 200
+        assert_no_page_has_leaked(engine)
+
+
+def test_kvzip_compresses_short_turns_too():
+    with Engine(model_pair("llama")[0], "kvzip(keep=0.25)") as engine:
+        text = prompts_of(400)[0]
+        for turn in range(7):
+            text += ask(engine, text, 40).token_ids + prompts_of(30, seed=turn)[0]
+        latest, _ = next(reversed(engine._loop.runner.memory.prefixes._entries.values()))
+        assert latest.tokens_stored() < 0.25 * len(text) + 160 < len(text) / 2
+
+
+def test_a_hit_is_passed_over_if_the_reply_would_not_fit_after_it():
+    (model, _), (prompt,) = model_pair("llama"), prompts_of(200)
+    with Engine(model, "snapkv(keep=0.25)") as sizer:
+        memory = sizer._caches.most_bytes(200, 400)
+    with Engine(model, "snapkv(keep=0.25)", kv_memory=memory) as engine:
+        assert engine.submit(prompt + ask(engine, prompt, 300).token_ids).result().finish_reason == "length"

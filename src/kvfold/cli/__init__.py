@@ -14,6 +14,7 @@ from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
 from kvfold.cli.output import print_error, print_warning
 from kvfold.cli.serve import serve
+from kvfold.cli.simulate import simulate
 
 app = typer.Typer(
     add_completion=False,
@@ -22,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, chat, evaluate, bench, serve):
+for _command in (generate, chat, evaluate, bench, serve, simulate):
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(store.app, name="store")
 

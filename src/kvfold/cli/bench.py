@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
-from kvfold.cli.output import ProgressBar, note, print_json, print_table
+from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_sizes
 from kvfold.text import read_text, sample_text
@@ -33,6 +33,9 @@ def bench(
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The text to read.  [default: Python's language reference]")
     ] = None,
+    profile_out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also time a server's steps, for kvfold simulate --profile.")
+    ] = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -40,6 +43,8 @@ def bench(
     """Compare recipes with the stock cache: size, speed and fidelity."""
     recipes = [Recipe.parse(name) for name in recipe or ("exact", "q4")]
     corpus = read_text(text) if text else sample_text()
+    if profile_out:
+        check_writable(profile_out, inputs=[text])
     note(f"Loading {model}")
 
     from kvfold.evaluation.bench import compare, contenders_for, fitting_context, passages
@@ -64,6 +69,15 @@ def bench(
         print(f"{model} in {dtype_name}, {batch} x {context:,} tokens, {steps} steps, median of {repeats}")
         print(f"{describe_machine()}, kernel {results[-1].kernel}\n")
         print_results(results)
+    if profile_out:
+        from kvfold.evaluation.profiling import fit_profile
+        from kvfold.simulation.profile import write_profile
+
+        with ProgressBar("Timing a server's steps") as progress:
+            profile = fit_profile(network, model, recipes, ids[0, :context].tolist(), spill_dir, progress)
+        write_profile(profile_out, profile)
+        errors = ", ".join(f"{timing.error:.0%} for {name}" for name, timing in profile.timings.items())
+        note(f"Wrote {profile_out}. Its median error on the timed steps is {errors}.")
 
 
 def print_results(results: Iterable["Result"]) -> None:

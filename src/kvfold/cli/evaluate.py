@@ -2,14 +2,13 @@
 
 import dataclasses
 import enum
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
-from kvfold.cli.output import ProgressBar, note, print_json, print_table
+from kvfold.cli.options import Dtype, DtypeOption, HtmlOption, JsonOption, ModelArgument, SpillOption
+from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
 from kvfold.errors import InputError
 from kvfold.evaluation.questions import read_questions
 from kvfold.recipe import Recipe
@@ -44,7 +43,7 @@ def evaluate(
     qa_limit: Annotated[int | None, typer.Option(min=1, help="Ask only the first questions of the file.")] = None,
     qa_visible: Annotated[bool, typer.Option("--qa-visible", help="Compress each document with its question.")] = False,
     seed: Annotated[int, typer.Option(help="Chooses the pass keys.")] = 0,
-    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")] = None,
+    html: HtmlOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -57,7 +56,7 @@ def evaluate(
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
-        _check_writable(html, inputs=[path for path in (text, qa) if path])
+        check_writable(html, inputs=[text, qa])
     note(f"Loading {model}")
 
     from kvfold.evaluation import report, suite
@@ -84,20 +83,6 @@ def evaluate(
         print_json(dataclasses.asdict(evaluation))
     else:
         print(f"{evaluation.model} in {evaluation.dtype}\n{evaluation.machine}")
-        for table in report.tables(evaluation):
-            print(f"\n{table.title}\n")
-            print_table(table.header, table.rows)
+        print_tables(report.tables(evaluation))
     if html:
-        try:
-            html.write_text(report.page(evaluation), encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"Cannot write {html}: {error.strerror}.") from None
-        note(f"Wrote {html}")
-
-
-def _check_writable(path: Path, inputs: list[Path]) -> None:
-    """Before the minutes of measuring, not after them."""
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}. Name a file in a folder that exists and that you may write to.")
-    if path.resolve() in [own.resolve() for own in inputs]:
-        raise InputError(f"--html would overwrite the input file {path}.")
+        write_page(html, report.page(evaluation))

@@ -26,4 +26,5 @@ SpillOption = Annotated[
 ]
 RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
 StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
+HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]

@@ -1,10 +1,15 @@
 """Printing. Results go to standard output; progress, warnings and errors to standard error."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
+
+from kvfold.errors import InputError
+from kvfold.reporting import Table
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -34,6 +39,28 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     for name, *cells in lines:
         aligned = [name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, others, strict=True))]
         print(f"| {' | '.join(aligned)} |", flush=True)
+
+
+def print_tables(tables: Iterable[Table]) -> None:
+    for table in tables:
+        print(f"\n{table.title}\n")
+        print_table(table.header, table.rows)
+
+
+def check_writable(path: Path, inputs: Iterable[Path | None]) -> None:
+    """Before the minutes of measuring, not after them."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"Cannot write {path}. Name a file in a folder that exists and that you may write to.")
+    if path.resolve() in [own.resolve() for own in inputs if own]:
+        raise InputError(f"The output would overwrite the input file {path}.")
+
+
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from None
+    note(f"Wrote {path}")
 
 
 class ProgressBar:

@@ -4,9 +4,10 @@ import contextlib
 import enum
 import importlib.util
 import logging
+import pkgutil
 import socket
 import warnings
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,6 +15,7 @@ from kvfold.cli.options import Dtype, DtypeOption, ModelArgument, RecipeOption, 
 from kvfold.cli.output import note
 from kvfold.errors import InputError
 from kvfold.recipe import Recipe
+from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, checked_policy
 from kvfold.sizes import parse_size
 
 _BACKLOG = 2048
@@ -43,6 +45,10 @@ def serve(
     store: StoreOption = None,
     redis: Annotated[str | None, typer.Option(metavar="URL", help="Share caches through this Redis server.")] = None,
     share_prefixes: Annotated[bool, typer.Option(help="Keep finished caches in the pool for later requests.")] = True,
+    policy: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(OPTIONS)}.")] = DEFAULT_POLICY,
+    predictor: Annotated[
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Tells wait how long a reply will be.")
+    ] = None,
     preemption: Annotated[
         Preemption, typer.Option(case_sensitive=False, help="How a request makes way; auto takes the cheaper.")
     ] = Preemption.auto,
@@ -57,6 +63,7 @@ def serve(
     """Serve a model over OpenAI's HTTP API."""
     parsed, most_body = Recipe.parse(recipe), parse_size(max_body, "--max-body")
     capacity = None if kv_memory is None else parse_size(kv_memory, "--kv-memory")
+    checked_policy(policy, predict := _imported(predictor) if predictor else None)
     if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("--api-key is empty. Give a key, or leave the option out to serve without one.")
     for package in ("fastapi", "prometheus_client", "pydantic", "uvicorn"):
@@ -83,6 +90,8 @@ def serve(
                 tokenizer=tokenizer,
                 kv_memory=capacity,
                 store=tiers,
+                policy=policy,
+                predictor=predict,
                 preemption=preemption.value,
                 share_prefixes=share_prefixes,
                 chunk_tokens=chunk_tokens,
@@ -93,6 +102,16 @@ def serve(
 
         _log_to_standard_error()
         server.serve(Service(served_name or model, api_key, most_body), listener, start, drain_seconds)
+
+
+def _imported(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot find the predictor {name!r}: {error}. Write module:function, with the module on PYTHONPATH. "
+            "The built-in one is --policy 'wait(predictor=learned)'."
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,26 +1,15 @@
 """An evaluation as tables, and as one self-contained page."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from importlib import resources
-
-import jinja2
+from collections.abc import Iterator
 
 from kvfold.evaluation.intervals import Estimate
 from kvfold.evaluation.recall import DEPTHS
 from kvfold.evaluation.suite import Evaluation, Row
+from kvfold.reporting import BOTTOM, LEFT, RIGHT, TOP, Table, render, scale
 from kvfold.sizes import format_size, format_sizes
 
 _LEAST_KL = 1e-4  # where the plot's logarithmic axis ends
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 620, 20, 300
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    header: list[str]
-    rows: list[list[str]]
 
 
 def tables(evaluation: Evaluation) -> Iterator[Table]:
@@ -73,11 +62,14 @@ def _count(estimate: Estimate) -> str:
 
 
 def page(evaluation: Evaluation) -> str:
-    template = resources.files(__package__).joinpath("report.html").read_text(encoding="utf-8")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     shown = [table for table in tables(evaluation) if " recall " not in table.title]
-    return environment.from_string(template).render(
-        evaluation=evaluation, tables=shown, plot=_plot(evaluation.results), depths=DEPTHS, count=_count
+    return render(
+        "evaluation/report.html",
+        evaluation=evaluation,
+        tables=shown,
+        plot=_plot(evaluation.results),
+        depths=DEPTHS,
+        count=_count,
     )
 
 
@@ -89,21 +81,20 @@ def _plot(rows: list[Row]) -> dict[str, object]:
             [row.fidelity.kl for row in rows if row.fidelity],
         )
         top = math.ceil(math.log10(max(10 * _LEAST_KL, *(own.high or own.mean for own in estimates))))
-        y_of = _scale(math.log10(_LEAST_KL), top, _BOTTOM, _TOP, lambda kl: math.log10(max(kl, _LEAST_KL)))
+        y_of = scale(math.log10(_LEAST_KL), top, BOTTOM, TOP, lambda kl: math.log10(max(kl, _LEAST_KL)))
         y_ticks = [(10.0**power, f"{10.0**power:g}") for power in range(round(math.log10(_LEAST_KL)), top + 1)]
         y_ticks[0] = _LEAST_KL, f"≤ {_LEAST_KL:g}"
     else:
         label = "F1 (higher is better)" if rows[0].qa else "Pass keys, question hidden (higher is better)"
         estimates = [row.qa.f1 if row.qa else row.recall[1].overall for row in rows]
-        y_of, y_ticks = _scale(0, 1, _BOTTOM, _TOP, float), [(step / 4, f"{step / 4:.0%}") for step in range(5)]
+        y_of, y_ticks = scale(0, 1, BOTTOM, TOP, float), [(step / 4, f"{step / 4:.0%}") for step in range(5)]
     low, high = (
         math.floor(math.log2(min(row.bytes for row in rows)) - 0.2),
         math.ceil(math.log2(max(row.bytes for row in rows)) + 0.2),
     )
-    x_of = _scale(low, high, _LEFT, _RIGHT, math.log2)
+    x_of = scale(low, high, LEFT, RIGHT, math.log2)
     return {
         "label": label,
-        "box": (_LEFT, _RIGHT, _TOP, _BOTTOM),
         "x_ticks": [
             (x_of(2**power), format_size(2**power).replace(".0", ""))
             for power in range(low, high + 1, 1 + (high - low) // 9)
@@ -118,9 +109,3 @@ def _plot(rows: list[Row]) -> dict[str, object]:
             for row, own in zip(rows, estimates, strict=True)
         ],
     }
-
-
-def _scale(
-    low: float, high: float, start: float, end: float, warp: Callable[[float], float]
-) -> Callable[[float], float]:
-    return lambda value: round(start + (warp(value) - low) / (high - low) * (end - start), 1)

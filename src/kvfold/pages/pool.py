@@ -182,6 +182,11 @@ class Pool:
                 total += int(np.count_nonzero(np.bincount(slots))) * slab.page.nbytes
         return total
 
+    def measure_repeats(self, pages: Indices) -> int:
+        """The bytes that these would take beyond `measure`, if none were the same."""
+        near = [(slab, slots) for slab, _, slots in self._by_slab(pages) if not isinstance(slab, FarSlab)]
+        return sum(len(slots) * slab.page.nbytes for slab, slots in near) - self.measure(pages)
+
     def contents(self, pages: Indices) -> Tensor:
         """The bytes of one page or more of one format."""
         return self._join([(where, slab.contents(slots)) for slab, where, slots in self._by_slab(pages)])

@@ -1,4 +1,4 @@
-"""Chunked prefill, after Sarathi-Serve (arXiv 2403.02310)."""
+"""Chunked prefill, after Sarathi-Serve (arXiv 2403.02310). Today's vLLM does much the same."""
 
 from kvfold.scheduling.jobs import Batch, J
 from kvfold.scheduling.policy import Policy
@@ -8,16 +8,19 @@ class Chunked(Policy[J]):
     """A step has a budget of tokens. Decodes take one each, then unfinished prompts and new ones share the rest."""
 
     def plan(self, now: float) -> Batch[J]:
-        batch = Batch([job for job in self.running if not job.unread])
-        if len(batch.decodes) < len(self.running):
-            for job in self.running:
+        return self._share_out(self.running)
+
+    def _share_out(self, jobs: list[J]) -> Batch[J]:
+        batch = Batch([job for job in jobs if not job.unread])
+        if len(batch.decodes) < len(jobs):
+            for job in jobs:
                 if job.unread:
                     self._add(job, batch)
         if not self._make_fit(batch):
             return batch
         before = len(self.running)
-        while self.waiting and self._budget(batch) > 0 and (admitted := self._admit_next(batch)):
-            if not self._add(admitted, batch):
+        while self.waiting and self._budget(batch) > 0 and self._admit(head := next(iter(self.waiting)), batch):
+            if not self._add(head, batch):
                 break
         if len(self.running) > before:
             self._make_fit(batch)

@@ -20,6 +20,12 @@ class Job:
     grain: int = 0
     """If set, a chunk ends exactly at the next multiple of this, since where it ends changes a lossy cache."""
     preemptions: int = 0
+    predicted: int = 0
+    """The length of reply that `wait` goes by."""
+    has_stopped: bool = False
+    """Whether its reply has ended by itself, and was not cut off."""
+    paused_s: float = 0
+    """How long a policy has held it back for a threshold or a pace."""
 
     def chunk(self, budget: int) -> int:
         """The tokens of its next prefill. With a grain they may exceed the budget."""
@@ -46,9 +52,12 @@ class Batch(Generic[J]):
 
 
 class Memory(Protocol[J]):
-    """Bytes in an engine, tokens in a simulation."""
+    """An engine's pool, or a simulation of one. Sizes are in the units of the policy's `Footprint`."""
 
     capacity: int
+
+    def shared(self) -> float:
+        """What the running jobs save by having pages in common."""
 
     def admit(self, job: J, batch: Batch[J], spare: int) -> bool:
         """Sets room aside for all its known tokens, if that leaves `spare` beside the batch and earlier admissions.

@@ -1,52 +1,111 @@
-"""What all policies share: the queue, admission in order, and preempting the newest."""
+"""What all policies share: the queue, admission, chunks, and preempting the newest."""
 
+import math
+import sys
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Generic
 
+from kvfold.scheduling.fluid import Fluid
+from kvfold.scheduling.footprint import Footprint
 from kvfold.scheduling.jobs import Batch, J, Memory
+from kvfold.scheduling.settings import Settings
 
-_SPARE_SHARE = 100  # admission leaves a hundredth of the memory for the others to grow
+MAX_RUNNING = 128
+CHUNK_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a policy is told of where it runs."""
+
+    footprint: Footprint = field(default_factory=Footprint)
+    describe: Callable[[float], str] = "{:,.0f} tokens".format
+    """Puts an amount of memory into words."""
+    warn: Callable[[str], None] = lambda message: None
+    fluid: Fluid | None = None
+    """The load, where it is known beforehand. Otherwise a policy learns it as it goes."""
+    longest_chunk: int = sys.maxsize
+    """Of a prompt that a policy would read whole."""
 
 
 class Policy(ABC, Generic[J]):
-    def __init__(self, memory: Memory[J], *, max_running: int, chunk_tokens: int) -> None:
-        self.memory, self.max_running, self.chunk_tokens = memory, max_running, chunk_tokens
-        self.waiting: deque[J] = deque()
+    spare_share = 0.01
+    """Admission leaves this much of the memory for the others to grow."""
+    default_running = MAX_RUNNING
+
+    def __init__(self, memory: Memory[J], settings: Settings, surroundings: Surroundings) -> None:
+        self.memory, self.settings, self.surroundings = memory, settings, surroundings
+        self.max_running = settings.max_running or self.default_running
+        self.chunk_tokens = settings.chunk_tokens or CHUNK_TOKENS
+        self.waiting: OrderedDict[J, None] = OrderedDict()
         self.running: list[J] = []
         """Those that hold memory, oldest first."""
+        self.is_flushing = False
+        """Set once no more jobs will come, so that none waits for others."""
 
     def add(self, job: J) -> None:
-        self.waiting.append(job)
+        self._enqueue(job)
 
     def remove(self, job: J) -> None:
         """For a job that has ended, in whatever way."""
-        (self.running if job in self.running else self.waiting).remove(job)
+        if job in self.waiting:
+            self._dequeue(job)
+        else:
+            self.running.remove(job)
 
     def requeue(self, job: J) -> None:
         """For a running job that has lost its memory."""
         self.running.remove(job)
-        self.waiting.appendleft(job)
+        self._enqueue(job, in_front=True)
+
+    def _enqueue(self, job: J, *, in_front: bool = False) -> None:
+        self.waiting[job] = None
+        self.waiting.move_to_end(job, last=not in_front)
+
+    def _dequeue(self, job: J) -> None:
+        del self.waiting[job]
 
     @abstractmethod
     def plan(self, now: float) -> Batch[J]:
         """The next step, which fits in memory. It may be empty."""
 
-    def _admit_next(self, batch: Batch[J]) -> J | None:
-        """The head of the queue, if there is room for it. It is not yet in the batch."""
-        if not self.waiting or len(self.running) >= self.max_running:
-            return None
-        spare = self.memory.capacity // _SPARE_SHARE if self.running else 0
-        if not self.memory.admit(self.waiting[0], batch, spare):
-            return None
-        self.running.append(self.waiting.popleft())
+    @property
+    def deadline(self) -> float:
+        """When the last plan, if it was empty, would be another though no job arrived."""
+        return math.inf
+
+    @property
+    def derived(self) -> dict[str, object]:
+        """What it has worked out for itself."""
+        return {}
+
+    def _admit(self, job: J, batch: Batch[J]) -> bool:
+        """If there is room for it. It is not yet in the batch."""
+        spare = int(self.memory.capacity * self.spare_share) if self.running else 0
+        if len(self.running) >= self.max_running or not self.memory.admit(job, batch, spare):
+            return False
+        self._dequeue(job)
+        self.running.append(job)
+        return True
+
+    def _add_whole(self, jobs: Iterable[J], batch: Batch[J]) -> None:
+        for job in jobs:
+            if job.unread:
+                batch.chunks[job] = job.chunk(self.surroundings.longest_chunk)
+            else:
+                batch.decodes.append(job)
+
+    def _victim(self, batch: Batch[J]) -> J:
         return self.running[-1]
 
     def _make_fit(self, batch: Batch[J]) -> bool:
         """Whether it took no preemption. The oldest job is never preempted, so one always gets on."""
         is_whole = True
         while batch and not self.memory.fits(batch):
-            victim, is_whole = self.running[-1], False
+            victim, is_whole = self._victim(batch), False
             batch.discard(victim)
             if len(self.running) == 1:
                 break

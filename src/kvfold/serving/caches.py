@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import math
+from collections import Counter
 
 import numpy as np
 import torch
@@ -10,15 +11,14 @@ import torch
 from kvfold.cache.cache import Cache
 from kvfold.cache.contents import Contents
 from kvfold.cache.limits import Limits
-from kvfold.errors import RecipeError
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
-from kvfold.formats import Exact
 from kvfold.pages.indexing import Mask
 from kvfold.pages.layout import MAX_TOKENS
 from kvfold.pages.pool import Pool
 from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
+from kvfold.scheduling.footprint import Footprint, HeadGroup, check_sized
 from kvfold.store.blocks import Blocks
 
 _ENDLESS_TOKENS = 1 << 20
@@ -30,16 +30,15 @@ class Caches:
 
     def __init__(self, model: torch.nn.Module, recipe: Recipe, chunk_tokens: int, spill_dirs: SpillDirs) -> None:
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
-        if scorer and self.limits.sets_budget:
-            raise RecipeError(
-                f"{scorer.name} needs a size for each request. Write {scorer.name}(budget=512) or "
-                f"{scorer.name}(keep=0.25)."
-            )
+        check_sized(recipe)
         self.template = Cache(model, recipe, spill_dirs=spill_dirs)
         self._sizer = self.template._contents  # empty for good, and in a pool of its own
         self.renew()
         spec, shape = self.template._spec, Blocks(self._sizer)
-        self.is_lossless = recipe.format == Exact() and not scorer and not recipe._selection
+        shapes = Counter((layer.head, layer.window) for layer in spec.layers.values() for _ in range(layer.kv_heads))
+        self.heads = tuple(HeadGroup(count, *alike) for alike, count in shapes.items())
+        self.footprint = Footprint.of(recipe, self.heads)
+        self.is_lossless = recipe._is_lossless
         """Whether a cache is the same however its tokens were divided into passes."""
         self.grain = 0 if self.is_lossless else chunk_tokens
         self.resumes_anywhere, self._opening, self._step = shape.are_enough, shape.opening, shape.step
@@ -70,9 +69,14 @@ class Caches:
         """
         return known if self.is_lossless and self.resumes_anywhere else known - 1
 
-    def zipped(self, prompt: int) -> int:
-        """Where kvzip compresses a prompt, or 0. It is meant for documents, and must not cut the question."""
-        return max(prompt - 1 - _QUESTION_TOKENS, 0) if isinstance(self.recipe.scorer, KVzip) else 0
+    def zipped(self, prompt: int, hit: int | None) -> int:
+        """Where kvzip compresses a prompt, or 0. It is meant for documents, and must not cut the question.
+
+        After a hit with less than a question's length left, that is at once, so that earlier turns are compressed too.
+        """
+        if not isinstance(self.recipe.scorer, KVzip):
+            return 0
+        return max(prompt - 1 - _QUESTION_TOKENS, hit + 1 if hit else 0)
 
     def cut_point(self, contents: Contents, tokens: int) -> int:
         """The most tokens, up to these, that a fork of the contents can be cropped to with nothing packed twice."""

@@ -8,6 +8,11 @@ _UNFINISHED = "\N{REPLACEMENT CHARACTER}"
 _CONTEXT_TOKENS = 4
 
 
+def special_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[int, str]:
+    """Those that a reply's text leaves out."""
+    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+
+
 class Detokenizer:
     """It decodes a few tokens before the new one too, since a tokenizer may drop the space that begins a text."""
 

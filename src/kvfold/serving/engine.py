@@ -1,10 +1,12 @@
 """`kvfold.Engine`."""
 
+import math
+import numbers
 import os
 import time
 import warnings
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from collections.abc import Sequence as Listing
 from typing import Any, Self
 
@@ -14,7 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.replay import Requests, find_requests
-from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError, suggest
+from kvfold.errors import CacheFullError, ContextLengthError, Error, InputError, SpillError, suggest
 from kvfold.eviction import KVzip
 from kvfold.models.loading import load
 from kvfold.models.probe import find_models
@@ -22,7 +24,9 @@ from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs
 from kvfold.prompts import Prompts
 from kvfold.recipe import Recipe
-from kvfold.scheduling.chunked import Chunked
+from kvfold.scheduling.policies import POLICIES
+from kvfold.scheduling.policy import Surroundings
+from kvfold.scheduling.settings import DEFAULT_POLICY, checked_policy
 from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.serving.capacity import default_capacity
@@ -40,8 +44,12 @@ from kvfold.store.store import Store
 
 Prompt = str | Tensor | Listing[int] | Listing[Mapping[str, Any]]
 
+Predictor = Callable[[list[int], int], float]
+
 _PREEMPTIONS = ("auto", "recompute", "swap")
 _TRIAL_TOKENS = 16
+_LONGEST_CHUNK = 4096  # bounds the activations of policies that read prompts whole
+_MAX_WAIT_S = 5.0
 
 
 class Engine:
@@ -53,6 +61,8 @@ class Engine:
         tokenizer: Without one, prompts are token ids and replies have no text.
         kv_memory: The size of the pool. By default, a share of the memory that is free.
         store: Finds prefixes there too, and puts them there. Close it after the engine.
+        policy: Which requests run in each step, such as "chunked" or "wait(max_wait=2)".
+        predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the reply's likely length.
         preemption: How a request makes way when the pool is full: "recompute", "swap", or "auto" for the cheaper.
         share_prefixes: Whether finished caches stay in the pool until their room is needed.
         chunk_tokens: The tokens of one step.
@@ -69,6 +79,8 @@ class Engine:
         tokenizer: PreTrainedTokenizerBase | None = None,
         kv_memory: int | str | None = None,
         store: Store | None = None,
+        policy: str = DEFAULT_POLICY,
+        predictor: Predictor | None = None,
         preemption: str = "auto",
         share_prefixes: bool = True,
         chunk_tokens: int = 512,
@@ -84,6 +96,12 @@ class Engine:
         check_number("chunk_tokens", chunk_tokens, 1)
         check_number("max_running", max_running, 1)
         check_number("max_waiting", max_waiting, 0)
+        settings, self._predictor = checked_policy(policy, predictor), predictor
+        self._policy = str(settings)
+        chunk_tokens = settings.chunk_tokens or chunk_tokens
+        settings = settings.with_defaults(max_running=max(max_running, settings.cap or 0), chunk_tokens=chunk_tokens)
+        if settings.name != "paced":
+            settings = settings.with_defaults(max_wait=_MAX_WAIT_S)
         if isinstance(model, str | os.PathLike):
             model, own_tokenizer = load(os.fspath(model))
             tokenizer = own_tokenizer if tokenizer is None else tokenizer
@@ -112,12 +130,17 @@ class Engine:
         requests = (
             find_requests(whole.name_or_path or "", tokenizer) if isinstance(recipe.scorer, KVzip) else Requests()
         )
-        loop.start(Runner(memory, Chunked(memory, max_running=max_running, chunk_tokens=chunk_tokens), requests))
+        surroundings = Surroundings(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
+        loop.start(Runner(memory, POLICIES[settings.name](memory, settings, surroundings), requests))
         self._finalizer = weakref.finalize(self, loop.close, 0)
 
     @property
     def recipe(self) -> Recipe:
         return self._caches.recipe
+
+    @property
+    def policy(self) -> str:
+        return self._policy
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
         """Queues a text to continue, token ids, or a list of chat messages, and returns at once."""
@@ -179,7 +202,13 @@ class Engine:
                 f"{format_size(caches.most_bytes(prompt, least))} with {self.recipe}, and all the KV memory is "
                 f"{format_size(self._capacity)}. {remedy} the prompt, or raise the KV memory."
             )
-        return Sequence(ids, options, longest, self.tokenizer, self._endings, continues_text=continues_text)
+        sequence = Sequence(ids, options, longest, self.tokenizer, self._endings, continues_text=continues_text)
+        if self._predictor:
+            length = self._predictor(list(ids), longest)
+            if not isinstance(length, numbers.Real) or math.isnan(length):
+                raise Error(f"The predictor must return a number of tokens, not a {type(length).__name__} like this.")
+            sequence.predicted = round(max(min(float(length), longest), 1))
+        return sequence
 
     def stats(self) -> EngineStats:
         return self._loop.stats()
@@ -194,6 +223,10 @@ class Engine:
 
     def __exit__(self, kind: type[BaseException] | None, *failure: object) -> None:
         self.close(None if kind is None else 0)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)
 
 
 def _open_swap(caches: Caches, spill_dirs: SpillDirs, *, is_needed: bool) -> Swap | None:

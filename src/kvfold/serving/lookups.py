@@ -25,6 +25,7 @@ class Lookup:
     found: Match | None = None
     loaded: Contents | None = None
     tier: str = ""
+    is_abandoned: bool = False
     is_idle: threading.Event = field(default_factory=threading.Event)
     """Set while the store has nothing to do for it."""
 
@@ -86,6 +87,8 @@ class Lookups:
         found, lookup.found = lookup.found, None
         assert found is not None
         lookup.loaded, lookup.tier = self._store._load(self._caches.template, found, 1)
+        if lookup.is_abandoned:
+            lookup.loaded = None
 
     def count(self, sequence: Sequence, tier: str) -> None:
         """For the store's own statistics. What the pool has served was never asked of it."""

@@ -95,7 +95,7 @@ class Loop:
     def close(self, timeout: float | None) -> None:
         """Takes no more requests, and cancels those that have not finished in time."""
         with self._changed:
-            self._is_closing = True
+            self._is_closing = self.runner.policy.is_flushing = True
             self._changed.notify()
         if threading.current_thread() is self._thread:
             return

@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from kvfold.cache.contents import Contents
+from kvfold.pages.indexing import Indices
 from kvfold.pages.layout import PAGE_TOKENS
+from kvfold.pages.pool import Pool
 from kvfold.scheduling.jobs import Batch
 from kvfold.serving.caches import Caches
 from kvfold.serving.lookups import Lookup, Lookups
@@ -14,6 +16,11 @@ from kvfold.serving.prefixes import Hit, Prefixes, shared_length
 from kvfold.serving.residents import Residents
 from kvfold.serving.sequence import Sequence
 from kvfold.serving.swap import Rate, Swap
+
+
+def _pages_in(pool: Pool, holders: list[Contents]) -> Indices:
+    streams = [stream for contents in holders for heads in contents.groups for stream in heads.streams]
+    return np.concatenate([stream.pages for stream in streams if stream.pool is pool])
 
 
 class PoolMemory:
@@ -30,7 +37,7 @@ class PoolMemory:
         shares_prefixes: bool,
     ) -> None:
         self.caches, self.capacity, self.lookups = caches, capacity, lookups
-        self._preemption, self._swap, self._shares_prefixes = preemption, swap, shares_prefixes
+        self._preemption, self.swap, self._shares_prefixes = preemption, swap, shares_prefixes
         self.residents, self.prefixes = Residents(), Prefixes(caches)
         self.prefill_rate, self.decode_rate = Rate(), Rate()
         self._loading: tuple[Lookup, int] | None = None
@@ -50,11 +57,12 @@ class PoolMemory:
         holders = list(holders)
         if len(holders) < 2:
             return sum(contents.nbytes for contents in holders)
-        streams = [stream for contents in holders for heads in contents.groups for stream in heads.streams]
-        return sum(contents.bytes_beside_pages for contents in holders) + sum(
-            pool.measure(np.concatenate([stream.pages for stream in streams if stream.pool is pool]))
-            for pool in self.caches.pools
-        )
+        beside = sum(contents.bytes_beside_pages for contents in holders)
+        return beside + sum(pool.measure(_pages_in(pool, holders)) for pool in self.caches.pools)
+
+    def shared(self) -> float:
+        holders = list(self.residents)
+        return sum(pool.measure_repeats(_pages_in(pool, holders)) for pool in self.caches.pools) if holders else 0
 
     def _promised(self, batch: Batch[Sequence], *, if_alone: bool = False) -> int:
         """What the batch will add, and the rest of every prompt that has been admitted."""
@@ -66,6 +74,8 @@ class PoolMemory:
             # A cache that slides or spills can be larger on the way than at the end.
             counts = {own.unread, batch.chunks.get(own, own.unread)}
             total += max(growth(own.contents, count, own.cached + own.unread, if_alone=if_alone) for count in counts)
+        if self._loading and self._loading[0].is_abandoned and self._loading[0].is_idle.is_set():
+            self._loading = None
         return total + (self._loading[1] if self._loading else 0)
 
     def _make_room(self, needed: Callable[[], int]) -> bool:
@@ -84,7 +94,8 @@ class PoolMemory:
         if not self._loading:
             return False
         # Running requests come first. The one that was loading will read its prompt instead.
-        self._drop_load(self._loading[0])
+        self._loading[0].is_idle.wait()
+        self._loading[0].loaded = self._loading = None
         return self.fits(batch)
 
     def _has_room(self, batch: Batch[Sequence], needed: Callable[[bool], int], *newcomer: Contents) -> bool:
@@ -118,6 +129,8 @@ class PoolMemory:
         if lookup:
             lookup.loaded = None
         self.forget_load(job)
+        if self._would_outgrow(job, contents):
+            contents = caches.empty()
         if not self._takes(job, contents, batch, spare):
             if self.residents or not contents.timeline.length:
                 return False
@@ -127,6 +140,13 @@ class PoolMemory:
         if is_new:
             self._note_hit(job, hit, tier)
         return True
+
+    def _would_outgrow(self, job: Sequence, contents: Contents) -> bool:
+        """With no prompt left to read, nothing cuts an earlier reply to the share that the request was accepted for."""
+        scorer, cached = self.caches.recipe.scorer, contents.timeline.length
+        if not scorer or not scorer.keep or not cached or cached < self.caches.prefilled(job.prompt):
+            return False
+        return contents.nbytes + self.caches.growth(contents, job.max_output, if_alone=True) > self.capacity
 
     def _takes(self, job: Sequence, contents: Contents, batch: Batch[Sequence], spare: int) -> bool:
         caches, cached = self.caches, contents.timeline.length
@@ -181,29 +201,25 @@ class PoolMemory:
         if not lookup.found or lookup.found.tokens < hit.tokens + (PAGE_TOKENS if hit.tokens else 1):
             return False
         size = self.caches.most_bytes(job.prompt, 1)
-        if self._loading or not self._has_room(batch, lambda _: size + spare):
+        if not self._has_room(batch, lambda _: size + spare) or self._loading:
             return bool(self.residents or self._loading or self.lookups.is_busy)
         self._loading = lookup, size
         self.lookups.load(lookup)
         return True
 
     def forget_load(self, job: Sequence) -> None:
-        """Frees the room that was set aside for its prefix."""
+        """Frees the room that was set aside for its prefix, as soon as the store has stopped filling it."""
         if self._loading and self._loading[0] is job.lookup:
-            self._drop_load(self._loading[0])
-
-    def _drop_load(self, lookup: Lookup) -> None:
-        lookup.is_idle.wait()
-        lookup.loaded = self._loading = None
+            self._loading[0].is_abandoned, self._loading[0].loaded = True, None
 
     def _swap_in(self, job: Sequence, batch: Batch[Sequence], spare: int) -> bool:
         swapped = job.swapped
         assert swapped is not None
-        assert self._swap is not None
+        assert self.swap is not None
         size = max(swapped.nbytes, self.caches.most_bytes(job.prompt, job.output))
         if not self._has_room(batch, lambda _: min(size, self.capacity) + spare):
             return False
-        job.swapped, contents = None, self._swap.bring_back(swapped)
+        job.swapped, contents = None, self.swap.bring_back(swapped)
         if contents is None:
             return self.admit(job, batch, spare)
         self._settle(job, contents, job.cached + job.unread)
@@ -213,8 +229,8 @@ class PoolMemory:
         contents = self.residents.take(job)
         if not contents or not job.cached:
             return
-        if self._swap and self._prefers_swap(job, contents, self._swap):
-            job.swapped = self._swap.put_away(contents)
+        if self.swap and self._prefers_swap(job, contents, self.swap):
+            job.swapped = self.swap.put_away(contents)
         self.preemptions["swap" if job.swapped else "recompute"] += 1
         self.swapped_bytes += job.swapped.size if job.swapped else 0
 

@@ -21,12 +21,15 @@ from kvfold.serving.sequence import Sequence
 from kvfold.sizes import format_size
 from kvfold.stats import EngineStats
 
+_LEAST_ZIPPED = 128  # of a later turn; fewer wait for the next
+
 
 class Runner:
     def __init__(self, memory: PoolMemory, policy: Policy[Sequence], replay_requests: Requests) -> None:
         self.memory, self.policy, self._replay_requests = memory, policy, replay_requests
         self._caches, self._residents = memory.caches, memory.residents
         self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
+        self.on_batch: Callable[[Batch[Sequence]], None] = lambda batch: None
         self._counts: Counter[str] = Counter()
         self._finished = Counter(stop=0, length=0, cancelled=0, error=0)
         self._ended: list[tuple[Sequence, str | Exception]] = []
@@ -52,6 +55,7 @@ class Runner:
         batch = policy.plan(time.monotonic())
         self._peak_running = max(self._peak_running, len(policy.running))
         if batch:
+            self.on_batch(batch)
             self._run(batch)
         elif was_settled and not (memory.lookups and memory.lookups.is_busy):
             self._fail_if_stuck()
@@ -126,7 +130,8 @@ class Runner:
             self.end(own, outcome)
 
     def _chunk(self, sequence: Sequence, most: int) -> int:
-        stops = (stop - sequence.cached for stop in (sequence.checkpoint, self._caches.zipped(sequence.prompt)))
+        zipped = self._caches.zipped(sequence.prompt, sequence.hit)
+        stops = (stop - sequence.cached for stop in (sequence.checkpoint, zipped))
         return min([most, *(count for count in stops if count > 0)])
 
     def _store(self, segments: list[Segment], readers: list[Sequence]) -> set[Sequence]:
@@ -157,7 +162,7 @@ class Runner:
         if sequence.lacks_prompt_logprobs:
             sequence.score_prompt(logits)
         if was_reading:
-            if sequence.cached == self._caches.zipped(sequence.prompt):
+            if sequence.cached == self._caches.zipped(sequence.prompt, sequence.hit):
                 self._zip(sequence)
             if not sequence.output and (not sequence.unread or sequence.cached == sequence.checkpoint):
                 assert sequence.contents is not None
@@ -178,7 +183,16 @@ class Runner:
         cache = self._caches.template.fork()
         assert sequence.contents is not None
         cache._contents = sequence.contents
-        ids = torch.tensor([sequence.ids[sequence.hit : sequence.cached]], device=self._caches.pools[0].device)
+        # The tokens since the last cut are those whose positions have not been written down.
+        uncut = min(
+            int((heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)).min())
+            for heads in sequence.contents.groups
+        )
+        if sequence.hit and uncut < _LEAST_ZIPPED:
+            return
+        ids = torch.tensor(
+            [sequence.ids[sequence.cached - uncut : sequence.cached]], device=self._caches.pools[0].device
+        )
         cache._zip(ids, np.ones(ids.shape, bool), self._caches.limits, self._replay_requests)
         sequence.checkpoint = sequence.cached
 
@@ -211,11 +225,12 @@ class Runner:
         policy, memory = self.policy, self.memory
         if memory.has_refused and len(policy.running) <= 1 and (policy.running or policy.waiting):
             error = CacheFullError(f"The request has outgrown the KV memory of {format_size(memory.capacity)}.")
-            self.end((policy.running or policy.waiting)[0], error)
+            self.end(next(iter(policy.running or policy.waiting)), error)
 
     def end(self, sequence: Sequence, outcome: str | Exception) -> None:
         """Frees all that it holds. Its caller hears of it at the next `publish`."""
         memory, has_failed = self.memory, isinstance(outcome, Exception)
+        sequence.has_stopped = outcome == "stop"
         self.policy.remove(sequence)
         memory.forget_load(sequence)
         contents = self._residents.take(sequence)

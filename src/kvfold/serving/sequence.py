@@ -12,7 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache.contents import Contents
 from kvfold.pages.indexing import Indices
 from kvfold.scheduling.jobs import Job
-from kvfold.serving.detokenizer import Detokenizer
+from kvfold.serving.detokenizer import Detokenizer, special_tokens
 from kvfold.serving.options import Options
 from kvfold.serving.request import Delta, Logprob, Reply, Request
 from kvfold.serving.sampler import Sampler, logprobs_of
@@ -54,10 +54,12 @@ class Sequence(Job):
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
 
-        self._endings = () if options.ignore_eos else endings
+        self._endings = set(() if options.ignore_eos else endings)
+        if tokenizer and options.stops:  # special tokens have no text to find them by
+            self._endings |= {token for token, name in special_tokens(tokenizer).items() if name in options.stops}
         self._sampler = Sampler(options, prompt, self._endings)
         self._text = Detokenizer(tokenizer, prompt if continues_text else [], options.stops)
-        self._held: deque[tuple[int, Logprob]] = deque()  # each with where its text begins
+        self._held: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
         return np.array(self.ids[: self.cached], np.int64)
@@ -81,11 +83,13 @@ class Sequence(Job):
         token = self._sampler.choose(logits, likeliest)
         self.ids.append(token)
         self.output += 1
+        begin, is_last = self._text.length, token in self._endings
+        text = "" if is_last else self._text.add(token, may_stop=self.output >= self.options.min_tokens)
         if self.options.logprobs is not None:
-            self._held.append((self._text.length, logprobs_of(logits[None], [token], self.options.logprobs)[0]))
-        if token in self._endings:
+            logprob = logprobs_of(logits[None], [token], self.options.logprobs)[0]
+            self._held.append((max(self._text.length, begin + 1), logprob))
+        if is_last:
             return "stop"
-        text = self._text.add(token, may_stop=self.output >= self.options.min_tokens)
         if delta := self._delta(text, is_all=False):
             self.request._publish(delta)
         return "stop" if self._text.has_stopped else "length" if self.output >= self.max_output else None
@@ -93,7 +97,7 @@ class Sequence(Job):
     def _delta(self, text: str, *, is_all: bool) -> Delta | None:
         """A token's log-probability goes out with its text, so those of a stop string never do."""
         logprobs = []
-        while self._held and (is_all or self._held[0][0] < self._text.released):
+        while self._held and (is_all or self._held[0][0] <= self._text.released):
             logprobs.append(self._held.popleft()[1])
         return Delta(text, logprobs) if text or logprobs else None
 

@@ -41,7 +41,7 @@ class Service:
         self._engine: Engine | None = None
         self._metrics = Metrics(lambda: self._engine.stats() if self._engine else None)
         routes = FastAPI(openapi_url=None, redirect_slashes=False)
-        routes.get("/health")(self._health)
+        routes.api_route("/health", methods=["GET", "HEAD"])(self._health)
         routes.get("/metrics")(self._report)
         routes.get("/v1/models")(self._models)
         routes.get("/v1/models/{name:path}")(self._one_model)

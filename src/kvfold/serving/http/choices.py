@@ -58,6 +58,7 @@ class ChatChoice(Choice):
             content = [
                 _entry(spelling, own.token_id, own.logprob) | {"top_logprobs": [_entry(spelling, *o) for o in own.top]}
                 for own in logprobs
+                if own.token_id not in spelling.silent
             ]
             scores = {"content": content, "refusal": None}
         if not streamed:
@@ -95,13 +96,13 @@ class TextChoice(Choice):
             if not self._has_begun:
                 self._offset = len(self._prompt)
             for own in logprobs:
-                self._add(scores, spelling, own.token_id, own)
+                self._add(scores, spelling, own.token_id, own, is_shown=own.token_id not in spelling.silent)
         return [self._choice(scores, reply, text=self._prompt * echoes + text)]
 
-    def _add(self, scores: Json, spelling: Spelling, token: int, own: Logprob | None) -> None:
+    def _add(self, scores: Json, spelling: Spelling, token: int, own: Logprob | None, *, is_shown: bool = True) -> None:
         scores["tokens"].append(spelling.name_of(token))
         scores["token_logprobs"].append(own and max(own.logprob, _LEAST_LOGPROB))
         top = own and {spelling.name_of(one): max(p, _LEAST_LOGPROB) for one, p in [*own.top, (token, own.logprob)]}
         scores["top_logprobs"].append(top)
         scores["text_offset"].append(max(self._offset, 0))
-        self._offset += len(self._characters.decode(spelling.bytes_of(token)))
+        self._offset += len(self._characters.decode(spelling.bytes_of(token))) if is_shown else 0

@@ -63,12 +63,14 @@ def serve(service: Service, listener: socket.socket, start: Callable[[], Engine]
         service.attach(engine)
         stats = engine.stats()
         _log.info(
-            "Serving %s at %s/v1, with %s in %s, kernel %s",
-            *(service.model, address_of(listener), engine.recipe, format_size(stats.kv_memory), stats.kernel),
+            "Serving %s at %s/v1, with %s in %s, policy %s, kernel %s",
+            *(service.model, address_of(listener), engine.recipe, format_size(stats.kv_memory)),
+            *(engine.policy, stats.kernel),
         )
         while not signals and not engine._loop.failure:
             time.sleep(_POLL_SECONDS)
         service.is_draining, deadline, stats = True, time.monotonic() + drain_seconds, engine.stats()
+        engine._loop.runner.policy.is_flushing = True
         _log.info("Shutting down, with %d requests to finish", stats.running + stats.waiting)
         while stats.running + stats.waiting and len(signals) == 1 and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)

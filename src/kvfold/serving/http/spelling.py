@@ -5,6 +5,8 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.serving.detokenizer import special_tokens
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 # Byte-level vocabularies write a printable byte as itself, and number the others from 256 on.
@@ -17,6 +19,7 @@ class Spelling:
         self._tokenizer = tokenizer
         self._anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)  # keeps a token's leading space
         self._anchor_length = len(self.decode(self._anchor))
+        self.silent = special_tokens(tokenizer).keys()
         self.bytes_of = functools.cache(self._bytes_of)
 
     def decode(self, ids: list[int]) -> str:

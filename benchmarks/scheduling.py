@@ -1,0 +1,163 @@
+"""The policies in the simulator, beside the paper's figures, and the simulator beside the real server.
+
+python benchmarks/scheduling.py --azure AzureLLMInferenceTrace_conv.csv
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+
+from kvfold import InputError, Recipe
+from kvfold.cli.output import print_table
+from kvfold.scheduling.settings import OPTIONS, Settings
+from kvfold.simulation.profile import write_profile
+from kvfold.simulation.results import simulate
+from kvfold.simulation.search import Objective, sweep, tune
+from kvfold.simulation.simulator import Server
+from kvfold.simulation.traces import read_trace
+from kvfold.simulation.workload import Workload, synthetic
+
+TWO_TYPES = "70%p512d20+30%p512d50"
+PAIR = "chunked", "paced"
+SEEDS = (1, 2, 3)  # tuning has 0
+
+
+def poisson(lengths: str, rate: float, seed: int) -> Workload:
+    return synthetic(lengths, 1000 if "d1000" in lengths else 3000, seed).at(rate, seed)
+
+
+def mean_of(field: str, lengths: str, rate: float, settings: Settings, **options: object) -> str:
+    try:
+        runs = [simulate(poisson(lengths, rate, seed), Server(seed=seed, **options), settings) for seed in SEEDS]
+    except InputError:
+        return "infeasible"
+    return f"{statistics.mean(getattr(own, field) for own in runs):.3g}"
+
+
+def paper(arguments: argparse.Namespace) -> None:
+    """Mean latency of the middle half: with the defaults, and tuned on other arrivals."""
+    names, rows = ("prefill-first", "chunked", "nested-wait-capped", "paced", "wait"), []
+    for lengths, rates in (("p512d20", (22, 23)), (TWO_TYPES, (22, 23)), ("p512d1000", (4, 4.5))):
+        for rate in rates:
+            cells = []
+            for plain in map(Settings, names):
+                tuned = tune(poisson(lengths, rate, 0), Server(), plain, lambda: None)
+                figures = (mean_of("steady_latency_s", lengths, rate, own) for own in dict.fromkeys((plain, tuned)))
+                cells.append(" / ".join(figures))
+            rows.append([f"{lengths} at {rate}", *cells])
+        found = [sweep(poisson(lengths, 1, 1), Server(), Settings(own), Objective(), lambda: None) for own in names]
+        highest = [f"{own.highest.offered_requests_s:.3g}" if own.highest else "none" for own in found]
+        rows.append([f"{lengths}, highest rate", *highest])
+    print_table(["Workload", *names], rows)
+
+
+def predictions(arguments: argparse.Namespace) -> None:
+    contenders = [("wait(boundaries=32/50)", noise) for noise in (0, 0.25, 0.5, 1)]
+    contenders += [("wait(predictor=learned)", 0), ("nested-wait", 0), ("nested-wait-capped", 0)]
+    rows = []
+    for policy, noise in contenders:
+        cases = [("steady_latency_s", 12), ("steady_latency_s", 21), ("peak_kv_tokens", 21)]
+        figures = [mean_of(field, TWO_TYPES, rate, Settings.parse(policy), noise=noise) for field, rate in cases]
+        rows.append([policy, str(noise), *figures])
+    print_table(["Policy", "Noise", "Latency at 12", "At 21", "Peak tokens at 21"], rows)
+
+
+def pacing(arguments: argparse.Namespace) -> None:
+    loads = [(f"p512d1000 at {rate}", poisson("p512d1000", rate, 1), 137_000) for rate in (4, 2, 0.5)]
+    loads += [("p100d200 at 14", poisson("p100d200", 14, 1), 5000)]
+    if arguments.azure:
+        azure = read_trace(arguments.azure)
+        loads += [(f"Azure x {x}", azure.faster(x), own) for x, own in ((1, 137_000), (0.3, 137_000), (0.8, 40_000))]
+    rows = []
+    for name, workload, tokens in loads:
+        for suffix in ("", "(max_running=256)")[: 1 + name.endswith("at 4")]:
+            runs = [simulate(workload, Server(kv_tokens=tokens), Settings.parse(own + suffix)) for own in PAIR]
+            figures = [(own.steady_requests_s, own.preemptions / own.requests, own.mean_latency_s) for own in runs]
+            rows.append([name + suffix, f"{tokens:,}", *(f"{a:.3g} / {b:.3g}" for a, b in zip(*figures, strict=True))])
+    print_table(["Load, chunked / paced", "Memory", "Requests/s", "Preemptions a request", "Mean latency s"], rows)
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    if not arguments.azure:
+        print("It needs --azure.")
+        return
+    began = time.perf_counter()
+    azure = read_trace(arguments.azure)
+    print(f"Reading: {time.perf_counter() - began:.2f} s")
+    arrivals = np.concatenate([azure.arrivals + turn * (azure.arrivals[-1] + 1) for turn in range(10)])
+    tenfold = Workload("", "", arrivals, np.tile(azure.prompts, 10), np.tile(azure.outputs, 10))
+    for workload in (azure, tenfold):
+        began = time.perf_counter()
+        simulate(workload, Server(), Settings("paced"))
+        print(f"{len(workload.prompts):,} requests: {time.perf_counter() - began:.1f} s")
+
+
+def server(arguments: argparse.Namespace) -> None:
+    from load import Call, drive, kvfold_server
+
+    import kvfold
+    from kvfold.evaluation.bench import passages
+    from kvfold.evaluation.profiling import fit_profile
+    from kvfold.models.loading import load
+    from kvfold.text import sample_text
+
+    model, tokenizer = load(arguments.model, arguments.dtype)
+    texts, recipes = passages(model, tokenizer, sample_text(), 48, 1024).tolist(), [Recipe(), Recipe.parse("q4")]
+    profile = fit_profile(model, arguments.model, recipes, texts[0], None, lambda done, total: None)
+    print(f"{profile.model} on {profile.machine}", [f"{own.error:.1%}" for own in profile.timings.values()])
+    if arguments.profile_out:
+        write_profile(arguments.profile_out, profile)
+    loads = [
+        ("light", "p96d24+p300d48", 24, 0.25, "q4", 50_000, ["paced"]),
+        ("busy", "p200d40+p700d20", 40, 0.9, "q4", 50_000, ["paced"]),
+        ("short of memory", "p64d191", 24, 1.5, "exact", 1536, OPTIONS),
+    ]
+    rows = []
+    for name, lengths, count, share, recipe, tokens, policies in loads:
+        simulated = Server(profile, Recipe.parse(recipe), tokens, "recompute", knows_lengths=True, flushes=False)
+        workload = synthetic(lengths, count, 0)
+        workload = workload.at(share * simulated.fluid(workload).highest_rate(simulated.capacity), 0)
+        columns = workload.arrivals.tolist(), texts, workload.prompts.tolist(), workload.outputs.tolist()
+        calls = [Call(at, text[:prompt], output) for at, text, prompt, output in zip(*columns, strict=False)]
+        print(
+            f"{name}: {count} of {lengths} at {workload.rate:.2f} a second, {recipe} in {tokens:,} tokens", flush=True
+        )
+        for policy in policies:
+            options = {"kv_memory": simulated.capacity, "preemption": "recompute", "share_prefixes": False}
+            engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, **options)
+            with kvfold_server(engine) as own:
+                measured, preemptions = drive(own, calls), sum(engine.stats().preemptions.values())
+            real = measured.throughput, measured.latency.mean(), preemptions
+            try:
+                found = simulate(workload, simulated, engine._loop.runner.policy.settings)
+                predicted = [
+                    f"{own:.3g}" for own in (found.throughput_tokens_s, found.mean_latency_s, found.preemptions)
+                ]
+            except InputError:
+                predicted = ["-"] * 3
+            waits = (f"{np.percentile(own, 99):.2f}" for own in (measured.first_token, measured.between_tokens))
+            rows.append([name, policy, *(f"{a:.3g} / {b}" for a, b in zip(real, predicted, strict=True)), *waits])
+            print(rows[-1], flush=True)
+    header = ["Tokens/s", "Mean latency s", "Preemptions", "p99 first token s", "p99 between s"]
+    print_table(["Load, measured / simulated", "Policy", *header], rows)
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (paper, predictions, pacing, speed, server)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all by default")
+    parser.add_argument("--azure", type=Path, help="Azure's conversation trace of 2023")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--profile-out", type=Path, help="keeps the profile that is fitted")
+    arguments = parser.parse_args()
+    for name in arguments.cases or cases:
+        print(f"\n{name}\n", flush=True)
+        cases[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

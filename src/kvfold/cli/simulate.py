@@ -1,0 +1,127 @@
+"""`kvfold simulate`."""
+
+import enum
+import itertools
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from kvfold.cli.options import HtmlOption, JsonOption, RecipeOption
+from kvfold.cli.output import check_writable, note, print_json, print_tables, write_page
+from kvfold.errors import InputError
+from kvfold.recipe import Recipe
+from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, Settings
+from kvfold.sizes import parse_size
+
+if TYPE_CHECKING:
+    from kvfold.simulation.workload import Workload
+
+_SYNTHETIC_REQUESTS = 3000
+_MOST_REQUESTS = 10_000_000
+_MOST_KV_TOKENS = 10**12
+_RUNS_A_NOTE = 10
+
+
+class Preemption(enum.StrEnum):
+    auto = "auto"
+    recompute = "recompute"
+    restart = "restart"
+    swap = "swap"
+
+
+def simulate(
+    trace: Annotated[str, typer.Argument(metavar="TRACE", help="A file of requests, or lengths such as p512d20.")],
+    policy: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help=f"{', '.join(OPTIONS)} or all; repeat it.  [default: {DEFAULT_POLICY}]"),
+    ] = None,
+    kv_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, max=_MOST_KV_TOKENS, help="The memory, in 16-bit tokens.  [default: the profile's]"),
+    ] = None,
+    kv_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The same in bytes.")] = None,
+    recipe: RecipeOption = "exact",
+    profile: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="From bench --profile-out.  [default: Llama-2-7B on an A100]")
+    ] = None,
+    rate: Annotated[float | None, typer.Option(help="Requests a second, on average.")] = None,
+    rate_scale: Annotated[float, typer.Option(help="Requests come this many times as often.")] = 1,
+    requests: Annotated[
+        int | None,
+        typer.Option(min=1, max=_MOST_REQUESTS, help="Only the first so many.  [default: all, or 3000 synthetic ones]"),
+    ] = None,
+    preemption: Annotated[
+        Preemption, typer.Option(case_sensitive=False, help="How a request makes way; restart loses its reply.")
+    ] = Preemption.auto,
+    known_lengths: Annotated[
+        bool, typer.Option("--known-lengths", help="Each request's max_tokens is its reply's length.")
+    ] = False,
+    noise: Annotated[float, typer.Option(help="Blurs the lengths that wait is given, by a log-normal factor.")] = 0,
+    flush: Annotated[bool, typer.Option(help="Drop the thresholds after the last arrival.")] = True,
+    tune: Annotated[bool, typer.Option("--tune", help="Search each policy's options for the least latency.")] = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Find the highest rate within the objective.")] = False,
+    max_latency: Annotated[float | None, typer.Option(metavar="S", help="The objective for mean latency.")] = None,
+    max_ttft: Annotated[float | None, typer.Option(metavar="S", help="That for p99 time to first token.")] = None,
+    seed: Annotated[int, typer.Option(min=0, help="For synthetic requests, arrivals and noise.")] = 0,
+    html: HtmlOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Simulate a server under a load, to compare policies and plan capacity."""
+    names = [own for name in policy or [DEFAULT_POLICY] for own in (OPTIONS if name.lower() == "all" else [name])]
+    policies, parsed = list(dict.fromkeys(map(Settings.parse, names))), Recipe.parse(recipe)
+    positive = {"rate": rate, "rate-scale": rate_scale, "max-latency": max_latency, "max-ttft": max_ttft}
+    for name, value in positive.items():
+        if value is not None and not 1e-6 <= value <= 1e9:
+            raise InputError(f"--{name} must be a number from 0.000001 to 1,000,000,000, not {value:g}.")
+    if not 0 <= noise <= 10:
+        raise InputError(f"--noise must be a number from 0 to 10, not {noise:g}.")
+    if kv_tokens and kv_memory:
+        raise InputError("Give --kv-tokens or --kv-memory, not both.")
+    if html:
+        check_writable(html, inputs=[Path(trace), profile])
+
+    from kvfold.simulation import report, study
+    from kvfold.simulation.profile import A100, read_profile
+    from kvfold.simulation.search import Objective
+    from kvfold.simulation.simulator import Server
+
+    machine, sweeps = read_profile(profile) if profile else A100, bool(sweep or html or max_latency or max_ttft)
+    if preemption == Preemption.swap and machine.timing(parsed).swap_s is None:
+        raise InputError("This profile has no time for swapping. Fit your own with kvfold bench --profile-out.")
+    if kv_memory:
+        kv_tokens = min(max(parse_size(kv_memory, "--kv-memory") // machine.token_bytes, 1), _MOST_KV_TOKENS)
+    server = Server(machine, parsed, kv_tokens or machine.kv_tokens, preemption, known_lengths, noise, flush, seed)
+    workload = _workload(trace, requests, seed)
+    workload = workload.at(rate, seed) if rate else workload
+    if workload.arrivals is not None:
+        workload = workload.faster(rate_scale)
+    elif tune or not sweeps:
+        raise InputError(f"{trace} has no arrival times. Give --rate, in requests a second.")
+    objective = (
+        Objective(max_latency, max_ttft) if max_latency or max_ttft else study.default_objective(workload, server)
+    )
+    runs = itertools.count(1)
+
+    def on_run() -> None:
+        if (count := next(runs)) % _RUNS_A_NOTE == 0:
+            note(f"Searching: {count} simulations so far")
+
+    found = study.study(workload, server, policies, objective=objective if sweeps else None, tunes=tune, on_run=on_run)
+    if as_json:
+        print_json(found.document())
+    else:
+        print("\n".join(report.summary(found)))
+        print_tables(report.tables(found))
+        print("".join(f"\n{remark}" for remark in report.remarks(found)))
+    if html:
+        write_page(html, report.page(found))
+
+
+def _workload(trace: str, requests: int | None, seed: int) -> "Workload":
+    from kvfold.simulation.traces import read_trace
+    from kvfold.simulation.workload import synthetic
+
+    made = None if os.path.exists(trace) else synthetic(trace, requests or _SYNTHETIC_REQUESTS, seed)
+    return made or read_trace(Path(trace)).first(requests or _MOST_REQUESTS)

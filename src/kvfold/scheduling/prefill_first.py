@@ -1,0 +1,28 @@
+"""The scheduler of the first vLLM (arXiv 2309.06180), as Vidur models it."""
+
+from kvfold.scheduling.jobs import Batch, J
+from kvfold.scheduling.policy import Policy
+
+
+class PrefillFirst(Policy[J]):
+    """Whole prompts get steps of their own, and all replies stand still meanwhile."""
+
+    def plan(self, now: float) -> Batch[J]:
+        batch: Batch[J] = Batch()
+        self._add_whole([job for job in self.running if job.unread], batch)
+        longest = max(batch.chunks.values(), default=0)
+        while self.waiting:
+            head = next(iter(self.waiting))
+            longest = max(longest, head.prompt + head.output)
+            if batch and (len(batch.chunks) + 1) * longest > self.settings.batch_tokens:
+                break
+            if not self._admit(head, batch):
+                break
+            if head.unread:
+                self._add_whole([head], batch)
+        if batch.chunks:
+            self._make_fit(batch)
+        if not batch:
+            self._add_whole(self.running, batch)
+            self._make_fit(batch)
+        return batch

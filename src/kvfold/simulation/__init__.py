@@ -1,0 +1,1 @@
+"""A discrete-event simulator of a server, which runs the real policies. It imports no torch."""
