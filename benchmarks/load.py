@@ -1,10 +1,7 @@
-"""The load generator, and the servers that it drives. Each of those gives the times at which a reply's parts came."""
+"""The load generator, and its peer. A server gives the times at which a reply's parts came."""
 
 import contextlib
-import http.client
-import json
 import queue
-import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,10 +11,6 @@ from typing import Any
 
 import numpy as np
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
-
-from kvfold import Engine
-from kvfold.serving.http.app import Service
-from kvfold.serving.http.server import answering
 
 Stream = Callable[[list[int], int], list[float]]
 """Takes a prompt and the length of its reply."""
@@ -63,34 +56,6 @@ def drive(stream: Stream, calls: list[Call]) -> Measured:
         np.concatenate([np.diff(own) for own in times]),
         np.array([own[-1] for own in times]),
     )
-
-
-class Client:
-    def __init__(self, port: int) -> None:
-        self._port = port
-
-    def events(self, path: str, **body: Any) -> Iterator[dict[str, Any]]:
-        body |= {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
-        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self._port)) as connection:
-            connection.request("POST", path, json.dumps(body))
-            response = connection.getresponse()
-            assert response.status == 200, response.read()
-            yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: {"))
-
-    def __call__(self, prompt: list[int], reply_tokens: int) -> list[float]:
-        times = []
-        for event in self.events("/v1/completions", prompt=prompt, max_tokens=reply_tokens, ignore_eos=True):
-            times += [time.perf_counter()] * len(event["choices"])
-        assert event["usage"]["completion_tokens"] == reply_tokens
-        return times
-
-
-@contextlib.contextmanager
-def kvfold_server(engine: Engine) -> Iterator[Client]:
-    service = Service("model", None, 1 << 24)
-    with socket.create_server(("127.0.0.1", 0)) as listener, answering(service, listener), engine:
-        service.attach(engine)
-        yield Client(listener.getsockname()[1])
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ python benchmarks/scheduling.py --azure AzureLLMInferenceTrace_conv.csv
 """
 
 import argparse
+import dataclasses
 import statistics
 import time
 from pathlib import Path
@@ -96,27 +97,30 @@ def speed(arguments: argparse.Namespace) -> None:
 
 
 def server(arguments: argparse.Namespace) -> None:
-    from load import Call, drive, kvfold_server
+    from load import Call, drive
 
     import kvfold
     from kvfold.evaluation.bench import passages
     from kvfold.evaluation.profiling import fit_profile
     from kvfold.models.loading import load
+    from kvfold.serving.http.loopback import served
     from kvfold.text import sample_text
 
     model, tokenizer = load(arguments.model, arguments.dtype)
-    texts, recipes = passages(model, tokenizer, sample_text(), 48, 1024).tolist(), [Recipe(), Recipe.parse("q4")]
-    profile = fit_profile(model, arguments.model, recipes, texts[0], None, lambda done, total: None)
-    print(f"{profile.model} on {profile.machine}", [f"{own.error:.1%}" for own in profile.timings.values()])
-    if arguments.profile_out:
-        write_profile(arguments.profile_out, profile)
+    texts, timings = passages(model, tokenizer, sample_text(), 48, 1024).tolist(), {}
     loads = [
         ("light", "p96d24+p300d48", 24, 0.25, "q4", 50_000, ["paced"]),
         ("busy", "p200d40+p700d20", 40, 0.9, "q4", 50_000, ["paced"]),
-        ("short of memory", "p64d191", 24, 1.5, "exact", 1536, OPTIONS),
+        ("short of memory", "p64d127", 20, 1.5, "exact", 1408, OPTIONS),
     ]
     rows = []
     for name, lengths, count, share, recipe, tokens, policies in loads:
+        if recipe not in timings:  # just before its use, since the machine's speed drifts
+            profile = fit_profile(model, tokenizer, [Recipe.parse(recipe)], texts[0], lambda done, total: None)
+            timings |= profile.timings
+            print(f"{profile.model} on {profile.machine}: {recipe} fits to {timings[recipe].error:.1%}")
+            if arguments.profile_out:
+                write_profile(arguments.profile_out, dataclasses.replace(profile, timings=timings))
         simulated = Server(profile, Recipe.parse(recipe), tokens, "recompute", knows_lengths=True, flushes=False)
         workload = synthetic(lengths, count, 0)
         workload = workload.at(share * simulated.fluid(workload).highest_rate(simulated.capacity), 0)
@@ -128,7 +132,7 @@ def server(arguments: argparse.Namespace) -> None:
         for policy in policies:
             options = {"kv_memory": simulated.capacity, "preemption": "recompute", "share_prefixes": False}
             engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, **options)
-            with kvfold_server(engine) as own:
+            with served(engine) as own:
                 measured, preemptions = drive(own, calls), sum(engine.stats().preemptions.values())
             real = measured.throughput, measured.latency.mean(), preemptions
             try:

@@ -13,13 +13,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from load import Call, drive, kvfold_server, transformers_server
+from load import Call, drive, transformers_server
 
 import kvfold
 from kvfold.cli.output import print_table
 from kvfold.evaluation.bench import passages
 from kvfold.evaluation.machine import describe_machine
 from kvfold.models.loading import load
+from kvfold.serving.http.loopback import served
 from kvfold.text import read_text, sample_text
 
 
@@ -44,7 +45,7 @@ class Bench:
         print(f"{users} users, {context:,} + {reply} tokens, a pool of {tokens * self.token_bytes:,} bytes\n")
         peer = load(self.arguments.model, "float32")[0]
         contenders = {
-            "kvfold q4": (self.model, lambda: kvfold_server(self.engine(kv_memory=tokens * self.token_bytes))),
+            "kvfold q4": (self.model, lambda: served(self.engine(kv_memory=tokens * self.token_bytes))),
             # The peer's cache has the model's dtype, so the same bytes hold half the tokens.
             "transformers": (peer, lambda: transformers_server(peer, tokens // 2, 512)),
             "transformers, twice the bytes": (peer, lambda: transformers_server(peer, tokens, 512)),
@@ -66,7 +67,7 @@ class Bench:
 
     def batching(self) -> None:
         prompts, reply, speeds = self.prompts(8, 128), 129, {"library": [], "1 stream": [], "8 streams": []}
-        with kvfold_server(self.engine(share_prefixes=False)) as stream:
+        with served(self.engine(share_prefixes=False)) as stream:
             for _ in range(3):
                 with _passes(self.model) as passes:
                     ids, cache = torch.tensor(prompts[:1]), kvfold.Cache(self.model, "q4")
@@ -97,7 +98,7 @@ class Bench:
                 usages.append((turn, usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]))
             return [time.perf_counter()]
 
-        with kvfold_server(self.engine(kv_memory="200MiB")) as client:
+        with served(self.engine(kv_memory="200MiB")) as client:
             drive(talk, [Call(0, [index], 48) for index in range(len(dialogues))])
         turn, asked, cached = np.array(usages).T
         for name, own in (("First", turn == 0), ("Later", turn > 0)):

@@ -138,7 +138,7 @@ def test_bad_arguments(run, arguments, cause):
 
 def test_the_released_profile_opens(report, tmp_path):
     profile = read_profile(SAMPLE)
-    assert (profile.token_bytes, list(profile.timings)) == (23_040, ["exact", "q4"])
+    assert (profile.token_bytes, list(profile.timings)) == (23_040, ["q4", "exact"])
     write_profile(tmp_path / "again.json", profile)
     assert read_profile(tmp_path / "again.json") == profile
     found = report("p100d10", "--rate", 0.1, "--requests", 9, "--profile", SAMPLE, "--recipe", "q2")

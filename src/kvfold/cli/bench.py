@@ -74,7 +74,9 @@ def bench(
         from kvfold.simulation.profile import write_profile
 
         with ProgressBar("Timing a server's steps") as progress:
-            profile = fit_profile(network, model, recipes, ids[0, :context].tolist(), spill_dir, progress)
+            profile = fit_profile(
+                network, tokenizer, recipes, ids[0, :context].tolist(), progress, spill_dirs=spill_dir
+            )
         write_profile(profile_out, profile)
         errors = ", ".join(f"{timing.error:.0%} for {name}" for name, timing in profile.timings.items())
         note(f"Wrote {profile_out}. Its median error on the timed steps is {errors}.")

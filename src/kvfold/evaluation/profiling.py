@@ -1,14 +1,17 @@
 """Times a real engine's steps, and fits the simulator's costs to them."""
 
+import contextlib
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.evaluation.machine import describe_machine
 from kvfold.pages.layout import PAGE_TOKENS
-from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 from kvfold.scheduling.costs import Costs, Load
 from kvfold.scheduling.jobs import Batch
@@ -21,25 +24,27 @@ _CROWD = 32
 _ROUNDS = 2
 _REWEIGHTINGS = 5
 
+Ask = Callable[[list[int], int], object]
 Steps = list[tuple[Load, float]]
 
 
 def fit_profile(
     model: PreTrainedModel,
-    name: str,
+    tokenizer: PreTrainedTokenizerBase,
     recipes: Sequence[Recipe],
     ids: list[int],
-    spill_dirs: SpillDirs,
     on_progress: Callable[[int, int], None],
+    **options: Any,
 ) -> Profile:
-    """`ids` is the longest prompt to time."""
+    """`ids` is the longest prompt to time, and `options` are the engine's."""
     timings, trials = {}, list(_trials(len(ids))) * _ROUNDS
     for index, recipe in enumerate(recipes):
-        with Engine(model, recipe, policy="chunked", share_prefixes=False, spill_dirs=spill_dirs) as engine:
+        engine = Engine(model, recipe, tokenizer=tokenizer, policy="chunked", share_prefixes=False, **options)
+        with _asking(engine) as ask:
             steps: Steps = []
-            _time(engine, ids, [(8, 2)])  # warms it up
+            _time(engine, ask, ids, [(8, 2)])  # warms it up
             for done, trial in enumerate(trials, index * len(trials) + 1):
-                steps += _time(engine, ids, trial)
+                steps += _time(engine, ask, ids, trial)
                 on_progress(done, len(recipes) * len(trials))
             costs, swap = fit_costs(steps), engine._loop.runner.memory.swap
             size = int(engine._caches.footprint.size(len(ids), 0))
@@ -47,19 +52,34 @@ def fit_profile(
             timings[str(recipe)] = Timing(costs, swap.seconds_for(size) / size if swap else None, error)
             heads, capacity = engine._caches.heads, engine.stats().kv_memory
     tokens = max(capacity // sum(group.token_bytes_16bit for group in heads), 1)
-    model_name = f"{name} in {str(model.dtype).removeprefix('torch.')}"
+    model_name = f"{model.name_or_path} in {str(model.dtype).removeprefix('torch.')}"
     return Profile(model_name, describe_machine(), heads, tokens, PAGE_TOKENS, len(ids), timings)
+
+
+@contextlib.contextmanager
+def _asking(engine: Engine) -> Iterator[Ask]:
+    """Over HTTP, since on few cores streaming takes a fair part of a step."""
+    try:
+        from kvfold.serving.http.loopback import served
+    except ImportError:
+        warnings.warn("Without the extra kvfold[serve], the profile leaves out the time of HTTP.", stacklevel=1)
+        with engine:
+            yield lambda prompt, reply: engine.submit(prompt, max_tokens=reply, ignore_eos=True).result()
+    else:
+        with served(engine) as client:
+            yield client
 
 
 def _trials(longest: int) -> Iterator[list[tuple[int, int]]]:
     """Requests to make at once, as the lengths of prompt and reply."""
     # They finish one after another, which passes through every size of batch.
     yield [(8, 3 + 2 * index) for index in range(_CROWD)]
+    yield [(8, 8 * index + 8) for index in range(3)]  # the commonest sizes, once more
     yield from ([(tokens, 2)] for tokens in _KNOTS if _CROWD <= tokens < longest)
     yield [(longest - 32, 32), (longest // 2, 24), (longest // 2, 24), (longest // 4, 24), (longest // 4, 16)]
 
 
-def _time(engine: Engine, ids: list[int], lengths: list[tuple[int, int]]) -> Steps:
+def _time(engine: Engine, ask: Ask, ids: list[int], lengths: list[tuple[int, int]]) -> Steps:
     """A step lasts until the next begins, so that all work between them counts."""
     caches, loads, starts = engine._caches, [], []
 
@@ -74,12 +94,10 @@ def _time(engine: Engine, ids: list[int], lengths: list[tuple[int, int]]) -> Ste
         loads.append(Load(sum(batch.chunks.values()), len(batch.decodes), read, pairs))
 
     engine._loop.runner.on_batch = record
-    requests = []
-    for prompt, reply in lengths:
-        own = ids[: max(prompt, 1)]
-        requests.append(engine.submit(own, max_tokens=min(reply, caches.longest - len(own)), ignore_eos=True))
-    for request in requests:
-        request.result()
+    prompts = [ids[: max(prompt, 1)] for prompt, _ in lengths]
+    replies = [min(reply, caches.longest - len(own)) for own, (_, reply) in zip(prompts, lengths, strict=True)]
+    with ThreadPoolExecutor(len(lengths)) as users:
+        list(users.map(ask, prompts, replies))
     return list(zip(loads, np.diff([*starts, time.perf_counter()]).tolist(), strict=True))
 
 

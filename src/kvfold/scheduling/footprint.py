@@ -32,6 +32,8 @@ class HeadGroup:
     count: int
     head: HeadShape
     window: int = 0
+    kv_heads: int = 1
+    """Of one layer."""
 
     @property
     def token_bytes_16bit(self) -> int:

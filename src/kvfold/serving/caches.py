@@ -35,8 +35,8 @@ class Caches:
         self._sizer = self.template._contents  # empty for good, and in a pool of its own
         self.renew()
         spec, shape = self.template._spec, Blocks(self._sizer)
-        shapes = Counter((layer.head, layer.window) for layer in spec.layers.values() for _ in range(layer.kv_heads))
-        self.heads = tuple(HeadGroup(count, *alike) for alike, count in shapes.items())
+        shapes = Counter((layer.head, layer.window, layer.kv_heads) for layer in spec.layers.values())
+        self.heads = tuple(HeadGroup(layers * alike[-1], *alike) for alike, layers in shapes.items())
         self.footprint = Footprint.of(recipe, self.heads)
         self.is_lossless = recipe._is_lossless
         """Whether a cache is the same however its tokens were divided into passes."""

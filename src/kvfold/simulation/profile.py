@@ -70,7 +70,7 @@ class Profile:
 A100 = Profile(
     model="Llama-2-7B",
     machine="A100 80 GB",
-    heads=(HeadGroup(32 * 32, HeadShape(128, 128, "float16")),),
+    heads=(HeadGroup(32 * 32, HeadShape(128, 128, "float16"), kv_heads=32),),
     kv_tokens=137_000,
     page_tokens=1,
     timed_tokens=512,
@@ -121,7 +121,8 @@ def _heads(fields: Any) -> HeadGroup:
         raise InputError("dtype must be float32, float16 or bfloat16")
     key_width, value_width = (int(_number(head, key, 1, MAX_WIDTH)) for key in ("key_width", "value_width"))
     shape = HeadShape(key_width, value_width, head["dtype"])
-    return HeadGroup(int(_number(fields, "count", 1, 1e6)), shape, int(_number(fields, "window", 0)))
+    count, kv_heads = (int(_number(fields, key, 1, 1e6)) for key in ("count", "kv_heads"))
+    return HeadGroup(count, shape, int(_number(fields, "window", 0)), kv_heads)
 
 
 def _timing(fields: Any) -> Timing:
