@@ -111,10 +111,12 @@ def server(arguments: argparse.Namespace) -> None:
     loads = [
         ("light", "p96d24+p300d48", 24, 0.25, "q4", 50_000, ["paced"]),
         ("busy", "p200d40+p700d20", 40, 0.9, "q4", 50_000, ["paced"]),
-        ("short of memory", "p64d127", 20, 1.5, "exact", 1408, OPTIONS),
+        ("short of memory", "p64d127", 20, 1.5, "exact", 1408, sorted(OPTIONS, key=len)),
     ]
     rows = []
     for name, lengths, count, share, recipe, tokens, policies in loads:
+        if arguments.load not in name:
+            continue
         if recipe not in timings:  # just before its use, since the machine's speed drifts
             profile = fit_profile(model, tokenizer, [Recipe.parse(recipe)], texts[0], lambda done, total: None)
             timings |= profile.timings
@@ -156,6 +158,7 @@ def main() -> None:
     parser.add_argument("--azure", type=Path, help="Azure's conversation trace of 2023")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--load", default="", help="only the server's load that has this word in its name")
     parser.add_argument("--profile-out", type=Path, help="keeps the profile that is fitted")
     arguments = parser.parse_args()
     for name in arguments.cases or cases:

@@ -226,7 +226,7 @@ class Engine:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=1)
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
 def _open_swap(caches: Caches, spill_dirs: SpillDirs, *, is_needed: bool) -> Swap | None:
