@@ -101,7 +101,7 @@ def server(arguments: argparse.Namespace) -> None:
 
     import kvfold
     from kvfold.evaluation.bench import passages
-    from kvfold.evaluation.profiling import fit_profile
+    from kvfold.evaluation.profiling import fit_profile, watch_steps
     from kvfold.models.loading import load
     from kvfold.serving.http.loopback import served
     from kvfold.text import sample_text
@@ -134,8 +134,12 @@ def server(arguments: argparse.Namespace) -> None:
         for policy in policies:
             options = {"kv_memory": simulated.capacity, "preemption": "recompute", "share_prefixes": False}
             engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, **options)
+            steps = watch_steps(engine)
             with served(engine) as own:
                 measured, preemptions = drive(own, calls), sum(engine.stats().preemptions.values())
+            # Far from 1, this shows that the machine's speed has changed since the fit.
+            timed = [(seconds, timings[recipe].costs.seconds(own)) for own, seconds in steps()]
+            drift = statistics.median(seconds / expected for seconds, expected in timed)
             real = measured.throughput, measured.latency.mean(), preemptions
             try:
                 found = simulate(workload, simulated, engine._loop.runner.policy.settings)
@@ -145,9 +149,17 @@ def server(arguments: argparse.Namespace) -> None:
             except InputError:
                 predicted = ["-"] * 3
             waits = (f"{np.percentile(own, 99):.2f}" for own in (measured.first_token, measured.between_tokens))
-            rows.append([name, policy, *(f"{a:.3g} / {b}" for a, b in zip(real, predicted, strict=True)), *waits])
+            rows.append(
+                [
+                    name,
+                    policy,
+                    *(f"{a:.3g} / {b}" for a, b in zip(real, predicted, strict=True)),
+                    *waits,
+                    f"{drift:.2f}",
+                ]
+            )
             print(rows[-1], flush=True)
-    header = ["Tokens/s", "Mean latency s", "Preemptions", "p99 first token s", "p99 between s"]
+    header = ["Tokens/s", "Mean latency s", "Preemptions", "p99 first token s", "p99 between s", "Step / profile's"]
     print_table(["Load, measured / simulated", "Policy", *header], rows)
 
 

@@ -59,10 +59,10 @@ struct Plan::Partial {
 };
 
 Plan::Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequences, int layers, int kv_heads,
-           int window, std::vector<int32_t> first_visible, Reach reach)
+           int window, std::vector<int32_t> first_visible, Reach reach, bool is_latent)
     : kernel_(kernel), keys_(std::move(keys)), values_(std::move(values)), sequences_(std::move(sequences)),
       layers_(layers), kv_heads_(kv_heads), window_(window), first_visible_(std::move(first_visible)),
-      reach_(std::move(reach)) {
+      reach_(std::move(reach)), is_latent_(is_latent) {
     require(layers > 0 && kv_heads > 0 && window >= 0, "a plan needs layers, heads and a window of 0 or more");
     const size_t heads = sequences_.size() * layers * kv_heads;
     require(keys_.heads() == heads && values_.heads() == heads, "the tables do not match the number of heads");
@@ -75,6 +75,10 @@ Plan::Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequ
     }
     require(first_visible_.empty() || first_visible_.size() == heads * most_tokens_,
             "first_visible needs an entry for each head and new token");
+    const bool is_coded = keys_.is_coded() || values_.is_coded();
+    require(!is_coded || (keys_.is_resident() && values_.is_resident() && !is_latent),
+            "coded pages lie in memory, and are not latent");
+    require(!reach_.index || !(is_coded || is_latent), "coded and latent heads have no index");
     if (reach_.index) reach_.index->check(keys_);
 }
 
@@ -85,7 +89,7 @@ void Plan::check(const Call& call) const {
     require(keys[1] == kv_heads_, "the number of KV heads differs from the plan's");
     require(queries[0] == keys[0] && queries[2] <= keys[2], "the queries do not match the keys' rows and tokens");
     require(queries[1] > 0 && queries[1] % kv_heads_ == 0, "the query heads are not a multiple of the KV heads");
-    require(queries[3] == keys_.width() && keys[3] == keys_.width() && values[3] == values_.width(),
+    require(queries[3] == query_width() && keys[3] == keys_.width() && values[3] == values_.width(),
             "a width differs from the plan's");
     require(call.softcap >= 0 && call.threads > 0, "the soft cap or the number of threads is out of range");
     for (const Sequence& sequence : sequences_)
@@ -171,15 +175,16 @@ void Plan::attend_pieces(const Call& call, const Work& work, int first_key, cons
                     values_.width(),
                     call.scale,
                     call.softcap,
-                    scratch.scaled_queries.reserve(queries * keys_.width()),
-                    scratch.scores.reserve(queries * kScoreStride),
-                    scratch.tiles.reserve(2 * kPieceTokens * std::max(keys_.width(), values_.width())),
+                    scratch.scaled_queries.reserve(queries * query_width()),
+                    scratch.scores.reserve(queries * kScoreStride * (1 + is_latent_)),
+                    scratch.tiles.reserve(tile_floats(keys_, values_)),
                     result.weighted,
                     result.peak,
                     result.total,
                     nullptr,
                     nullptr,
-                    Tally::sum});
+                    Tally::sum,
+                    is_latent_});
 }
 
 // The listed pieces, which end with the last stored token or at the work's end, and the new tokens after them.

@@ -35,7 +35,7 @@ class Plan {
     // A query sees the last `window` tokens up to its own, or all with 0. For heads with gaps in their positions,
     // `first_visible` [heads, the most new tokens] gives the index of the first one instead; else it is empty.
     Plan(Kernel kernel, Tables keys, Tables values, std::vector<Sequence> sequences, int layers, int kv_heads,
-         int window, std::vector<int32_t> first_visible, Reach reach = {});
+         int window, std::vector<int32_t> first_visible, Reach reach = {}, bool is_latent = false);
 
     // It changes no page, but calls that overlap would share the reach's memory. Throws std::invalid_argument if the
     // tensors do not fit the plan, and ReadError.
@@ -47,6 +47,7 @@ class Plan {
     struct Work;
     struct Partial;
 
+    int query_width() const { return keys_.width() + (is_latent_ ? values_.width() : 0); }
     void check(const Call& call) const;
     std::vector<Work> divide(const Call& call, int& threads) const;
     int first_visible(size_t head, int token) const;
@@ -71,6 +72,7 @@ class Plan {
     int most_tokens_ = 0;
     std::vector<int32_t> first_visible_;
     Reach reach_;
+    bool is_latent_;
     mutable Coldness is_cold_{false};
 };
 

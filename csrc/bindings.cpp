@@ -28,6 +28,12 @@ using Slabs = std::vector<std::tuple<SlabArray, std::array<int32_t, 5>, std::arr
 using Summaries = std::tuple<std::array<int32_t, 5>, Array<const int32_t>, Array<const int32_t, nb::shape<-1, 3>>,
                              ByteArray, Array<int32_t, nb::ndim<2>>, Array<uint8_t, nb::ndim<3>>>;
 
+// The steps, each program's first and last step and its column, the book, the width of a row, the size of a header,
+// the headers and the turns.
+using Programs = std::tuple<Array<const int32_t, nb::shape<-1, sizeof(Step) / 4>>,
+                            Array<const int32_t, nb::shape<-1, 3>>, Array<const float, nb::ndim<1>>, int, int64_t,
+                            Array<const int32_t>, Array<const float, nb::shape<-1, 2, -1>>>;
+
 template <class T, class Source> std::vector<T> copy_as(const Source& array) {
     const auto* first = reinterpret_cast<const T*>(array.data());
     return array.is_valid() ? std::vector<T>(first, first + array.nbytes() / sizeof(T)) : std::vector<T>();
@@ -46,9 +52,31 @@ std::vector<Slab> make_slabs(const Slabs& arrays) {
     return slabs;
 }
 
+Coding make_coding(const std::optional<Programs>& given) {
+    if (!given) return {};
+    const auto& [steps, programs, book, row_width, header_bytes, headers, turns] = *given;
+    Coding coding{{},
+                  row_width,
+                  int64_t(book.size()),
+                  header_bytes,
+                  copy_as<int32_t>(headers),
+                  turns.size() ? turns.data() : nullptr,
+                  int64_t(turns.shape(0)),
+                  int64_t(turns.shape(2))};
+    const auto* first = reinterpret_cast<const Step*>(steps.data());
+    for (size_t i = 0; i < programs.shape(0); ++i) {
+        const int32_t* own = programs.data() + 3 * i;
+        require(own[0] >= 0 && own[0] <= own[1] && size_t(own[1]) <= steps.shape(0),
+                "a program lies outside the steps");
+        coding.programs.push_back({first + own[0], first + own[1], book.data(), own[2]});
+    }
+    return coding;
+}
+
 Tables make_tables(const Slabs& slabs, const Array<const int32_t>& table, const SpanArray& spans, int width,
-                   bool are_keys) {
-    return {make_slabs(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width, are_keys};
+                   bool are_keys, const std::optional<Programs>& programs = {}) {
+    return {make_slabs(slabs), copy_as<int32_t>(table), copy_as<Span>(spans), int(spans.shape(1)), width,
+            are_keys,          make_coding(programs)};
 }
 
 std::optional<Index> make_index(const Slabs& slabs, const std::optional<Summaries>& summaries, int key_width) {
@@ -86,18 +114,20 @@ struct BoundPlan {
     Slabs slabs;
     ByteArray buffer;
     std::optional<Summaries> summaries;
+    std::optional<Programs> key_programs, value_programs;
     Plan plan;
 
     BoundPlan(const std::string& kernel, Slabs pool, Array<const int32_t> key_table, SpanArray key_spans, int key_width,
               Array<const int32_t> value_table, SpanArray value_spans, int value_width,
               Array<const int32_t, nb::shape<-1, 3>> sequences, int layers, int kv_heads, int window,
               Array<const int32_t> first_visible, ByteArray fetch_buffer, std::optional<Summaries> index,
-              bool stored_only)
-        : slabs(std::move(pool)), buffer(fetch_buffer), summaries(std::move(index)),
-          plan(find_kernel(kernel), make_tables(slabs, key_table, key_spans, key_width, true),
-               make_tables(slabs, value_table, value_spans, value_width, false), copy_as<Sequence>(sequences), layers,
-               kv_heads, window, copy_as<int32_t>(first_visible),
-               {{buffer.data(), buffer.size()}, make_index(slabs, summaries, key_width), stored_only}) {}
+              bool stored_only, std::optional<Programs> for_keys, std::optional<Programs> for_values, bool is_latent)
+        : slabs(std::move(pool)), buffer(fetch_buffer), summaries(std::move(index)), key_programs(std::move(for_keys)),
+          value_programs(std::move(for_values)),
+          plan(find_kernel(kernel), make_tables(slabs, key_table, key_spans, key_width, true, key_programs),
+               make_tables(slabs, value_table, value_spans, value_width, false, value_programs),
+               copy_as<Sequence>(sequences), layers, kv_heads, window, copy_as<int32_t>(first_visible),
+               {{buffer.data(), buffer.size()}, make_index(slabs, summaries, key_width), stored_only}, is_latent) {}
 
     void run(int layer, Strided queries, Strided keys, Strided values, float scale, float softcap,
              Array<const float, nb::ndim<1>> sink_logits, Array<float, nb::ndim<4>> output,
@@ -121,17 +151,21 @@ struct BoundPlan {
 void bound_tally(const std::string& kernel, Slabs slabs, Array<const int32_t> table, SpanArray spans,
                  Array<const float, nb::ndim<4>> queries, Array<const float, nb::ndim<3>> log_sum_exp,
                  Array<const int32_t, nb::shape<-1, -1, 2>> ranges, float softcap, int kind,
-                 Array<float, nb::ndim<2>> output, int threads) {
+                 Array<float, nb::ndim<2>> output, int threads,
+                 std::optional<std::tuple<Array<const int32_t>, SpanArray, int>> values) {
     const size_t heads = queries.shape(0), tokens = queries.shape(1), group = queries.shape(2);
     require(log_sum_exp.shape(0) == heads && log_sum_exp.shape(1) == tokens && log_sum_exp.shape(2) == group &&
                 ranges.shape(0) == heads && ranges.shape(1) == tokens && output.shape(0) == heads,
             "the queries, their ranges, their log-sum-exp and the output differ in shape");
-    const Tables keys = make_tables(slabs, table, spans, int(queries.shape(3)), true);
+    std::optional<Tables> latents;
+    if (values) latents = make_tables(slabs, std::get<0>(*values), std::get<1>(*values), std::get<2>(*values), false);
+    const Tables keys =
+        make_tables(slabs, table, spans, int(queries.shape(3)) - (latents ? latents->width() : 0), true);
     const Kernel chosen = find_kernel(kernel);
     nb::gil_scoped_release unlocked;
     tally(chosen, keys,
           {heads, int(tokens), int(group), queries.data(), log_sum_exp.data(), ranges.data(), softcap, Tally{kind},
-           output.data(), output.shape(1), threads});
+           output.data(), output.shape(1), threads, latents ? &*latents : nullptr});
 }
 
 } // namespace
@@ -142,7 +176,7 @@ NB_MODULE(_native, module) {
     nb::exception<ReadError>(module, "ReadError", PyExc_OSError);
     module.def("kernel_names", &kernel_names);
     module.def("tally", &bound_tally, "kernel"_a, "slabs"_a, "table"_a, "spans"_a, "queries"_a, "log_sum_exp"_a,
-               "ranges"_a, "softcap"_a, "kind"_a, "output"_a.noconvert(), "threads"_a);
+               "ranges"_a, "softcap"_a, "kind"_a, "output"_a.noconvert(), "threads"_a, "latents"_a = nb::none());
 #if defined(_OPENMP)
     module.attr("THREADED") = true;
 #else
@@ -151,10 +185,11 @@ NB_MODULE(_native, module) {
     nb::class_<BoundPlan>(module, "Plan")
         .def(nb::init<const std::string&, Slabs, Array<const int32_t>, SpanArray, int, Array<const int32_t>, SpanArray,
                       int, Array<const int32_t, nb::shape<-1, 3>>, int, int, int, Array<const int32_t>, ByteArray,
-                      std::optional<Summaries>, bool>(),
+                      std::optional<Summaries>, bool, std::optional<Programs>, std::optional<Programs>, bool>(),
              "kernel"_a, "slabs"_a, "key_table"_a, "key_spans"_a, "key_width"_a, "value_table"_a, "value_spans"_a,
              "value_width"_a, "sequences"_a, "layers"_a, "kv_heads"_a, "window"_a, "first_visible"_a.none(), "buffer"_a,
-             "summaries"_a.none(), "stored_only"_a)
+             "summaries"_a.none(), "stored_only"_a, "key_programs"_a = nb::none(), "value_programs"_a = nb::none(),
+             "is_latent"_a = false)
         .def("run", &BoundPlan::run, "layer"_a, "queries"_a, "keys"_a, "values"_a, "scale"_a, "softcap"_a,
              "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a);
 }

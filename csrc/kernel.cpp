@@ -1,4 +1,5 @@
 // Tiled attention with a running softmax, for one task. Compiled once for each instruction set.
+#include "coded.hpp"
 #include "packed.hpp"
 #include "summaries.hpp"
 
@@ -17,8 +18,10 @@ template <class Body> KVFOLD_INLINE void with_plain_rows(const Piece& piece, Bod
     else body(PlainRows<BrainHalf>{data, piece.stride, piece.count, width, ahead});
 }
 
+int query_width(const Task& task) { return task.key_width + (task.is_latent ? task.value_width : 0); }
+
 void load_queries(const Task& task) {
-    const Format format{task.query_kind, 0, 1, task.key_width, 0};
+    const Format format{task.query_kind, 0, 1, query_width(task), 0};
     for (int q = 0; q < task.query_count; ++q) {
         const uint8_t* data = task.queries[q].data;
         const Piece query{data, data, nullptr, &format, 0, 0, 1};
@@ -51,19 +54,20 @@ void score_rows(const Task& task, const Piece& piece, const Matrix queries, cons
     };
     if (piece.format->kind != Kind::rows) return with_plain_rows(piece, score);
     with_bits(piece.format->bits, [&](auto bits) {
-        score(unpack_rows<decltype(bits)::value>(piece, task.tiles + kPieceTokens * task.key_width));
+        score(unpack_rows<decltype(bits)::value>(piece, task.tiles + kPieceTokens * piece.format->width));
     });
 }
 
 // Scores as many of the next pieces as fit in a block, moves `keys` past them, and returns their tokens.
 int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
-    const Matrix queries{task.scaled_queries, task.key_width};
+    const Matrix queries{task.scaled_queries, query_width(task)};
     const Piece* const last = task.keys + task.key_pieces;
     PackedMixer mixer(queries, scores, task.query_count);
     int count = 0;
     for (; keys < last && count + keys->count <= kBlockTokens; count += keys++->count) {
         const Format& format = *keys->format;
-        if (format.kind != Kind::columns) score_rows(task, *keys, queries, scores.from(0, count));
+        if (format.kind == Kind::coded) score_coded(task, *keys, queries, scores.from(0, count));
+        else if (format.kind != Kind::columns) score_rows(task, *keys, queries, scores.from(0, count));
         else if (keys->count < format.tokens) score_part_of_page(task, *keys, queries, scores.from(0, count));
         else mixer.queue(PackedRows(*keys), 0, format.width, 0, count, false);
     }
@@ -119,28 +123,46 @@ KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int fi
 struct Cursor {
     const Piece* piece;
     int used;
+
+    // Moves on by up to `most` tokens of one piece, and returns those.
+    KVFOLD_INLINE Piece take(int most) {
+        Piece part = *piece;
+        part.first += used, part.count = smaller(part.count - used, most);
+        if ((used += part.count) == piece->count) ++piece, used = 0;
+        return part;
+    }
 };
+
+void add_latent_scores(const Task& task, Cursor& values, const Matrix scores, int count) {
+    const Matrix queries{task.scaled_queries + task.key_width, query_width(task)},
+        more = scores.from(task.query_count, 0);
+    for (int done = 0; done < count;) {
+        const Piece piece = values.take(count - done);
+        score_rows(task, piece, queries, more.from(0, done));
+        done += piece.count;
+    }
+    for (int q = 0; q < task.query_count; ++q)
+        for (int t = 0; t < count; t += kLanes)
+            store(scores.row(q) + t, load(scores.row(q) + t) + load(more.row(q) + t));
+}
 
 void gather_values(const Task& task, Cursor& values, const Matrix weights, int count) {
     const Matrix out{task.weighted, task.value_width};
     PackedMixer mixer(weights, out, task.query_count);
     for (int done = 0; done < count;) {
-        const Piece& piece = *values.piece;
-        const int first = piece.first + values.used, tokens = smaller(piece.count - values.used, count - done);
+        const Piece piece = values.take(count - done);
+        const Matrix own = weights.from(0, done);
         if (piece.format->kind == Kind::rows) {
-            mixer.queue(PackedRows(piece), first, first + tokens, done, 0, true);
+            mixer.queue(PackedRows(piece), piece.first, piece.first + piece.count, done, 0, true);
+        } else if (piece.format->kind == Kind::coded) {
+            gather_coded(task, piece, own, out);
         } else {
-            with_plain_rows({piece.data, piece.ahead, nullptr, piece.format, piece.stride, first, tokens},
-                            [&](const auto& rows) {
-                                const Matrix own = weights.from(0, done);
-                                if (task.query_count <= kFewQueries)
-                                    mix_plain<true>(own, task.query_count, rows, out, true);
-                                else mix_plain<false>(own, task.query_count, copy_rows(rows, task.tiles), out, true);
-                            });
+            with_plain_rows(piece, [&](const auto& rows) {
+                if (task.query_count <= kFewQueries) mix_plain<true>(own, task.query_count, rows, out, true);
+                else mix_plain<false>(own, task.query_count, copy_rows(rows, task.tiles), out, true);
+            });
         }
-        done += tokens;
-        values.used += tokens;
-        if (values.used == piece.count) values = {&piece + 1, 0};
+        done += piece.count;
     }
     mixer.run();
 }
@@ -168,8 +190,10 @@ template <Tally Kind> void tally_block(const Task& task, const Matrix scores, in
 
 void tally_keys(const Task& task, const Matrix scores) {
     const Piece* keys = task.keys;
+    Cursor values{task.values, 0};
     for (int first = task.first_key, count; keys < task.keys + task.key_pieces; first += count) {
         count = score_block(task, keys, scores);
+        if (task.is_latent) add_latent_scores(task, values, scores, count);
         if (task.tally_kind == Tally::sum) tally_block<Tally::sum>(task, scores, first, count);
         else if (task.tally_kind == Tally::max) tally_block<Tally::max>(task, scores, first, count);
         else tally_block<Tally::votes>(task, scores, first, count);
@@ -185,6 +209,7 @@ void attend(const Task& task) {
     Cursor values{task.values, 0};
     for (int first = task.first_key; keys < task.keys + task.key_pieces;) {
         const int count = score_block(task, keys, scores);
+        if (Cursor same = values; task.is_latent) add_latent_scores(task, same, scores, count);
         for (int q = 0; q < task.query_count; ++q) update_softmax(task, q, scores.row(q), first, count);
         gather_values(task, values, scores, count);
         first += count;

@@ -20,6 +20,7 @@ enum class Kind : int32_t {
     rows,    // codes, a row for each token, with a scale and a zero for each group of channels
     columns, // codes, a row for each channel, with a scale and a zero for each row
     words,   // not tokens: a summary of a page of keys
+    coded,   // bytes that a program decodes
 };
 
 struct Format {
@@ -75,15 +76,50 @@ struct Tensor {
     int64_t strides[3];
 };
 
+constexpr int kMaxRowWidth = 1 << 16; // of a page that several heads share
+constexpr int kMostLevels = 16;
+constexpr int kCodedTileFloats = kMaxWidth * kMaxPageTokens;
+
+// pages/programs.py says what each step does with its fields.
+enum class Op : int32_t {
+    codes,
+    halves,
+    scale_rows,
+    scale_tokens,
+    outliers,
+    exact_tokens,
+    add_product,
+    project,
+    rotate,
+};
+
+// An operand is (index << 2) | space, or -1. Pages and headers hold 16-bit words, and the book floats.
+enum class Space : int32_t { page, header, book };
+
+struct Step {
+    Op op;
+    int32_t row, rows, token, tokens; // of the tile
+    int32_t first, count;
+    int32_t source, table, scale, zero; // operands
+};
+
+struct Program {
+    const Step *begin, *end;
+    const float* book;
+    int32_t column; // where the head's part of a plain row begins
+};
+
 // Consecutive tokens of one page, or of the new keys or values.
 struct Piece {
     const uint8_t* data;
     const uint8_t* ahead; // the data of a later piece, to prefetch
-    const float* frame;
+    const float* frame;   // or for a coded page, the turn to its first position
     const Format* format;
     int64_t stride; // bytes between the rows of a plain format
     int32_t first;
     int32_t count;
+    const Program* program = nullptr;
+    const uint8_t* header = nullptr; // which coded pages of one block share
 };
 
 // One query head at one token. It sees the keys in [begin, end).
@@ -119,9 +155,9 @@ struct Task {
     float softcap; // 0 for none
 
     // Scratch memory
-    float* scaled_queries; // [query_count, key_width]
-    float* scores;         // [query_count, kScoreStride]
-    float* tiles;          // [2, kPieceTokens, the larger width]
+    float* scaled_queries; // [query_count, the queries' width]
+    float* scores;         // [query_count, kScoreStride], and twice that if it is latent
+    float* tiles;          // [2, kPieceTokens, the larger width], or for coded pages [2, kCodedTileFloats]
 
     // The running softmax, which the task continues: the answer is weighted / total, and its log-sum-exp is
     // peak + log(total).
@@ -133,6 +169,9 @@ struct Task {
     float* tally;             // [the head's keys], or null
     const float* log_sum_exp; // [query_count]
     Tally tally_kind;
+
+    // In latent attention a query goes on past the key's width, and the rest of it meets the value.
+    bool is_latent;
 };
 
 constexpr int kSketchBlock = 32; // a sketch's channels are padded to a multiple of this

@@ -4,7 +4,7 @@
 #include <stdexcept>
 #include <vector>
 
-#include "plan.hpp"
+#include "coding.hpp"
 
 namespace kvfold {
 
@@ -29,7 +29,7 @@ class Tables {
     // Each head has `spans_per_head` consecutive spans. A slab that has been freed has no pages.
     // Throws std::invalid_argument unless every span lies in real pages of this width.
     Tables(std::vector<Slab> slabs, std::vector<int32_t> table, std::vector<Span> spans, int spans_per_head, int width,
-           bool are_keys);
+           bool are_keys, Coding coding = {});
 
     int width() const { return width_; }
     size_t heads() const { return lengths_.size(); }
@@ -37,6 +37,8 @@ class Tables {
 
     // The first token of the packed page that holds this one, where a range can be cut at no cost; else the token.
     int page_start(size_t head, int token) const;
+
+    bool is_coded() const { return !coding_.programs.empty(); }
 
     // Whether every page that a span lists is in memory.
     bool is_resident() const { return is_resident_; }
@@ -52,6 +54,8 @@ class Tables {
   private:
     const Slab& checked_slab(int32_t page) const;
     void check_span(const Span& span, bool are_keys);
+    void check_coded(const Slab& slab, size_t entry, int64_t place);
+    void list_shared(size_t head, const int32_t* page, int64_t place, Piece& piece) const;
     const uint8_t* address(int32_t page) const;
 
     std::vector<Slab> slabs_;
@@ -60,6 +64,9 @@ class Tables {
     std::vector<int> lengths_;
     int spans_per_head_;
     int width_;
+    Coding coding_;
+    std::vector<Format> parts_;        // each slab's format, as wide as one head's part of it
+    const Slab* coded_slab_ = nullptr; // the last that the programs were checked against
     bool is_resident_ = true;
     size_t block_bytes_ = 0;
 };

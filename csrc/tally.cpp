@@ -13,7 +13,8 @@ struct KeyRange {
 
 void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const KeyRange& range, Bytes buffer) {
     Scratch& scratch = thread_scratch();
-    const int width = keys.width(), step = std::max(1, kTaskQueries / call.group);
+    const int latent_width = call.latents ? call.latents->width() : 0, width = keys.width() + latent_width;
+    const int step = std::max(1, kTaskQueries / call.group);
     for (int first = 0; first < call.tokens; first += step) {
         const size_t first_token = range.head * call.tokens + first;
         int begin = range.end, end = range.begin;
@@ -28,27 +29,28 @@ void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const
         if (begin >= end) continue;
         const size_t count = scratch.queries.size();
         Coldness is_cold{false};
-        Fetcher(keys, nullptr, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
+        Fetcher(keys, call.latents, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
             kernel.attend({scratch.queries.data(),
                            int(count),
                            Kind::float32,
                            scratch.keys.data(),
                            int(scratch.keys.size()),
-                           nullptr,
+                           scratch.values.data(),
                            tile.begin,
-                           width,
-                           0,
+                           keys.width(),
+                           latent_width,
                            1.0f,
                            call.softcap,
                            scratch.scaled_queries.reserve(count * width),
-                           scratch.scores.reserve(count * kScoreStride),
+                           scratch.scores.reserve(2 * count * kScoreStride),
                            scratch.tiles.reserve(2 * kPieceTokens * width),
                            nullptr,
                            nullptr,
                            nullptr,
                            call.output + range.head * call.columns,
                            call.log_sum_exp + first_token * call.group,
-                           call.kind});
+                           call.kind,
+                           call.latents != nullptr});
         });
     }
 }
@@ -60,10 +62,13 @@ void tally(Kernel kernel, const Tables& keys, const TallyCall& call) {
     require(call.tokens >= 0 && call.group > 0 && call.softcap >= 0 && call.threads > 0 && call.kind >= Tally::sum &&
                 call.kind <= Tally::votes,
             "an option of the tally is out of range");
+    require(!keys.is_coded() && (!call.latents || (!call.latents->is_coded() && call.latents->heads() == call.heads)),
+            "coded pages cannot be tallied, and latents need the keys' heads");
     std::vector<KeyRange> ranges;
     int64_t cost = 0;
     for (size_t head = 0; head < call.heads; ++head) {
         const int length = keys.length(head);
+        require(!call.latents || call.latents->length(head) == length, "a head's keys and latents differ in number");
         require(size_t(length) <= call.columns, "the output is shorter than a head");
         for (int begin = 0; begin < length; begin += kBlockTokens)
             ranges.push_back({head, begin, std::min(length, begin + kBlockTokens)});

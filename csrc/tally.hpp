@@ -17,6 +17,7 @@ struct TallyCall {
     float* output; // [heads, columns], zeroed
     size_t columns;
     int threads;
+    const Tables* latents = nullptr; // the values, if the queries go on to meet them
 };
 
 // Throws std::invalid_argument if the call does not fit the tables.

@@ -6,7 +6,7 @@
 #include <exception>
 #include <vector>
 
-#include "plan.hpp"
+#include "tables.hpp"
 
 namespace kvfold {
 
@@ -37,6 +37,11 @@ struct Scratch {
     std::vector<Piece> keys, values;
     Buffer scaled_queries, scores, tiles, result;
 };
+
+inline size_t tile_floats(const Tables& keys, const Tables& values) {
+    if (keys.is_coded() || values.is_coded()) return 2 * kCodedTileFloats;
+    return 2 * kPieceTokens * std::max(keys.width(), values.width());
+}
 
 inline Scratch& thread_scratch() {
     thread_local Scratch scratch;

@@ -3,6 +3,7 @@
 `python tests/samples.py DIR` writes a set. That is for a new format version: a released set never changes.
 """
 
+import json
 import sys
 from pathlib import Path
 
@@ -25,9 +26,17 @@ SAMPLE_RECIPES = {
 }
 
 
-def sample_model():
+CODED_RECIPES = {name: name for name in ("kvquant", "zipcache", "gear", "palu", "mixed")} | {
+    "palu4": "palu(bits=4)",
+    "minicache": "minicache(start=0, bits=4)",
+    "smooth": "smooth+rotate+q4",
+    "mla": "mla(rank=12)+q8",
+}
+
+
+def sample_model(layers=1):
     """Its weights come from whole numbers, and so are the same on every machine."""
-    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
+    sizes = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": layers}
     model = LlamaForCausalLM(LlamaConfig(**sizes, num_attention_heads=2, num_key_value_heads=1)).eval()
     for name, weight in model.named_parameters():
         numbers = (torch.arange(weight.numel()) + sum(name.encode())) ** 3 % 1009
@@ -35,8 +44,24 @@ def sample_model():
     return model
 
 
+@torch.no_grad()
+def write_coded(directory):
+    """With the logits that followed. An encoder may get better, but what it wrote must keep its meaning."""
+    model, logits = sample_model(2), {}
+    calibration = kvfold.calibrate(model, CODED_RECIPES.values(), torch.arange(2048) ** 3 % 29, context=128)
+    directory.mkdir()
+    calibration.save(directory / "calibration.safetensors")
+    for name, recipe in CODED_RECIPES.items():
+        cache = kvfold.Cache(model, recipe, calibration=calibration)
+        cache.prefill(SAMPLE_IDS[:, :-5])
+        cache.save(directory / f"{name}.safetensors")
+        logits[name] = [round(own, 5) for own in model(SAMPLE_IDS[:, -5:], cache=cache).logits[0, -1].tolist()]
+    (directory / "logits.json").write_text(json.dumps(logits) + "\n")
+
+
 if __name__ == "__main__":
     directory, model = Path(sys.argv[1]), sample_model()
+    write_coded(directory / "coded")
     with kvfold.Store(disk=directory / "store") as store:
         for name, recipe in SAMPLE_RECIPES.items():
             cache = kvfold.Cache(model, recipe)

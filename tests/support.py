@@ -65,10 +65,12 @@ FAMILIES = {
     "gpt_oss": {**_MIXED, "num_local_experts": 2, "num_experts_per_tok": 2},
     "gpt2": {"head_dim": None, "num_key_value_heads": None, "scale_attn_by_inverse_layer_idx": True},
 }
+_LATENT = {"num_key_value_heads": 4, "head_dim": None, "first_k_dense_replace": 2, "kv_lora_rank": 64}
+_LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 24, "v_head_dim": 32, "q_lora_rank": 32}
 
 
 def build_model(family, dtype=torch.float32, attention=None, **settings):
-    merged = {**_COMMON, **FAMILIES.get(family, {}), **settings}
+    merged = {**_COMMON, **FAMILIES.get(family, _LATENT if family.startswith("deepseek") else {}), **settings}
     merged = {key: value for key, value in merged.items() if value is not None or key == "eos_token_id"}
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(merged))
     torch.manual_seed(0)

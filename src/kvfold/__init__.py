@@ -4,6 +4,7 @@ cache = kvfold.Cache(model, "q4")
 output = model.generate(**inputs, cache=cache)
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from kvfold import attention, eviction, formats, placement
@@ -26,6 +27,8 @@ from kvfold.stats import EngineStats, Stats, StoreStats
 
 if TYPE_CHECKING:
     from kvfold.cache.cache import Cache
+    from kvfold.calibration.file import Calibration
+    from kvfold.calibration.fitting import calibrate
     from kvfold.serving.engine import Engine
     from kvfold.store.store import Store
 
@@ -33,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Cache",
     "CacheFullError",
+    "Calibration",
     "ContextLengthError",
     "DamagedError",
     "Engine",
@@ -51,26 +55,26 @@ __all__ = [
     "StoreWarning",
     "UnsupportedModelError",
     "attention",
+    "calibrate",
     "eviction",
     "formats",
     "placement",
 ]
 
 
+# Importing torch takes seconds, which `kvfold --help` and recipe parsing should not pay.
+_LAZY = {
+    "Cache": "cache.cache",
+    "Calibration": "calibration.file",
+    "Engine": "serving.engine",
+    "Store": "store.store",
+    "calibrate": "calibration.fitting",
+}
+
+
 def __getattr__(name: str) -> Any:
-    # Importing torch takes seconds, which `kvfold --help` and recipe parsing should not pay.
-    if name == "Cache":
-        from kvfold.cache.cache import Cache
-
-        return Cache
-    if name == "Store":
-        from kvfold.store.store import Store
-
-        return Store
-    if name == "Engine":
-        from kvfold.serving.engine import Engine
-
-        return Engine
+    if name in _LAZY:
+        return getattr(importlib.import_module(f"kvfold.{_LAZY[name]}"), name)
     raise AttributeError(f"module 'kvfold' has no attribute {name!r}")
 
 

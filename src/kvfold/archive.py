@@ -28,6 +28,7 @@ _DTYPES: dict[str, np.dtype[Any]] = {
     "I8": np.dtype("i1"),
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),
+    "F32": np.dtype("<f4"),
     "F64": np.dtype("<f8"),
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -185,6 +186,14 @@ class Archive:
         ):
             raise self.damaged(f"{name} is missing, or has the wrong shape")
         return self._checked(name).view(_DTYPES[dtype]).reshape(place["shape"])
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._layout)
+
+    def read_any(self, name: str, dtype: str) -> Array:
+        """Of whatever shape."""
+        return self.read(name, (None,) * len(self._places[name]["shape"]), dtype)
 
     def field(self, name: str, kind: type[Any], least: int = 0, most: int = 1 << 62) -> Any:
         """From `about`. Numbers must be within the bounds."""

@@ -158,6 +158,7 @@ class Conversation:
         held, cache = self._rewind_to(prompt), self.cache
         if not held and self._store and isinstance(cache, Cache):
             options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache._blueprint.directories}
+            options["calibration"] = cache._blueprint.calibration
             self.cache = self._store.open(self._model, cache.recipe, prompt, dropped=history.dropped_text, **options)
             held = self.cache.get_seq_length()
         self._cached = prompt[:held]

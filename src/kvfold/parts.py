@@ -39,6 +39,11 @@ class Part:
     def check(self) -> None:
         """Raises `RecipeError` for options that cannot work. Their types are already right."""
 
+    @property
+    def _calibrated_as(self) -> str | None:
+        """If it needs calibration: its name there, with the options that the fit depends on."""
+        return None
+
     def _typed(self, option: str, hint: Any) -> object:
         value = getattr(self, option)
         allowed = typing.get_args(hint) or (hint,)

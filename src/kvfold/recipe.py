@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+import shlex
 from typing import Self
 
 from kvfold.attention import Quest
 from kvfold.errors import RecipeError, suggest
 from kvfold.eviction import AdaKV, Pyramid, Scorer, Streaming
-from kvfold.formats import Exact, Format
+from kvfold.formats import MLA, Exact, Format, Kivi, Rotate, Smooth
+from kvfold.formats.coded import Coded
 from kvfold.options import parse_options
 from kvfold.pages.layout import HeadShape, Layouts, Selection
 from kvfold.parts import PARTS, Part
@@ -33,6 +35,9 @@ class Recipe:
     layer_allocator: Pyramid | None
     placement: Offload | Recall | None
     attention: Quest | None
+    latent: MLA | None
+    smooth: Smooth | None
+    rotate: Rotate | None
 
     def __init__(self, *parts: Part) -> None:
         chosen: dict[str, Part] = {}
@@ -43,7 +48,16 @@ class Recipe:
                 raise RecipeError(f"A recipe takes one {part.axis}, but has both {chosen[part.axis]} and {part}.")
             chosen[part.axis] = part
         object.__setattr__(self, "format", chosen.get("format", Exact()))
-        for axis in ("scorer", "head allocator", "layer allocator", "placement", "attention"):
+        for axis in (
+            "scorer",
+            "head allocator",
+            "layer allocator",
+            "placement",
+            "attention",
+            "latent",
+            "smooth",
+            "rotate",
+        ):
             object.__setattr__(self, axis.replace(" ", "_"), chosen.get(axis))
         for allocator in filter(None, (self.head_allocator, self.layer_allocator)):
             if self.scorer is None:
@@ -52,19 +66,88 @@ class Recipe:
             raise RecipeError(f"adakv compares scores between heads, which those of {self.scorer.name} do not allow.")
         if self.placement:
             self.placement.check_beside(self.format, self.scorer, self.attention)
+        self._check_compression()
+
+    def _check_compression(self) -> None:
+        stored_as, scorer, modifier = self.format, self.scorer, self.smooth or self.rotate
+        if isinstance(stored_as, Coded):
+            reasons = (
+                (scorer, "its tokens cannot leave one by one"),
+                (self.placement or self.attention, "they are read only whole and from memory"),
+                (self.latent or modifier, "in a basis of its own"),
+            )
+            for other, reason in reasons:
+                if other:
+                    raise RecipeError(
+                        f"{stored_as.name} codes whole pages, and {reason}. Use {other.name} with q8, q4 or q2."
+                    )
+        if modifier and isinstance(stored_as, Kivi):
+            raise RecipeError(
+                f"{modifier.name} is for keys that are coded by token, and kivi's are by channel. Use q4."
+            )
+        if modifier and scorer and (scorer.needs.query_moments or (isinstance(scorer, Streaming) and scorer.shift)):
+            remedy = "streaming(shift=false)" if isinstance(scorer, Streaming) else "another scorer"
+            raise RecipeError(
+                f"{scorer.name} applies the rotary embedding to stored vectors, whose basis {modifier.name} has "
+                f"changed. Use {remedy}."
+            )
+        if (changer := modifier or self.latent) and isinstance(self.placement, Offload) and self.placement.xcache:
+            raise RecipeError(f"offload: xcache stores no keys or values for {changer.name} to change.")
+        if self.latent:
+            self._check_latent()
+
+    def _check_latent(self) -> None:
+        """For a cache whose one head is a latent and a rotary key."""
+        reasons = (
+            (isinstance(self.format, Coded) and self.format, "codes the keys and values of ordinary heads"),
+            (self.smooth, "is fitted to ordinary keys"),
+            (self._selection and (self.attention or self.placement), "chooses tokens by their keys alone"),
+            (
+                isinstance(self.placement, Offload) and self.placement.near and self.placement,
+                "with near=true has workers that cannot read a latent",
+            ),
+            (
+                self.scorer and self.scorer.needs.query_moments and self.scorer,
+                "moves whole queries by the rotary embedding",
+            ),
+        )
+        for other, reason in reasons:
+            if other:
+                raise RecipeError(f"{other.name} {reason}, so it does not go with latent attention.")
+
+    @property
+    def _calibrated_as(self) -> list[str]:
+        return [key for part in self._parts if (key := part._calibrated_as)]
+
+    def _calibrating_command(self, model: str) -> str:
+        return (
+            f"kvfold calibrate {shlex.quote(model)} --recipe {shlex.quote(str(self))} --output calibration.safetensors"
+        )
+
+    def _check_uncalibrated(self, model: str) -> None:
+        if self._calibrated_as:
+            raise RecipeError(
+                f"{self} needs calibration. Make it with: {self._calibrating_command(model)} and give that file as "
+                "--calibration, or in Python as calibration=."
+            )
 
     @property
     def _parts(self) -> list[Part]:
-        every = self.scorer, self.head_allocator, self.layer_allocator, self.attention, self.placement, self.format
-        return [part for part in every if part]
+        every = self.scorer, self.head_allocator, self.layer_allocator, self.attention, self.placement
+        return [part for part in (*every, self.latent, self.smooth, self.rotate, self.format) if part]
 
     def _resolved(self) -> str:
         """With every default written out, so that stored data keeps its meaning if one changes."""
         return "+".join(part._written(with_defaults=True) for part in self._parts)
 
     @property
+    def _depends_on_passes(self) -> bool:
+        """Whether a page depends on more than the tokens up to its own, so that no other text can share it."""
+        return bool(self.scorer) or (isinstance(self.format, Coded) and self.format.is_blockwise)
+
+    @property
     def _is_lossless(self) -> bool:
-        return self.format == Exact() and not self.scorer and not self._selection
+        return self.format == Exact() and not (self.scorer or self._selection)
 
     @property
     def _selection(self) -> Selection | None:
@@ -73,7 +156,11 @@ class Recipe:
 
     def _layouts(self, head: HeadShape) -> Layouts:
         """The format's, as the other parts need them."""
-        keys, values = self.format.layouts(head, movable=bool(self.scorer) or isinstance(self.placement, Recall))
+        by_token = bool(self.smooth or self.rotate)
+        keys, values = self.format.layouts(
+            head, movable=by_token or bool(self.scorer) or isinstance(self.placement, Recall)
+        )
+        keys = dataclasses.replace(keys, framed=False) if by_token else keys  # a modifier does a frame's work
         for part in filter(None, (self.attention, self.placement)):
             keys, values = part.adapt((keys, values), head)
         if isinstance(self.scorer, Streaming) and self.scorer.shift and keys.ring:

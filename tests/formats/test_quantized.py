@@ -11,9 +11,18 @@ def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_b
     keys, values = torch.randn(2, 4 + 256 + 40, 128).half().float()
     heads = make_heads(recipe, (128, 128))
     append(heads, [keys], [values])
-    keys[4:260] = min_max(keys[4:260].T.unflatten(1, (-1, group)), key_bits).flatten(1).T
-    values[4:260] = min_max(values[4:260].unflatten(1, (-1, group)), value_bits).flatten(1)
-    torch.testing.assert_close((decoded(heads.keys), decoded(heads.values)), (keys, values), atol=1e-6, rtol=0)
+    for found, given, bits, turn in (
+        (heads.keys, keys, key_bits, torch.t),
+        (heads.values, values, value_bits, torch.clone),
+    ):
+        found = decoded(found)
+        assert torch.equal(found[:4], given[:4])
+        assert torch.equal(found[260:], given[260:])
+        found, given = (turn(own[4:260]).reshape(-1, group) for own in (found, given))
+        assert max(len(own.unique()) for own in found) <= 2**bits
+        errors, plain = ((own - given).square().sum(1) for own in (found, min_max(given, bits)))
+        assert (errors <= 1.01 * plain).all()
+        assert errors.sum() <= {2: 0.7, 4: 0.93, 8: 1.0001}[bits] * plain.sum()
 
 
 @pytest.mark.parametrize(("recipe", "bits"), [("q8", 8.5), ("q4", 4.5), ("q2", 3), ("kivi", 3), ("exact", 32)])

@@ -88,7 +88,6 @@ def test_one_table_serves_the_layers_that_share_keys_and_values():
         ("mamba", {}, "linear_attention layers"),
         ("qwen3_next", {"num_hidden_layers": 4, "num_experts": 2, "num_experts_per_tok": 1}, "linear_attention layers"),
         ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}, "chunked_attention layers"),
-        ("deepseek_v3", {"num_key_value_heads": 4, "head_dim": None}, "latent attention"),
         ("diffllama", {}, "changes the cached values"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "pattern"),
         ("llama", {"sliding_window": 8}, "mask ignores"),

@@ -142,5 +142,6 @@ inline void record(bool ok, const std::string& what) {
     if (!ok) std::printf("FAILED: %s\n", what.c_str());
 }
 
-// In reach_test.cpp.
+// In coded_test.cpp and reach_test.cpp.
+void check_coded_and_latent(int seed);
 void check_files_and_selection(int seed);

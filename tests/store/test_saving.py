@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from samples import SAMPLE_IDS, SAMPLE_RECIPES, sample_model
+from samples import CODED_RECIPES, SAMPLE_IDS, SAMPLE_RECIPES, sample_model
 from support import (
     STORED_RECIPES,
     assert_same_generation,
@@ -181,7 +181,9 @@ def test_nonsense_with_valid_checksums_is_refused_or_harmless(family, recipe, pa
 
 
 @pytest.mark.parametrize("name", SAMPLE_RECIPES)
-def test_the_samples_of_version_1_still_open(name, tmp_path):
+def test_the_samples_of_version_1_still_open(name, tmp_path, monkeypatch):
+    # The samples' scales span each group's range. A page decodes alike however its scales were chosen.
+    monkeypatch.setattr("kvfold.pages.codec._fitted", lambda groups, scales, zeros, top: (scales, zeros))
     model, recipe = sample_model(), SAMPLE_RECIPES[name]
     fresh = kvfold.Cache(model, recipe)
     fresh.prefill(SAMPLE_IDS[:, :-5])
@@ -195,6 +197,16 @@ def test_the_samples_of_version_1_still_open(name, tmp_path):
         "user",
         "assistant",
     ]
+
+
+@pytest.mark.parametrize("name", CODED_RECIPES)
+def test_the_coded_samples_of_version_1_keep_their_meaning(name):
+    model, directory = sample_model(2), SAMPLES / "coded"
+    cache = kvfold.Cache.load(
+        model, directory / f"{name}.safetensors", calibration=directory / "calibration.safetensors"
+    )
+    expected = json.loads((directory / "logits.json").read_text())[name]
+    assert feed(model, cache, SAMPLE_IDS[:, -5:], 5)[0, -1].tolist() == pytest.approx(expected, abs=2e-4)
 
 
 def test_a_large_models_hash_is_remembered_until_it_changes(tmp_path, monkeypatch):

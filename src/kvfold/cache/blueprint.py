@@ -1,5 +1,6 @@
 """Checks a recipe against a model, and makes the heads that it calls for."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -7,15 +8,20 @@ from typing import Self
 import numpy as np
 import torch
 
+from kvfold.cache.arrangement import Arrangement, Group, check_suits
+from kvfold.calibration.file import Calibrated, Calibration, calibration_for
+from kvfold.coders import zipcache
 from kvfold.errors import RecipeError, UnsupportedModelError
 from kvfold.eviction import Streaming
 from kvfold.eviction.evictor import EvictingHeads
+from kvfold.formats import ZipCache
 from kvfold.kernels.choice import choose_kernel
 from kvfold.kernels.plan import Kernel
 from kvfold.kernels.reference import REFERENCE
 from kvfold.models.inputs import Projection
-from kvfold.models.probe import LayerShape, ModelSpec, describe
+from kvfold.models.probe import ModelSpec, describe
 from kvfold.models.rotary import Rotary, find_rotaries
+from kvfold.pages.coded import CodedHeads
 from kvfold.pages.heads import Heads
 from kvfold.pages.index import PageIndex
 from kvfold.pages.pool import Pool
@@ -42,17 +48,28 @@ class Blueprint:
     directories: list[Path]
     projections: dict[int, Projection]
     """For the layers that store their attention's input, and not keys and values."""
+    arrangement: Arrangement
+    calibration: Calibration | None
     homes: Homes | None = None
     """Where all its contents keep their pages. Without it, each has a pool that only its forks share."""
 
     @classmethod
-    def of(cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs = None) -> Self:
+    def of(
+        cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs = None, calibration: Calibrated = None
+    ) -> Self:
         spec = describe(model)
         kernels = {shape.device: choose_kernel(shape.device) for shape in spec.layers.values()}
-        blueprint = cls(spec, recipe, kernels, {}, checked_directories(spill_dirs) if recipe.placement else [], {})
+        check_suits(recipe, spec)
+        fitted, directories = (
+            calibration_for(model, recipe, calibration),
+            checked_directories(spill_dirs) if recipe.placement else [],
+        )
+        projections = {}
         if isinstance(recipe.placement, Offload) and recipe.placement.near:
             check_workers()
-            blueprint.projections.update(choose_projections(model, recipe.placement.xcache))
+            projections = choose_projections(model, recipe.placement.xcache)
+        arrangement = Arrangement.of(model, spec, recipe, fitted, set(projections))
+        blueprint = cls(spec, recipe, kernels, {}, directories, projections, arrangement, fitted)
         if blueprint.is_endless:
             remedy = "streaming(shift=false) keeps the original positions instead."
             if spec.rotary_limit is not None:
@@ -60,7 +77,7 @@ class Blueprint:
                     f"streaming cannot move keys whose rotary frequencies change with the length. {remedy}"
                 )
             try:
-                blueprint.rotaries.update(find_rotaries(model))
+                blueprint.rotaries.update(find_rotaries(model) | arrangement.converted_rotaries())
             except UnsupportedModelError as error:
                 raise RecipeError(f"{error} {remedy}") from None
         elif recipe.scorer and recipe.scorer.needs.query_moments:
@@ -74,16 +91,31 @@ class Blueprint:
 
     @property
     def needs_queries(self) -> bool:
-        return self.recipe.scorer is not None and self.recipe.scorer.needs.queries
+        scorer = self.recipe.scorer
+        return scorer.needs.queries if scorer else isinstance(self.recipe.format, ZipCache)
+
+    @property
+    def calibration_digest(self) -> str:
+        return self.calibration._digest(self.recipe) if self.calibration else ""
 
     @property
     def is_endless(self) -> bool:
         """Whether a text may be longer than the model's context."""
         return isinstance(self.recipe.scorer, Streaming) and self.recipe.scorer.shift
 
-    def make_heads(self, pool: Pool, depot: Depot, shape: LayerShape, layers: list[int], rows: int) -> Heads:
-        recipe, projection = self.recipe, self.projections.get(layers[0])
-        layouts = input_layouts(projection, shape) if projection else recipe._layouts(shape.head)
+    def make_heads(self, pool: Pool, depot: Depot, group: Group, rows: int) -> Heads:
+        recipe, shape, layers, projection = (
+            self.recipe,
+            group.shape,
+            group.layers,
+            self.projections.get(group.layers[0]),
+        )
+        if group.sides:
+            route, part = self.arrangement.routes[layers[0]], recipe.format
+            attended = len(layers) * len(route.stored_with), route.shape.kv_heads
+            ranking = functools.partial(zipcache.order, part, shape.softcap) if isinstance(part, ZipCache) else None
+            return CodedHeads(pool, group.sides, sequences=rows, layers=len(layers), attended=attended, ranking=ranking)
+        layouts = input_layouts(projection, shape) if projection else group.layouts
         if recipe.scorer:
             kernel = self.kernels[shape.device]
             heads: Heads = EvictingHeads(
@@ -92,6 +124,7 @@ class Blueprint:
         else:
             kv_heads = 1 if projection else shape.kv_heads
             heads = Heads(pool, layouts, sequences=rows, layers=len(layers), kv_heads=kv_heads, window=shape.window)
+        heads.is_latent = shape.is_latent
         if recipe.placement:
             by_token = isinstance(recipe.placement, Recall)
             heads.spiller = Spiller(depot, layouts, rows, len(layers) * heads.kv_heads, by_token=by_token)

@@ -21,6 +21,7 @@ from kvfold.cache.replay import Requests, find_requests, replay_scores
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.timeline import LIVE
+from kvfold.calibration.file import Calibrated
 from kvfold.errors import InputError, SpillError
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
@@ -49,6 +50,7 @@ class Cache(Driver):
             `keep`, it sets the budget instead.
         spill_dirs: A directory, or several, for the files of `recall` and `offload`. By default, one in the user's
             cache directory.
+        calibration: The file from `kvfold calibrate`, or a `Calibration`, for the recipes that need one.
 
     One cache serves one thread at a time. Its forks may run in other threads.
     """
@@ -60,8 +62,9 @@ class Cache(Driver):
         max_bytes: int | str | None = None,
         *,
         spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
     ) -> None:
-        super().__init__(model, Blueprint.of(model, Recipe.parse(recipe), spill_dirs))
+        super().__init__(model, Blueprint.of(model, Recipe.parse(recipe), spill_dirs, calibration))
         self.max_bytes = max_bytes
         self._salt = ""  # a digest, from a store
 
@@ -114,13 +117,21 @@ class Cache(Driver):
 
     @classmethod
     def load(
-        cls, model: torch.nn.Module, path: PathName, *, max_bytes: int | str | None = None, spill_dirs: SpillDirs = None
+        cls,
+        model: torch.nn.Module,
+        path: PathName,
+        *,
+        max_bytes: int | str | None = None,
+        spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
     ) -> Self:
         """The cache that `save` wrote, with its recipe, and its `max_bytes` unless another is given."""
         try:
             saved = saving.open_saved(model, checked_path(path, "The file"))
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
-            cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs)
+            cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs, calibration=calibration)
+            if saved.about.get("calibration", "") != cache._blueprint.calibration_digest:
+                raise InputError(f"{path} was coded with another calibration, and can be read only with that one.")
             saved.require(
                 saved.about.get("layouts") == describe_layouts(cache._contents), "its layouts are not its recipe's"
             )

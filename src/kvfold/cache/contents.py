@@ -16,7 +16,6 @@ from kvfold.errors import InputError
 from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.kernels.plan import Attend, Queries
-from kvfold.models.probe import LayerShape
 from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.layout import MAX_TOKENS
@@ -28,20 +27,15 @@ class Contents:
 
     def __init__(self, blueprint: Blueprint, rows: int) -> None:
         self.blueprint = blueprint
-        members: dict[tuple[LayerShape, bool], list[int]] = {}
-        for layer, shape in blueprint.spec.layers.items():
-            members.setdefault((shape, layer in blueprint.projections), []).append(layer)
-        homes = blueprint.homes or blueprint.make_homes()
-        self.shapes = [shape for shape, _ in members]
-        self._depots = [homes[shape.device, inputs][1] for shape, inputs in members]
-        self.members = list(members.values())
+        groups, every = blueprint.arrangement.groups, blueprint.homes or blueprint.make_homes()
+        homes = [every[group.shape.device, group.layers[0] in blueprint.projections] for group in groups]
+        self.shapes = [group.shape for group in groups]
+        self._depots = [depot for _, depot in homes]
+        self.members = [group.layers for group in groups]
         self.places = {
             layer: (group, place) for group, layers in enumerate(self.members) for place, layer in enumerate(layers)
         }
-        self.groups = [
-            blueprint.make_heads(*homes[shape.device, inputs], shape, layers, rows)
-            for (shape, inputs), layers in members.items()
-        ]
+        self.groups = [blueprint.make_heads(*home, group, rows) for home, group in zip(homes, groups, strict=True)]
         self.timeline = Timeline(rows)
         self.shares = np.full(rows, np.inf)
         """The budgets that `keep` last gave the rows."""
@@ -157,7 +151,7 @@ class Contents:
                 torch, shape.head.dtype
             ).itemsize
             if self.blueprint.needs_queries:
-                each += 4 * shape.group * (shape.head.padded_widths[0] + 1)
+                each += 4 * shape.group * (shape.query_width + 1)
             total += len(heads.evicted) * tokens * each
         return total
 
@@ -172,9 +166,6 @@ class Contents:
             real = on_device(valid, keys.device)[:, None, None].expand(keys.shape[:-1])
             keys, values = keys[real], values[real]
         new = Arrivals(numbers.ravel(), np.repeat(valid.sum(1), numbers.shape[1]), keys.to(dtype), values.to(dtype))
-        if not isinstance(heads, EvictingHeads):
-            heads.append(new.heads, new.counts, new.keys, new.values)
-            return
         queries = None
         if tokens.queries is not None and tokens.log_sum_exp is not None:
             real_tokens = np.repeat(valid, numbers.shape[1], axis=0)
@@ -263,11 +254,9 @@ class Contents:
     def bytes_16bit(self, counts: Indices) -> int:
         """The size of a plain 16-bit cache whose rows have seen this many tokens."""
         total = 0
-        for shape, layers in zip(self.shapes, self.members, strict=True):
+        for shape, layers in self.blueprint.spec.alike.items():
             tokens = np.minimum(counts, shape.window - 1) if shape.window else counts
-            total += (
-                int(tokens.sum()) * len(layers) * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
-            )
+            total += int(tokens.sum()) * layers * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
         return total
 
 

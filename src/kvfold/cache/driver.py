@@ -38,7 +38,7 @@ class Driver(RoutedCache):
     _limits: Limits
 
     def __init__(self, model: torch.nn.Module, blueprint: Blueprint) -> None:
-        super().__init__(blueprint.spec.windows)
+        super().__init__(blueprint.spec.windows, may_be_latent=bool(blueprint.spec.latents))
         self._model, self._blueprint, self._spec = model, blueprint, blueprint.spec
         self._observer: Observer | None = None
         self._prompt_lengths: Indices | None = None

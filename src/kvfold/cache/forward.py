@@ -1,5 +1,6 @@
 """One forward pass through a cache: plan once, and attend in each layer."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ class ForwardPass:
     def __init__(self, contents: Contents, valid: Mask, observer: Observer, *, with_queries: bool) -> None:
         self._contents, self._observer, self._with_queries = contents, observer, with_queries
         self._readers_left = dict(contents.blueprint.spec.readers)
+        self._valid, self._held = valid, contents.timeline.live_counts
         self._tokens: dict[int, LayerTokens] = {}
 
         counts, starts = valid.sum(1), valid.argmax(1)
@@ -33,6 +35,11 @@ class ForwardPass:
         sequences = np.stack([np.arange(len(valid)), starts, counts], axis=1)
         self._attends = [contents.prepare(group, sequences) for group in range(len(contents.groups))]
 
+    @functools.cached_property
+    def _positions(self) -> Tensor:
+        """[rows, 1, tokens]"""
+        return torch.from_numpy(self._held[:, None] + self._valid.cumsum(1) - 1).unsqueeze(1)
+
     @property
     def is_finished(self) -> bool:
         return not self._readers_left
@@ -40,20 +47,26 @@ class ForwardPass:
     def attend(self, call: AttentionCall) -> Tensor:
         if call.layer not in self._readers_left:
             raise InputError(f"The model has changed, and now has a layer {call.layer}. Build a new cache for it.")
-        group, place = self._contents.places[call.layer]
-        shape = self._contents.shapes[group]
-        _check_fit(call, shape)
-        self._contents.wait_for(call.layer)
+        blueprint = self._contents.blueprint
+        route = blueprint.arrangement.routes[call.layer]
+        _check_fit(call, blueprint.spec.layers[call.layer])
+        self._contents.wait_for(route.stored_with[0])
         queries, keys, values = call.queries, call.keys, call.values
         needs_gradient = queries.requires_grad or keys.requires_grad or values.requires_grad
         if needs_gradient:
             queries, keys, values = queries.detach(), keys.detach(), values.detach()
-        key_width, value_width = shape.head.padded_widths
-        queries, keys, values = _widen(queries, key_width), _widen(keys, key_width), _widen(values, value_width)
+        for adapter in route.adapters:
+            positions = self._positions if adapter.needs_positions else None
+            queries, keys, values = adapter.inward(queries, keys, values, positions)
+        shape, (key_width, value_width) = route.shape, route.shape.head.padded_widths
+        if shape.is_latent and key_width != keys.shape[-1]:
+            queries = torch.cat([_widen(queries[..., : keys.shape[-1]], key_width), queries[..., keys.shape[-1] :]], -1)
+        queries = _widen(queries, key_width + value_width * shape.is_latent)
+        keys, values = _widen(keys, key_width), _widen(values, value_width)
 
-        output, log_sum_exp = self._run(self._attends[group], place, call, queries, keys, values)
+        output, log_sum_exp = self._run(self._attends[route.group], route.place, call, queries, keys, values)
         if call.layer not in self._tokens:
-            if projection := self._contents.blueprint.projections.get(call.layer):
+            if projection := blueprint.projections.get(call.layer):
                 keys, values = as_halves(projection.record(call))
             asked = (queries.float() * call.scale, log_sum_exp.transpose(1, 2)) if self._with_queries else ()
             self._tokens[call.layer] = LayerTokens(*[tensor.unsqueeze(1) for tensor in (keys, values, *asked)])
@@ -64,6 +77,8 @@ class ForwardPass:
 
         if value_width != shape.head.value_width:
             output = output[..., : shape.head.value_width].contiguous()
+        for adapter in reversed(route.adapters):
+            output = adapter.outward(output).contiguous()
         if output.dtype != queries.dtype:
             output = output.to(queries.dtype)
         return _NoGradient.apply(output, call.queries, call.keys, call.values) if needs_gradient else output

@@ -22,9 +22,15 @@ class Intake:
         self._in_place = contents.blueprint.recipe.scorer is not None
         self.contents = contents.fork() if self._split and not self._in_place else contents
         self._deferred: dict[int, LayerTokens] = {}
+        self._unpaired: dict[int, LayerTokens] = {}
 
     def __call__(self, layer: int, tokens: LayerTokens) -> None:
-        contents, split = self.contents, self._split
+        contents, split, route = self.contents, self._split, self.contents.blueprint.arrangement.routes[layer]
+        if route.spans_heads or len(route.stored_with) > 1:
+            self._unpaired[layer] = tokens
+            if layer != route.stored_with[-1]:
+                return
+            layer, tokens = route.stored_with[0], route.as_stored([*map(self._unpaired.pop, route.stored_with)])
         if split:
             contents.is_intact = False
             contents.store(*contents.places[layer], tokens.part(slice(split)), self._valid[:, :split], self._quota)

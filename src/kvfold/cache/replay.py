@@ -116,8 +116,11 @@ def _score_chunk(
     if not len(owners):
         return
     counts, count = np.bincount(owners, minlength=len(numbers)), tokens.keys.shape[3]
-    staged = stage(heads.keys, counts, heads.keys.read(numbers[owners], indices))
-    tables, queries, own_keys = staged.tables(), tokens.queries[:, 0], tokens.keys[:, 0]
+    sides = 1 + shape.is_latent
+    stored = [side.read(numbers[owners], indices) for side in (heads.keys, heads.values)[:sides]]
+    staged = stage(heads.keys, counts, torch.cat(stored, dim=1))
+    own_keys = torch.cat((tokens.keys, tokens.values)[:sides], dim=-1)[:, 0]
+    tables, queries = staged.tables(), tokens.queries[:, 0]
     attend = heads.kernel.prepare(Plan(tables, tables, np.array([[0, 0, count]], np.int32), 1, len(numbers)))
     _, log_sum_exp = attend(0, queries, own_keys, own_keys, scale=1.0, softcap=shape.softcap)
     asked = Queries(

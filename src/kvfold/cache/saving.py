@@ -35,6 +35,7 @@ def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, salt
         "shifted": contents.origin.is_shifted,
         "max_bytes": max_bytes or 0,
         "salt": salt,
+        **({"calibration": digest} if (digest := contents.blueprint.calibration_digest) else {}),
     }
     with replacing(path) as file:
         archive.write(file, "cache", about, export_state(contents))

@@ -21,7 +21,16 @@ def describe_layouts(contents: Contents) -> list[object]:
     def layout(stream: Stream) -> list[object]:
         own, body = stream.layout, stream.layout.body
         window = [own.exact_dtype, own.sinks, own.recent, own.step] if own.ring else []
-        return [body.kind, body.bits, body.tokens, body.width, body.group, own.framed, *window]
+        return [
+            body.kind,
+            body.bits,
+            body.tokens,
+            body.width,
+            body.group,
+            own.framed,
+            *window,
+            *[body.size] * body.is_coded,
+        ]
 
     return [
         [layer, heads.kv_heads, heads.window, layout(heads.keys), layout(heads.values)]
@@ -51,8 +60,10 @@ def check_rows(blueprint: Blueprint, archive: Archive) -> int:
     """How many rows there are, which the archive's own size has to bear out."""
     rows = len(archive.read("shares", (None,), "F64"))
     archive.require(rows, "it has no rows")
-    for layer, shape in blueprint.spec.layers.items():
-        archive.read(f"{layer}.evicted", (rows * (1 if layer in blueprint.projections else shape.kv_heads),), "I64")
+    for group in blueprint.arrangement.groups:
+        for layer in group.layers:
+            heads = 1 if layer in blueprint.projections else group.shape.kv_heads
+            archive.read(f"{layer}.evicted", (rows * heads,), "I64")
     return rows
 
 
@@ -91,6 +102,7 @@ def _is_consistent(heads: Heads, numbers: Indices, stored: Indices) -> bool:
         keys.start[numbers] == values.start[numbers],
         (keys.start[numbers] == 0) | (heads.window > 0),
         (keys.sinks[numbers] == values.sinks[numbers]) | (not heads.spiller),
+        *((side.sinks[numbers] == side.layout.sinks) | (not side.layout.body.is_coded) for side in (keys, values)),
     ]
     if positions:
         conditions += [positions.start[numbers] == 0, positions.length[numbers] <= keys.length[numbers]]

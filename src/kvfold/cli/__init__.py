@@ -10,6 +10,7 @@ import typer
 import kvfold
 from kvfold.cli import store
 from kvfold.cli.bench import bench
+from kvfold.cli.calibrate import calibrate
 from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
 from kvfold.cli.output import print_error, print_warning
@@ -23,7 +24,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (generate, chat, evaluate, bench, serve, simulate):
+for _command in (generate, chat, evaluate, bench, serve, simulate, calibrate):
     app.command("eval" if _command is evaluate else None)(_command)
 app.add_typer(store.app, name="store")
 

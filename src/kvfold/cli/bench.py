@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, SpillOption
+from kvfold.cli.options import (
+    CalibrationOption,
+    Dtype,
+    DtypeOption,
+    JsonOption,
+    ModelArgument,
+    SpillOption,
+    read_calibration,
+)
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_sizes
@@ -36,6 +44,7 @@ def bench(
     profile_out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also time a server's steps, for kvfold simulate --profile.")
     ] = None,
+    calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -44,7 +53,8 @@ def bench(
     recipes = [Recipe.parse(name) for name in recipe or ("exact", "q4")]
     corpus = read_text(text) if text else sample_text()
     if profile_out:
-        check_writable(profile_out, inputs=[text])
+        check_writable(profile_out, inputs=[calibration, text])
+    fitted = read_calibration(calibration, recipes, model)
     note(f"Loading {model}")
 
     from kvfold.evaluation.bench import compare, contenders_for, fitting_context, passages
@@ -52,7 +62,7 @@ def bench(
     from kvfold.models.loading import load
 
     network, tokenizer = load(model, dtype.value)
-    contenders = contenders_for(network, recipes, spill_dir)
+    contenders = contenders_for(network, recipes, spill_dir, fitted)
     context = context or fitting_context(network, _DEFAULT_CONTEXT, steps)
     if not text:
         corpus *= 1 + 8 * batch * (context + steps) // len(corpus)
@@ -75,7 +85,13 @@ def bench(
 
         with ProgressBar("Timing a server's steps") as progress:
             profile = fit_profile(
-                network, tokenizer, recipes, ids[0, :context].tolist(), progress, spill_dirs=spill_dir
+                network,
+                tokenizer,
+                recipes,
+                ids[0, :context].tolist(),
+                progress,
+                spill_dirs=spill_dir,
+                calibration=fitted,
             )
         write_profile(profile_out, profile)
         errors = ", ".join(f"{timing.error:.0%} for {name}" for name, timing in profile.timings.items())

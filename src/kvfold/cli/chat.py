@@ -10,7 +10,17 @@ from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument, RecipeOption, SpillOption, StoreOption
+from kvfold.cli.options import (
+    CalibrationOption,
+    Dtype,
+    DtypeOption,
+    JsonOption,
+    ModelArgument,
+    RecipeOption,
+    SpillOption,
+    StoreOption,
+    read_calibration,
+)
 from kvfold.cli.output import ProgressBar, note, print_error, print_json
 from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError
 from kvfold.history import read_history, write_history
@@ -37,6 +47,7 @@ def generate(
     seed: SeedOption = None,
     max_bytes: MaxBytesOption = None,
     store: StoreOption = None,
+    calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -46,7 +57,18 @@ def generate(
     if not text:
         raise InputError("Give a --prompt, a --file, or both.")
     _Speaker(
-        model, recipe, system, max_new_tokens, temperature, seed, max_bytes, store, spill_dir, dtype, as_json
+        model,
+        recipe,
+        system,
+        max_new_tokens,
+        temperature,
+        seed,
+        max_bytes,
+        store,
+        calibration,
+        spill_dir,
+        dtype,
+        as_json,
     ).answer(text)
 
 
@@ -63,6 +85,7 @@ def chat(
     seed: SeedOption = None,
     max_bytes: MaxBytesOption = None,
     store: StoreOption = None,
+    calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -77,7 +100,18 @@ def chat(
     if history and not os.access(os.path.dirname(os.path.realpath(history)), os.W_OK):
         raise InputError(f"Cannot write {history}. Name a file in a folder that exists and that you may write to.")
     speaker = _Speaker(
-        model, recipe, system, max_new_tokens, temperature, seed, max_bytes, store, spill_dir, dtype, as_json
+        model,
+        recipe,
+        system,
+        max_new_tokens,
+        temperature,
+        seed,
+        max_bytes,
+        store,
+        calibration,
+        spill_dir,
+        dtype,
+        as_json,
     )
     note("Type a message. /reset starts over; /exit or Ctrl-D ends.")
     conversation = speaker.conversation
@@ -134,6 +168,7 @@ class _Speaker:
         seed: int | None,
         max_bytes: str | None,
         store_directory: Path | None,
+        calibration: Path | None,
         spill_dirs: list[Path] | None,
         dtype: Dtype,
         as_json: bool,
@@ -142,6 +177,7 @@ class _Speaker:
         cap = None if max_bytes is None else parse_size(max_bytes, "--max-bytes")
         if not math.isfinite(temperature) or 0 < temperature < 1e-5:
             raise InputError(f"--temperature must be 0, or a number from 0.00001 up, not {temperature}.")
+        fitted = read_calibration(calibration, [parsed], name)
         note(f"Loading {name}")
 
         import torch
@@ -153,7 +189,7 @@ class _Speaker:
 
         self._store = Store(disk=store_directory) if store_directory else None
         model, tokenizer = load(name, dtype.value)
-        cache = Cache(model, parsed, cap, spill_dirs=spill_dirs)
+        cache = Cache(model, parsed, cap, spill_dirs=spill_dirs, calibration=fitted)
         self.conversation = Conversation(model, tokenizer, cache, system, store=self._store)
         self._sampling = Sampling(max_new_tokens, temperature)
         self._as_json = as_json

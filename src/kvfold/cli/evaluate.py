@@ -7,7 +7,16 @@ from typing import Annotated
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, HtmlOption, JsonOption, ModelArgument, SpillOption
+from kvfold.cli.options import (
+    CalibrationOption,
+    Dtype,
+    DtypeOption,
+    HtmlOption,
+    JsonOption,
+    ModelArgument,
+    SpillOption,
+    read_calibration,
+)
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
 from kvfold.errors import InputError
 from kvfold.evaluation.questions import read_questions
@@ -44,6 +53,7 @@ def evaluate(
     qa_visible: Annotated[bool, typer.Option("--qa-visible", help="Compress each document with its question.")] = False,
     seed: Annotated[int, typer.Option(help="Chooses the pass keys.")] = 0,
     html: HtmlOption = None,
+    calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
     as_json: JsonOption = False,
@@ -56,7 +66,8 @@ def evaluate(
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
-        check_writable(html, inputs=[text, qa])
+        check_writable(html, inputs=[calibration, text, qa])
+    fitted = read_calibration(calibration, recipes, model)
     note(f"Loading {model}")
 
     from kvfold.evaluation import report, suite
@@ -77,6 +88,7 @@ def evaluate(
             tasks=tasks,
             settings=settings,
             spill_dirs=spill_dir,
+            calibration=fitted,
             on_progress=progress,
         )
     if as_json:

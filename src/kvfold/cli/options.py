@@ -1,10 +1,16 @@
 """Arguments that several commands share."""
 
 import enum
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+
+from kvfold.recipe import Recipe
+
+if TYPE_CHECKING:
+    from kvfold.calibration.file import Calibration
 
 
 class Dtype(enum.StrEnum):
@@ -24,7 +30,21 @@ SpillOption = Annotated[
         metavar="DIR", help="For the files of recall and offload; repeat it.  [default: your cache directory]"
     ),
 ]
+CalibrationOption = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="From kvfold calibrate, for the recipes that need it.")
+]
 RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
 StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
+
+
+def read_calibration(path: Path | None, recipes: Iterable[Recipe], model: str) -> "Calibration | None":
+    """Before the model loads, so that a missing one is reported at once."""
+    if path is None:
+        for recipe in recipes:
+            recipe._check_uncalibrated(model)
+        return None
+    from kvfold.calibration.file import Calibration
+
+    return Calibration.load(path)

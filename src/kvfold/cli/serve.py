@@ -11,7 +11,16 @@ from typing import Annotated, Any
 
 import typer
 
-from kvfold.cli.options import Dtype, DtypeOption, ModelArgument, RecipeOption, SpillOption, StoreOption
+from kvfold.cli.options import (
+    CalibrationOption,
+    Dtype,
+    DtypeOption,
+    ModelArgument,
+    RecipeOption,
+    SpillOption,
+    StoreOption,
+    read_calibration,
+)
 from kvfold.cli.output import note
 from kvfold.errors import InputError
 from kvfold.recipe import Recipe
@@ -57,6 +66,7 @@ def serve(
     max_waiting: Annotated[int, typer.Option(min=0, help="The most that wait; more get a 429.")] = 256,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="A larger request gets a 413.")] = "8MiB",
     drain_seconds: Annotated[float, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 120,
+    calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     dtype: DtypeOption = Dtype.auto,
 ) -> None:
@@ -70,6 +80,7 @@ def serve(
         if not importlib.util.find_spec(package):
             raise InputError(f"The server needs the package {package}. Install kvfold with its extra: kvfold[serve].")
     with _listen(host, port) as listener, contextlib.ExitStack() as opened:
+        fitted = read_calibration(calibration, [parsed], model)
         note(f"Loading {model}")
 
         from kvfold.models.loading import load
@@ -98,6 +109,7 @@ def serve(
                 max_running=max_running,
                 max_waiting=max_waiting,
                 spill_dirs=spill_dir,
+                calibration=fitted,
             )
 
         _log_to_standard_error()

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
+from kvfold.calibration.file import Calibrated
 from kvfold.errors import ContextLengthError, InputError
 from kvfold.eviction import KVzip
 from kvfold.models.probe import context_length
@@ -46,11 +47,15 @@ class Result:
     max_logit_error: float
 
 
-def contenders_for(model: PreTrainedModel, recipes: Iterable[Recipe], spill_dirs: SpillDirs = None) -> Contenders:
+def contenders_for(
+    model: PreTrainedModel, recipes: Iterable[Recipe], spill_dirs: SpillDirs = None, calibration: Calibrated = None
+) -> Contenders:
     """The stock cache, then each recipe."""
     contenders: Contenders = {STOCK: functools.partial(DynamicCache, config=model.config)}
     for recipe in recipes:
-        contenders[str(recipe)] = functools.partial(Cache, model, recipe, spill_dirs=spill_dirs)
+        contenders[str(recipe)] = functools.partial(
+            Cache, model, recipe, spill_dirs=spill_dirs, calibration=calibration
+        )
         contenders[str(recipe)]()  # refuses now what would fail after minutes of measuring
     return contenders
 

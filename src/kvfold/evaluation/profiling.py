@@ -79,8 +79,8 @@ def _trials(longest: int) -> Iterator[list[tuple[int, int]]]:
     yield [(longest - 32, 32), (longest // 2, 24), (longest // 2, 24), (longest // 4, 24), (longest // 4, 16)]
 
 
-def _time(engine: Engine, ask: Ask, ids: list[int], lengths: list[tuple[int, int]]) -> Steps:
-    """A step lasts until the next begins, so that all work between them counts."""
+def watch_steps(engine: Engine) -> Callable[[], Steps]:
+    """The result gives the steps so far. Each lasts until the next begins, so that all work between them counts."""
     caches, loads, starts = engine._caches, [], []
 
     def record(batch: Batch[sequence.Sequence]) -> None:
@@ -94,11 +94,15 @@ def _time(engine: Engine, ask: Ask, ids: list[int], lengths: list[tuple[int, int
         loads.append(Load(sum(batch.chunks.values()), len(batch.decodes), read, pairs))
 
     engine._loop.runner.on_batch = record
-    prompts = [ids[: max(prompt, 1)] for prompt, _ in lengths]
-    replies = [min(reply, caches.longest - len(own)) for own, (_, reply) in zip(prompts, lengths, strict=True)]
+    return lambda: list(zip(loads, np.diff([*starts, time.perf_counter()]).tolist(), strict=True))
+
+
+def _time(engine: Engine, ask: Ask, ids: list[int], lengths: list[tuple[int, int]]) -> Steps:
+    prompts, steps = [ids[: max(prompt, 1)] for prompt, _ in lengths], watch_steps(engine)
+    replies = [min(reply, engine._caches.longest - len(own)) for own, (_, reply) in zip(prompts, lengths, strict=True)]
     with ThreadPoolExecutor(len(lengths)) as users:
         list(users.map(ask, prompts, replies))
-    return list(zip(loads, np.diff([*starts, time.perf_counter()]).tolist(), strict=True))
+    return steps()
 
 
 def fit_costs(steps: Steps) -> Costs:

@@ -9,12 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvfold.adapters.linear import Linear
+from kvfold.cache.arrangement import Route
 from kvfold.cache.cache import Cache
 from kvfold.cache.replay import Requests
 from kvfold.cache.tokens import LayerTokens
+from kvfold.calibration.file import Calibrated
 from kvfold.eviction import KVzip
+from kvfold.formats import Mixed
 from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 
@@ -25,16 +30,34 @@ class Recording:
     layers: dict[int, LayerTokens]
 
 
+def _adapted(tokens: LayerTokens, route: Route) -> LayerTokens:
+    if not route.adapters:
+        return tokens
+    head = route.shape.head
+    keys, values = tokens.keys[:, 0, ..., : head.key_width], tokens.values[:, 0]
+    for adapter in route.adapters:
+        assert isinstance(adapter, Linear)
+        values = values if adapter.values is None else values[..., : adapter.values.shape[1]]
+        _, keys, values = adapter.inward(keys[:, :, :1], keys, values, None)
+    sides = zip((keys, values), head.padded_widths, strict=True)
+    return LayerTokens(*(functional.pad(own, (0, width - own.shape[-1])).unsqueeze(1) for own, width in sides))
+
+
 class SharedPrefill:
     def __init__(
-        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, spill_dirs: SpillDirs = None
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
     ) -> None:
         self.model, self.tokenizer, self._spill_dirs = model, tokenizer, spill_dirs
+        self._calibration = calibration
         self._empty: dict[Recipe, Cache] = {}
 
     def empty(self, recipe: Recipe) -> Cache:
         if recipe not in self._empty:
-            self._empty[recipe] = Cache(self.model, recipe, spill_dirs=self._spill_dirs)
+            self._empty[recipe] = Cache(self.model, recipe, spill_dirs=self._spill_dirs, calibration=self._calibration)
         return self._empty[recipe].fork()
 
     def encode(self, text: str) -> Tensor:
@@ -51,10 +74,20 @@ class SharedPrefill:
     def fill(self, recipe: Recipe, recording: Recording) -> Cache:
         """A cache that has read the recorded tokens as one prompt."""
         cache = self.empty(recipe)
-        if cache._blueprint.projections:  # which store inputs that a recording lacks
-            cache.prefill(recording.ids, chunk_size=recording.ids.shape[1])
+        blueprint = cache._blueprint
+        changes_basis = recipe.smooth or recipe.rotate or isinstance(recipe.format, Mixed)
+        # These need what a recording lacks: inputs, the loss in the prompt itself, or queries in another basis.
+        if (
+            blueprint.projections
+            or recipe.latent
+            or (changes_basis and (blueprint.needs_queries or blueprint.spec.latents))
+        ):
+            cache.prefill(recording.ids, chunk_size=recording.ids.shape[1], tokenizer=self.tokenizer)
             return cache
-        cache._take(recording.layers)
+        routes = blueprint.arrangement.routes
+        cache._take(
+            {layer: _adapted(own, routes[layer]) if changes_basis else own for layer, own in recording.layers.items()}
+        )
         if isinstance(recipe.scorer, KVzip):
             cache._zip(recording.ids, np.ones(recording.ids.shape, bool), cache._limits, Requests.of(self.tokenizer))
         return cache

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvfold.calibration.file import Calibrated
 from kvfold.evaluation.answers import Answers, measure_answers
 from kvfold.evaluation.bench import compare, contenders_for, passages
 from kvfold.evaluation.fidelity import Fidelity, measure_fidelity
@@ -64,12 +65,13 @@ def evaluate(
     tasks: Collection[str],
     settings: Settings,
     spill_dirs: SpillDirs = None,
+    calibration: Calibrated = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Evaluation:
     recipes = list(dict.fromkeys(recipes))
-    contenders, full = contenders_for(model, recipes, spill_dirs), Recipe()
+    contenders, full = contenders_for(model, recipes, spill_dirs, calibration), Recipe()
     every = list(dict.fromkeys([full, *recipes]))
-    shared = SharedPrefill(model, tokenizer, spill_dirs)
+    shared = SharedPrefill(model, tokenizer, spill_dirs, calibration)
     context, steps = settings.context, settings.steps
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
     if "recall" in tasks:

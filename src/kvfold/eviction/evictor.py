@@ -58,7 +58,9 @@ class EvictingHeads(Heads):
         )
         self.totals = AttentionTotals(count, device) if needs.total_attention else None
         self.recent = (
-            RecentQueries(count, needs.last_queries, shape.group, width, half, device) if needs.last_queries else None
+            RecentQueries(count, needs.last_queries, shape.group, shape.query_width, half, device)
+            if needs.last_queries
+            else None
         )
         self.moments = QueryMoments(count, shape.group, width, device) if needs.query_moments else None
         self.sinks = OriginalSinks(count, self.scorer.sinks, width, dtype, device) if self.window_counts_slots else None

@@ -46,7 +46,8 @@ class Candidates:
 
     @cached_property
     def keys(self) -> list[Tensor]:
-        return self._decoded(self.owner.keys, self.new.keys, self.owner.shape.head.key_width)
+        keys = self._decoded(self.owner.keys, self.new.keys, self.owner.shape.head.key_width)
+        return [torch.cat(own, dim=1) for own in zip(keys, self.values, strict=True)] if self.owner.is_latent else keys
 
     @cached_property
     def values(self) -> list[Tensor]:
@@ -97,12 +98,13 @@ class Candidates:
         return np.stack([np.searchsorted(own, wanted) for own, wanted in zip(self.positions, bounds, strict=True)])
 
     def _tally(self, queries: Queries, visible: Indices, reduction: Reduction) -> Tensor:
-        owner = self.owner
-        keys = owner.keys.tables().select(self.heads)
-        if self.new.counts.any():
-            staged = stage(owner.keys, self.new.counts, self.new.keys)
-            keys = keys.followed_by(staged.tables())
-        return owner.kernel.tally(keys, queries, visible, owner.shape.softcap, reduction)
+        owner, new = self.owner, self.new
+        sides = [(owner.keys, new.keys), (owner.values, new.values)][: 1 + owner.is_latent]
+        tables = [side.tables().select(self.heads) for side, _ in sides]
+        if new.counts.any():
+            staged = [stage(side, new.counts, fresh) for side, fresh in sides]
+            tables = [own.followed_by(later.tables()) for own, later in zip(tables, staged, strict=True)]
+        return owner.kernel.tally(tables[0], queries, visible, owner.shape.softcap, reduction, *tables[1:])
 
 
 def stage(beside: Stream, counts: Indices, keys: Tensor) -> Stream:
@@ -132,7 +134,7 @@ class HeadView:
 
     @property
     def keys(self) -> Tensor:
-        """[n, width], after the rotary embedding."""
+        """[n, width], after the rotary embedding. In latent attention, the latent follows."""
         return self._all.keys[self._index][self.entries]
 
     @property

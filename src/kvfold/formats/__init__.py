@@ -2,7 +2,30 @@
 
 from kvfold.formats.base import Format
 from kvfold.formats.exact import Exact
+from kvfold.formats.gear import Gear
 from kvfold.formats.kivi import Kivi
+from kvfold.formats.kvquant import KVQuant
+from kvfold.formats.minicache import MiniCache
+from kvfold.formats.mixed import Mixed
+from kvfold.formats.modifiers import MLA, Rotate, Smooth
+from kvfold.formats.palu import Palu
 from kvfold.formats.quantized import Q2, Q4, Q8
+from kvfold.formats.zipcache import ZipCache
 
-__all__ = ["Q2", "Q4", "Q8", "Exact", "Format", "Kivi"]
+__all__ = [
+    "MLA",
+    "Q2",
+    "Q4",
+    "Q8",
+    "Exact",
+    "Format",
+    "Gear",
+    "KVQuant",
+    "Kivi",
+    "MiniCache",
+    "Mixed",
+    "Palu",
+    "Rotate",
+    "Smooth",
+    "ZipCache",
+]

@@ -48,6 +48,8 @@ class _Native:
             np.empty(plan.buffer_bytes, np.uint8),
             plan.summaries and _index(plan.summaries),
             False,
+            *(_programs(keys), _programs(values)),
+            plan.is_latent,
         )
 
     def __call__(
@@ -84,7 +86,15 @@ class _Native:
         return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
 
 
-def _tally(name: str, keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
+def _tally(
+    name: str,
+    keys: Tables,
+    queries: Queries,
+    visible: Indices,
+    softcap: float,
+    reduction: Reduction,
+    latents: Tables | None = None,
+) -> Tensor:
     output = np.zeros((len(keys.spans), keys.lengths.max()), np.float32)
     try:
         _native.tally(
@@ -99,6 +109,7 @@ def _tally(name: str, keys: Tables, queries: Queries, visible: Indices, softcap:
             _REDUCTIONS[reduction],
             output,
             torch.get_num_threads(),
+            latents and (latents.pages, latents.spans, latents.width),
         )
     except _native.ReadError as error:
         raise _unreadable(error) from None
@@ -117,6 +128,13 @@ def _describe(slab: Slab | FarSlab) -> object:
     if isinstance(slab, Slab):
         return in_memory(slab.page, slab.data.numpy())
     return on_shelf(slab.page, len(slab.references), slab.backing.fileno(), slab.block.nbytes, slab.block.by_token)
+
+
+def _programs(tables: Tables) -> object:
+    if not (coding := tables.coding):
+        return None
+    own = coding.programs
+    return own.steps, own.heads, own.book, own.row_width, own.header_bytes, coding.headers, coding.turns
 
 
 def _index(summaries: Summaries) -> object:

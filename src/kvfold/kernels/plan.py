@@ -29,6 +29,8 @@ class Plan:
     """The most of the far pages that may be in memory at a time."""
     summaries: Summaries | None = None
     """With these, a sequence that has one new token reads only the best of the tokens that they cover."""
+    is_latent: bool = False
+    """Whether a query goes on past the width of keys, and the rest of it meets the values."""
 
 
 class Attend(Protocol):
@@ -73,12 +75,19 @@ class Queries:
 
 class Tally(Protocol):
     def __call__(
-        self, keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction
+        self,
+        keys: Tables,
+        queries: Queries,
+        visible: Indices,
+        softcap: float,
+        reduction: Reduction,
+        latents: Tables | None = None,
     ) -> Tensor:
         """float32 [heads, the most keys]: the weights `exp(score - log_sum_exp)` that each key gets, reduced over the
         queries, without ever holding them all. "votes" counts those above 1; otherwise they are capped at 1.
 
         `visible` is [heads, tokens, 2]: the begin and the end of the keys that each query sees.
+        `latents` are the values, in latent attention.
         """
 
 

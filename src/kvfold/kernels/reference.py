@@ -135,6 +135,7 @@ class _Reference:
                 unread[:, : skipped[:, low:high].shape[1]] = skipped[:, low:high]
             key_tile = _read_tile(plan.keys, heads, stored, keys, low, ~unread)
             value_tile = _read_tile(plan.values, heads, stored, values, low, ~unread)
+            key_tile = torch.cat([key_tile, value_tile], dim=-1) if plan.is_latent else key_tile
             for first in range(0, len(tokens), _QUERY_TILE):
                 part = slice(first, first + _QUERY_TILE)
                 if ends[:, part].max() <= low or begins[:, part].min() >= high:
@@ -152,14 +153,24 @@ class _Reference:
         return merge((output, log_sum_exp), (output.new_zeros(1), sink_logits.float().view(len(heads), -1, 1)))
 
 
-def _tally(keys: Tables, queries: Queries, visible: Indices, softcap: float, reduction: Reduction) -> Tensor:
+def _tally(
+    keys: Tables,
+    queries: Queries,
+    visible: Indices,
+    softcap: float,
+    reduction: Reduction,
+    latents: Tables | None = None,
+) -> Tensor:
     stored, heads = keys.lengths, np.arange(len(keys.spans))
     vectors, log_sum_exp = queries.vectors.transpose(1, 2), queries.log_sum_exp.transpose(1, 2)
     begins, ends = visible[..., 0], np.minimum(visible[..., 1], stored[:, None])
     output = vectors.new_zeros(len(heads), int(stored.max()))
     for low in range(0, output.shape[1], _KEY_TILE):
         tally = output[:, low : low + _KEY_TILE]
-        key_tile = _read_tile(keys, heads, stored, vectors[:, 0, :0], low, np.ones(tally.shape, bool))
+        wanted, sides = np.ones(tally.shape, bool), filter(None, (keys, latents))
+        key_tile = torch.cat(
+            [_read_tile(own, heads, stored, vectors[:, 0, :0, : own.width], low, wanted) for own in sides], dim=-1
+        )
         for first in range(0, visible.shape[1], _QUERY_TILE):
             part = slice(first, first + _QUERY_TILE)
             with torch.autocast(vectors.device.type, enabled=False):

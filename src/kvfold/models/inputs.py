@@ -96,7 +96,7 @@ def find_projections(model: torch.nn.Module, layers: list[int]) -> dict[int, Pro
     """Each is tried on a few tokens in another order, and must give the keys and values that the model gave."""
     spec, whole = describe(model), find_models(model)[0]
     ids = torch.arange(2, 2 + _TRIAL_TOKENS, device=whole.device).unsqueeze(0)
-    with _listening({call.module for call in watch(whole, len(spec.windows), input_ids=ids)}):
+    with listening({call.module for call in watch(whole, len(spec.windows), input_ids=ids)}):
         calls = watch(whole, len(spec.windows), input_ids=ids)
     projections = {}
     for call in calls:
@@ -111,7 +111,7 @@ def find_projections(model: torch.nn.Module, layers: list[int]) -> dict[int, Pro
 
 
 @contextlib.contextmanager
-def _listening(modules: set[torch.nn.Module]) -> Iterator[None]:
+def listening(modules: set[torch.nn.Module]) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(_note_inputs, with_kwargs=True))

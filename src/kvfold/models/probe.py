@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
 from kvfold.errors import UnsupportedModelError
+from kvfold.models.latent import check_absorbable
 from kvfold.models.routing import MASK_DTYPE, AttentionCall, RoutedCache, eager_attention, route
 from kvfold.pages.layout import MAX_WIDTH, HeadShape
 
@@ -33,6 +34,14 @@ class LayerShape:
     group: int
     """Query heads for each KV head."""
     softcap: float
+    has_sinks: bool = False
+    is_latent: bool = False
+    """Whether the one head's key is only the rotary part, and its value the latent."""
+
+    @property
+    def query_width(self) -> int:
+        """Padded, as kernels take it."""
+        return sum(self.head.padded_widths[: 1 + self.is_latent])
 
 
 @dataclass(frozen=True)
@@ -52,6 +61,12 @@ class ModelSpec:
     """Whether `generate` has reason to replace the cache, because the keys change there."""
     rotary_limit: int | None
     """If the rotary frequencies depend on the length of the text: a pass that reaches past this has other ones."""
+    latents: dict[int, tuple[weakref.ref[torch.nn.Module], int]]
+    """For each layer with latent attention: its module, and the channels of a query that have no rotary embedding."""
+
+    @cached_property
+    def alike(self) -> Counter[LayerShape]:
+        return Counter(self.layers.values())
 
     @cached_property
     def devices(self) -> set[torch.device]:
@@ -156,6 +171,11 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         restart,
         "longrope" in ropes,
         (restart if "longrope" in ropes and restart else config.max_position_embeddings) if varies else None,
+        {
+            call.layer: (weakref.ref(call.module), call.queries.shape[-1] - call.keys.shape[-1])
+            for call in calls
+            if call.expanded
+        },
     )
 
 
@@ -178,7 +198,7 @@ def watch(model: PreTrainedModel, layers: int, **inputs: Tensor) -> list[Attenti
 
 class _Watcher(RoutedCache):
     def __init__(self, layers: int) -> None:
-        super().__init__([0] * layers)
+        super().__init__([0] * layers, may_be_latent=True)
         self.cached: dict[int, Tensor] = {}
         self.calls: list[AttentionCall] = []
 
@@ -196,10 +216,10 @@ class _Watcher(RoutedCache):
         return super().update(key_states, value_states, layer_idx)
 
     def _attend(self, call: AttentionCall) -> Tensor:
-        if call.values is not self.cached[call.layer]:
+        if not call.expanded and call.values is not self.cached[call.layer]:
             raise UnsupportedModelError("it changes the cached values before attention")
         self.calls.append(call)
-        own = call.values[:, :, -call.queries.shape[2] :]
+        own = (call.expanded[1] if call.expanded else call.values)[:, :, -call.queries.shape[2] :]
         return own.repeat_interleave(call.queries.shape[1] // own.shape[1], dim=1).transpose(1, 2).contiguous()
 
 
@@ -210,7 +230,8 @@ def _layer_shapes(calls: list[AttentionCall]) -> dict[int, LayerShape]:
         dtype = str(torch.promote_types(call.keys.dtype, call.values.dtype)).removeprefix("torch.")
         head = HeadShape(call.keys.shape[-1], call.values.shape[-1], dtype)
         kv_heads, window = call.keys.shape[1], int(call.mask.flatten()[0])
-        shape = LayerShape(head, kv_heads, window, call.keys.device, call.queries.shape[1] // kv_heads, call.softcap)
+        traits = call.softcap, call.sink_logits is not None, call.expanded is not None
+        shape = LayerShape(head, kv_heads, window, call.keys.device, call.queries.shape[1] // kv_heads, *traits)
         if layers.setdefault(call.layer, shape) != shape:
             raise UnsupportedModelError("layers that share keys and values attend to them in different ways")
     return layers
@@ -230,5 +251,7 @@ def _check_call(call: AttentionCall) -> None:
         raise UnsupportedModelError("its attention is not causal")
     if extra := [name for name, value in options.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
         raise UnsupportedModelError(f"its attention takes {' and '.join(extra)}")
+    if call.expanded:
+        check_absorbable(call)
     if eager_attention(type(call.module).forward) is None:
         raise UnsupportedModelError("it has no eager attention of the usual form")

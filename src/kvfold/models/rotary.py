@@ -26,6 +26,16 @@ class Rotary:
     interleaved: bool = False
     """Whether a pair is two neighbours, or one channel from each half."""
 
+    @property
+    def pairs(self) -> tuple[slice, slice]:
+        """The first channel of each pair, and the second."""
+        count = len(self.frequencies)
+        return (
+            (slice(0, 2 * count, 2), slice(1, 2 * count, 2))
+            if self.interleaved
+            else (slice(count), slice(count, 2 * count))
+        )
+
     def rotate(self, keys: Tensor, positions: Tensor) -> Tensor:
         """float32 [..., tokens, width], moved on by `positions` [..., tokens], which may be negative."""
         # In float32, the angles of a long stream would be off by more than the keys' own rounding.
@@ -38,10 +48,8 @@ class Rotary:
         return self._apply(vectors, angles.cos().mean(0), angles.sin().mean(0))
 
     def _apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        pairs = len(self.frequencies)
+        first, second = self.pairs
         cos, sin = cos.to(keys.device, torch.float32), sin.to(keys.device, torch.float32)
-        first = slice(0, 2 * pairs, 2) if self.interleaved else slice(0, pairs)
-        second = slice(1, 2 * pairs, 2) if self.interleaved else slice(pairs, 2 * pairs)
         rotated = keys.to(torch.float32, copy=True)
         rotated[..., first] = keys[..., first] * cos - keys[..., second] * sin
         rotated[..., second] = keys[..., second] * cos + keys[..., first] * sin

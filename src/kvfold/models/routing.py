@@ -8,6 +8,7 @@ ordinary cache, and goes to the implementation that the model had before.
 import functools
 import threading
 import warnings
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,6 +55,8 @@ class AttentionCall:
     options: dict[str, Any]
     inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
     """What the attention module itself was called with, if `inputs.py` listens to it."""
+    expanded: tuple[Tensor, Tensor] | None = None
+    """In latent attention, `keys` are the rotary ones and `values` the latents. The model made these of them."""
 
     @property
     def scale(self) -> float:
@@ -92,8 +95,9 @@ class RoutedCache(transformers.Cache, ABC):
 
     record_past = False
 
-    def __init__(self, windows: list[int]) -> None:
+    def __init__(self, windows: list[int], *, may_be_latent: bool = False) -> None:
         super().__init__(layers=[_Layer(window) for window in windows])
+        self._may_be_latent = may_be_latent
         self._announced: NewTokens | None = None
 
     @abstractmethod
@@ -121,6 +125,8 @@ class RoutedCache(transformers.Cache, ABC):
                 "built for, give a 2-D attention_mask or none, and build a new cache after set_attn_implementation()."
             )
         setattr(key_states, _TAG, (self, layer_idx))
+        if self._may_be_latent:  # then the model expands these, and the tag is lost
+            _this_thread.latent = weakref.ref(self), layer_idx, key_states, value_states
         return key_states, value_states
 
     def _may_be_replaced(self, length: int) -> None:
@@ -181,12 +187,17 @@ def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
 def _attention(
     stock: str, module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
+    latent = None if torch.compiler.is_compiling() else vars(_this_thread).pop("latent", None)
     if source := getattr(key, _TAG, None):
         cache, layer = source
         inputs = vars(cache).pop("_module_inputs", None)
         return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options, inputs)), None
     if getattr(attention_mask, "dtype", None) == MASK_DTYPE:
-        raise UnsupportedModelError("it changes the cached keys before attention (as latent attention does, for one)")
+        if not latent or not hasattr(module, "kv_b_proj"):
+            raise UnsupportedModelError("it changes the cached keys before attention")
+        reference, layer, latents, rotary = latent
+        call = AttentionCall(layer, module, query, rotary, latents, attention_mask, options, None, (key, value))
+        return reference()._attend(call), None
     implementation = eager_attention(type(module).forward) if stock == "eager" else _STOCK_ATTENTION[stock]
     assert implementation is not None, "the probe refuses a model whose eager attention cannot be found"
     return implementation(module, query, key, value, attention_mask, **options)

@@ -1,4 +1,4 @@
-"""Turns rows of numbers into rows of packed min-max codes, and back.
+"""Turns rows of numbers into rows of packed evenly spaced codes, and back.
 
 An encoded row is int16: its groups' float16 scales, their zeros, then its codes. In each block of 16 codes, code c
 is in word `c % bits`, at bit `bits * (c // bits)`.
@@ -10,6 +10,8 @@ from torch import Tensor
 from kvfold.pages.layout import CODE_BLOCK, PageFormat
 
 _HALF_MAX = torch.finfo(torch.float16).max
+_TINY = 1e-20
+_FITTING_ROUNDS = 3, 1  # at 2 bits, and at more
 
 
 def saturate(numbers: Tensor, dtype: torch.dtype) -> Tensor:
@@ -19,14 +21,29 @@ def saturate(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     return numbers.to(dtype)
 
 
-def encode(numbers: Tensor, page: PageFormat) -> Tensor:
+def _fitted(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """Takes turns at rounding and at least squares. Neither can raise the error, and the range usually narrows."""
+    mean = groups.mean(-1, keepdim=True)
+    centred, middle = groups - mean, (mean - zeros) / scales.clamp(min=_TINY)
+    for _ in range(_FITTING_ROUNDS[top > 3]):
+        codes = torch.addcdiv(middle, centred, scales.clamp(min=_TINY)).round_().clamp_(0, top)
+        middle = codes.mean(-1, keepdim=True)
+        codes.sub_(middle)
+        scales = (torch.linalg.vecdot(codes, centred) / torch.linalg.vecdot(codes, codes).clamp(min=_TINY)).unsqueeze(
+            -1
+        )
+    return scales, mean - scales * middle
+
+
+def encode(numbers: Tensor, page: PageFormat, *, fitted: bool = False) -> Tensor:
     """[rows, columns] to encoded rows."""
     if not page.is_packed:
         return numbers
     top = 2**page.bits - 1
     groups = numbers.float().clamp(-_HALF_MAX, _HALF_MAX).unflatten(1, (-1, page.group))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    scales, zeros = ((high - low) / top).half(), low.half()
+    scales, zeros = _fitted(groups, (high - low) / top, low, top) if fitted else ((high - low) / top, low)
+    scales, zeros = saturate(scales, torch.float16), saturate(zeros, torch.float16)
     # Against the scale and zero as stored, so that their rounding does not add to the error.
     codes = groups.sub_(zeros).div_(torch.where(scales > 0, scales, 1.0)).round_().clamp_(0, top)
     planes = codes.reshape(len(numbers), -1, CODE_BLOCK // page.bits, page.bits).unbind(2)

@@ -3,19 +3,22 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.kernels.plan import Plan
+from kvfold.kernels.plan import Plan, Queries
 from kvfold.pages.index import PageIndex
 from kvfold.pages.indexing import Indices, on_device, ranges
 from kvfold.pages.layout import PAGE_TOKENS, Layout, PageFormat
 from kvfold.pages.pool import Pool
 from kvfold.pages.spill import Spiller
 from kvfold.pages.stream import Stream
+
+if TYPE_CHECKING:
+    from kvfold.eviction.budget import Quota
 
 _POSITIONS = Layout(PageFormat.plain("int32", PAGE_TOKENS, 1))
 
@@ -52,6 +55,7 @@ class Heads:
     window_counts_slots = False
     """Whether the window spans that many stored tokens, whatever their positions."""
     evicts = False
+    is_latent = False
     index: PageIndex | None = None
     """Lets a decode step read only some of the pages."""
     spiller: Spiller | None = None
@@ -147,6 +151,7 @@ class Heads:
             first_visible,
             self.spiller.buffer_bytes if self.spiller else 0,
             self.index.summaries(self.keys) if self.index and (sequences[:, 2] == 1).any() else None,
+            self.is_latent,
         )
 
     def append(self, heads: Indices, counts: Indices, keys: Tensor, values: Tensor) -> None:
@@ -155,6 +160,10 @@ class Heads:
         self.keys.append(heads, counts, keys, start)
         self.values.append(heads, counts, values, start)
         self.settle(heads)
+
+    def absorb(self, new: Arrivals, queries: Queries | None, quota: "Quota") -> None:
+        """Stores a pass's tokens. Some heads choose how by its queries."""
+        self.append(new.heads, new.counts, new.keys, new.values)
 
     def settle(self, heads: Indices) -> None:
         """Summarises new pages and then spills them, while they are still at hand."""

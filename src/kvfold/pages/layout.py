@@ -40,6 +40,7 @@ class PageFormat:
 
     `kind` is the name of a dtype for plain rows of numbers. Otherwise the page is a matrix of codes, with a scale
     and a zero for each `group` of a row: "rows" has a row for each token, and "columns" one for each channel.
+    A "coded" page is `size` bytes that a program decodes.
     """
 
     kind: str
@@ -47,6 +48,7 @@ class PageFormat:
     tokens: int
     width: int
     group: int
+    size: int = 0
 
     @classmethod
     def plain(cls, dtype: str, tokens: int, width: int) -> Self:
@@ -59,6 +61,19 @@ class PageFormat:
     @classmethod
     def columns(cls, bits: int, tokens: int, width: int) -> Self:
         return cls("columns", bits, tokens, width, tokens)
+
+    @classmethod
+    def coded(cls, tokens: int, width: int, size: int) -> Self:
+        return cls("coded", 0, tokens, width, 0, size)
+
+    @property
+    def is_coded(self) -> bool:
+        return self.kind == "coded"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether its tokens can only be written all together."""
+        return self.by_channel or self.is_coded
 
     @property
     def is_packed(self) -> bool:
@@ -76,7 +91,7 @@ class PageFormat:
     @cached_property
     def nbytes(self) -> int:
         numbers = self.tokens * self.width
-        return numbers * self.bits // 8 + (4 * numbers // self.group if self.is_packed else 0)
+        return self.size + numbers * self.bits // 8 + (4 * numbers // self.group if self.is_packed else 0)
 
 
 @dataclass(frozen=True)
@@ -84,7 +99,7 @@ class Layout:
     """One side of a head: `sinks` exact tokens, then pages of `body`, then at least `recent` exact tokens.
 
     Tokens move from the exact end into the body `step` at a time. With `framed`, packed rows are relative to a fixed
-    offset and scale for each channel.
+    offset and scale for each channel. With `fitted`, a group's scale and zero come from least squares.
     """
 
     body: PageFormat
@@ -93,6 +108,7 @@ class Layout:
     recent: int = 0
     step: int = 1
     framed: bool = False
+    fitted: bool = False
 
     @property
     def ring(self) -> int:

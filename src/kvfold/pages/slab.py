@@ -29,7 +29,7 @@ class Slab:
                 self._headers = words[:, :header].unflatten(1, (-1, rows)).transpose(1, 2)
                 # Two rows are interleaved word by word, which is what the CPU's pair dot products take.
                 self._codes = words[:, header:].unflatten(1, (rows // 2, -1, 2)).transpose(2, 3)
-            else:
+            elif not page.is_coded:
                 self._rows = self.data.view(getattr(torch, page.kind)).view(-1, columns)
 
     def _allocate(self, size: int, device: torch.device) -> Tensor:

@@ -6,20 +6,19 @@ from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.pages import codec
+from kvfold.pages.columns import BODY, FRAME_PAGE, WINDOW, slid_by, trimmed, widened
 from kvfold.pages.indexing import Indices, on_device, ranges, stacked
 from kvfold.pages.layout import Layout, PageFormat
 from kvfold.pages.pool import NO_PAGE, Pool
 from kvfold.pages.tables import COUNT, ENTRY, FIRST, FRAME, Tables
 
-# The columns of a page table
-_WINDOW, _FRAME, _BODY = range(3)
-
 
 @dataclass(frozen=True)
-class _Growth:
+class Growth:
     """What an append will do, for each head that takes part."""
 
     heads: Indices
@@ -50,7 +49,7 @@ class Stream:
     def __init__(self, pool: Pool, layout: Layout, heads: int) -> None:
         self.pool = pool
         self.layout = layout
-        self._set_table(np.full((heads, _BODY), NO_PAGE, np.int32))
+        self._set_table(np.full((heads, BODY), NO_PAGE, np.int32))
         self._set_counters(np.zeros((4, heads), np.int64))
         self.sinks[:] = self.packed[:] = layout.sinks
 
@@ -86,7 +85,7 @@ class Stream:
     def open_pages(self) -> Indices:
         """Those that an append writes to: windows, and part-filled pages of the body."""
         heads = np.flatnonzero((self.packed - self.sinks) % self.layout.body.tokens)
-        pages = np.append(self.table[:, _WINDOW], self._in_body(heads, self.packed[heads] - 1)[0])
+        pages = np.append(self.table[:, WINDOW], self._in_body(heads, self.packed[heads] - 1)[0])
         return pages[pages >= 0]
 
     @property
@@ -96,17 +95,26 @@ class Stream:
     @property
     def body_table(self) -> Indices:
         """[heads, columns]: each head's body pages, from `first_page` on."""
-        return self.table[:, _BODY:]
+        return self.table[:, BODY:]
 
     @property
     def frame_pages(self) -> Indices:
-        return self.table[:, _FRAME]
+        return self.table[:, FRAME_PAGE]
 
     def new_pages(self, heads: Indices, columns: Indices) -> Indices:
         """Fills these empty cells of the `body_table` with pages that have yet to be written."""
-        self.table = _widened(self.table, _BODY + columns)
-        self._own(heads, _BODY + columns, self.layout.body)
+        self.table = widened(self.table, BODY + columns)
+        self._own(heads, BODY + columns, self.layout.body)
         return self.body_table[heads, columns]
+
+    def repeat_page(self, head: int, count: int, data: NDArray[np.uint8]) -> None:
+        """For pages of one token: appends one, that many times."""
+        page, columns = self.pool.allocate(self.layout.body, 1), BODY + self.length[head] + np.arange(count)
+        self.pool.write_pages(page, data)
+        self.pool.share(page.repeat(count - 1))
+        self._set_table(widened(self.table, columns))
+        self.table[head, columns] = page
+        self.packed[head] = self.length[head] = self.length[head] + count
 
     def replace_pages(self, heads: Indices, columns: Indices, pages: Indices) -> None:
         """Takes over a reference to each of these copies of cells of the `body_table`."""
@@ -117,7 +125,7 @@ class Stream:
 
     def bring_back(self, heads: Indices, columns: Indices) -> None:
         """Copies these far cells of the `body_table` into the pool's own memory."""
-        self._own(heads, _BODY + columns, self.layout.body)
+        self._own(heads, BODY + columns, self.layout.body)
 
     def body_tokens(self, heads: Indices, added: Indices | None = None) -> Indices:
         """How many tokens have entered the body, or will have once these are appended."""
@@ -126,15 +134,18 @@ class Stream:
 
     def select(self, heads: Indices) -> Self:
         """A new stream that shares the pages of these heads, which may repeat."""
-        return self._sharing(_trimmed(self.table[heads]), self.counters[:, heads])
+        return self._sharing(trimmed(self.table[heads]), self.counters[:, heads])
 
     def join(self, others: Sequence[Self]) -> Self:
         """A new stream that shares the pages of these heads, and then of the others', which are in the same pool."""
         streams = [self, *others]
         return self._sharing(stacked([own.table for own in streams], NO_PAGE), np.hstack([s.counters for s in streams]))
 
+    def _like(self) -> Self:
+        return type(self)(self.pool, self.layout, 0)
+
     def _sharing(self, table: Indices, counters: Indices) -> Self:
-        other = type(self)(self.pool, self.layout, 0)
+        other = self._like()
         self.pool.share(table[table >= 0])
         other._set_table(table)
         other._set_counters(counters)
@@ -148,10 +159,10 @@ class Stream:
         spans[:, :, FRAME] = NO_PAGE
         sinks, body, ring, wrapped = spans.transpose(1, 2, 0)
         body_start = np.maximum(self.start, self.sinks)
-        body[ENTRY] += _BODY
+        body[ENTRY] += BODY
         body[FIRST] = (body_start - self.sinks) % layout.body.tokens
         body[COUNT] = np.maximum(self.packed - body_start, 0)
-        body[FRAME] = self.table[:, _FRAME]
+        body[FRAME] = self.table[:, FRAME_PAGE]
         if layout.ring:
             sinks[FIRST] = self.start
             sinks[COUNT] = np.maximum(np.minimum(self.sinks, self.length) - self.start, 0)
@@ -176,7 +187,7 @@ class Stream:
             return numbers.transpose(1, 2)
         if not self.layout.framed:
             return numbers
-        offset, scale = (pool.read_rows(self.table[heads, _FRAME], np.full(len(heads), row)) for row in (0, 1))
+        offset, scale = (pool.read_rows(self.table[heads, FRAME_PAGE], np.full(len(heads), row)) for row in (0, 1))
         return numbers * scale.unsqueeze(1) + offset.unsqueeze(1)
 
     def read_body(self, heads: Indices, indices: Indices) -> Tensor:
@@ -190,43 +201,43 @@ class Stream:
 
     def _in_body(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
         page, row = np.divmod(indices - self.sinks[heads], self.layout.body.tokens)
-        return self.table[heads, _BODY + page - self.first_page(heads)], row
+        return self.table[heads, BODY + page - self.first_page(heads)], row
 
     def _in_window(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices]:
         after_sinks = indices - self.sinks[heads]
         rows = np.where(after_sinks < 0, indices, self.layout.sinks + after_sinks % self.layout.ring)
-        return self.table[heads, _WINDOW], rows
+        return self.table[heads, WINDOW], rows
 
-    def _plan_growth(self, heads: Indices, counts: Indices, start: Indices | None) -> _Growth:
+    def _plan_growth(self, heads: Indices, counts: Indices, start: Indices | None) -> Growth:
         layout, sinks, packed = self.layout, self.sinks[heads], self.packed[heads]
         start = self.start[heads] if start is None else start
         length = self.length[heads] + counts
         new_packed = packed + np.maximum(length - packed - layout.recent, 0) // layout.step * layout.step
         first_page = self.first_page(heads, start)
         pack_from = np.minimum(np.maximum(packed, sinks + first_page * layout.body.tokens), new_packed)
-        return _Growth(heads, start, length, pack_from, new_packed, first_page)
+        return Growth(heads, start, length, pack_from, new_packed, first_page)
 
     def _body_cells(self, heads: Indices, begin: Indices, end: Indices, first_page: Indices) -> tuple[Indices, Indices]:
         """The heads and table columns of the pages that hold body tokens [begin, end)."""
         sinks, tokens = self.sinks[heads], self.layout.body.tokens
         owners, pages = ranges((begin - sinks) // tokens, np.where(end > begin, -((sinks - end) // tokens), 0))
-        return heads[owners], _BODY + pages - first_page[owners]
+        return heads[owners], BODY + pages - first_page[owners]
 
     def bytes_after(self, heads: Indices, counts: Indices, start: Indices | None = None) -> int:
         """What `nbytes` would be after this `append`."""
         layout, growth = self.layout, self._plan_growth(heads, counts, start)
-        table, _ = _slid(self.table, heads, growth.first_page - self.first_page(heads))
+        table, _ = slid_by(self.table, heads, growth.first_page - self.first_page(heads))
         body_heads, columns = self._body_cells(heads, growth.pack_from, growth.packed, growth.first_page)
-        table = _widened(table, columns)
+        table = widened(table, columns)
         windows = heads[counts > 0] if layout.ring else heads[:0]
         if (
             table is self.table
-            and not self._unowned(np.append(table[body_heads, columns], table[windows, _WINDOW])).any()
+            and not self._unowned(np.append(table[body_heads, columns], table[windows, WINDOW])).any()
         ):
             return self.nbytes
         table = table.copy()
-        table[body_heads, columns] = table[windows, _WINDOW] = NO_PAGE
-        frames = np.count_nonzero(table[np.unique(body_heads), _FRAME] < 0) if layout.framed else 0
+        table[body_heads, columns] = table[windows, WINDOW] = NO_PAGE
+        frames = np.count_nonzero(table[np.unique(body_heads), FRAME_PAGE] < 0) if layout.framed else 0
         written = len(columns) * layout.body.nbytes + len(windows) * layout.window.nbytes + frames * layout.frame.nbytes
         return int(self.pool.measure(table[table >= 0]) + written + table.nbytes + self.counters.nbytes)
 
@@ -235,7 +246,7 @@ class Stream:
         layout, growth = self.layout, self._plan_growth(heads, counts, start)
         old_length = self.length[heads]
         if start is not None:
-            table, dropped = _slid(self.table, heads, growth.first_page - self.first_page(heads))
+            table, dropped = slid_by(self.table, heads, growth.first_page - self.first_page(heads))
             if table is not self.table:
                 self._set_table(table)
                 self._release(dropped)
@@ -250,10 +261,10 @@ class Stream:
         if layout.ring:
             owners, indices = ranges(old_length, growth.length)
             exact = (indices < self.sinks[heads][owners]) | (indices >= growth.packed[owners])
-            self._own(heads[counts > 0], _WINDOW, layout.window)
+            self._own(heads[counts > 0], WINDOW, layout.window)
             self._write_window(heads[owners[exact]], indices[exact], _rows(tokens, np.flatnonzero(exact)))
 
-    def _pack(self, growth: _Growth, old_length: Indices, tokens: Tensor, to_row: Indices) -> None:
+    def _pack(self, growth: Growth, old_length: Indices, tokens: Tensor, to_row: Indices) -> None:
         owners, indices = ranges(growth.pack_from, growth.packed)
         heads, rows = growth.heads[owners], indices + to_row[owners]
         waiting = np.flatnonzero(indices < old_length[owners])
@@ -264,26 +275,29 @@ class Stream:
         if self.layout.framed:
             tokens = self._relative_to_frames(heads, tokens)
         self._own_body(growth.heads, growth.pack_from, growth.packed)
+        self._write_body(heads, indices, tokens)
+
+    def _write_body(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         body = self.layout.body
         pages, rows = self._in_body(heads, indices)
         if body.by_channel:
             tokens = tokens.unflatten(0, (-1, body.tokens)).transpose(1, 2).reshape(-1, body.tokens)
             pages = np.repeat(pages[:: body.tokens], body.width)
             rows = np.arange(len(pages)) % body.width
-        self.pool.write_rows(pages, rows, codec.encode(tokens, body))
+        self.pool.write_rows(pages, rows, codec.encode(tokens, body, fitted=self.layout.fitted))
 
     def _relative_to_frames(self, heads: Indices, tokens: Tensor) -> Tensor:
         """A head's frame is fitted to the first tokens that it packs, and never changes."""
         distinct, firsts, counts = np.unique(heads, return_index=True, return_counts=True)
-        new = self.table[distinct, _FRAME] < 0
+        new = self.table[distinct, FRAME_PAGE] < 0
         if new.any():
             fitted = [codec.fit_frame(tokens[i : i + n]) for i, n in zip(firsts[new], counts[new], strict=True)]
             self.set_frames(distinct[new], torch.stack(fitted))
-        offset, scale = (self.pool.read_rows(self.table[heads, _FRAME], np.full(len(heads), row)) for row in (0, 1))
+        offset, scale = (self.pool.read_rows(self.table[heads, FRAME_PAGE], np.full(len(heads), row)) for row in (0, 1))
         return (tokens - offset) / scale
 
     def set_frames(self, heads: Indices, frames: Tensor) -> None:
-        self._own(heads, _FRAME, self.layout.frame)
+        self._own(heads, FRAME_PAGE, self.layout.frame)
         pages = np.repeat(self.frame_pages[heads], 2)
         self.pool.write_rows(pages, np.arange(len(pages)) % 2, frames.reshape(len(pages), self.layout.body.width))
 
@@ -297,7 +311,7 @@ class Stream:
         """Replaces sinks, or any tokens of a layout that packs nothing. Heads may repeat."""
         layout = self.layout
         if layout.ring:
-            self._own(np.unique(heads), _WINDOW, layout.window)
+            self._own(np.unique(heads), WINDOW, layout.window)
             self._write_window(heads, indices, codec.saturate(tokens, getattr(torch, layout.exact_dtype)))
         else:
             distinct = np.unique(heads)
@@ -309,7 +323,7 @@ class Stream:
         layout, page = self.layout, self.layout.body.tokens
         pages, columns = (-(-count // page) + spare_pages for count in (tokens, longest))
         fixed = (layout.window.nbytes if layout.ring else 0) + (layout.frame.nbytes if layout.framed else 0)
-        each = fixed + pages * layout.body.nbytes + (_BODY + columns) * self.table.itemsize
+        each = fixed + pages * layout.body.nbytes + (BODY + columns) * self.table.itemsize
         return len(self.table) * each + self.counters.nbytes
 
     def _unowned(self, pages: Indices) -> Indices:
@@ -331,28 +345,28 @@ class Stream:
 
     def _own_body(self, heads: Indices, begin: Indices, end: Indices) -> None:
         cell_heads, columns = self._body_cells(heads, begin, end, self.first_page(heads))
-        self.table = _widened(self.table, columns)
+        self.table = widened(self.table, columns)
         self._own(cell_heads, columns, self.layout.body)
 
     def _cut_body(self, heads: Indices, packed: Indices) -> None:
         """Frees the pages that hold nothing before `packed`."""
         kept_pages = -((self.sinks[heads] - packed) // self.layout.body.tokens) - self.first_page(heads)
         rows = self.table[heads]
-        beyond = np.arange(rows.shape[1]) >= _BODY + np.maximum(kept_pages, 0)[:, None]
+        beyond = np.arange(rows.shape[1]) >= BODY + np.maximum(kept_pages, 0)[:, None]
         self.table[heads] = np.where(beyond, NO_PAGE, rows)
-        self._set_table(_trimmed(self.table))
+        self._set_table(trimmed(self.table))
         self.packed[heads] = packed
         self._release(rows[beyond])
 
     def truncate(self, heads: Indices, length: Indices) -> None:
         """Forgets the tokens from `length` on. Where that cuts a page of columns, the rest of it is decoded."""
         layout, sinks = self.layout, self.sinks[heads]
-        step = layout.step if layout.body.by_channel else 1
+        step = layout.step if layout.body.is_whole else 1
         packed = np.minimum(self.packed[heads], sinks + np.maximum(length - sinks, 0) // step * step)
         owners, indices = ranges(np.maximum(packed, self.start[heads]), np.minimum(self.packed[heads], length))
         if len(owners):
             decoded = codec.saturate(self.read(heads[owners], indices), getattr(torch, layout.exact_dtype))
-            self._own(np.unique(heads[owners]), _WINDOW, layout.window)
+            self._own(np.unique(heads[owners]), WINDOW, layout.window)
             self._write_window(heads[owners], indices, decoded)
         self._cut_body(heads, packed)
         self.length[heads] = length
@@ -383,7 +397,7 @@ class Stream:
             self._own_body(heads, sinks, packed)
             self.pool.write_rows(*self._in_body(token_heads[body], new_indices[body]), body_rows)
         if exact_rows is not None:
-            self._own(np.unique(token_heads[exact]), _WINDOW, layout.window)
+            self._own(np.unique(token_heads[exact]), WINDOW, layout.window)
             self._write_window(token_heads[exact], new_indices[exact], exact_rows)
 
     def _kept_sinks(self, heads: Indices, owners: Indices, indices: Indices) -> Indices:
@@ -401,26 +415,3 @@ def _rows(tokens: Tensor, rows: Indices) -> Tensor:
     if len(rows) == len(tokens) and (rows == np.arange(len(rows))).all():
         return tokens
     return tokens.index_select(0, on_device(rows, tokens.device))
-
-
-def _widened(table: Indices, columns: Indices) -> Indices:
-    missing = int(columns.max(initial=0)) + 1 - table.shape[1]
-    return np.pad(table, ((0, 0), (0, missing)), constant_values=NO_PAGE) if missing > 0 else table
-
-
-def _trimmed(table: Indices) -> Indices:
-    used = np.flatnonzero((table[:, _BODY:] >= 0).any(0))
-    return np.ascontiguousarray(table[:, : _BODY + int(used.max(initial=-1)) + 1])
-
-
-def _slid(table: Indices, heads: Indices, pages: Indices) -> tuple[Indices, Indices]:
-    """The table without the first `pages[i]` body pages of head `heads[i]`, and the entries that it lost."""
-    if not pages.any():
-        return table, table[:0, 0]
-    body = table[heads, _BODY:]
-    columns = np.arange(body.shape[1])
-    sources = columns + pages[:, None]
-    slid = table.copy()
-    moved = np.take_along_axis(body, np.minimum(sources, body.shape[1] - 1), axis=1)
-    slid[heads, _BODY:] = np.where(sources < body.shape[1], moved, NO_PAGE)
-    return slid, body[columns < pages[:, None]]

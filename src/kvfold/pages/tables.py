@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvfold.pages.indexing import Indices, on_device
 from kvfold.pages.pool import SLOT_BITS, Pool
+from kvfold.pages.programs import Coding
 
 ENTRY, FIRST, COUNT, FRAME = range(4)
 
@@ -24,6 +26,7 @@ class Tables:
     pages: Indices
     spans: Indices
     width: int
+    coding: Coding | None = None
 
     @property
     def lengths(self) -> Indices:
@@ -52,10 +55,37 @@ class Tables:
     def read(self, heads: Indices, indices: Indices) -> Tensor:
         """float32 [len(heads), width]: those tokens, decoded. It needs at least one."""
         pages, tokens, frames = self.locate(heads, indices)
+        if self.coding:
+            return self._read_coded(self.coding, heads, indices, pages, tokens)
         numbers = self.pool.read_tokens(pages, tokens)
         framed = np.flatnonzero(frames >= 0)
         if len(framed):
             offset, scale = (self.pool.read_rows(frames[framed], np.full(len(framed), row)) for row in (0, 1))
             where = on_device(framed, numbers.device)
             numbers[where] = numbers[where] * scale + offset
+        return numbers
+
+    def _read_coded(self, coding: Coding, heads: Indices, indices: Indices, pages: Indices, tokens: Indices) -> Tensor:
+        """A head's spans are its sinks, its coded pages, and its ring."""
+        pool, device = self.pool, self.pool.device
+        numbers = torch.empty(len(heads), self.width, dtype=torch.float32, device=device)
+        offsets = indices - self.spans[heads, 0, COUNT]
+        is_coded = (offsets >= 0) & (offsets < self.spans[heads, 1, COUNT])
+        for head in np.unique(heads).tolist():
+            program = int(coding.numbers[head])
+            if len(own := np.flatnonzero((heads == head) & ~is_coded)):
+                column = int(coding.programs.heads[program, 2])
+                numbers[own] = pool.read_tokens(pages[own], tokens[own])[:, column : column + self.width]
+            if len(own := np.flatnonzero((heads == head) & is_coded)):
+                slab = pool.slabs[pages[own[0]] >> SLOT_BITS]
+                assert slab is not None
+                places, which = np.unique(offsets[own] // slab.page.tokens, return_inverse=True)
+                entries = self.spans[head, 1, ENTRY] + places
+                headers = pool.contents(coding.headers[entries]) if len(coding.headers) else None
+                turns = torch.from_numpy(coding.turns[places]).to(device) if len(coding.turns) else None
+                with torch.autocast(device.type, enabled=False):
+                    tiles = coding.programs.run(
+                        program, slab.page.tokens, pool.contents(self.pages[entries]), headers, turns
+                    )
+                numbers[own] = tiles[on_device(which, device), : self.width, on_device(tokens[own], device)]
         return numbers

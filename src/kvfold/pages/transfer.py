@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from kvfold.archive import Archive, Array, Later
+from kvfold.pages.coded import CodedStream
 from kvfold.pages.indexing import Indices, on_device, ranges
 from kvfold.pages.layout import MAX_TOKENS, Layout
 from kvfold.pages.slab import Slab
@@ -64,8 +65,32 @@ def export_heads(stream: Stream, heads: Indices, name: str, skipped: int = 0) ->
         return read_pages(stream, own, numbers - stream.first_page(own), filled)
 
     tensors: dict[str, Array | Later] = {f"{name}.counters": counters}
-    tensors |= _export_exact(stream, heads, name, counters)
+    tensors |= _export_exact(stream, heads, name, counters) | _export_headers(stream, heads, name)
     return tensors | {f"{name}.pages": Later((int((end - first).sum()), layout.body.nbytes), pages)}
+
+
+def _export_headers(stream: Stream, heads: Indices, name: str) -> dict[str, Array]:
+    """Each once, with the number of pages in its block."""
+    if not isinstance(stream, CodedStream) or not stream.headers:
+        return {}
+    owners, columns = ranges(np.zeros_like(heads), stream.headers.length[heads])
+    pages = stream.headers.body_table[heads[owners], columns]
+    firsts = np.flatnonzero((columns == 0) | (pages != np.roll(pages, 1)))
+    data = read_pages(stream.headers, heads[owners[firsts]], columns[firsts])
+    return {f"{name}.headers": data, f"{name}.blocks": np.diff(firsts, append=len(pages)).astype(np.int64)}
+
+
+def _import_headers(stream: Stream, owners: Indices, name: str, archive: Archive) -> None:
+    """`owners` has the head of each page."""
+    if not isinstance(stream, CodedStream) or not stream.headers:
+        return
+    counts = archive.read(f"{name}.blocks", (None,), "I64")
+    data = archive.read(f"{name}.headers", (len(counts), stream.headers.layout.body.nbytes))
+    ends = counts.cumsum()
+    is_whole = ((counts > 0) & (counts <= len(owners))).all() and counts.sum() == len(owners)
+    archive.require(is_whole and (owners[ends - counts] == owners[ends - 1]).all(), f"{name}.blocks are out of range")
+    for head, count, header in zip(owners[ends - 1].tolist(), counts.tolist(), data, strict=True):
+        stream.headers.repeat_page(head, count, header[None])
 
 
 def export_opening(stream: Stream, heads: Indices, name: str) -> dict[str, Array]:
@@ -122,6 +147,7 @@ def import_heads(stream: Stream, heads: Indices, name: str, archive: Archive, sk
     owners, numbers = ranges(first, end)
     own = heads[owners]
     stream.pool.write_pages(stream.new_pages(own, numbers - stream.first_page(own)), pages)
+    _import_headers(stream, own, name, archive)
 
 
 def import_opening(stream: Stream, heads: Indices, name: str, archive: Archive) -> None:
@@ -153,7 +179,7 @@ def _are_possible(counters: Indices, layout: Layout, skipped: int) -> bool:
         sinks + skipped <= packed,
         packed <= np.maximum(length, sinks),
         length - packed <= layout.ring,
-        (packed - sinks) % (layout.body.tokens if layout.body.by_channel else 1) == 0,
+        (packed - sinks) % (layout.body.tokens if layout.body.is_whole else 1) == 0,
         (start == 0) & (sinks == layout.sinks) | (not skipped),
     ]
     return all(condition.all() for condition in conditions)

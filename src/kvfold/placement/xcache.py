@@ -53,7 +53,7 @@ def as_halves(inputs: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class _Rebuilt(Tables):
     rebuild: Callable[[Indices, Indices], Tensor]
 
@@ -81,7 +81,7 @@ def attend_to_inputs(plan: Plan, shape: LayerShape, projections: list[Projection
 
     spans = np.repeat(plan.keys.spans, shape.kv_heads, axis=0)
     key_tables, value_tables = (
-        _Rebuilt(plan.keys.pool, plan.keys.pages, spans, width, rebuild)
+        _Rebuilt(plan.keys.pool, plan.keys.pages, spans, width, rebuild=rebuild)
         for width, rebuild in zip(shape.head.padded_widths, (keys, lambda *_: waiting.pop()), strict=True)
     )
     visible = None if plan.first_visible is None else np.repeat(plan.first_visible, shape.kv_heads, axis=0)

@@ -35,6 +35,13 @@ class HeadGroup:
     kv_heads: int = 1
     """Of one layer."""
 
+    def under(self, recipe: Recipe) -> "HeadGroup":
+        """A conversion to latent attention leaves one head in each layer."""
+        if not (part := recipe.latent) or not part.rank:
+            return self
+        head = HeadShape(part.rope or self.head.key_width, part.rank, self.head.dtype)
+        return HeadGroup(self.count // self.kv_heads, head, self.window)
+
     @property
     def token_bytes_16bit(self) -> int:
         return 2 * self.count * (self.head.key_width + self.head.value_width)
@@ -65,7 +72,7 @@ class Footprint:
         scorer, placement, selection = recipe.scorer, recipe.placement, recipe._selection
         check_sized(recipe)
         fixed, bodies, others = 0.0, [], []
-        for group in groups:
+        for group in (own.under(recipe) for own in groups):
             layouts, end = recipe._layouts(group.head), group.window or MAX_TOKENS
             for side in layouts:
                 fixed += group.count * ((side.window.nbytes if side.ring else 0) + side.framed * side.frame.nbytes)

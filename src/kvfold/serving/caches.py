@@ -11,6 +11,7 @@ import torch
 from kvfold.cache.cache import Cache
 from kvfold.cache.contents import Contents
 from kvfold.cache.limits import Limits
+from kvfold.calibration.file import Calibrated
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
 from kvfold.pages.indexing import Mask
@@ -28,10 +29,17 @@ _QUESTION_TOKENS = 64
 class Caches:
     """All the contents that it makes share one pool on each device."""
 
-    def __init__(self, model: torch.nn.Module, recipe: Recipe, chunk_tokens: int, spill_dirs: SpillDirs) -> None:
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        recipe: Recipe,
+        chunk_tokens: int,
+        spill_dirs: SpillDirs,
+        calibration: Calibrated = None,
+    ) -> None:
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
         check_sized(recipe)
-        self.template = Cache(model, recipe, spill_dirs=spill_dirs)
+        self.template = Cache(model, recipe, spill_dirs=spill_dirs, calibration=calibration)
         self._sizer = self.template._contents  # empty for good, and in a pool of its own
         self.renew()
         spec, shape = self.template._spec, Blocks(self._sizer)
@@ -83,7 +91,7 @@ class Caches:
         excess = contents.timeline.length - tokens
         if not excess:
             return tokens
-        if self.recipe.scorer or any(heads.keys.start.any() for heads in contents.groups):
+        if self.recipe._depends_on_passes or any(heads.keys.start.any() for heads in contents.groups):
             return 0
         sides = [side for heads in contents.groups for side in (heads.keys, heads.values)]
         if all(not side.layout.ring or tokens >= side.packed.max() for side in sides):

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.replay import Requests, find_requests
+from kvfold.calibration.file import Calibrated
 from kvfold.errors import CacheFullError, ContextLengthError, Error, InputError, SpillError, suggest
 from kvfold.eviction import KVzip
 from kvfold.models.loading import load
@@ -69,6 +70,7 @@ class Engine:
         max_running: The most requests that run at once.
         max_waiting: The most that wait, before `submit` raises `QueueFullError`.
         spill_dirs: For swapped requests, and the files of `recall` and `offload`.
+        calibration: For a recipe that needs one.
     """
 
     def __init__(
@@ -87,6 +89,7 @@ class Engine:
         max_running: int = 128,
         max_waiting: int = 1024,
         spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
     ) -> None:
         recipe, capacity = Recipe.parse(recipe), None if kv_memory is None else parse_size(kv_memory, "kv_memory")
         if preemption not in _PREEMPTIONS:
@@ -107,7 +110,7 @@ class Engine:
             tokenizer = own_tokenizer if tokenizer is None else tokenizer
         whole = find_models(model)[0]
         self.tokenizer, self._max_waiting = tokenizer, max_waiting
-        self._caches = caches = Caches(model, recipe, chunk_tokens, spill_dirs)
+        self._caches = caches = Caches(model, recipe, chunk_tokens, spill_dirs, calibration)
         self._capacity = capacity or default_capacity(caches.pools[0].device)
         if (least := caches.most_bytes(1, 1)) > self._capacity:
             raise InputError(

@@ -94,8 +94,9 @@ class PoolMemory:
         if not self._loading:
             return False
         # Running requests come first. The one that was loading will read its prompt instead.
-        self._loading[0].is_idle.wait()
-        self._loading[0].loaded = self._loading = None
+        (lookup, _), self._loading = self._loading, None
+        lookup.is_idle.wait()
+        lookup.loaded = None
         return self.fits(batch)
 
     def _has_room(self, batch: Batch[Sequence], needed: Callable[[bool], int], *newcomer: Contents) -> bool:

@@ -12,7 +12,7 @@ from kvfold.cache.forward import ForwardPass
 from kvfold.cache.intake import Intake
 from kvfold.errors import UnsupportedModelError
 from kvfold.models.inputs import narrowed
-from kvfold.models.probe import find_models
+from kvfold.models.probe import ModelSpec, find_models
 from kvfold.models.routing import AttentionCall, RoutedCache
 from kvfold.recipe import Recipe
 from kvfold.serving.caches import Caches
@@ -51,8 +51,8 @@ class Segment:
 
 
 class _Packed(RoutedCache):
-    def __init__(self, windows: list[int], segments: Sequence[Segment]) -> None:
-        super().__init__(windows)
+    def __init__(self, spec: ModelSpec, segments: Sequence[Segment]) -> None:
+        super().__init__(spec.windows, may_be_latent=bool(spec.latents))
         self._segments = segments
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -80,7 +80,7 @@ def run(caches: Caches, segments: Sequence[Segment], wanted: list[int]) -> Tenso
     logits: Tensor = model(
         ids_and_positions[:1],
         position_ids=ids_and_positions[1:],
-        cache=_Packed(spec.windows, segments),
+        cache=_Packed(spec, segments),
         use_cache=True,
         logits_to_keep=kept,
     ).logits[0]

@@ -62,7 +62,8 @@ class Profile:
         return dataclasses.replace(timing, costs=costs)
 
     def _stored_bytes(self, recipe: Recipe) -> float:
-        sides = [(group.count, side.body) for group in self.heads for side in recipe._layouts(group.head)]
+        groups = (own.under(recipe) for own in self.heads)
+        sides = [(group.count, side.body) for group in groups for side in recipe._layouts(group.head)]
         return sum(count * page.nbytes / page.tokens for count, page in sides)
 
 

@@ -49,7 +49,7 @@ class Server:
     def shares_prefixes(self) -> bool:
         """Only pages that every later token leaves as they are can be shared."""
         slides = any(group.window for group in self.profile.heads)
-        return not (self.recipe.scorer or self.recipe.placement or slides)
+        return not (self.recipe._depends_on_passes or self.recipe.placement or slides)
 
     def can_fit(self, workload: Workload) -> np.ndarray:
         kept, most = self.footprint.keeping(workload.prompts)

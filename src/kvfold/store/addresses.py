@@ -59,7 +59,7 @@ class Addresses:
         budget = cache.max_bytes if cache._limits.sets_budget else None
         self._settings = [
             fingerprint(cache._model),
-            Recipe(*parts)._resolved(),
+            Recipe(*parts)._resolved() + cache._blueprint.calibration_digest,
             describe_layouts(self.shape.contents),
             budget,
             salt,

@@ -33,7 +33,7 @@ class Blocks:
         self.layers = {
             layer: (heads, numbers)
             for layer, heads, numbers in layers
-            if not blueprint.recipe.scorer and (not heads.window or (limit and heads.window > limit))
+            if not blueprint.recipe._depends_on_passes and (not heads.window or (limit and heads.window > limit))
         }
         self.are_enough = len(self.layers) == len(layers)
         """Whether a cache can resume after any block, without an end."""

@@ -15,6 +15,7 @@ from kvfold.cache.cache import Cache
 from kvfold.cache.contents import Contents
 from kvfold.cache.saving import check_unchanged
 from kvfold.cache.timeline import PADDING, Timeline
+from kvfold.calibration.file import Calibrated
 from kvfold.errors import InputError
 from kvfold.models.fingerprint import state_of
 from kvfold.parts import Part
@@ -102,6 +103,7 @@ class Store:
         salt: Salt = None,
         max_bytes: Size = None,
         spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
         dropped: Salt = None,
         by_layer: bool = False,
     ) -> Cache:
@@ -113,7 +115,7 @@ class Store:
         """
         self._check_open()
         rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
-        cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs)
+        cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs, calibration=calibration)
         addresses, differing = Addresses(cache, own_salt), np.flatnonzero((rows != rows[0]).any(0))
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]

@@ -1,0 +1,172 @@
+"""Every format's loss against its real bytes, their speed, and latent attention beside the stock model.
+
+python benchmarks/compression.py --text wikitext2_test.txt --plot docs/formats.svg
+"""
+
+import argparse
+import json
+import math
+import time
+from pathlib import Path
+
+import torch
+import transformers
+
+import kvfold
+from kvfold import Recipe
+from kvfold.cli.bench import print_results
+from kvfold.cli.output import print_table
+from kvfold.evaluation import bench
+from kvfold.evaluation.intervals import bootstrap
+from kvfold.evaluation.machine import describe_machine
+from kvfold.evaluation.shared import SharedPrefill
+from kvfold.models.loading import load
+from kvfold.reporting import scale
+from kvfold.serving import packing
+from kvfold.serving.caches import Caches
+from kvfold.text import read_text, sample_text
+
+MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+FAMILIES = {
+    "mixed": ["mixed(bits=4)", "mixed", "mixed(bits=2.4)", "mixed(bits=2)", "mixed(bits=1.5)"],
+    "q8, q4, q2": ["q8", "q4", "q2"],
+    "kivi": ["kivi(bits=4)", "kivi"],
+    "kvquant": ["kvquant(bits=4)", "kvquant", "kvquant(bits=2)"],
+    "zipcache": ["zipcache"],
+    "gear": ["gear(bits=4)", "gear"],
+    "palu": ["palu", "palu(bits=4)"],
+    "minicache": ["minicache", "minicache(bits=4)"],
+    "by token": ["smooth+rotate+q4", "rotate+q4"],
+    "mla": ["mla(rank=128)"],
+}
+RECIPES = [name for names in FAMILIES.values() for name in names]
+TIMED = "q4", "mixed", "kvquant", "zipcache", "gear", "smooth+rotate+q4", "palu", "minicache", "mla(rank=128)"
+COLOURS = "#0b5cad", "#1b1f24", "#8c959f", "#d1620b", "#1a7f37", "#8250df", "#cf222e", "#0598a3", "#9a6700", "#bf3989"
+CONTEXT, STEPS = 7680, 128
+
+
+def calibration_of(name: str, arguments: argparse.Namespace) -> kvfold.Calibration:
+    """On Python's language reference, as `kvfold calibrate` does by default."""
+    path = arguments.keep / f"{Path(name).name}.safetensors"
+    if not path.exists():
+        (model, tokenizer), began = load(name), time.perf_counter()
+        kvfold.calibrate(model, RECIPES, tokenizer=tokenizer, samples=arguments.samples).save(path)
+        print(f"Calibrating {name} in {model.dtype}: {time.perf_counter() - began:.0f} s", flush=True)
+    return kvfold.Calibration.load(path)
+
+
+@torch.inference_mode()
+def losses(name: str, arguments: argparse.Namespace) -> dict[str, list[float]]:
+    """All caches take each token in one forward pass, as an engine's requests do."""
+    calibration, (model, tokenizer) = calibration_of(name, arguments), load(name, "float32")
+    shared, recipes = SharedPrefill(model, tokenizer, None, calibration), [Recipe(), *map(Recipe.parse, RECIPES)]
+    owners, differences = [Caches(model, own, 0, None, calibration) for own in recipes], []
+    for ids in bench.passages(model, tokenizer, arguments.corpus, 2, CONTEXT + STEPS):
+        recording = shared.record(ids[None, :CONTEXT])
+        caches = [shared.fill(recipe, recording) for recipe in recipes]
+        ratios, contents = [cache.stats().ratio for cache in caches], [cache._contents for cache in caches]
+        del recording, caches
+        for token in ids[CONTEXT:].tolist():
+            segments = [packing.Segment(*own, [token]) for own in zip(owners, contents, strict=True)]
+            logits = packing.run(owners[0], segments, list(range(len(segments))))
+            contents = [segment.store() for segment in segments]
+            differences.append(bench.differences_between(logits[:1], logits[1:])[:, 0])
+    estimates = [bootstrap(own.view(-1, 16).tolist()) for own in torch.stack(differences).T.contiguous()]
+    return {
+        own: [ratio, kl.mean, kl.low, kl.high] for own, ratio, kl in zip(RECIPES, ratios[1:], estimates, strict=True)
+    }
+
+
+def quality(arguments: argparse.Namespace) -> None:
+    found = {}
+    for name in arguments.model or MODELS:
+        if not (path := arguments.keep / f"{Path(name).name}.json").exists():
+            path.write_text(json.dumps(losses(name, arguments)))
+        found[Path(name).name] = json.loads(path.read_text())
+    header = ["Recipe", *(part for name in found for part in (f"{name}: below 16-bit", "KL"))]
+    rows = [[f"`{recipe}`", *(cell for own in found.values() for cell in _cells(*own[recipe]))] for recipe in RECIPES]
+    print_table(header, rows)
+    if arguments.plot:
+        arguments.plot.write_text(plot(found))
+
+
+def _cells(ratio: float, mean: float, low: float, high: float) -> tuple[str, str]:
+    digits = 4 if mean < 0.01 else 3 if mean < 1 else 2
+    return f"{ratio:.2f}x", f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
+
+
+def plot(found: dict[str, dict[str, list[float]]]) -> str:
+    width = 380 * len(found) + 150
+    parts = [f'<rect width="{width}" height="350" fill="#fff"/>']
+    y_of = scale(-3, 1, 300, 30, lambda kl: math.log10(max(kl, 1e-3)))
+
+    def text(x: float, y: float, words: object, anchor: str = "middle", colour: str = "#1b1f24") -> None:
+        parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>')
+
+    for panel, (name, results) in enumerate(found.items()):
+        left = 60 + 380 * panel
+        x_of = scale(0, math.log2(10), left, left + 320, lambda ratio: math.log2(10 / ratio))
+        text(left + 160, 16, f"{name}: KL in nats")
+        text(left + 160, 340, "Real bytes, as a share of a 16-bit cache")
+        for ratio in (8, 6, 4, 3, 2, 1):
+            parts.append(f'<path d="M{x_of(ratio)} 30V300" stroke="#e4e8ec"/>')
+            text(x_of(ratio), 318, f"1/{ratio}" if ratio > 1 else 1)
+        for kl in (0.001, 0.01, 0.1, 1, 10):
+            parts.append(f'<path d="M{left} {y_of(kl)}h320" stroke="#e4e8ec"/>')
+            text(left - 5, y_of(kl) + 4, "≤ " * (kl == 0.001) + str(kl), "end")
+        for (family, recipes), colour in zip(FAMILIES.items(), COLOURS, strict=True):
+            points = [(x_of(results[own][0]), y_of(results[own][1])) for own in recipes]
+            line = " ".join(f"{x},{y}" for x, y in points)
+            parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}"/>')
+            parts += [f'<circle cx="{x}" cy="{y}" r="3.5" fill="{colour}"/>' for x, y in points]
+            if not panel:
+                text(width - 120, 50 + 22 * COLOURS.index(colour), f"● {family}", "start", colour)
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} 350" font-family="sans-serif" font-size="12">'
+    )
+    return "\n".join([opening, *parts, "</svg>\n"])
+
+
+def speed(arguments: argparse.Namespace) -> None:
+    name = (arguments.model or MODELS)[0]
+    calibration, (model, tokenizer) = calibration_of(name, arguments), load(name, "float32")
+    contenders = bench.contenders_for(model, map(Recipe.parse, arguments.recipe or TIMED), None, calibration)
+    ids = bench.passages(model, tokenizer, arguments.corpus, 1, CONTEXT + STEPS)
+    print_results(bench.compare(model, contenders, ids, steps=STEPS, repeats=1))
+
+
+def latent(arguments: argparse.Namespace) -> None:
+    """Two layers of DeepSeek-V2-Lite's attention, with random weights and small feed-forward layers."""
+    attention = {"num_attention_heads": 16, "num_key_value_heads": 16, "kv_lora_rank": 512, "q_lora_rank": None}
+    attention |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "max_position_embeddings": 16384}
+    others = {"hidden_size": 2048, "intermediate_size": 2048, "num_hidden_layers": 2, "first_k_dense_replace": 2}
+    torch.manual_seed(0)
+    config = transformers.DeepseekV2Config(vocab_size=1000, **attention, **others)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    contenders = bench.contenders_for(model, map(Recipe.parse, ("exact", "q4")))
+    results = bench.compare(model, contenders, torch.randint(1000, (1, 8192 + 32)), steps=32, repeats=1)
+    print_results(results)
+    print(f"The furthest logit of exact: {results[1].max_logit_error:.1e}")
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (quality, speed, latent)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all by default")
+    parser.add_argument("--model", action="append", help="repeat it; by default both sizes of SmolLM2")
+    parser.add_argument("--recipe", action="append", help="to time; repeat it")
+    parser.add_argument("--text", type=Path, help="to test on; by default the calibration text itself")
+    parser.add_argument("--samples", type=int, default=16, help="of calibration")
+    parser.add_argument("--keep", type=Path, default=Path("build/compression"), help="what is there is not made again")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    arguments.corpus = read_text(arguments.text) if arguments.text else sample_text()
+    arguments.keep.mkdir(parents=True, exist_ok=True)
+    print(describe_machine())
+    for name in arguments.cases or cases:
+        print(f"\n{name}\n", flush=True)
+        cases[name](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Multi-head latent attention in its absorbed form (DeepSeek-V2, arXiv 2405.04434).
+
+The cache has one head. Its key is the part that has a rotary embedding, and its value the latent. A query has a part
+for each: the up-projection of keys is folded into it, and that of values into the output.
+"""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from kvfold.adapters.base import Adapter, output_times, times
+from kvfold.models.latent import up_projections
+from kvfold.models.probe import LayerShape
+from kvfold.models.rotary import Rotary
+
+
+class Absorbed(Adapter):
+    """For a model that was trained so."""
+
+    def __init__(self, shape: LayerShape, module: torch.nn.Module, plain_width: int) -> None:
+        self.shape = shape
+        self._keys, values = up_projections(module, shape.head.value_width, shape.group, plain_width)
+        self._values = values.mT
+
+    def inward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        plain, rotary = queries.split([self._keys.shape[1], keys.shape[-1]], dim=-1)
+        return torch.cat([rotary, times(plain, self._keys)], dim=-1), keys, values
+
+    def outward(self, output: Tensor) -> Tensor:
+        return output_times(output, self._values)
+
+
+class Converted(Adapter):
+    """For any other. Matrices are [KV heads, channels, out], from keys as they were before the rotary embedding."""
+
+    is_lossless = False
+    needs_positions = True
+
+    def __init__(
+        self,
+        shape: LayerShape,
+        rotary: Rotary,
+        *,
+        rope: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        balance: Tensor,
+        frequencies: Tensor,
+    ) -> None:
+        head = dataclasses.replace(shape.head, key_width=rope.shape[-1], value_width=keys.shape[-1])
+        self.shape = dataclasses.replace(
+            shape, head=head, kv_heads=1, group=shape.kv_heads * shape.group, is_latent=True
+        )
+        self._own, self.rotary = rotary, Rotary(rotary.frequencies[frequencies.long().cpu()])
+        self._queries, self._output = torch.cat([rope, keys * balance], dim=-1), values.mT.contiguous()
+        self._keys, self._values = torch.cat([rope, keys / balance], dim=-1).flatten(0, 1), values.flatten(0, 1)
+
+    def inward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        assert positions is not None
+        asked, count = positions[..., -queries.shape[2] :], self.shape.head.key_width
+        turned = self.rotary.rotate(times(self._own.unrotate(queries, asked), self._queries), asked)
+        both = self._own.unrotate(keys, positions).transpose(1, 2).flatten(2) @ self._keys
+        latent = both[..., count:] + values.float().transpose(1, 2).flatten(2) @ self._values
+        rotary = self.rotary.rotate(both[:, None, :, :count], positions)
+        return turned.to(queries.dtype), rotary.to(keys.dtype), latent.unsqueeze(1).to(values.dtype)
+
+    def outward(self, output: Tensor) -> Tensor:
+        return output_times(output, self._output)

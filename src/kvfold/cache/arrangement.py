@@ -1,0 +1,214 @@
+"""How a recipe stores a model's layers: in which basis, in which pages, and which of them together."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.adapters import linear
+from kvfold.adapters.base import Adapter
+from kvfold.adapters.latent import Absorbed, Converted
+from kvfold.cache.tokens import LayerTokens
+from kvfold.calibration.file import Calibration
+from kvfold.coders.choice import Coders, Fitted, choose_coders
+from kvfold.errors import RecipeError
+from kvfold.formats import MiniCache, Mixed
+from kvfold.formats.coded import Coded
+from kvfold.models.probe import LayerShape, ModelSpec
+from kvfold.models.rotary import Rotary, find_rotaries
+from kvfold.pages.coded import Side
+from kvfold.pages.layout import Layouts
+from kvfold.parts import Part
+from kvfold.recipe import Recipe
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers whose heads are planned and changed together."""
+
+    shape: LayerShape
+    """As it is stored."""
+    layers: list[int]
+    """Of a merged pair, the lower."""
+    layouts: Layouts
+    sides: tuple[Side, Side] | None = None
+    """If its pages are coded."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """The way of one of the model's layers into the cache."""
+
+    adapters: tuple[Adapter, ...]
+    shape: LayerShape
+    """After the adapters."""
+    group: int
+    place: int
+    """Among the layers that attention reads from the group."""
+    stored_with: tuple[int, ...]
+    """The layers whose vectors lie side by side in a row."""
+    spans_heads: bool
+
+    def as_stored(self, layers: list[LayerTokens]) -> LayerTokens:
+        if len(layers) > 1:
+            return LayerTokens.join([LayerTokens(own.keys, own.values) for own in layers], axis=-1)
+        if not self.spans_heads:
+            return layers[0]
+        return LayerTokens(*(own.transpose(2, 3).flatten(3).unsqueeze(2) for own in (layers[0].keys, layers[0].values)))
+
+
+def check_suits(recipe: Recipe, spec: ModelSpec) -> None:
+    is_latent = any(shape.is_latent for shape in spec.layers.values())
+    if recipe.latent and is_latent == bool(recipe.latent.rank):
+        if is_latent:
+            raise RecipeError("This model has latent attention already, so mla takes no rank.")
+        raise RecipeError("This model was not trained with latent attention. To convert it, write mla(rank=...).")
+    if is_latent:
+        recipe._check_latent()
+    if isinstance(recipe.format, Coded) and all(shape.window for shape in spec.layers.values()):
+        raise RecipeError(
+            f"{recipe.format.name} is for layers with full attention, and all of this model's slide. Use q4."
+        )
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    groups: list[Group]
+    routes: dict[int, Route]
+
+    @classmethod
+    def of(
+        cls, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, calibration: Calibration | None, apart: set[int]
+    ) -> Self:
+        """The layers `apart` get groups of their own."""
+        known = calibration._arrangements.get(recipe) if calibration else None
+        if known and known[0] is spec and isinstance(known[1], cls):
+            return known[1]
+        with torch.inference_mode(False), torch.no_grad():
+            arrangement = cls(*_Arranger(model, spec, recipe, calibration).arrange(apart))
+        if calibration:
+            calibration._arrangements[recipe] = spec, arrangement
+        return arrangement
+
+    @functools.cached_property
+    def adapters(self) -> list[Adapter]:
+        return [adapter for route in self.routes.values() for adapter in route.adapters]
+
+    def converted_rotaries(self) -> dict[int, Rotary]:
+        routes = self.routes.items()
+        return {layer: own.rotary for layer, route in routes for own in route.adapters if isinstance(own, Converted)}
+
+
+class _Arranger:
+    def __init__(
+        self, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, calibration: Calibration | None
+    ) -> None:
+        self._spec, self._recipe, self._calibration = spec, recipe, calibration
+        self._rotaries = find_rotaries(model, or_none=True) if calibration else {}
+
+    def _fitted(self, part: Part) -> Fitted:
+        def fitted(layer: int, name: str, *shape: int | None) -> Tensor:
+            assert self._calibration is not None
+            return self._calibration._tensor(
+                part._calibrated_as or "", layer, name, self._spec.layers[layer].device, *shape
+            )
+
+        return fitted
+
+    def _adapters(self, layer: int, shape: LayerShape) -> tuple[Adapter, ...]:
+        recipe, heads, head, found = self._recipe, shape.kv_heads, shape.head, list[Adapter]()
+        if shape.is_latent:
+            reference, plain_width = self._spec.latents[layer]
+            module = reference()
+            assert module is not None
+            found.append(Absorbed(shape, module, plain_width))
+        elif part := recipe.latent:
+            shapes = {"rope": (heads, head.key_width, None), "keys": (heads, head.key_width, part.rank)}
+            shapes |= {"values": (heads, head.value_width, part.rank), "balance": (1,), "frequencies": (None,)}  # type: ignore[dict-item]
+            tensors = {name: self._fitted(part)(layer, name, *own) for name, own in shapes.items()}
+            found.append(Converted(shape, self._rotaries[layer], **tensors))
+        if recipe.smooth:
+            keys = self._fitted(recipe.smooth)(layer, "keys", 3, heads, head.key_width)
+            found.append(linear.smoothing(recipe.smooth, shape, self._rotaries[layer], keys[0], keys[1], keys[2]))
+        if recipe.rotate:
+            found.append(linear.rotation(found[-1].shape if found else shape))
+        if isinstance(recipe.format, Mixed) and not shape.window:
+            basis = self._fitted(recipe.format)(layer, "basis", 2, heads, *[head.padded_widths[1]] * 2)
+            found.append(linear.value_basis(shape, basis[0], basis[1]))
+        return tuple(found)
+
+    def arrange(self, apart: set[int]) -> tuple[list[Group], dict[int, Route]]:
+        recipe, spec, part = self._recipe, self._spec, self._recipe.format
+        adapters = {layer: self._adapters(layer, shape) for layer, shape in spec.layers.items()}
+        shapes = {layer: own[-1].shape if own else spec.layers[layer] for layer, own in adapters.items()}
+        coders: dict[int, Coders] = {}
+        if isinstance(part, Coded):
+            # Layers that later ones read too are handed over late, so they cannot be merged.
+            full = {
+                layer: shape
+                for layer, shape in shapes.items()
+                if not shape.window and (spec.readers[layer] == 1 or not isinstance(part, MiniCache))
+            }
+            coders = {
+                layer: own
+                for own in choose_coders(part, full, self._rotaries, self._fitted(part))
+                for layer in own.layers
+            }
+        members: dict[object, list[int]] = defaultdict(list)
+        for layer, shape in shapes.items():
+            own = coders.get(layer)
+            rotary = own and own.keys.rotary and tuple(own.keys.rotary.frequencies.tolist())
+            members[shape, layer in apart, own and (own.keys.format, own.values.format, rotary)].append(layer)
+        groups, routes = [], {}
+        for layers in members.values():
+            shape = shapes[layers[0]]
+            if layers[0] in coders:
+                layers = [
+                    layer for first in layers if coders[first].layers[0] == first for layer in coders[first].layers
+                ]
+                groups.append(
+                    self._coded_group(shape, [coders[layer] for layer in layers if coders[layer].layers[0] == layer])
+                )
+            else:
+                groups.append(
+                    Group(
+                        shape,
+                        layers,
+                        part._other_layouts(shape.head) if isinstance(part, Coded) else recipe._layouts(shape.head),
+                    )
+                )
+            for place, layer in enumerate(layers):
+                own = coders.get(layer)
+                routes[layer] = Route(
+                    adapters[layer],
+                    shape,
+                    len(groups) - 1,
+                    place,
+                    own.layers if own else (layer,),
+                    bool(own and own.spans_heads),
+                )
+        return groups, routes
+
+    def _coded_group(self, shape: LayerShape, stored: list[Coders]) -> Group:
+        part, first = self._recipe.format, stored[0]
+        assert isinstance(part, Coded)
+        heads = 1 if first.spans_heads else shape.kv_heads
+        # Attention reads heads in the order of stored layer, layer within that, and KV head.
+        index, within, head = np.indices((len(stored), len(first.layers), shape.kv_heads)).reshape(3, -1)
+        sources, parts = (index, head) if first.spans_heads else (index * heads + head, within)
+        keys, values = (
+            Side(
+                part._around(own[0].format, shape.head), [coder for coder in own for _ in range(heads)], sources, parts
+            )
+            for own in ([coders.keys for coders in stored], [coders.values for coders in stored])
+        )
+        wide = dataclasses.replace(shape.head, key_width=keys.layout.body.width, value_width=values.layout.body.width)
+        layers = [coders.layers[0] for coders in stored]
+        return Group(
+            dataclasses.replace(shape, head=wide, kv_heads=heads), layers, (keys.layout, values.layout), (keys, values)
+        )

@@ -1,0 +1,145 @@
+"""`kvfold.calibrate`."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from kvfold.cache.arrangement import check_suits
+from kvfold.calibration import passes
+from kvfold.calibration.conversion import MLAFitter
+from kvfold.calibration.file import Calibration, name_of, sketch_of
+from kvfold.calibration.fitters import Fitter, KVQuantFitter, MixedFitter, PaluFitter, SmoothFitter
+from kvfold.errors import InputError, RecipeError, UnsupportedModelError
+from kvfold.formats.coded import Coded
+from kvfold.models.fingerprint import fingerprint
+from kvfold.models.inputs import listening
+from kvfold.models.probe import describe, find_models, watch
+from kvfold.models.rotary import find_rotaries
+from kvfold.parts import Part
+from kvfold.recipe import Recipe
+from kvfold.text import sample_text
+
+LEAST_TOKENS = 2048
+_LEAST_CONTEXT = 128
+_MOST_CHARACTERS = 64  # for each token that is wanted; tokenising more would only take time
+_FITTERS: dict[str, type[Fitter]] = {
+    "kvquant": KVQuantFitter,
+    "palu": PaluFitter,
+    "mixed": MixedFitter,
+    "smooth": SmoothFitter,
+    "mla": MLAFitter,
+}
+_COSTS = {passes.Kind.plain: 2, passes.Kind.whole: 6, passes.Kind.far: 3}
+
+
+def calibrate(
+    model: torch.nn.Module,
+    recipes: str | Part | Recipe | Iterable[str | Part | Recipe],
+    text: str | Tensor | list[int] | None = None,
+    *,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    samples: int = 16,
+    context: int = 2048,
+    seed: int = 0,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Calibration:
+    """Fits what one recipe or several need, on up to `samples` passages of `context` tokens.
+
+    `text` is token ids, or a text for the `tokenizer`. By default it is Python's language reference.
+    """
+    listed = [Recipe.parse(own) for own in ([recipes] if isinstance(recipes, str | Part | Recipe) else recipes)]
+    parts = {part._calibrated_as: part for recipe in listed for part in recipe._parts if part._calibrated_as}
+    if not parts:
+        raise RecipeError(
+            f"Nothing in {', '.join(map(str, listed))} needs calibration. These do: {', '.join(_FITTERS)}."
+        )
+    spec, whole = describe(model), find_models(model)[0]
+    for recipe in listed:
+        check_suits(recipe, spec)
+    limit = min(spec.context_length or context, spec.rotary_limit or context)
+    ids = _passages(_token_ids(model, text, tokenizer, samples * context), samples, min(context, limit)).to(
+        whole.device
+    )
+    rotaries = find_rotaries(model, or_none=True)
+    fitters = {
+        (key, layer): _FITTERS[part.name](part, shape, rotaries[layer], ids.numel())
+        for key, part in parts.items()
+        for layer, shape in spec.layers.items()
+        if not (shape.window and isinstance(part, Coded))
+    }
+    kinds = sorted({kind for own in fitters.values() for kind in own.kinds})
+    done, total, random = 0, len(ids) * sum(_COSTS[kind] for kind in kinds), torch.Generator().manual_seed(seed)
+    modules = {call.module for call in watch(whole, len(spec.windows), input_ids=ids[:1, :3])}
+    with _frozen(model), listening(modules), torch.inference_mode(False), torch.no_grad():
+        for kind in kinds:
+            for passage in ids.clone():
+                on_progress(done, total)
+                for sample in passes.run(model, spec, passage, kind, random):
+                    if not all(
+                        own.isfinite().all() for own in (sample.keys, sample.key_gradients, sample.value_gradients)
+                    ):
+                        raise UnsupportedModelError(
+                            f"Layer {sample.layer} gave numbers that are not finite. Calibrate in float32."
+                        )
+                    for key in parts:
+                        if (fitter := fitters.get((key, sample.layer))) and kind in fitter.kinds:
+                            fitter.observe(kind, sample)
+                done += _COSTS[kind]
+    arrays = {
+        f"{key}/{layer}.{name}": tensor.float().cpu().contiguous().numpy()
+        for (key, layer), fitter in fitters.items()
+        for name, tensor in fitter.finish().items()
+    }
+    on_progress(total, total)
+    about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(parts), "tokens": ids.numel()}
+    return Calibration(about, {"sketch": sketch_of(model), **arrays})
+
+
+def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
+    if text is None or isinstance(text, str):
+        if tokenizer is None:
+            raise InputError("To calibrate on a text, give the model's tokenizer. Without one, give token ids.")
+        text = tokenizer(
+            (sample_text() if text is None else text)[: _MOST_CHARACTERS * wanted], verbose=False
+        ).input_ids
+    try:
+        ids = torch.as_tensor(text).flatten()
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"The calibration text must be a text or token ids, not {type(text).__name__}.") from None
+    vocabulary = find_models(model)[0].get_input_embeddings().weight.shape[0]  # type: ignore[index, unused-ignore]
+    if len(ids) and (ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary):
+        raise InputError(f"Token ids must be whole numbers from 0 to {vocabulary - 1:,}.")
+    return ids.long()
+
+
+def _passages(ids: Tensor, samples: int, context: int) -> Tensor:
+    """From all over the text. Each begins with its first token, which is the one that a tokenizer may put first."""
+    if samples < 1 or context < _LEAST_CONTEXT:
+        raise InputError(f"Calibration needs at least one sample, and a context of {_LEAST_CONTEXT} tokens.")
+    if len(ids) < LEAST_TOKENS:
+        raise InputError(f"The calibration text has {len(ids):,} tokens, and at least {LEAST_TOKENS:,} are needed.")
+    context = min(context, len(ids))
+    count = min(samples, len(ids) // context)
+    return torch.stack([torch.cat([ids[:1], own[1:context]]) for own in ids.tensor_split(count)])
+
+
+@contextlib.contextmanager
+def _frozen(model: torch.nn.Module) -> Iterator[None]:
+    """Without dropout, and without keeping what the weights' own gradients would need."""
+    weights, modules = (
+        [own for own in model.parameters() if own.requires_grad],
+        [own for own in model.modules() if own.training],
+    )
+    try:
+        for weight in weights:
+            weight.requires_grad_(False)
+        model.eval()
+        yield
+    finally:
+        for weight in weights:
+            weight.requires_grad_(True)
+        for module in modules:
+            module.training = True

@@ -1,0 +1,58 @@
+"""`kvfold calibrate`."""
+
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kvfold.cli.options import Dtype, DtypeOption, JsonOption, ModelArgument
+from kvfold.cli.output import ProgressBar, check_writable, note, print_json
+from kvfold.recipe import Recipe
+from kvfold.sizes import format_size
+from kvfold.text import read_text
+
+
+def calibrate(
+    model: ModelArgument,
+    recipe: Annotated[list[str], typer.Option(help="A recipe with kvquant, palu, mixed, smooth or mla; repeat it.")],
+    output: Annotated[Path, typer.Option(metavar="PATH", help="The file to write, to be given as --calibration.")],
+    text: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Text like your own.  [default: Python's language reference]")
+    ] = None,
+    samples: Annotated[int, typer.Option(min=1, max=100_000, help="The most passages.")] = 16,
+    context: Annotated[int, typer.Option(min=128, max=1 << 20, help="The most tokens in each.")] = 2048,
+    seed: Annotated[int, typer.Option(min=0, max=2**63 - 1, help="For the labels that mixed draws.")] = 0,
+    dtype: DtypeOption = Dtype.auto,
+    as_json: JsonOption = False,
+) -> None:
+    """Fit what a recipe needs to know of a model."""
+    recipes, corpus = list(map(Recipe.parse, recipe)), read_text(text) if text else None
+    check_writable(output, inputs=[text])
+    note(f"Loading {model}")
+
+    from kvfold.calibration import fitting
+    from kvfold.models.loading import load
+
+    (network, tokenizer), began = load(model, dtype.value), time.perf_counter()
+    with ProgressBar("Calibrating") as progress:
+        options = {"samples": samples, "context": context, "seed": seed}
+        found = fitting.calibrate(network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options)
+    found.save(output)
+    tokens, size, seconds = found._about["tokens"], output.stat().st_size, time.perf_counter() - began
+    if as_json:
+        print_json(
+            {
+                "model": model,
+                "output": str(output),
+                "parts": found.parts,
+                "tokens": tokens,
+                "bytes": size,
+                "seconds": seconds,
+            }
+        )
+    else:
+        print(
+            f"Wrote {output} ({format_size(size)}) for {', '.join(found.parts)}, "
+            f"from {tokens:,} tokens in {seconds:.0f} s."
+        )

@@ -1,0 +1,37 @@
+"""GEAR: An Efficient KV Cache Compression Recipe for Near-Lossless Generative Inference of LLM (arXiv 2403.05527)."""
+
+from dataclasses import dataclass
+
+from kvfold.formats.coded import Coded
+from kvfold.pages.layout import PAGE_TOKENS
+
+_MOST_RANK = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gear(Coded):
+    """Min-max codes, outliers as they are, and a low-rank term for what error is left."""
+
+    name = "gear"
+    is_blockwise = True
+
+    bits: int = 2
+    outliers: float = 0.02
+    rank: int = 4
+    rounds: int = 3
+    backbone: str | None = None
+    """ "kivi" or "kcvt". By default the first below 4 bits, as in the paper."""
+
+    def check(self) -> None:
+        self._require("bits", 2 <= self.bits <= 8, "from 2 to 8")
+        self._require("outliers", 0 <= self.outliers <= 0.1, "a share from 0 to 0.1")
+        self._require("rank", 0 <= self.rank <= _MOST_RANK, f"from 0 to {_MOST_RANK}")
+        self._require("rounds", 1 <= self.rounds <= 100, "from 1 to 100")
+        self._require("backbone", self.backbone in (None, "kivi", "kcvt"), "kivi or kcvt")
+
+    @property
+    def is_kcvt(self) -> bool:
+        return self.backbone == "kcvt" if self.backbone else self.bits >= 4
+
+    def _mean_bits(self, width: int) -> float:
+        return self.bits + (0 if self.is_kcvt else 32 / PAGE_TOKENS) + 32 * self.outliers + 16 * self.rank / width

@@ -1,0 +1,32 @@
+"""KVQuant: Towards 10 Million Context Length LLM Inference with KV Cache Quantization (arXiv 2401.18079)."""
+
+import math
+from dataclasses import dataclass
+
+from kvfold.formats.coded import Coded
+
+
+@dataclass(frozen=True, kw_only=True)
+class KVQuant(Coded):
+    """Keys from before the rotary embedding, codes from a table weighted by Fisher information, and outliers."""
+
+    name = "kvquant"
+
+    bits: int = 3
+    outliers: float = 0.01
+    sinks: int = 1
+
+    def check(self) -> None:
+        self._require("bits", self.bits in (2, 3, 4), "2, 3 or 4")
+        self._require("outliers", 0 <= self.outliers <= 0.1, "a share from 0 to 0.1")
+
+    @property
+    def _calibrated_as(self) -> str:
+        return f"kvquant(outliers={self.outliers})"
+
+    def value_outliers(self, channels: int) -> int:
+        """At each end of a token: the numbers at or beyond its quantile."""
+        return math.floor(self.outliers / 2 * (channels - 1)) + 1 if self.outliers else 0
+
+    def _mean_bits(self, width: int) -> float:
+        return self.bits + 32 * self.outliers + 4 / width

@@ -1,0 +1,38 @@
+"""MiniCache: KV Cache Compression in Depth Dimension for Large Language Models (arXiv 2405.14366)."""
+
+from dataclasses import dataclass
+
+from kvfold.formats.coded import Coded
+from kvfold.formats.quantized import Q4
+from kvfold.pages.layout import CODE_BLOCK, PAGE_TOKENS, HeadShape, Layout, Layouts, PageFormat
+
+
+@dataclass(frozen=True, kw_only=True)
+class MiniCache(Coded):
+    """In the model's upper half, neighbouring layers share the direction of each key and value."""
+
+    name = "minicache"
+
+    bits: int = 16
+    t: float = 0.6
+    """How far the direction lies from the lower layer's towards the upper one's."""
+    gamma: float = 0.05
+    """The share of the tokens, those that differ most, that are not merged."""
+    start: float = 0.5
+    """The share of the layers below the first pair."""
+
+    def check(self) -> None:
+        self._require("bits", self.bits in (2, 4, 8, 16), "2, 4, 8 or 16")
+        for option in ("t", "gamma", "start"):
+            self._require(option, 0 <= getattr(self, option) <= 1, "from 0 to 1")
+
+    def _other_layouts(self, head: HeadShape) -> Layouts:
+        if self.bits < 16:
+            return Q4(key_bits=self.bits, value_bits=self.bits, sinks=self.sinks, recent=self.recent).layouts(head)
+        pages = (PageFormat.plain(head.half_dtype, PAGE_TOKENS, width) for width in head.padded_widths)
+        keys, values = (Layout(page, head.half_dtype, self.sinks, self.recent, CODE_BLOCK) for page in pages)
+        return keys, values
+
+    def _mean_bits(self, width: int) -> float:
+        plain = self.bits + (self.bits < 16) * 32 / PAGE_TOKENS
+        return self.start * plain + (1 - self.start) * (plain / 2 + 16 / width + 16 * self.gamma)

@@ -1,0 +1,25 @@
+"""Our own format, which spends its bits where calibration shows that errors change the model's predictions."""
+
+from dataclasses import dataclass
+
+from kvfold.formats.coded import Coded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mixed(Coded):
+    name = "mixed"
+
+    bits: float = 3.0
+    """The mean over all layers' keys and values. A scale for each token of a head comes on top."""
+    sinks: int = 4
+    recent: int = 32
+
+    def check(self) -> None:
+        self._require("bits", 0.5 <= self.bits <= 7, "from 0.5 to 7")
+
+    @property
+    def _calibrated_as(self) -> str:
+        return "mixed"
+
+    def _mean_bits(self, width: int) -> float:
+        return self.bits + 16 / width

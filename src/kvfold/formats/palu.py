@@ -1,0 +1,29 @@
+"""Palu: Compressing KV-Cache with Low-Rank Projection (arXiv 2407.21118)."""
+
+from dataclasses import dataclass
+
+from kvfold.formats.coded import Coded
+
+
+@dataclass(frozen=True, kw_only=True)
+class Palu(Coded):
+    """Groups of KV heads share a latent, whose rank follows each projection's importance."""
+
+    name = "palu"
+
+    rank: float = 0.7
+    """The share of the full rank that is kept."""
+    group: int = 4
+    bits: int = 16
+
+    def check(self) -> None:
+        self._require("rank", 0 < self.rank <= 1, "the share to keep, above 0 and at most 1")
+        self._require("group", 1 <= self.group <= 64, "from 1 to 64")
+        self._require("bits", self.bits == 16 or 2 <= self.bits <= 8, "from 2 to 8, or 16")
+
+    @property
+    def _calibrated_as(self) -> str:
+        return f"palu(group={self.group})"
+
+    def _mean_bits(self, width: int) -> float:
+        return self.rank * self.bits + (self.bits < 16) * 32 / (self.group * width)

@@ -1,0 +1,73 @@
+"""What the tests of the coded formats, the modifiers and latent attention share."""
+
+import functools
+
+import numpy as np
+import torch
+from support import build_model, tokens
+
+import kvfold
+from kvfold import Cache, Recipe
+from kvfold.pages.programs import Book, Programs
+
+CODED = [
+    "kvquant",
+    "zipcache",
+    "gear",
+    "gear(bits=4)",
+    "palu(rank=0.5)",
+    "palu(bits=4)",
+    "minicache",
+    "minicache(bits=4)",
+    "mixed",
+]
+CHANGED_BASES = ["smooth+rotate+q4", "h2o(budget=150)+rotate+q4", "mla(rank=48)+q8", "snapkv(keep=0.5)+mla(rank=48)"]
+TEXT = tokens(2048, seed=99)
+
+
+def calibrated(model, *recipes, context=256):
+    needed = [recipe for recipe in recipes if Recipe.parse(recipe)._calibrated_as]
+    return kvfold.calibrate(model, needed, TEXT, context=context) if needed else None
+
+
+@functools.cache
+def prepared(family="llama", dtype=torch.float32, **settings):
+    """A model of four layers, and a calibration for all the recipes above."""
+    if "layer_types" not in settings and family in ("llama", "qwen2", "phi3", "gpt2"):
+        settings = {"num_hidden_layers": 4, **settings}
+    model = build_model(family, dtype, **settings)
+    return model, calibrated(model, *CODED, *CHANGED_BASES)
+
+
+def filled(model, recipe, ids, calibration=None):
+    cache = Cache(model, recipe, calibration=calibration)
+    cache.prefill(ids)
+    return cache
+
+
+def attended(cache, layer, side="keys"):
+    """[KV heads, tokens, channels]: one layer of the first row, decoded in PyTorch."""
+    route = cache._blueprint.arrangement.routes[layer]
+    heads = cache._contents.groups[route.group]
+    tables = getattr(heads.plan(np.array([[0, 0, 1]])), side)
+    numbers = route.place * route.shape.kv_heads + np.arange(route.shape.kv_heads)
+    count = int(tables.lengths[numbers[0]])
+    return tables.read(np.repeat(numbers, count), np.tile(np.arange(count), len(numbers))).view(len(numbers), count, -1)
+
+
+def round_trip(coder, block):
+    """[pages, parts, channels, tokens] through a coder that needs no turns."""
+    book, coded = Book(), coder.encode(block)
+    steps = [(coder.steps(part, book), 0) for part in range(coder.parts)]
+    programs = Programs.of(steps, book, coder.width, coder.header.nbytes)
+    assert coded.pages.shape == (len(block), coder.format.nbytes)
+    headers = None if coded.header is None else coded.header.expand(len(block), -1)
+    tiles = [
+        programs.run(part, coder.tokens, coded.pages, headers, None)[:, : coder.width] for part in range(coder.parts)
+    ]
+    return torch.stack(tiles, dim=1)
+
+
+def kl(expected, found):
+    p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+    return float((p.exp() * (p - q)).sum(-1).mean())
