@@ -37,10 +37,10 @@ FAMILIES = {
     "palu": ["palu", "palu(bits=4)"],
     "minicache": ["minicache", "minicache(bits=4)"],
     "by token": ["smooth+rotate+q4", "rotate+q4"],
-    "mla": ["mla(rank=128)"],
+    "mla": ["mla(rank=128)+q8"],
 }
 RECIPES = [name for names in FAMILIES.values() for name in names]
-TIMED = "q4", "mixed", "kvquant", "zipcache", "gear", "smooth+rotate+q4", "palu", "minicache", "mla(rank=128)"
+TIMED = "q4", "mixed", "kvquant", "zipcache", "gear", "smooth+rotate+q4", "palu", "minicache", "mla(rank=128)+q8"
 COLOURS = "#0b5cad", "#1b1f24", "#8c959f", "#d1620b", "#1a7f37", "#8250df", "#cf222e", "#0598a3", "#9a6700", "#bf3989"
 CONTEXT, STEPS = 7680, 128
 
@@ -56,10 +56,10 @@ def calibration_of(name: str, arguments: argparse.Namespace) -> kvfold.Calibrati
 
 
 @torch.inference_mode()
-def losses(name: str, arguments: argparse.Namespace) -> dict[str, list[float]]:
+def losses(name: str, wanted: list[str], arguments: argparse.Namespace) -> dict[str, list[float]]:
     """All caches take each token in one forward pass, as an engine's requests do."""
     calibration, (model, tokenizer) = calibration_of(name, arguments), load(name, "float32")
-    shared, recipes = SharedPrefill(model, tokenizer, None, calibration), [Recipe(), *map(Recipe.parse, RECIPES)]
+    shared, recipes = SharedPrefill(model, tokenizer, None, calibration), [Recipe(), *map(Recipe.parse, wanted)]
     owners, differences = [Caches(model, own, 0, None, calibration) for own in recipes], []
     for ids in bench.passages(model, tokenizer, arguments.corpus, 2, CONTEXT + STEPS):
         recording = shared.record(ids[None, :CONTEXT])
@@ -73,16 +73,18 @@ def losses(name: str, arguments: argparse.Namespace) -> dict[str, list[float]]:
             differences.append(bench.differences_between(logits[:1], logits[1:])[:, 0])
     estimates = [bootstrap(own.view(-1, 16).tolist()) for own in torch.stack(differences).T.contiguous()]
     return {
-        own: [ratio, kl.mean, kl.low, kl.high] for own, ratio, kl in zip(RECIPES, ratios[1:], estimates, strict=True)
+        own: [ratio, kl.mean, kl.low, kl.high] for own, ratio, kl in zip(wanted, ratios[1:], estimates, strict=True)
     }
 
 
 def quality(arguments: argparse.Namespace) -> None:
     found = {}
     for name in arguments.model or MODELS:
-        if not (path := arguments.keep / f"{Path(name).name}.json").exists():
-            path.write_text(json.dumps(losses(name, arguments)))
-        found[Path(name).name] = json.loads(path.read_text())
+        path = arguments.keep / f"{Path(name).name}.json"
+        found[Path(name).name] = known = json.loads(path.read_text()) if path.exists() else {}
+        if missing := [recipe for recipe in RECIPES if recipe not in known]:
+            known |= losses(name, missing, arguments)
+            path.write_text(json.dumps(known))
     header = ["Recipe", *(part for name in found for part in (f"{name}: below 16-bit", "KL"))]
     rows = [[f"`{recipe}`", *(cell for own in found.values() for cell in _cells(*own[recipe]))] for recipe in RECIPES]
     print_table(header, rows)

@@ -113,3 +113,11 @@ def test_gradients_are_the_stock_models_and_the_model_is_left_as_it_was():
         calibrated(model.train(), "kvquant")
     assert model.training
     assert all(own.requires_grad and own.grad is None for own in model.parameters())
+
+
+def test_a_model_without_gradients_is_refused():
+    model = build_model("llama")
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, given: given[0].detach())
+    with pytest.raises(kvfold.UnsupportedModelError, match="gradients"):
+        calibrated(model, "mixed")

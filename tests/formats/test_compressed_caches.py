@@ -255,3 +255,40 @@ def test_what_does_not_suit_the_model_says_why():
     ]:
         with pytest.raises(RecipeError, match=reason):
             kvfold.Cache(build_model(family), recipe)
+
+
+@pytest.mark.parametrize("recipe", ["kvquant(bits=4)", "mla(rank=48)"])
+@torch.no_grad()
+def test_padding_without_position_ids_changes_nothing(recipe):
+    (model, calibration), (ids, mask), logits = prepared("qwen2"), left_padded([200, 163]), []
+    for positions in (torch.arange(200)[None], (mask.cumsum(1) - 1).clamp(min=0)):
+        cache = Cache(model, recipe, calibration=calibration)
+        model(ids[:, :190], attention_mask=mask[:, :190], position_ids=positions[:, :190], cache=cache)
+        logits.append(model(ids[:, 190:], attention_mask=mask, position_ids=positions[:, 190:], cache=cache).logits)
+    assert kl(*logits) < 1e-3
+    with pytest.raises(InputError, match="position_ids"):
+        model(ids[:1], position_ids=2 * torch.arange(200)[None], cache=Cache(model, recipe, calibration=calibration))
+
+
+def test_gear_at_a_rank_above_a_blocks_tokens():
+    model, ids = build_model("llama", head_dim=128), tokens(1, 80)
+    assert kl(*(feed(model, Cache(model, recipe), ids, [70, 10]) for recipe in ("exact", "gear(rank=128)"))) < 1e-5
+
+
+@pytest.mark.parametrize("recipe", ["q4", "mixed", "palu", "zipcache"])
+def test_autocast(recipe):
+    (model, _), ids = prepared(), tokens(1, 180)
+    calibration = calibrated(model, recipe)
+    expected = feed(model, Cache(model, recipe, calibration=calibration), ids, [100, 75, 5])
+    with torch.autocast("cpu", torch.bfloat16):
+        assert kl(expected, feed(model, Cache(model, recipe, calibration=calibration), ids, [100, 75, 5])) < 0.05
+
+
+def test_changes_of_basis_do_not_overflow_float16():
+    model = build_model("llama", torch.float16)
+    calibration = calibrated(model, "mixed", "mla(rank=48)")
+    for layer in model.model.layers:
+        layer.self_attn.v_proj.register_forward_hook(lambda _, given, output: 60_000 * output.sign())
+        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, given: given[0] / 60_000)
+    for recipe in ("rotate+q4", "mixed", "mla(rank=48)"):
+        assert feed(model, Cache(model, recipe, calibration=calibration), tokens(1, 150), [140, 10]).isfinite().all()

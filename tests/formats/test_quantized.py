@@ -22,7 +22,7 @@ def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_b
         assert max(len(own.unique()) for own in found) <= 2**bits
         errors, plain = ((own - given).square().sum(1) for own in (found, min_max(given, bits)))
         assert (errors <= 1.01 * plain).all()
-        assert errors.sum() <= {2: 0.7, 4: 0.93, 8: 1.0001}[bits] * plain.sum()
+        assert errors.sum() <= (0.7 if bits == 2 else 1.0001) * plain.sum()
 
 
 @pytest.mark.parametrize(("recipe", "bits"), [("q8", 8.5), ("q4", 4.5), ("q2", 3), ("kivi", 3), ("exact", 32)])

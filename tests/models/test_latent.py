@@ -97,3 +97,16 @@ def test_refusals():
     for recipe, reason in (("mla(rank=500)", "exceeds the 96"), ("mla(rank=8, rope=16, fold=3)", "fold must divide")):
         with pytest.raises(RecipeError, match=reason):
             calibrated(ordinary, recipe)
+
+
+def test_adapters_on_the_up_projection_are_followed():
+    import peft
+
+    config = peft.LoraConfig(target_modules=["kv_b_proj"], init_lora_weights=False)
+    model, ids = peft.get_peft_model(build_model("deepseek_v3"), config).eval(), tokens(1, 20)
+    first, second = Cache(model), Cache(model)
+    torch.testing.assert_close(feed(model, first, ids, 10), feed(model, DynamicCache(), ids, 10), atol=1e-4, rtol=0)
+    with model.disable_adapter():
+        torch.testing.assert_close(
+            feed(model, second, ids, 10), feed(model, DynamicCache(), ids, 10), atol=1e-4, rtol=0
+        )

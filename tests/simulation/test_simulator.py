@@ -100,6 +100,12 @@ def test_the_sweep_ends_at_the_objective(report):
     assert above["offered_requests_s"] < 1.02 * rate < found["fluid"]["highest_rate"]
 
 
+def test_a_short_run_does_not_pass_the_fluid_limit(report):
+    found = report("p512d200", "--requests", 60, "--max-ttft", 100)
+    assert 0.9 < found["sweep"]["highest_rate"] / found["fluid"]["highest_rate"] <= 1
+    assert "rough" in found["notes"][0]
+
+
 def test_a_tuned_policy_can_be_given_back(report):
     common = "p512d20", "--rate", 23, "--requests", 200, "--policy"
     plain, tuned = report(*common, "nested-wait-capped"), report(*common, "nested-wait-capped", "--tune")

@@ -55,6 +55,9 @@ def dated(*times):
         dated("2023-11-16T23:59:46.5Z", "2023-11-17T00:59:50.75+01:00", "2023-11-16 19:20:21-0500"),
         dated("Nov 16, 2023 23:59:46.5", "16-Nov-2023 23:59:50.75", "Friday, 17 November 2023 00:20:21"),
         dated("01/02/2024 10:00:00", "01/02/2024 10:00:04.25", "01/02/2024 10:20:34.5"),
+        dated("20231116235946.5", "20231116235950.75", "20231117002021"),
+        "timestamp;input_length;output_length\n0;374;44\n4.250;1.200;109\n1.234.500;91;1.000\n",
+        "time,input_length,output_length\n43200,374,44\n43204.25,1200,109\n44434.5,91,1000\n",
         dated(*(45_246.5 + time / 86_400 for time in EXPECTED[0])),
         dated(*(1_700_000_000_000 + 1000 * time for time in EXPECTED[0])),
     ],
@@ -114,6 +117,7 @@ def test_any_cell_is_a_value_or_a_named_fault(cell):
         (dated("01/02/2024 10:00", "02/02/2024 10:00", "03/02/2024 10:00"), "line 3: the time is ambiguous"),
         (dated("13/02/2024 10:00", "14/02/2024 10:00", "02/15/2024 10:00"), "line 4: .* another order"),
         (dated("15:46.7", "15:51.0", "16:02.3"), "line 2: .* cut off its date and hour"),
+        (dated("11/16/2023 18:15", "11/16/2023 18:15", "11/16/2023 18:16"), "line 2: the time has no seconds"),
         (dated("1,234", "2,345", "3,456"), "line 2: the time is ambiguous"),
         ("a,b,c\n1,2,3\n", "names the columns of a prompt's and a reply's length"),
         (VIDUR.partition("\n")[0], "no requests"),
@@ -124,6 +128,12 @@ def test_any_cell_is_a_value_or_a_named_fault(cell):
 def test_faults_name_their_line(read, content, cause):
     with pytest.raises(InputError, match=cause):
         read(content)
+
+
+def test_the_first_requests_include_those_that_failed(tmp_path):
+    rows = "".join(f"{time},10,{time % 2}\n" for time in range(100))
+    (path := tmp_path / "burst.csv").write_text("Timestamp,Request tokens,Response tokens\n" + rows)
+    assert (len(read_trace(path, 60).prompts), read_trace(path, 60).failed) == (30, 30)
 
 
 def test_the_limit_holds_for_unpacked_data(read, monkeypatch):

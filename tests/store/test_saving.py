@@ -181,9 +181,7 @@ def test_nonsense_with_valid_checksums_is_refused_or_harmless(family, recipe, pa
 
 
 @pytest.mark.parametrize("name", SAMPLE_RECIPES)
-def test_the_samples_of_version_1_still_open(name, tmp_path, monkeypatch):
-    # The samples' scales span each group's range. A page decodes alike however its scales were chosen.
-    monkeypatch.setattr("kvfold.pages.codec._fitted", lambda groups, scales, zeros, top: (scales, zeros))
+def test_the_samples_of_version_1_still_open(name, tmp_path):
     model, recipe = sample_model(), SAMPLE_RECIPES[name]
     fresh = kvfold.Cache(model, recipe)
     fresh.prefill(SAMPLE_IDS[:, :-5])

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from torch import Tensor
 
 from kvfold.models.probe import LayerShape
+from kvfold.pages.codec import saturate
 
 
 class Adapter(ABC):
@@ -30,7 +31,7 @@ def times(vectors: Tensor, matrices: Tensor | None) -> Tensor:
         return vectors
     rows, heads, tokens, width = vectors.shape
     grouped = vectors.to(matrices.dtype).transpose(0, 1).reshape(len(matrices), -1, width)
-    return grouped.bmm(matrices).view(heads, rows, tokens, -1).transpose(0, 1).to(vectors.dtype)
+    return saturate(grouped.bmm(matrices).view(heads, rows, tokens, -1).transpose(0, 1), vectors.dtype)
 
 
 def output_times(output: Tensor, matrices: Tensor | None) -> Tensor:

@@ -10,22 +10,32 @@ import torch
 from torch import Tensor
 
 from kvfold.adapters.base import Adapter, output_times, times
+from kvfold.models.fingerprint import adapter_settings
 from kvfold.models.latent import up_projections
 from kvfold.models.probe import LayerShape
 from kvfold.models.rotary import Rotary
+from kvfold.pages.codec import saturate
 
 
 class Absorbed(Adapter):
     """For a model that was trained so."""
 
     def __init__(self, shape: LayerShape, module: torch.nn.Module, plain_width: int) -> None:
-        self.shape = shape
-        self._keys, values = up_projections(module, shape.head.value_width, shape.group, plain_width)
-        self._values = values.mT
+        self.shape, self._module, self._plain_width = shape, module, plain_width
+        self._has_adapters = bool(adapter_settings(module))
+        self._take_weights()
+
+    def _take_weights(self) -> None:
+        self._keys, values = up_projections(
+            self._module, self.shape.head.value_width, self.shape.group, self._plain_width
+        )
+        self._values, self._settings = values.mT, repr(adapter_settings(self._module))
 
     def inward(
         self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
+        if self._has_adapters and repr(adapter_settings(self._module)) != self._settings:
+            self._take_weights()
         plain, rotary = queries.split([self._keys.shape[1], keys.shape[-1]], dim=-1)
         return torch.cat([rotary, times(plain, self._keys)], dim=-1), keys, values
 
@@ -67,7 +77,11 @@ class Converted(Adapter):
         both = self._own.unrotate(keys, positions).transpose(1, 2).flatten(2) @ self._keys
         latent = both[..., count:] + values.float().transpose(1, 2).flatten(2) @ self._values
         rotary = self.rotary.rotate(both[:, None, :, :count], positions)
-        return turned.to(queries.dtype), rotary.to(keys.dtype), latent.unsqueeze(1).to(values.dtype)
+        return (
+            saturate(turned, queries.dtype),
+            saturate(rotary, keys.dtype),
+            saturate(latent.unsqueeze(1), values.dtype),
+        )
 
     def outward(self, output: Tensor) -> Tensor:
         return output_times(output, self._output)

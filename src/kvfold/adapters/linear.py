@@ -10,6 +10,7 @@ from kvfold.adapters.base import Adapter, output_times, times
 from kvfold.formats import Smooth
 from kvfold.models.probe import LayerShape
 from kvfold.models.rotary import Rotary
+from kvfold.pages.codec import saturate
 
 _LEAST_MAGNITUDE = 1e-3  # of a head's largest
 
@@ -29,7 +30,7 @@ class Linear(Adapter):
         self, queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor]:
         centred = keys if self.mean_key is None else keys - self.mean_key
-        return times(queries, self.queries), times(centred, self.keys).to(keys.dtype), times(values, self.values)
+        return times(queries, self.queries), saturate(times(centred, self.keys), keys.dtype), times(values, self.values)
 
     def outward(self, output: Tensor) -> Tensor:
         return output_times(output, self.output)

@@ -53,6 +53,8 @@ class Route:
     stored_with: tuple[int, ...]
     """The layers whose vectors lie side by side in a row."""
     spans_heads: bool
+    rotary: Rotary | None
+    """The model's, if the cache has to undo it."""
 
     def as_stored(self, layers: list[LayerTokens]) -> LayerTokens:
         if len(layers) > 1:
@@ -89,7 +91,7 @@ class Arrangement:
         known = calibration._arrangements.get(recipe) if calibration else None
         if known and known[0] is spec and isinstance(known[1], cls):
             return known[1]
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(next(iter(spec.devices)).type, enabled=False):
             arrangement = cls(*_Arranger(model, spec, recipe, calibration).arrange(apart))
         if calibration:
             calibration._arrangements[recipe] = spec, arrangement
@@ -191,6 +193,7 @@ class _Arranger:
                     place,
                     own.layers if own else (layer,),
                     bool(own and own.spans_heads),
+                    self._rotaries.get(layer) if recipe.latent else own.keys.rotary if own else None,
                 )
         return groups, routes
 

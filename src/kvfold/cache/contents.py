@@ -175,7 +175,8 @@ class Contents:
                 for tensor in (tokens.queries, tokens.log_sum_exp)
             )
             queries = Queries(next(by_kv_head), next(by_kv_head), positions)
-        heads.absorb(new, queries, quota)
+        with torch.autocast(keys.device.type, enabled=False):
+            heads.absorb(new, queries, quota)
 
     def cut(self, quota: Quota) -> None:
         """Evicts down to the quota, with no new tokens."""
@@ -203,7 +204,7 @@ class Contents:
         if not self._rewind((marks[:, kept:] != PADDING).sum(1)):
             raise InputError(
                 f"Cannot crop {count} tokens: the cache has let go of older ones that it would need again, as "
-                "eviction and sliding layers do. Take a fork() at the point to return to, or call "
+                "eviction and sliding layers do, or of their order (zipcache). Take a fork() to return to, or call "
                 "activate_past_recording() before the pass."
             )
         self.timeline = Timeline.of(marks[:, :kept])

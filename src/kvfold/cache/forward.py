@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfold.cache.contents import Contents
+from kvfold.cache.timeline import PADDING
 from kvfold.cache.tokens import LayerTokens, Observer
 from kvfold.errors import InputError
 from kvfold.kernels.plan import Attend
 from kvfold.models.probe import LayerShape
 from kvfold.models.routing import AttentionCall
+from kvfold.pages.codec import saturate
 from kvfold.pages.indexing import Mask, on_device
 from kvfold.placement.xcache import as_halves
 
@@ -25,6 +27,8 @@ class ForwardPass:
         self._contents, self._observer, self._with_queries = contents, observer, with_queries
         self._readers_left = dict(contents.blueprint.spec.readers)
         self._valid, self._held = valid, contents.timeline.live_counts
+        self._has_offsets = False
+        self._known_offsets: Tensor | None = None
         self._tokens: dict[int, LayerTokens] = {}
 
         counts, starts = valid.sum(1), valid.argmax(1)
@@ -39,6 +43,25 @@ class ForwardPass:
     def _positions(self) -> Tensor:
         """[rows, 1, tokens]"""
         return torch.from_numpy(self._held[:, None] + self._valid.cumsum(1) - 1).unsqueeze(1)
+
+    def _offsets(self, call: AttentionCall) -> Tensor | None:
+        """[rows, 1, 1]: how far the model's positions lie past a row's own count, if they do.
+
+        Without `position_ids` they count its padding too. Moving all of a row's queries and keys changes no score.
+        """
+        if not self._has_offsets and call.positions is not None:
+            self._has_offsets = True
+            gaps = np.where(self._valid, call.positions.cpu().numpy() - self._positions[:, 0].numpy(), 0)
+            if gaps.any():
+                is_real = np.hstack([self._contents.timeline.all_marks() != PADDING, self._valid])
+                leading = is_real.argmax(1)[:, None]
+                if (gaps != leading * self._valid).any():
+                    raise InputError(
+                        f"{self._contents.blueprint.recipe} undoes the rotary embedding, and needs position_ids that "
+                        "count each row's tokens from 0, as generate() makes them."
+                    )
+                self._known_offsets = torch.from_numpy(leading[:, None])
+        return self._known_offsets
 
     @property
     def is_finished(self) -> bool:
@@ -55,6 +78,8 @@ class ForwardPass:
         needs_gradient = queries.requires_grad or keys.requires_grad or values.requires_grad
         if needs_gradient:
             queries, keys, values = queries.detach(), keys.detach(), values.detach()
+        if route.rotary and (offsets := self._offsets(call)) is not None:
+            queries, keys = (route.rotary.unrotate(own, offsets).to(own.dtype) for own in (queries, keys))
         for adapter in route.adapters:
             positions = self._positions if adapter.needs_positions else None
             queries, keys, values = adapter.inward(queries, keys, values, positions)
@@ -80,7 +105,7 @@ class ForwardPass:
         for adapter in reversed(route.adapters):
             output = adapter.outward(output).contiguous()
         if output.dtype != queries.dtype:
-            output = output.to(queries.dtype)
+            output = saturate(output, queries.dtype)
         return _NoGradient.apply(output, call.queries, call.keys, call.values) if needs_gradient else output
 
     def _run(

@@ -43,6 +43,8 @@ def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, salt
 
 def open_saved(model: torch.nn.Module, path: Path) -> Archive:
     saved = Archive.of_path(path)
+    if saved.kind == "calibration":
+        raise InputError(f"{path} is a calibration, not a saved cache. Give it as calibration=.")
     if saved.kind != "cache":
         raise InputError(f"{path} is an entry of a store, not a saved cache. Use kvfold.Store on its directory.")
     found, own = saved.field("fingerprint", dict), fingerprint(model)

@@ -20,6 +20,7 @@ from kvfold.models.probe import describe, find_models, watch
 from kvfold.models.rotary import find_rotaries
 from kvfold.parts import Part
 from kvfold.recipe import Recipe
+from kvfold.serving.options import check_number
 from kvfold.text import sample_text
 
 LEAST_TOKENS = 2048
@@ -50,7 +51,11 @@ def calibrate(
 
     `text` is token ids, or a text for the `tokenizer`. By default it is Python's language reference.
     """
-    listed = [Recipe.parse(own) for own in ([recipes] if isinstance(recipes, str | Part | Recipe) else recipes)]
+    is_one = isinstance(recipes, str) or not isinstance(recipes, Iterable)
+    listed = [Recipe.parse(own) for own in ([recipes] if is_one else recipes)]  # type: ignore[arg-type, union-attr]
+    check_number("samples", samples, 1)
+    check_number("context", context, _LEAST_CONTEXT)
+    check_number("seed", seed, 0, 2**63 - 1)
     parts = {part._calibrated_as: part for recipe in listed for part in recipe._parts if part._calibrated_as}
     if not parts:
         raise RecipeError(
@@ -70,6 +75,10 @@ def calibrate(
         for layer, shape in spec.layers.items()
         if not (shape.window and isinstance(part, Coded))
     }
+    if any(len(own.kinds) > 1 or own.kinds[0] for own in fitters.values()) and next(model.parameters()).is_inference():
+        raise UnsupportedModelError(
+            "This recipe is fitted by gradients. Load the model outside torch.inference_mode()."
+        )
     kinds = sorted({kind for own in fitters.values() for kind in own.kinds})
     done, total, random = 0, len(ids) * sum(_COSTS[kind] for kind in kinds), torch.Generator().manual_seed(seed)
     modules = {call.module for call in watch(whole, len(spec.windows), input_ids=ids[:1, :3])}
@@ -86,6 +95,7 @@ def calibrate(
                         )
                     for key in parts:
                         if (fitter := fitters.get((key, sample.layer))) and kind in fitter.kinds:
+                            _check_gradients(sample, kind)
                             fitter.observe(kind, sample)
                 done += _COSTS[kind]
     arrays = {
@@ -96,6 +106,14 @@ def calibrate(
     on_progress(total, total)
     about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(parts), "tokens": ids.numel()}
     return Calibration(about, {"sketch": sketch_of(model), **arrays})
+
+
+def _check_gradients(sample: passes.Sample, kind: passes.Kind) -> None:
+    if kind != passes.Kind.plain and not sample.value_gradients.any():
+        raise UnsupportedModelError(
+            f"This recipe is fitted by gradients, and none reach layer {sample.layer}, as with some quantised weights. "
+            "Use a recipe that needs no calibration, such as q4."
+        )
 
 
 def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
@@ -117,8 +135,8 @@ def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokeni
 
 def _passages(ids: Tensor, samples: int, context: int) -> Tensor:
     """From all over the text. Each begins with its first token, which is the one that a tokenizer may put first."""
-    if samples < 1 or context < _LEAST_CONTEXT:
-        raise InputError(f"Calibration needs at least one sample, and a context of {_LEAST_CONTEXT} tokens.")
+    if context < _LEAST_CONTEXT:
+        raise InputError(f"Calibration needs a model with a context of at least {_LEAST_CONTEXT} tokens.")
     if len(ids) < LEAST_TOKENS:
         raise InputError(f"The calibration text has {len(ids):,} tokens, and at least {LEAST_TOKENS:,} are needed.")
     context = min(context, len(ids))

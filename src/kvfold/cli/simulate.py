@@ -124,4 +124,4 @@ def _workload(trace: str, requests: int | None, seed: int) -> "Workload":
     from kvfold.simulation.workload import synthetic
 
     made = None if os.path.exists(trace) else synthetic(trace, requests or _SYNTHETIC_REQUESTS, seed)
-    return made or read_trace(Path(trace)).first(requests or _MOST_REQUESTS)
+    return made or read_trace(Path(trace), requests)

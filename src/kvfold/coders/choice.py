@@ -68,7 +68,8 @@ def _minicache(part: MiniCache, shapes: Shapes) -> list[Coders]:
     pairs = [pair for pair in zip(upper[::2], upper[1::2], strict=False) if shapes[pair[0]] == shapes[pair[1]]]
     if not pairs:
         raise RecipeError(
-            f"minicache finds no two like layers with full attention among the last {len(upper)}. Lower start."
+            f"minicache finds no two like layers with full attention among the last {len(upper)}."
+            + " Lower start." * bool(part.start)
         )
     widths = [shapes[pair[0]].head.padded_widths for pair in pairs]
     return [

@@ -23,6 +23,7 @@ def low_rank(error: Tensor, rank: int, rounds: int) -> tuple[Tensor, Tensor]:
     right = torch.linalg.qr(error.mT @ torch.linalg.qr(left).Q).Q
     # Scaled to about 1, so that neither factor leaves float16's range in a long block.
     scale = math.sqrt(error.shape[2])
+    right = torch.nn.functional.pad(right, (0, rank - right.shape[2]))  # a short block has no more directions
     return error @ right / scale, right.mT * scale
 
 

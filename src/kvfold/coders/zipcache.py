@@ -51,8 +51,7 @@ def order(part: ZipCache, softcap: float, keys: Tensor, queries: Queries, first:
     real = torch.from_numpy(queries.positions[0] >= 0).nonzero()[:, 0]
     probes = real[choose_probes(len(real), part.probes)]
     ends = (torch.from_numpy(queries.positions[0])[probes] + 1 - first).to(keys.device)
-    with torch.autocast(keys.device.type, enabled=False):
-        return dealt(saliency(keys, queries.vectors[0, probes], queries.log_sum_exp[0, probes], ends, softcap), part)
+    return dealt(saliency(keys, queries.vectors[0, probes], queries.log_sum_exp[0, probes], ends, softcap), part)
 
 
 class ZipCoder(Coder):

@@ -33,8 +33,10 @@ class _Quantized(Format):
             keys, step = PageFormat.columns(self.key_bits, self.group, key_width), self.group
         values = self._rows(self.value_bits, value_width)
         return (
-            Layout(keys, head.half_dtype, self.sinks, self.recent, step=step, framed=movable, fitted=self.key_bits < 8),
-            Layout(values, head.half_dtype, self.sinks, self.recent, step=step, fitted=self.value_bits < 8),
+            Layout(
+                keys, head.half_dtype, self.sinks, self.recent, step=step, framed=movable, fitted=self.key_bits == 2
+            ),
+            Layout(values, head.half_dtype, self.sinks, self.recent, step=step, fitted=self.value_bits == 2),
         )
 
     def _rows(self, bits: int, width: int) -> PageFormat:

@@ -36,7 +36,7 @@ def state_of(model: torch.nn.Module) -> object:
             corners[tensor.device, tensor.dtype].append(tensor.data.view(-1)[-4:])  # `.data` escapes the count
     # PEFT chooses adapters for one call through hooks.
     hooks = [len(layer._forward_pre_hooks) for layer in _adapter_layers(model)]
-    settings = _adapters(model), hooks, _plain_settings(vars(find_models(model)[0].config))
+    settings = adapter_settings(model), hooks, _plain_settings(vars(find_models(model)[0].config))
     return hash((*weights, *(_hash(torch.cat(own)) for own in corners.values()), repr(settings)))
 
 
@@ -46,7 +46,7 @@ def fingerprint(model: torch.nn.Module) -> dict[str, str]:
     # Casting a loaded model also rounds its rotary frequencies, which loading it in that dtype does not.
     rounded = any(name.endswith("inv_freq") and buffer.itemsize < 4 for name, buffer in whole.named_buffers())
     return {
-        "weights": _digest([_weights(model), _adapters(model)]),
+        "weights": _digest([_weights(model), adapter_settings(model)]),
         "configuration": _digest([whole.config.model_type, _changed_settings(whole.config)]),
         "dtype": "+".join(sorted(dtypes)) + " with rounded rotary frequencies" * rounded,
     }
@@ -64,7 +64,7 @@ def _adapter_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
 
 
-def _adapters(model: torch.nn.Module) -> list[object]:
+def adapter_settings(model: torch.nn.Module) -> list[object]:
     """PEFT keeps these outside the weights."""
     return [[vars(layer).get(name) for name in _ADAPTER_SETTINGS] for layer in _adapter_layers(model)]
 
@@ -116,7 +116,11 @@ def _hash(tensor: Tensor) -> str:
 def _memo(model: torch.nn.Module, tensors: dict[str, Tensor]) -> Path | None:
     """Where the hash is noted for these very files, loaded in this way and not written to since."""
     name = find_models(model)[0].name_or_path or ""
-    if not name or _adapters(model) or any(tensor.is_inference() or tensor._version for tensor in tensors.values()):
+    if (
+        not name
+        or adapter_settings(model)
+        or any(tensor.is_inference() or tensor._version for tensor in tensors.values())
+    ):
         return None
     try:
         config = Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")

@@ -11,7 +11,7 @@ from kvfold.pages.layout import CODE_BLOCK, PageFormat
 
 _HALF_MAX = torch.finfo(torch.float16).max
 _TINY = 1e-20
-_FITTING_ROUNDS = 3, 1  # at 2 bits, and at more
+_FITTING_ROUNDS = 3
 
 
 def saturate(numbers: Tensor, dtype: torch.dtype) -> Tensor:
@@ -25,7 +25,7 @@ def _fitted(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> tuple[Te
     """Takes turns at rounding and at least squares. Neither can raise the error, and the range usually narrows."""
     mean = groups.mean(-1, keepdim=True)
     centred, middle = groups - mean, (mean - zeros) / scales.clamp(min=_TINY)
-    for _ in range(_FITTING_ROUNDS[top > 3]):
+    for _ in range(_FITTING_ROUNDS):
         codes = torch.addcdiv(middle, centred, scales.clamp(min=_TINY)).round_().clamp_(0, top)
         middle = codes.mean(-1, keepdim=True)
         codes.sub_(middle)

@@ -98,8 +98,7 @@ class CodedStream(Stream):
             block = block.view(count, coder.parts, -1).transpose(0, 1)
             if coder.rotary:
                 block = coder.rotary.unrotate(block, torch.from_numpy(indices[first : first + count]))
-            with torch.autocast(block.device.type, enabled=False):
-                coded = coder.encode(block.unflatten(1, (-1, size)).permute(1, 0, 3, 2).contiguous())
+            coded = coder.encode(block.unflatten(1, (-1, size)).permute(1, 0, 3, 2).contiguous())
             self.pool.write_pages(pages[first : first + count : size], coded.pages.cpu().numpy())
             if self.headers and coded.header is not None:
                 self.headers.repeat_page(head, count // size, coded.header.cpu().numpy())

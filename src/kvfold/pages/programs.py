@@ -88,6 +88,7 @@ class Fields:
             own = tensors[name].flatten(1)
             own = saturate(own, torch.float16) if own.is_floating_point() else own
             own = (own.short() if own.dtype == torch.int64 else own).contiguous().view(torch.int16)
+            assert 0 <= size - own.shape[1] <= 1, name
             parts.append(torch.nn.functional.pad(own, (0, size - own.shape[1])))
         return torch.cat(parts, dim=1).view(torch.uint8)
 

@@ -20,7 +20,6 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
     """
 
     spare_share = Chunked.spare_share
-    default_running = MAX_RUNNING
 
     def __init__(self, memory: Memory[J], settings: Settings, surroundings: Surroundings) -> None:
         super().__init__(memory, settings, surroundings)

@@ -1,7 +1,6 @@
 """What the WAIT policies share: holding requests back until enough have gathered, but never for too long."""
 
 import math
-import sys
 from abc import abstractmethod
 from collections.abc import Iterable
 
@@ -27,7 +26,6 @@ class InfeasibleError(InputError):
 
 class Gathering(Policy[J]):
     spare_share = 0.0  # the thresholds are what bounds the memory
-    default_running = sys.maxsize
 
     def __init__(self, memory: Memory[J], settings: Settings, surroundings: Surroundings) -> None:
         super().__init__(memory, settings, surroundings)
@@ -51,7 +49,8 @@ class Gathering(Policy[J]):
         if fluid:
             self._derive(fluid)
             self._is_learning = False
-        elif self.settings.thresholds and (boundaries := self.settings.boundaries):
+        elif self.settings.thresholds or (self.settings.boundaries and self.settings.name == "nested-wait"):
+            boundaries = self.settings.boundaries or (0,)
             # What is infeasible with the shortest prompts, and next to no load, is so with any.
             least = Demand(1e-9, np.ones(len(boundaries), np.int64), np.array(boundaries))
             self._has_warned = True
@@ -76,9 +75,7 @@ class Gathering(Policy[J]):
         try:
             self._derive(Fluid(self._seen_demand(), Costs(((1, self._step_s),)), self.surroundings.footprint))
         except InfeasibleError as error:
-            if not self._has_warned:
-                self.surroundings.warn(f"{error} It goes on with the thresholds that it has, and may preempt.")
-            self._has_warned = True
+            self._warn_once(f"{error} It goes on with the thresholds that it has, and may preempt.")
 
     def remove(self, job: J) -> None:
         super().remove(job)
@@ -160,6 +157,14 @@ class Gathering(Policy[J]):
                 f"that takes {describe(needed)}{buffer}, {needed / capacity:.3g} times the memory of "
                 f"{describe(capacity)}. Give it more memory or a smaller recipe; {remedy}"
             )
-        if not found.keeps_up and not self._has_warned:
+        if not found.keeps_up:
+            self._warn_once(f"{name}: thresholds of {counts} do not keep up with {rate}, so a queue will grow.")
+        if found.running > self.max_running:
+            self._warn_once(
+                f"{name} is not strict here: its stages hold {found.running:,.0f} requests. Raise max_running."
+            )
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
             self._has_warned = True
-            self.surroundings.warn(f"{name}: thresholds of {counts} do not keep up with {rate}, so a queue will grow.")
+            self.surroundings.warn(message)

@@ -34,11 +34,10 @@ class Surroundings:
 class Policy(ABC, Generic[J]):
     spare_share = 0.01
     """Admission leaves this much of the memory for the others to grow."""
-    default_running = MAX_RUNNING
 
     def __init__(self, memory: Memory[J], settings: Settings, surroundings: Surroundings) -> None:
         self.memory, self.settings, self.surroundings = memory, settings, surroundings
-        self.max_running = settings.max_running or self.default_running
+        self.max_running = settings.max_running or MAX_RUNNING
         self.chunk_tokens = settings.chunk_tokens or CHUNK_TOKENS
         self.waiting: OrderedDict[J, None] = OrderedDict()
         self.running: list[J] = []

@@ -20,6 +20,7 @@ class Thresholds:
     """For each type or segment. 0 where no request is expected."""
     memory: float
     """With every stage full."""
+    running: float
     step_s: float
     keeps_up: bool
     """Whether fewer requests arrive during such a step than it takes in."""
@@ -49,7 +50,8 @@ def wait_thresholds(types: Sequence[Fluid], capacity: float, given: Sequence[int
         needed = [min(own.demand.rate * step, _MOST_THRESHOLD) for own in types]
         raised = tuple(max(count, math.floor(least) + 1) for count, least in zip(counts, needed, strict=True))
         if given or raised == counts or memory > capacity or max(raised) > _MOST_THRESHOLD:
-            return Thresholds(counts, memory, step, keeps_up=raised == counts)
+            running = float(np.dot(counts, [own.load.decodes + 1 for own in types]))
+            return Thresholds(counts, memory, running, step, keeps_up=raised == counts)
         counts = raised
 
 
@@ -105,7 +107,7 @@ class Segments:
             if given or keeps_up or memory > capacity:
                 break
         buffer = self._buffer(counts, horizon_s, risk) if all(self._each(counts, _drains)) else 0
-        return Thresholds(tuple(counts), memory, step, keeps_up, buffer)
+        return Thresholds(tuple(counts), memory, counts[0] + float(np.dot(counts, self.widths)), step, keeps_up, buffer)
 
     def _each(self, counts: Sequence[int], measure: Callable[[float, int, int], float]) -> list[float]:
         return list(map(measure, self.shares[1:], counts, counts[1:]))

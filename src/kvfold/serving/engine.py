@@ -1,6 +1,5 @@
 """`kvfold.Engine`."""
 
-import math
 import numbers
 import os
 import time
@@ -208,9 +207,9 @@ class Engine:
         sequence = Sequence(ids, options, longest, self.tokenizer, self._endings, continues_text=continues_text)
         if self._predictor:
             length = self._predictor(list(ids), longest)
-            if not isinstance(length, numbers.Real) or math.isnan(length):
+            if not isinstance(length, numbers.Real) or length != length:
                 raise Error(f"The predictor must return a number of tokens, not a {type(length).__name__} like this.")
-            sequence.predicted = round(max(min(float(length), longest), 1))
+            sequence.predicted = longest if length > longest else round(max(float(length), 1))
         return sequence
 
     def stats(self) -> EngineStats:

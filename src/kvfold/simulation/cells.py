@@ -19,6 +19,7 @@ _MOMENT = re.compile(
     r"\s*(?P<half>[ap])?(?:\.?m\.?)?\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?",
     re.ASCII | re.DOTALL,
 )
+_COMPACT = re.compile(r"^(20\d\d)([01]\d)([0-3]\d)t?([0-2]\d)([0-5]\d)(?=[0-5]\d(?:[.,]\d+)?z?$)", re.ASCII)
 _NAMED_MONTHS = [
     f"{weekday}{order.format(month)} {year}"
     for weekday in ("", "%a ", "%A ")
@@ -32,6 +33,7 @@ _DATE_ORDERS = [
     ["%Y %m %d", "%d %m %Y", "%d %m %y", *_NAMED_MONTHS],
 ]
 _DAY_S = 86_400
+_EXPORT = "Export it with the format yyyy-mm-dd hh:mm:ss.000"
 
 
 class BadCell(Exception):
@@ -79,27 +81,35 @@ def lengths(cells: Sequence[str]) -> NDArray[np.int64]:
     return values.astype(np.int64)
 
 
-def seconds(cells: Sequence[str], unit_s: float | None) -> NDArray[np.float64]:
+def marks_thousands_by_points(cells: Sequence[str]) -> bool:
+    """For a column of whole numbers."""
+    return any("." in cell and _GROUPED["."].fullmatch(cell) for cell in cells)
+
+
+def seconds(cells: Sequence[str], unit_s: float | None, *, has_decimal_commas: bool = False) -> NDArray[np.float64]:
     """Since the earliest. Numbers are in the unit; where dates were expected, their size tells it."""
     if "" in cells:
         raise BadCell(cells.index(""), "is missing")
+    if _COMPACT.match(cells[0].lower()):
+        return _moments([_COMPACT.sub(r"\1-\2-\3 \4:\5:", cell.lower()) for cell in cells])
     if all(_number(_SPACERS.sub("", cells[0]), decimal) is None for decimal in ".,"):
         return _moments(cells)
     readings = _readings(cells)
     best = _fewest_faults([np.isnan(own) for own in readings])
+    best = best[-1:] if has_decimal_commas else best
     values = readings[best[0]]
     for row in np.flatnonzero(np.isnan(values) | (np.abs(values) > 1e19))[:1].tolist():
         raise BadCell(row, f"is not a number like the others: {cells[row]!r:.40}")
     if (differing := np.flatnonzero(values != readings[best[-1]])).size and "," in cells[row := int(differing[0])]:
         raise BadCell(row, f"is ambiguous: the comma in {cells[row]!r} may mark decimals or thousands. Use a point")
-    return np.asarray((values - values.min()) * (unit_s or _unit_of_dates(values))).round(7)
+    return np.asarray((values - values.min()) * _unit(values, unit_s)).round(7)
 
 
-def _unit_of_dates(values: NDArray[np.float64]) -> float:
+def _unit(values: NDArray[np.float64], unit_s: float | None) -> float:
     least = float(values.min())
-    if 36_526 < least < 73_051 and values.max() - least < 400:  # a spreadsheet's days, from 2000 to 2100
+    if unit_s is None and 36_526 < least < 73_051 and values.max() - least < 400:  # a spreadsheet's days, 2000 to 2100
         return _DAY_S
-    return next((unit for unit in (1e-9, 1e-6, 1e-3) if least * unit > 9e8), 1)
+    return next((unit for unit in (1e-9, 1e-6, 1e-3) if least * unit > 9e8), unit_s or 1)  # since 1970
 
 
 @functools.lru_cache(maxsize=4096)
@@ -121,8 +131,11 @@ def _moments(cells: Sequence[str]) -> NDArray[np.float64]:
     for row, cell in enumerate(cells):
         match = _MOMENT.fullmatch(" ".join(cell.lower().split()))
         if not match or not any(own := _days(match["date"])) or (second := _time_of_day(match)) is None:
-            lost = " A spreadsheet has cut off its date and hour; export it with the format yyyy-mm-dd hh:mm:ss.000"
-            hint = "." + lost if re.fullmatch(r"\d\d:\d\d[.,]\d", cell) else ""
+            hint = (
+                f". A spreadsheet has cut off its date and hour. {_EXPORT}"
+                if re.fullmatch(r"\d\d:\d\d[.,]\d", cell)
+                else ""
+            )
             raise BadCell(row, f"is no number, nor a date like 2023-11-16 18:15:46.68: {cell!r:.40}{hint}")
         days.append(own)
         within.append(second)
@@ -134,6 +147,8 @@ def _moments(cells: Sequence[str]) -> NDArray[np.float64]:
     for row in np.flatnonzero(first != last)[:1].tolist():
         raise BadCell(row, f"is ambiguous: {cells[row]!r:.40} may begin with its day or its month. Write yyyy-mm-dd")
     values = (first - first.min()) * _DAY_S + np.array(within)
+    if not (values % 60).any() and len(np.unique(values)) < 0.9 * len(values):
+        raise BadCell(0, f"has no seconds, so each minute's requests would come at once: {cells[0]!r:.40}. {_EXPORT}")
     return np.asarray(values - values.min()).round(7)
 
 

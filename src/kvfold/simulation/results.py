@@ -9,7 +9,7 @@ from kvfold.simulation.simulator import Server, Simulation
 from kvfold.simulation.workload import Workload
 
 _MEMORY_POINTS = 300
-_KEEPS_UP = 0.97
+_MOST_BACKLOG = 0.03  # seconds more of waiting, for each second that passes
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,9 @@ def simulate(workload: Workload, server: Server, settings: Settings) -> Result:
     duration = simulation.ends[-1] if simulation.ends else 0.0
     # The middle half leaves out the filling of an empty server, and its draining.
     middle = slice(len(done) // 4, len(done) - len(done) // 4)
-    served, offered = _rate(np.sort(ends)[middle]), _rate(arrivals[middle])
+    fluid = server.fluid(workload)
+    # A short run can end before an overload shows.
+    is_possible = fluid and (any(own.hit for own in done) or fluid.demand.rate <= fluid.highest_rate(server.capacity))
     total, admitted = len(workload.prompts) + workload.failed, [own for own in requests if own.hit is not None]
     return Result(
         policy=str(settings),
@@ -72,8 +74,8 @@ def simulate(workload: Workload, server: Server, settings: Settings) -> Result:
         duration_s=duration,
         throughput_tokens_s=sum(own.length for own in done) / (duration or 1),
         throughput_requests_s=len(done) / (duration or 1),
-        steady_requests_s=served,
-        keeps_up=bool(done) and (served is None or (offered is not None and served >= _KEEPS_UP * offered)),
+        steady_requests_s=_rate(np.sort(ends)[middle]),
+        keeps_up=bool(is_possible) and not _queue_grows(arrivals[middle], waits[middle]),
         mean_latency_s=_mean(latencies),
         steady_latency_s=_mean(latencies[middle]),
         p50_latency_s=_percentile(latencies, 50),
@@ -84,6 +86,13 @@ def simulate(workload: Workload, server: Server, settings: Settings) -> Result:
         notes=simulation.notes,
         memory=_memory_over_time(simulation),
     )
+
+
+def _queue_grows(arrivals: np.ndarray, waits: np.ndarray) -> bool:
+    if not (half := len(waits) // 2):
+        return False
+    passed, added = (own[-half:].mean() - own[:half].mean() for own in (arrivals, waits))
+    return bool(added > _MOST_BACKLOG * passed)
 
 
 def _rate(times: np.ndarray) -> float | None:

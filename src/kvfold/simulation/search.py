@@ -33,7 +33,7 @@ _GRIDS: dict[str, dict[str, tuple[Any, ...]]] = {
         "waits": (False, True),
     },
     "nested-wait": {"segments": (1, 2, 3, 4, 5, 10, 20)},
-    "wait": {"segments": (1, 2, 3, 4, 5, 10, 20)},
+    "wait": {},
 }
 
 
@@ -79,8 +79,9 @@ def sweep(
         on_run()
         return objective.is_met(tried[rate])
 
-    fluid = server.fluid(workload)
-    limit = fluid.highest_rate(server.capacity) / float(server.can_fit(workload).mean()) if fluid else 1
+    if not (fluid := server.fluid(workload)):
+        return Sweep(None, [])
+    limit = fluid.highest_rate(server.capacity) / float(server.can_fit(workload).mean())
     good = [load * limit for load in _LOADS if passes(load * limit)]
     for _ in range(_MOST_EXTENSIONS):
         if good and good[-1] < max(tried):
@@ -106,7 +107,7 @@ def tune(workload: Workload, server: Server, settings: Settings, on_run: Callabl
     def latency(candidate: Settings) -> float:
         if candidate not in latencies:
             result = _attempt(sample, server, candidate)
-            latencies[candidate] = (result.mean_latency_s if result and not result.unfinished else None) or math.inf
+            latencies[candidate] = (result.mean_latency_s if result else None) or math.inf
             on_run()
         return latencies[candidate]
 

@@ -98,11 +98,11 @@ class Simulation:
             if batch := policy.plan(now):
                 now = self._step(batch, now)
             elif coming:
-                now = min(coming[-1].arrival, policy.deadline)
+                now = min(coming[-1].arrival, max(policy.deadline, math.nextafter(now, math.inf)))
             elif self.server.flushes and not policy.is_flushing:
                 policy.is_flushing = True
             elif math.isfinite(policy.deadline):
-                now = policy.deadline
+                now = max(policy.deadline, math.nextafter(now, math.inf))
             else:
                 break
 

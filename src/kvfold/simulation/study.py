@@ -13,6 +13,7 @@ from kvfold.simulation.simulator import Server
 from kvfold.simulation.workload import Workload
 
 _SLOWDOWN = 5  # over an idle server, which the default objective allows
+_LEAST_LATENCIES = 10
 _UNTIMED = 2  # times the longest timed prompt, past which a note says so
 
 
@@ -61,10 +62,13 @@ class Study:
             yield f"The profile was timed on prompts of up to {profile.timed_tokens:,} tokens, and these are longer."
         if workload.blocks and not server.shares_prefixes:
             yield "Prefix hits are not simulated for caches that evict, offload or slide."
+        highest = [own.sweep.highest for own in self.findings if own.sweep and own.sweep.highest]
+        if any(own.duration_s < _LEAST_LATENCIES * (own.mean_latency_s or 0) for own in highest):
+            yield f"The run lasts under {_LEAST_LATENCIES} mean latencies, so the rate is rough. Use more requests."
         if workload.failed:
-            yield f"{workload.failed:,} requests failed in the trace itself, and count as rejected."
+            yield f"Rejected as failed in the trace itself: {workload.failed:,}."
         if too_large := int((~server.can_fit(workload)).sum()):
-            yield f"{too_large:,} requests can never fit in {server.kv_tokens:,} tokens, and count as rejected."
+            yield f"Rejected as they can never fit in the memory of {server.kv_tokens:,}: {too_large:,}."
 
     def document(self) -> dict[str, Any]:
         server = self.server

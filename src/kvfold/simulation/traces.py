@@ -25,6 +25,7 @@ _LAYOUTS = {
     "requesttokens": ("BurstGPT", 1.0),
     "inputlength": ("Mooncake", 0.001),
 }
+_PLAIN = "plain", 1.0
 _NAMES = {
     "prompt": (*_LAYOUTS, "prompttokens", "inputtokens", "promptlength", "promptlen", "inputlen", "prompt", "input"),
     "output": (
@@ -49,15 +50,16 @@ def _roles(names: Collection[str]) -> dict[str, str]:
     return {role: name for role, name in found.items() if name}
 
 
-def read_trace(path: Path) -> Workload:
+def read_trace(path: Path, most: int | None = None) -> Workload:
+    """The `most` earliest requests."""
     try:
-        return _workload(path.name, *_columns(path))
+        return _workload(path.name, *_columns(path), most)
     except Malformed as error:
         raise InputError(f"{path}, {error}.") from None
 
 
-def _columns(path: Path) -> tuple[str, list[int], dict[str, list[str]]]:
-    """The name of the prompt's column, each record's line, and the cells by role."""
+def _columns(path: Path) -> tuple[dict[str, str], list[int], dict[str, list[str]]]:
+    """The name of each role's column, each record's line, and the cells by role."""
     text = read_text(path, limit=MAX_TRACE_BYTES, unpacks=True)
     header = Columns(_NAMES, lambda names: _roles(names).keys() >= {"prompt", "output"}, _WANTED, _bare)
     lines: list[int] = []
@@ -78,7 +80,7 @@ def _columns(path: Path) -> tuple[str, list[int], dict[str, list[str]]]:
         lines.append(line)
     if not lines:
         raise InputError(f"{path} has no requests in it.")
-    return roles["prompt"], lines, columns
+    return roles, lines, columns
 
 
 def _cell(value: object, role: str, line: int) -> str:
@@ -89,32 +91,40 @@ def _cell(value: object, role: str, line: int) -> str:
     return (value or "").strip()
 
 
-def _workload(name: str, prompt_column: str, lines: list[int], columns: dict[str, list[str]]) -> Workload:
+def _workload(
+    name: str, roles: dict[str, str], lines: list[int], columns: dict[str, list[str]], most: int | None
+) -> Workload:
     def read(role: str, what: str, parse: Callable[[list[str]], T]) -> T:
         try:
             return parse(columns[role])
         except cells.BadCell as error:
             raise Malformed(f"line {lines[error.row]}: the {what} {error}") from None
 
-    layout, unit = _LAYOUTS.get(prompt_column, ("plain", None))
+    layout, unit = _LAYOUTS.get(roles["prompt"], _PLAIN)
+    if layout == "Mooncake" and roles.get("time") != "timestamp":
+        layout, unit = _PLAIN
     prompts, outputs = (read(role, f"{role} length", cells.lengths) for role in ("prompt", "output"))
-    rows = np.flatnonzero(outputs > 0) if layout == "BurstGPT" else np.arange(len(lines))
+    rows = np.arange(len(lines))
     ids: dict[str, int] = {}
     blocks = [re.findall(r"[^\s,;\[\]\"']+", cell) for cell in columns["blocks"]]
-    arrivals = None
+    times = None
     if columns["time"]:
-        times = read("time", "time", lambda own: cells.seconds(own, unit))
+        # Mooncake's milliseconds are whole numbers, like the lengths.
+        whole = columns["prompt"] + columns["output"] + columns["time"] * (layout == "Mooncake")
+        commas = cells.marks_thousands_by_points(whole)
+        times = read("time", "time", lambda own: cells.seconds(own, unit, has_decimal_commas=commas))
         # Requests of one instant get an order that neither the file's nor their lengths decide.
         texts = map(repr, zip(prompts.tolist(), outputs.tolist(), blocks or [[]] * len(lines), strict=True))
         ties = np.array([zlib.crc32(text.encode()) for text in texts])
-        rows = rows[np.lexsort((outputs[rows], prompts[rows], ties[rows], times[rows]))]
-        arrivals = times[rows] - times[rows[:1]]
+        rows = np.lexsort((outputs, prompts, ties, times))
+    taken = rows[:most]
+    rows = taken[outputs[taken] > 0] if layout == "BurstGPT" else taken
     return Workload(
         name,
         layout,
-        arrivals,
+        None if times is None else times[rows] - times[rows[:1]],
         np.maximum(prompts[rows], 1),
         outputs[rows],
         [tuple(ids.setdefault(own, len(ids)) for own in blocks[row]) for row in rows] if blocks else None,
-        failed=len(lines) - len(rows),
+        failed=len(taken) - len(rows),
     )
