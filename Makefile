@@ -1,7 +1,7 @@
 # Every target sets up what it needs in .venv, from the versions in constraints.txt.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # An editable install lists the package's files, so a new file needs a new install too.
 SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -not -name __pycache__)
 

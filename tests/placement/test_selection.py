@@ -18,10 +18,12 @@ from support import (
 )
 
 import kvfold
+from kvfold.cache.arrangement import Group
 from kvfold.cache.blueprint import Blueprint
 from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.probe import LayerShape
 from kvfold.pages.layout import HeadShape
+from kvfold.pages.pool import Pool
 
 LENGTH = 900
 ONE_TOKEN = np.array([[0, 0, 1]])
@@ -34,9 +36,10 @@ SELECTORS = [
 
 
 def one_head(recipe, kernel, directory, keys, group=3, window=0):
-    blueprint = Blueprint(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {})
+    blueprint = Blueprint(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {}, None, None)
     shape = LayerShape(HeadShape(keys.shape[1], 1024, "float32"), 1, window, CPU, group, 0.0)
-    heads = blueprint.make_heads(*blueprint.make_homes()[CPU, False], shape, [5], 1)
+    layers = Group(shape, [5], blueprint.recipe._layouts(shape.head))
+    heads = blueprint.make_heads(Pool(CPU), blueprint._depot(CPU, for_inputs=False), layers, 1)
     append(heads, [keys], [torch.eye(1024)[: len(keys)]])
     return heads
 
