@@ -129,12 +129,32 @@ def plot(found: dict[str, dict[str, list[float]]]) -> str:
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
+@torch.no_grad()
 def speed(arguments: argparse.Namespace) -> None:
+    """All share one prefill, and then take turns of eight steps."""
     name = (arguments.model or MODELS)[0]
     calibration, (model, tokenizer) = calibration_of(name, arguments), load(name, "float32")
-    contenders = bench.contenders_for(model, map(Recipe.parse, arguments.recipe or TIMED), None, calibration)
+    shared = SharedPrefill(model, tokenizer, None, calibration)
     ids = bench.passages(model, tokenizer, arguments.corpus, 1, CONTEXT + STEPS)
-    print_results(bench.compare(model, contenders, ids, steps=STEPS, repeats=1))
+    recording, caches, filling = shared.record(ids[:, :CONTEXT]), {bench.STOCK: transformers.DynamicCache()}, {}
+    for layer, tokens in recording.layers.items():
+        caches[bench.STOCK].update(tokens.keys[:, 0], tokens.values[:, 0], layer)
+    for recipe in arguments.recipe or TIMED:
+        began = time.perf_counter()
+        caches[recipe] = shared.fill(Recipe.parse(recipe), recording)
+        filling[recipe] = "" if "mla" in recipe else f"{time.perf_counter() - began:.1f}"
+    seconds = dict.fromkeys(caches, 0.0)
+    for turn in ids[:, CONTEXT:].split(8, dim=1):
+        for recipe, cache in caches.items():
+            began = time.perf_counter()
+            for token in turn.split(1, dim=1):
+                model(token, cache=cache)
+            seconds[recipe] += (time.perf_counter() - began) / STEPS
+    rows = [
+        [f"`{recipe}`", filling.get(recipe, ""), f"{1000 * own:.0f}", f"{seconds[bench.STOCK] / own:.2f}x"]
+        for recipe, own in seconds.items()
+    ]
+    print_table(["Cache", "Packing the prompt, s", "Step ms", "Speed-up"], rows)
 
 
 def latent(arguments: argparse.Namespace) -> None:
