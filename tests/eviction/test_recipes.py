@@ -261,7 +261,7 @@ def test_survivors_are_never_encoded_again(stored_as):
     heads = cache._contents.groups[0]
     packed = kept_positions(cache)[0][0][: heads.keys.packed[0]]
     first = [dict(zip(packed, decoded(side), strict=False)) for side in (heads.keys, heads.values)]
-    feed(model, cache, tokens(1, 5000), 1 if stored_as == "q4" else 25)
+    feed(model, cache, tokens(1, 5000), [1] * 1000 + [25] * 160 if stored_as == "q4" else 25)
     heads, positions = cache._contents.groups[0], np.array(kept_positions(cache)[0][0])
     survivors = np.flatnonzero(np.isin(positions, packed))
     assert 10 < len(survivors) < len(packed)
