@@ -90,7 +90,7 @@ def test_the_cap_holds_through_a_reply(model, recipe, options):
     cap = prefilled(model, recipe, 1000).stats().bytes
     cache = kvfold.Cache(model, recipe, max_bytes=cap)
     with pytest.raises(kvfold.CacheFullError):
-        generate(model, tokens(1, 10).repeat(1, 70), new=400, cache=cache, **options)
+        generate(model, tokens(1, 10).repeat(1, 2 if "num_beams" in options else 70), new=1100, cache=cache, **options)
     assert cap / 2 < cache.stats().peak_bytes <= cap
 
 
