@@ -11,7 +11,6 @@ from kvfold.pages.codec import saturate
 class Adapter(ABC):
     shape: LayerShape
     """Of what it gives."""
-    is_lossless = True
     needs_positions = False
 
     @abstractmethod

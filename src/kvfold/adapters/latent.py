@@ -46,7 +46,6 @@ class Absorbed(Adapter):
 class Converted(Adapter):
     """For any other. Matrices are [KV heads, channels, out], from keys as they were before the rotary embedding."""
 
-    is_lossless = False
     needs_positions = True
 
     def __init__(

@@ -10,7 +10,7 @@ from kvfold.cache.contents import Contents
 from kvfold.cache.snapshot import describe_layouts, export_state
 from kvfold.errors import InputError
 from kvfold.models.fingerprint import fingerprint, state_of
-from kvfold.models.probe import find_models
+from kvfold.models.probe import name_of
 from kvfold.places import replacing
 
 _DIFFERENCES = {"weights": "weights or adapters", "configuration": "configuration", "dtype": "dtype"}
@@ -28,7 +28,7 @@ def save(model: torch.nn.Module, contents: Contents, max_bytes: int | None, salt
     check_unchanged(model, contents)
     about = {
         "recipe": contents.blueprint.recipe._resolved(),
-        "model": find_models(model)[0].name_or_path or type(model).__name__,
+        "model": name_of(model),
         "fingerprint": fingerprint(model),
         "layouts": describe_layouts(contents),
         "tokens": contents.timeline.length,

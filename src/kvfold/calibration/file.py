@@ -15,16 +15,12 @@ from kvfold import archive
 from kvfold.archive import Archive, Array
 from kvfold.errors import DamagedError, InputError, RecipeError
 from kvfold.models.fingerprint import fingerprint, state_of
-from kvfold.models.probe import find_models
+from kvfold.models.probe import name_of
 from kvfold.places import PathName, checked_path, replacing
 from kvfold.recipe import Recipe
 
 _SKETCHED_NUMBERS = 32
 _SKETCH_TOLERANCE = 0.02  # several times the rounding of bfloat16
-
-
-def name_of(model: torch.nn.Module) -> str:
-    return find_models(model)[0].name_or_path or type(model).__name__
 
 
 def sketch_of(model: torch.nn.Module) -> Array:

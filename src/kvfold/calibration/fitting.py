@@ -10,13 +10,13 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache.arrangement import check_suits
 from kvfold.calibration import passes
 from kvfold.calibration.conversion import MLAFitter
-from kvfold.calibration.file import Calibration, name_of, sketch_of
+from kvfold.calibration.file import Calibration, sketch_of
 from kvfold.calibration.fitters import Fitter, KVQuantFitter, MixedFitter, PaluFitter, SmoothFitter
 from kvfold.errors import InputError, RecipeError, UnsupportedModelError
 from kvfold.formats.coded import Coded
 from kvfold.models.fingerprint import fingerprint
 from kvfold.models.inputs import listening
-from kvfold.models.probe import describe, find_models, watch
+from kvfold.models.probe import describe, find_models, name_of, watch
 from kvfold.models.rotary import find_rotaries
 from kvfold.parts import Part
 from kvfold.recipe import Recipe

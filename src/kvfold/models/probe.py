@@ -105,6 +105,10 @@ def find_models(model: object) -> tuple[PreTrainedModel, PreTrainedModel]:
     return models[0], next((inner for inner in models if inner.config is text_config), models[0])
 
 
+def name_of(model: torch.nn.Module) -> str:
+    return find_models(model)[0].name_or_path or type(model).__name__
+
+
 def context_length(config: PreTrainedConfig) -> int | None:
     """How many positions the model is made for, if it says."""
     config = config.get_text_config(decoder=True)

@@ -13,7 +13,7 @@ from kvfold.cache.cache import Cache
 from kvfold.cache.snapshot import describe_layouts
 from kvfold.errors import InputError
 from kvfold.models.fingerprint import fingerprint
-from kvfold.models.probe import find_models
+from kvfold.models.probe import find_models, name_of
 from kvfold.placement import Offload
 from kvfold.recipe import Recipe
 from kvfold.store.blocks import Blocks
@@ -64,7 +64,7 @@ class Addresses:
             budget,
             salt,
         ]
-        name = (whole.name_or_path or type(whole).__name__).encode(errors="replace").decode()
+        name = name_of(whole).encode(errors="replace").decode()
         self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
 
     def salted(self, salt: str) -> Self:
