@@ -8,7 +8,7 @@ from dataclasses import KW_ONLY, dataclass
 from kvfold.errors import InputError
 from kvfold.recipe import Recipe
 
-OWN_PARTS = "exact", "q8", "q4", "q2", "mixed", "auto"
+OWN_PARTS = "exact", "f16", "q8", "q4", "q2", "mixed", "auto"
 """The recipe parts that are named after no paper."""
 UNTRACED = {"Anubis": ("gear", "palu"), "Linia": ("linear",)}
 """Names that some summaries list, with the parts that do what is said of them."""

@@ -8,7 +8,7 @@ from typing import Self
 from kvfold.attention import DejaVu, Depth, Less, Linear, Longformer, MInference, Quest, Star, pairs
 from kvfold.errors import RecipeError, suggest
 from kvfold.eviction import AdaKV, Pyramid, Scorer, Streaming
-from kvfold.formats import MLA, Auto, Exact, Format, Kivi, Rotate, Smooth
+from kvfold.formats import F16, MLA, Auto, Exact, Format, Kivi, Rotate, Smooth
 from kvfold.formats.coded import Coded
 from kvfold.options import parse_options
 from kvfold.pages.layout import HeadShape, Layouts, Selection
@@ -16,6 +16,8 @@ from kvfold.parts import PARTS, Part
 from kvfold.placement import Offload, Recall
 from kvfold.plugins import load_plugins
 
+DEFAULT_RECIPE = "f16"
+"""What every command uses unless it is given a recipe."""
 MAX_RECIPE_CHARACTERS = 2000
 
 _PART = re.compile(r"([a-z_]\w*)\s*(?:\(([^()]*)\))?", re.ASCII)
@@ -182,7 +184,8 @@ class Recipe:
 
     @property
     def _is_lossless(self) -> bool:
-        return self.format == Exact() and not (self.scorer or self._selection or self._methods)
+        """Whether every token is kept and read in 16 bits or more, so that the size of a pass does not matter."""
+        return isinstance(self.format, Exact | F16) and not (self.scorer or self._selection or self._methods)
 
     @property
     def _selection(self) -> Selection | None:

@@ -3,6 +3,7 @@
 from kvfold.formats.auto import Auto
 from kvfold.formats.base import Format
 from kvfold.formats.exact import Exact
+from kvfold.formats.f16 import F16
 from kvfold.formats.gear import Gear
 from kvfold.formats.kivi import Kivi
 from kvfold.formats.kvquant import KVQuant
@@ -14,6 +15,7 @@ from kvfold.formats.quantized import Q2, Q4, Q8
 from kvfold.formats.zipcache import ZipCache
 
 __all__ = [
+    "F16",
     "MLA",
     "Q2",
     "Q4",

@@ -6,7 +6,7 @@ from kvfold.errors import RecipeError
 from kvfold.formats.base import Format
 from kvfold.pages.layout import HeadShape, Layouts
 
-_KEEPING_ALL = "exact", "q8", "q4"
+_KEEPING_ALL = "exact", "f16", "q8", "q4"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -69,6 +69,10 @@ class PageFormat:
         return cls("coded", 0, tokens, width, 0, size)
 
     @property
+    def is_plain(self) -> bool:
+        return self.kind in _PLAIN_BITS
+
+    @property
     def is_coded(self) -> bool:
         return self.kind == "coded"
 

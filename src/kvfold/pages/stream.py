@@ -271,6 +271,8 @@ class Stream:
         if layout.ring:
             # Also those that go straight to the body, so that codes do not depend on how the tokens arrived.
             tokens = codec.saturate(tokens, getattr(torch, layout.exact_dtype))
+        elif layout.body.is_plain:
+            tokens = tokens.to(getattr(torch, layout.body.kind))
         to_row = counts.cumsum() - counts - old_length  # from a head's index to the row of `tokens`
         if (growth.pack_from < growth.packed).any():
             self._pack(growth, old_length, tokens, to_row)
