@@ -27,6 +27,7 @@ _TABLE_BYTES = 40  # of a head, before its body pages
 _ENTRY_BYTES = 4
 _COUNTER_BYTES = 8
 _SPILLER_BYTES = 12
+_PAGES_BETWEEN_CUTS = 2
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,28 @@ class Sizer:
         shapes = [_converted(own, recipe) for _, own in self.caching]
         each = ((own.kv_heads, side) for own in shapes for side in (*recipe._layouts(own.head), POSITIONS))
         return pages * sum(heads * side.body.nbytes * PAGE_TOKENS // side.body.tokens for heads, side in each)
+
+    def most_bytes(self, recipe: Recipe, tokens: int, *, in_engine: bool = False) -> int:
+        """A cap under which one sequence can grow to this length, in passes of any size."""
+        if isinstance(recipe.scorer, KVzip):  # which cuts only once the whole text has been read
+            recipe = Recipe(
+                *(part for part in recipe._parts if "scorer" not in part.axis and "allocator" not in part.axis)
+            )
+        total = self.size(recipe, tokens).bytes
+        if recipe.scorer:
+            return total + self.spare_bytes(recipe, _PAGES_BETWEEN_CUTS)
+        if isinstance(recipe.format, Coded):
+            return total
+        for _, layer in self.caching:
+            shape = _converted(layer, recipe)
+            for side in recipe._layouts(shape.head):
+                # A sliding window starts and ends inside a page, and a page leaves for the disk only once it is full.
+                spare = 2 * bool(shape.window) + bool(recipe.placement)
+                if in_engine:  # which counts the exact sinks and recent tokens once more, as pages
+                    spare += math.ceil(tokens / side.body.tokens) - _pages(side, tokens)
+                frame = side.frame.nbytes * side.framed * (not _pages(side, tokens))
+                total += shape.kv_heads * (spare * (side.body.nbytes + _ENTRY_BYTES) + frame)
+        return total
 
     def check(self, recipe: Recipe) -> None:
         shapes = [own for _, own in self.caching]
