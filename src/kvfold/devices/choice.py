@@ -4,19 +4,37 @@ import importlib.util
 import os
 
 import torch
+from packaging.version import Version
 
 from kvfold.devices.host import checked_device
+from kvfold.devices.threads import follow_cpu_limit
 from kvfold.errors import InputError
 
 NO_TRITON = "Triton is not installed. Install kvfold with its extra: kvfold[gpu]."
+OLDEST_TRITON = "3.7"  # as in pyproject.toml
 
 
 def has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
+def missing_triton() -> str | None:
+    """Say why the GPU kernels cannot be loaded, if they cannot. The Triton that PyTorch brings may be too old."""
+    try:
+        import triton
+    except ImportError:
+        return NO_TRITON
+    if Version(triton.__version__).release < Version(OLDEST_TRITON).release:
+        return (
+            f"Triton {triton.__version__} is too old: kvfold needs {OLDEST_TRITON} or later. Install kvfold with its "
+            "extra, kvfold[gpu], which also brings a PyTorch that goes with it."
+        )
+    return None
+
+
 def choose_device(name: str, *, runs_kernels: bool = True) -> torch.device:
     wanted = checked_device(name)
+    follow_cpu_limit()
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -28,6 +46,7 @@ def choose_device(name: str, *, runs_kernels: bool = True) -> torch.device:
         raise InputError(f"Cannot use --device {wanted}: {cause}, or leave the option out.")
     if (index := int(wanted.partition(":")[2] or 0)) >= (count := torch.cuda.device_count()):
         raise InputError(f"Cannot use --device {wanted}: the last GPU here is cuda:{count - 1}.")
-    if runs_kernels and not has_triton() and os.environ.get("KVFOLD_KERNEL", "").strip().lower() != "reference":
-        raise InputError(f"Cannot use --device {wanted}: {NO_TRITON}")
+    is_reference = os.environ.get("KVFOLD_KERNEL", "").strip().lower() == "reference"
+    if runs_kernels and not is_reference and (cause := missing_triton()):
+        raise InputError(f"Cannot use --device {wanted}: {cause}")
     return torch.device("cuda", index)

@@ -1,9 +1,11 @@
-"""The devices of this machine by name, and their free memory. A CPU's takes no torch."""
+"""The devices of this machine by name, and the memory and cores that this process may use. A CPU's take no torch."""
 
-import contextlib
 import os
 import re
-from pathlib import Path
+import resource
+
+import proclimits
+import psutil
 
 from kvfold.errors import InputError
 
@@ -15,14 +17,32 @@ def checked_device(name: object) -> str:
 
 
 def free_memory(device: str) -> int:
+    """Return how many more bytes this process can take, within the machine, its cgroups and its `ulimit`."""
     if device.startswith("cuda"):
         import torch
 
         return torch.cuda.mem_get_info(torch.device(device))[0]
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError, ValueError, IndexError):
-        sizes.append(1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]))
-    for limit in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):  # of a container
-        with contextlib.suppress(OSError, ValueError):
-            sizes.append(int(Path(limit).read_text()))
-    return min(sizes)
+    sizes = [psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())]
+    return max(min(sizes), 0)
+
+
+def total_memory() -> int:
+    """Return the machine's RAM, or the tightest limit on this process if that is less."""
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _memory_limits())])
+
+
+def _memory_limits() -> list[tuple[int, int]]:
+    """Return each limit on this process's memory, with the bytes that already count against it."""
+    usage, budget = psutil.Process().memory_info(), proclimits.get_memory_budget()
+    limits = [(budget.limit, budget.used)] if budget else []
+    for kind, used in ((resource.RLIMIT_AS, usage.vms), (resource.RLIMIT_DATA, getattr(usage, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            limits.append((limit, used))
+    return limits
+
+
+def usable_cpus() -> int:
+    """Return how many cores this process can keep busy, within its affinity and the CPU quotas of its cgroups."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Rounded down, because threads that wait for each other all stall when one of them is throttled.
+    return max(int(min(allowed, proclimits.get_cpu_limit() or allowed)), 1)
