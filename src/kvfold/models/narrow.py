@@ -152,3 +152,8 @@ def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
 def _trial(model: torch.nn.Module) -> Tensor:
     logits: Tensor = model(torch.arange(1, 5)[None], use_cache=False).logits
     return logits
+
+
+def stored(tensor: Tensor) -> Tensor:
+    """Return the plain tensor that holds a weight's bytes."""
+    return getattr(tensor, "stored", tensor)
