@@ -1,17 +1,40 @@
 """Arguments that several commands share."""
 
 import enum
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperGroup, TyperOption
 
+from kvfold.errors import InputError
 from kvfold.recipe import Recipe
 from kvfold.sizes import parse_count
 
 if TYPE_CHECKING:
     from kvfold.calibration.file import Calibration
+
+
+class CommandGroup(TyperGroup):
+    """Refuses an option that takes one value and is given several, in every command below it.
+
+    The parser would keep the last value and drop the others without a word.
+    """
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        resolved = super().resolve_command(ctx, args)
+        _, command, arguments = resolved
+        while isinstance(command, TyperGroup) and arguments:
+            command, arguments = command.get_command(ctx, arguments[0]), arguments[1:]
+        if command:
+            # Resilient, so that other mistakes are left to the real parse and its messages.
+            parser = command.make_parser(typer.Context(command, parent=ctx, resilient_parsing=True))
+            for option, count in Counter(parser.parse_args(list(arguments))[2]).items():
+                if count > 1 and isinstance(option, TyperOption) and not (option.multiple or option.is_flag):
+                    raise InputError(f"{option.opts[0]} takes one value, and was given {count} times. Give it once.")
+        return resolved
 
 
 class Dtype(enum.StrEnum):
@@ -39,7 +62,7 @@ CalibrationOption = Annotated[
     Path | None, typer.Option(metavar="FILE", help="From kvfold calibrate, for the recipes that need it.")
 ]
 ContextOption = Annotated[str, typer.Option(metavar="N", help="The tokens of one text, such as 8000 or 32k.")]
-RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as q4 or 'h2o(budget=512)+q4'.")]
+RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as f16, q8 or q4.")]
 StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
