@@ -19,7 +19,7 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.sizes import format_sizes
 from kvfold.text import read_text, sample_text
 
@@ -31,9 +31,7 @@ _DEFAULT_CONTEXT = 4096
 
 def bench(
     model: ModelArgument,
-    recipe: Annotated[
-        list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: exact, q4]")
-    ] = None,
+    recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: f16]")] = None,
     context: Annotated[
         str | None, typer.Option(metavar="N", help="Tokens to prefill.  [default: 4k, or what the model allows]")
     ] = None,
@@ -53,7 +51,7 @@ def bench(
     as_json: JsonOption = False,
 ) -> None:
     """Compare recipes with the stock cache: size, speed and fidelity."""
-    recipes = [Recipe.parse(name) for name in recipe or ("exact", "q4")]
+    recipes = [Recipe.parse(name) for name in recipe or [DEFAULT_RECIPE]]
     wanted = parse_context(context)
     corpus = read_text(text) if text else sample_text()
     if profile_out:

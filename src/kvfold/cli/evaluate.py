@@ -22,7 +22,7 @@ from kvfold.cli.options import (
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
 from kvfold.errors import InputError
 from kvfold.evaluation.questions import read_questions
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.text import read_text, sample_text
 
 _DEFAULT_CONTEXT = 2000
@@ -36,7 +36,7 @@ class Task(enum.StrEnum):
 
 def evaluate(
     model: ModelArgument,
-    recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: q4]")] = None,
+    recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: f16]")] = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Natural text.  [default: Python's language reference]")
     ] = None,
@@ -62,11 +62,13 @@ def evaluate(
     as_json: JsonOption = False,
 ) -> None:
     """Measure what recipes cost in quality, beside the full cache."""
-    recipes = [Recipe.parse(name) for name in recipe or ["q4"]]
+    recipes = [Recipe.parse(name) for name in recipe or [DEFAULT_RECIPE]]
     wanted = parse_context(context)
     tasks = set(task or [Task.fidelity, Task.recall]) | ({Task.qa} if qa else set())
     if Task.qa in tasks and not qa:
         raise InputError("The qa task needs --qa FILE.")
+    if not qa and (qa_limit or qa_visible):
+        raise InputError(f"{'--qa-limit' if qa_limit else '--qa-visible'} needs --qa FILE.")
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
@@ -100,5 +102,7 @@ def evaluate(
     else:
         print(f"{evaluation.model} in {evaluation.dtype}\n{evaluation.machine}")
         print_tables(report.tables(evaluation))
+        print("", *(f"- {finding.text}" for finding in evaluation.verdict.findings), sep="\n")
+        print(f"\nVerdict: {evaluation.verdict.text}", flush=True)
     if html:
         write_page(html, report.page(evaluation))

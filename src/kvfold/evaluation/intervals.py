@@ -26,6 +26,13 @@ class Estimate:
         return f"{self.mean:{style}}" + ("" if self.low is None else f" ({self.low:{style}} to {self.high:{style}})")
 
 
+def is_clearly_below(one: Estimate, other: Estimate) -> bool:
+    """Whether the 95% interval of their difference, combined from their intervals as by Newcombe, excludes zero."""
+    if one.high is None or other.low is None:
+        return False
+    return other.mean - one.mean > math.hypot(one.high - one.mean, other.mean - other.low)
+
+
 def proportion(outcomes: Sequence[bool]) -> Estimate:
     """Wilson's interval, which stays honest at 0 and at 1."""
     n, mean = len(outcomes), sum(outcomes) / len(outcomes)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from kvfold.evaluation.intervals import Estimate
 from kvfold.evaluation.recall import DEPTHS
-from kvfold.evaluation.suite import Evaluation, Row
+from kvfold.evaluation.suite import Evaluation
+from kvfold.evaluation.verdict import Row
 from kvfold.reporting import BOTTOM, LEFT, RIGHT, TOP, Table, render, scale
 from kvfold.sizes import format_size, format_sizes
 

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.calibration.file import Calibrated
-from kvfold.evaluation.answers import Answers, measure_answers
+from kvfold.evaluation.answers import measure_answers
 from kvfold.evaluation.bench import compare, contenders_for, passages
-from kvfold.evaluation.fidelity import Fidelity, measure_fidelity
-from kvfold.evaluation.intervals import Estimate, bootstrap
+from kvfold.evaluation.fidelity import measure_fidelity
+from kvfold.evaluation.intervals import bootstrap
 from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.questions import Question
-from kvfold.evaluation.recall import Recall, check_recall_fits, measure_recall
+from kvfold.evaluation.recall import check_recall_fits, measure_recall
 from kvfold.evaluation.shared import SharedPrefill
+from kvfold.evaluation.verdict import Row, Verdict, verdict_on
 from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
 
@@ -31,28 +32,13 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Row:
-    """The full cache's size and speed are `DynamicCache`'s. Its quality is measured with `exact`."""
-
-    recipe: str
-    kernel: str
-    bytes: int
-    offloaded_bytes: int
-    ratio: float
-    first_token_s: Estimate
-    tokens_per_s: Estimate
-    fidelity: Fidelity | None
-    recall: list[Recall]
-    qa: Answers | None
-
-
-@dataclass(frozen=True)
 class Evaluation:
     model: str
     dtype: str
     machine: str
     settings: Settings
     results: list[Row]
+    verdict: Verdict
 
 
 def evaluate(
@@ -129,4 +115,5 @@ def evaluate(
         describe_machine(model.device),
         settings,
         rows,
+        verdict_on(rows),
     )
