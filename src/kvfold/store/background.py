@@ -39,14 +39,20 @@ class Guarded:
     def is_paused(self) -> bool:
         return time.monotonic() < self._paused_until["write"]
 
-    def attempt(self, action: str, call: Callable[[], T], otherwise: T, *, proves: bool = True) -> T:
-        """`proves` is whether success shows that the tier works again."""
+    def attempt(
+        self, action: str, call: Callable[[], T], otherwise: T, *, proves: bool = True, is_optional: bool = False
+    ) -> T:
+        """`proves` is whether success shows that the tier works again.
+
+        An optional call only keeps statistics or the order of eviction, so a tier that refuses it has not failed.
+        """
         if time.monotonic() < self._paused_until[action]:
             return otherwise
         try:
             result = call()
         except TierError as error:
-            self.fail(action, str(error))
+            if not (is_optional and error.is_refusal):
+                self.fail(action, str(error))
             return otherwise
         if proves and self._failed_at in (action, "read"):
             self._failed_at, self._pause = None, FIRST_PAUSE_SECONDS

@@ -36,6 +36,10 @@ def _leading(keys: Sequence[bytes], found: Container[bytes]) -> int:
     return next((place for place, key in enumerate(keys) if key not in found), len(keys))
 
 
+def _optional_write(level: Guarded, call: Callable[[], object]) -> Callable[[], object]:
+    return functools.partial(level.attempt, "write", call, None, proves=False, is_optional=True)
+
+
 class Hierarchy:
     """A put goes to every tier. So an entry that leaves RAM has to be written down only where it is missing."""
 
@@ -55,11 +59,7 @@ class Hierarchy:
             self.counts.update(counts)
         for lane, level in zip(self._lanes, self.levels, strict=True):
             if isinstance(disk := level.tier, DiskTier):
-                lane.submit(
-                    functools.partial(
-                        level.attempt, "write", functools.partial(disk.count, Counter(counts)), None, proves=False
-                    )
-                )
+                lane.submit(_optional_write(level, functools.partial(disk.count, Counter(counts))))
 
     def _present_in(self, level: int, keys: Sequence[bytes]) -> set[bytes]:
         found: set[bytes] = self.levels[level].attempt("read", lambda: self.levels[level].tier.present(keys), set())
@@ -178,8 +178,8 @@ class Hierarchy:
         return True
 
     def touch(self, chain: Sequence[bytes]) -> None:
-        for level, lane in enumerate(self._lanes):
-            lane.submit(functools.partial(self._add, level, [], chain))
+        for lane, level in zip(self._lanes, self.levels, strict=True):
+            lane.submit(_optional_write(level, functools.partial(level.tier.add, [], chain, self.hints)))
 
     def write(self, chain: Sequence[bytes], make: Maker, size: int) -> threading.Event | None:
         """Has each tier take those of the chain that it lacks. The event is for the nearest tiers."""
@@ -211,9 +211,10 @@ class Hierarchy:
                     del held[level]
                 if fitted is False and level == len(self.levels) - 1 and level not in self._too_small:
                     self._too_small.add(level)
+                    tier = self.levels[level].tier
                     warn(
-                        f"A text does not fit under the cap of the store at {self.levels[level].tier.where}, "
-                        f"and is stored in part or not at all."
+                        f"A text does not fit under {tier.limit} of the store at {tier.where}, "
+                        "and is stored in part or not at all."
                     )
             if not held:
                 return

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Hints = Mapping[bytes, int]
@@ -38,7 +38,7 @@ class Entry:
     tokens: int
     """Of the text up to the entry's end."""
     label: str = ""
-    data: bytes = b""
+    data: bytes = field(default=b"", repr=False)
 
 
 class Index:
@@ -53,13 +53,22 @@ class Index:
         try:
             # A killed process loses nothing without syncing. After a power cut, the index is rebuilt.
             self._database.executescript(
-                "PRAGMA auto_vacuum = FULL; PRAGMA synchronous = OFF; PRAGMA cache_size = -65536;"
+                "PRAGMA synchronous = OFF; PRAGMA cache_size = -65536; PRAGMA temp_store = MEMORY;"
             )
-            if not self.query("SELECT 1 FROM sqlite_master WHERE name = 'removed'"):
-                self._database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} COMMIT;")
         except BaseException:
             self._database.close()
             raise
+        if path == ":memory:":
+            self.create_tables()
+
+    def has_tables(self) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'removed'"))
+
+    def create_tables(self) -> None:
+        """Create the tables unless they exist. Opening a file writes nothing, so that a read-only one can be used."""
+        with self._lock, self._database:
+            if not self.has_tables():
+                self._database.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN IMMEDIATE; {_SCHEMA} COMMIT;")
 
     def close(self) -> None:
         with self._lock:

@@ -12,6 +12,12 @@ class TierError(Exception):
 
     is_passing = True
     """False if waiting will not help."""
+    is_refusal = False
+    """True if the tier said no at once, as a read-only one does, so that asking again costs nothing."""
+
+
+class TierFullError(TierError):
+    """A server has run out of memory."""
 
 
 class Tier(ABC):
@@ -20,6 +26,8 @@ class Tier(ABC):
     name: str
     where: str
     """For messages, without passwords."""
+    limit = "the cap"
+    """For messages: what the last entries that did not fit ran into."""
 
     @abstractmethod
     def present(self, keys: Sequence[bytes]) -> set[bytes]: ...

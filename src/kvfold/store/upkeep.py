@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvfold.errors import InputError
-from kvfold.store.disk import FOLDER, DiskTier
+from kvfold.store.disk import FOLDER, DiskTier, size_of
 from kvfold.store.hierarchy import checked
 from kvfold.store.index import Index
 from kvfold.store.tier import TierError
@@ -24,13 +24,13 @@ class Listing:
 
 
 @contextmanager
-def _existing(directory: Path) -> Iterator[tuple[DiskTier, Index]]:
+def _existing(directory: Path, *, writes: bool = False) -> Iterator[tuple[DiskTier, Index]]:
     disk = DiskTier(directory, None)
     try:
         if not (directory / FOLDER).is_dir():
             newer = " It has one from a newer kvfold." * any(directory.glob("kvfold-v[0-9]*"))
             raise InputError(f"There is no kvfold store in {directory}.{newer}")
-        with disk.index() as index:
+        with disk.index() if writes else disk.listing() as index:
             yield disk, index
     except (TierError, OSError) as error:
         raise InputError(f"Cannot use the store in {directory}: {error}.") from None
@@ -46,9 +46,9 @@ def listings(directory: Path) -> list[Listing]:
 
 
 def totals(directory: Path) -> dict[str, int]:
-    with _existing(directory) as (disk, index):
+    with _existing(directory) as (_, index):
         hits = sum(index.number(f"{tier}_hits") for tier in ("ram", "disk", "redis"))
-        sizes = {"entries": index.number("entries"), "bytes": disk.used_bytes(), "max_bytes": index.number("cap")}
+        sizes = {"entries": index.number("entries"), "bytes": size_of(index), "max_bytes": index.number("cap")}
         counts = {name: index.number(name) for name in ("asked_tokens", "hit_tokens", "damaged")}
         return sizes | {"hits": hits, "misses": index.number("lookups") - hits} | counts
 
@@ -78,7 +78,7 @@ def prune(
     directory: Path, max_bytes: int | None, older_than_seconds: float | None, on_progress: Callable[[int, int], None]
 ) -> tuple[int, int]:
     """Deletes what is damaged, half written or past the limits. Returns how many entries and bytes that was."""
-    with _existing(directory) as (disk, index):
+    with _existing(directory, writes=True) as (disk, index):
         with disk.writing(index):
             disk.rescan(index)
             before = index.number("entries"), index.number("bytes")
