@@ -15,7 +15,7 @@ from support import assert_same_generation, entry_files, generate, model_pair, p
 
 import kvfold
 from kvfold.archive import Archive
-from kvfold.store import background, remote
+from kvfold.store import background, redis_client, remote
 from kvfold.store.index import Entry, Index
 
 TEXT_BYTES = 205_000  # three blocks and an end
@@ -41,7 +41,7 @@ def bytes_in(directory):
 
 @pytest.fixture
 def short_waits(monkeypatch):
-    monkeypatch.setattr(remote, "WAIT_SECONDS", 0.5)
+    monkeypatch.setattr(redis_client, "WAIT_SECONDS", 0.5)
     monkeypatch.setattr(background, "FIRST_PAUSE_SECONDS", 1000)
 
 
