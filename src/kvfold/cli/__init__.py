@@ -15,6 +15,7 @@ from kvfold.cli.calibrate import calibrate
 from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
 from kvfold.cli.methods import methods
+from kvfold.cli.options import CommandGroup
 from kvfold.cli.output import print_error, print_warning
 from kvfold.cli.plan import plan
 from kvfold.cli.serve import serve
@@ -22,6 +23,7 @@ from kvfold.cli.simulate import simulate
 from kvfold.cli.tune import tune
 
 app = typer.Typer(
+    cls=CommandGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
