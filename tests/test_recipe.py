@@ -73,7 +73,7 @@ def test_parts_can_be_objects():
         ("offload(resident=-1)", "positive size"),
         ("offload(xcache=0.5)", "need near=true"),
         ("offload(near=true, xcache=2)", "from 0 to 1"),
-        ("offload(near=true, xcache=1)+q4", "does not go with q4"),
+        ("offload(near=true, xcache=1)+q4", "exact or f16, not q4"),
         ("offload(near=true)+h2o(budget=99)", "h2o reads the stored keys"),
     ],
 )

@@ -286,11 +286,12 @@ def test_autocast(recipe):
         assert kl(expected, feed(model, Cache(model, recipe, calibration=calibration), ids, [100, 75, 5])) < 0.05
 
 
-def test_changes_of_basis_do_not_overflow_float16():
+def test_a_change_of_basis_that_overflows_float16_is_refused():
     model = build_model("llama", torch.float16)
     calibration = calibrated(model, "mixed", "mla(rank=48)")
     for layer in model.model.layers:
         layer.self_attn.v_proj.register_forward_hook(lambda _, given, output: 60_000 * output.sign())
         layer.self_attn.o_proj.register_forward_pre_hook(lambda _, given: given[0] / 60_000)
     for recipe in ("rotate+q4", "mixed", "mla(rank=48)"):
-        assert feed(model, Cache(model, recipe, calibration=calibration), tokens(1, 150), [140, 10]).isfinite().all()
+        with pytest.raises(kvfold.RecipeError, match="of layer 0 reach 65,504"):
+            feed(model, Cache(model, recipe, calibration=calibration), tokens(1, 150), [140, 10])

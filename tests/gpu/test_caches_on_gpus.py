@@ -80,7 +80,8 @@ def test_beams_in_a_padded_batch_are_the_stock_caches():
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("recipe", ["exact", "q4", "h2o(budget=400)+q4", "recall(top=8)", "offload(resident=0)+q4"])
 def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monkeypatch):
-    """The first step packs a page, and spills it."""
+    """The first step packs a page, and spills it. The one wait for the range check has its own test."""
+    monkeypatch.setattr("kvfold.cache.ranges.RangeCheck.verify", lambda self: None)
     model, ids, begin = pair()[1], tokens(1, 165).to(GPU), Driver._begin
     cache = kvfold.Cache(model, recipe)
     cache.prefill(ids[:, :163])
@@ -89,6 +90,18 @@ def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monk
             monkeypatch.setattr(Driver, "_begin", lambda *own: (begin(*own), step.enter_context(never_waiting()))[0])
             model(token, cache=cache)
     assert cache.stats().tokens_seen == 165
+
+
+@pytest.mark.parametrize("count", [1, 150])
+def test_the_range_check_waits_once_a_pass_and_leaves_the_cache_unchanged(count, simulation):
+    model, ids = pair(num_hidden_layers=3)[1], tokens(1, count).to(GPU)
+    feed(model, cache := kvfold.Cache(model, "f16"), ids, count)
+    model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda _, given, output: output * 1e5)
+    simulation.waits.clear()
+    with pytest.raises(kvfold.RecipeError, match="values of layer 1 reach"):
+        feed(model, cache, ids, count)
+    assert sum(wait.endswith((" in add", " in verify")) for wait in simulation.waits) == 1
+    assert cache.get_seq_length() == count
 
 
 def test_a_step_sends_no_table_and_starts_two_kernels_a_layer(simulation):

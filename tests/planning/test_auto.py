@@ -68,7 +68,7 @@ def test_padding_hidden_tokens_and_forks_come_through_a_step(family):
         before = cache.fork()
         cache.max_bytes = cache.stats().bytes - 1
         found, expected = (model(ids[:, 295:], attention_mask=mask, cache=own).logits for own in (cache, before))
-    assert (cache.stats().recipe, before.stats().recipe) == ("q8", "exact")
+    assert (cache.stats().recipe, before.stats().recipe) == ("f16", "exact")
     assert kept_positions(cache) == kept_positions(before)
     assert kl(expected, found) < 1e-3
 
@@ -78,7 +78,7 @@ def test_generate_crosses_a_stage(options):
     model = build_model("llama")
     cache = Cache(model, "auto", "230KiB")
     assert generate(model, tokens(1, 100), new=110, cache=cache, **options).sequences.shape == (1, 210)
-    assert cache.stats().recipe == "q8"
+    assert cache.stats().recipe == "f16"
     assert cache.stats().peak_bytes <= cache.max_bytes
 
 
@@ -153,7 +153,7 @@ def test_an_engine_follows_its_load(disk):
             assert [len(own.token_ids) for own in replies] == [new] * len(lengths)
             return replies, [name for name, _ in itertools.groupby(stages)]
 
-        assert stages_for([50] * 4, 90)[1] == ["exact", "q8"]
+        assert stages_for([50] * 4, 90)[1] == ["exact", "f16"]
         assert (engine.stats().peak_running, sum(engine.stats().preemptions.values())) == (4, 0)
         assert stages_for([200] * 12, 5)[1][0] == "q4"
         assert stages_for([4500], 5)[1][0].startswith("recall" if disk else "keydiff")

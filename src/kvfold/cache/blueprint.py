@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from kvfold.cache.arrangement import Arrangement, Group, check_suits
+from kvfold.cache.ranges import Ranges
 from kvfold.calibration.file import Calibrated, Calibration, calibration_for
 from kvfold.coders import zipcache
 from kvfold.errors import RecipeError, UnsupportedModelError
@@ -50,6 +51,7 @@ class Blueprint:
     """For the layers that store their attention's input, and not keys and values."""
     arrangement: Arrangement
     calibration: Calibration | None
+    ranges: Ranges
     homes: Homes | None = None
     """Where all its contents keep their pages. Without it, each has a pool that only its forks share."""
 
@@ -75,7 +77,8 @@ class Blueprint:
             check_workers()
             projections = choose_projections(model, recipe.placement.xcache)
         arrangement = Arrangement.of(model, spec, recipe, fitted, set(projections))
-        blueprint = cls(spec, recipe, kernels, {}, directories, projections, arrangement, fitted)
+        ranges = Ranges(model, spec, recipe, arrangement)
+        blueprint = cls(spec, recipe, kernels, {}, directories, projections, arrangement, fitted, ranges)
         if blueprint.is_endless:
             remedy = "streaming(shift=false) keeps the original positions instead."
             if spec.rotary_limit is not None:
@@ -137,7 +140,7 @@ class Blueprint:
             attended = len(layers) * len(route.stored_with), route.shape.kv_heads
             ranking = functools.partial(zipcache.order, part, shape.softcap) if isinstance(part, ZipCache) else None
             return CodedHeads(pool, group.sides, sequences=rows, layers=len(layers), attended=attended, ranking=ranking)
-        layouts = input_layouts(projection, shape) if projection else group.layouts
+        layouts = input_layouts(projection, group.layouts[0].body.kind) if projection else group.layouts
         readers = self.arrangement.readers_of(group)
         if special := next(filter(None, (reader.make_heads(pool, group, rows) for reader in readers)), None):
             heads = special

@@ -80,6 +80,7 @@ def move_tokens(contents: Contents, empty: Contents, limits: Limits) -> Contents
     contents.check_intact()
     if not contents.timeline.length:
         return empty
+    _check_ranges(contents, empty)
     empty.timeline, empty.origin = contents.timeline, contents.origin.plain_up_to(0)  # no other text would end up so
     empty.states = contents.states
     contents.is_intact = bool(empty.blueprint.recipe.placement) or empty.blueprint.spec.is_on_gpu
@@ -92,6 +93,19 @@ def move_tokens(contents: Contents, empty: Contents, limits: Limits) -> Contents
     if empty.blueprint.recipe.scorer:
         empty.cut(limits.quota(empty, empty.timeline.live_counts, is_prompt=True, set_aside=empty.timeline.nbytes))
     return empty
+
+
+def _check_ranges(contents: Contents, empty: Contents) -> None:
+    """Raises if the next stage narrows numbers that this one did not, and cannot hold them."""
+    before, after = contents.blueprint.ranges, empty.blueprint.ranges
+    for layer, heads, numbers in contents.layers():
+        old_group, new_group = contents.places[layer][0], empty.places[layer][0]
+        for side, stream in enumerate((heads.keys, heads.values)):
+            if before.limits[old_group][side] is not None or after.limits[new_group][side] is None:
+                continue
+            for head in numbers[stream.length[numbers] > 0]:
+                peaks = _every_token(stream, np.array([head])).abs().amax(0, keepdim=True)
+                after.check(new_group, side, [layer], peaks.cpu().numpy())
 
 
 def _copy_heads(old: Heads, new: Heads, heads: Indices, dtype: torch.dtype) -> None:

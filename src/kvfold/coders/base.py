@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvfold.models.rotary import Rotary
-from kvfold.pages.codec import saturate
+from kvfold.pages.codec import LARGEST, round_scales, saturate
 from kvfold.pages.layout import PAGE_TOKENS, PageFormat
 from kvfold.pages.programs import HEADER, NONE, PAGE, Book, Fields, Op, Step, code_words, moved
 
@@ -24,6 +24,8 @@ class Coder(ABC):
     """For one side of one stored head, whose row has `parts` vectors side by side: KV heads, or layers."""
 
     tokens = PAGE_TOKENS
+    largest = LARGEST
+    """The largest magnitude that it can encode."""
 
     def __init__(self, parts: int, width: int, rotary: Rotary | None = None) -> None:
         self.parts, self.width = parts, width
@@ -71,7 +73,7 @@ def stored(numbers: Tensor) -> Tensor:
 def min_max(numbers: Tensor, bits: int, axes: tuple[int, ...]) -> tuple[Tensor, Tensor, Tensor]:
     """Codes, and a scale and a zero for each group that the axes span."""
     low, high = numbers.amin(axes, keepdim=True), numbers.amax(axes, keepdim=True)
-    scale, zero = stored((high - low) / (2**bits - 1)), stored(low)
+    scale, zero = round_scales((high - low) / (2**bits - 1)).float(), stored(low)
     return ((numbers - zero) / torch.where(scale > 0, scale, 1)).round().clamp(0, 2**bits - 1), scale, zero
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from kvfold.coders.base import TINY, Coded, Coder, min_max
 from kvfold.formats import MiniCache
+from kvfold.pages.codec import LARGEST
 from kvfold.pages.programs import Book, Op, Step, moved, pack_codes
 
 _LEAST_SINE = 1e-3
@@ -31,6 +32,7 @@ class MiniCoder(Coder):
     def __init__(self, part: MiniCache, width: int, *, are_keys: bool) -> None:
         super().__init__(2, width)
         self._part, self._are_keys, self._exact = part, are_keys, math.ceil(part.gamma * self.tokens - 1e-9)
+        self.largest = 2 * LARGEST / math.sqrt(width)  # a vector's length is stored as one float16
         self.page.add("lengths", 2 * self.tokens)
         self.page.add("tokens", self._exact)
         self.page.add("exact", 2 * self._exact * width)

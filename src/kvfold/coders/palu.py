@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from kvfold.adapters.linear import hadamard
-from kvfold.coders.base import TINY, Coded, Coder, stored
+from kvfold.coders.base import TINY, Coded, Coder
 from kvfold.models.rotary import Rotary
+from kvfold.pages.codec import round_scales
 from kvfold.pages.programs import Book, Op, Step, moved, pack_codes
 
 _LEAST_SINGULAR = 1e-4  # of the largest, so that a direction which calibration never saw is not blown up
@@ -48,7 +49,7 @@ class PaluCoder(Coder):
         top, low, high = 2**self._bits - 1, latent.amin(2, keepdim=True), latent.amax(2, keepdim=True)
         # A whole number of steps lies below zero, so the range has to include it.
         low, high = low.clamp(min=-torch.finfo(torch.float16).max / 2, max=0), high.clamp(min=0)
-        scale = stored((high - low) / top).clamp(min=2**-24)
+        scale = round_scales((high - low) / top).float().clamp(min=2**-24)
         zero = (-low / scale).round()
         codes = pack_codes(((latent / scale).round() + zero).clamp(0, top).flatten(1, 2), self._bits)
         return Coded(self.page.fill(codes=codes, scale=scale, zero=-zero * scale))

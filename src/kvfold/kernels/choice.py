@@ -6,7 +6,8 @@ import warnings
 
 import torch
 
-from kvfold.devices.choice import NO_TRITON, has_triton
+from kvfold.devices.choice import missing_triton
+from kvfold.devices.threads import follow_cpu_limit
 from kvfold.errors import InputError, SlowKernelWarning, suggest
 from kvfold.kernels.plan import Kernel
 from kvfold.kernels.reference import REFERENCE
@@ -20,6 +21,7 @@ def available_kernels(device: torch.device) -> list[Kernel]:
 
 def choose_kernel(device: torch.device) -> Kernel:
     """The one that `KVFOLD_KERNEL` names, or else the fastest, with a warning if that is slow."""
+    follow_cpu_limit()
     kernels = available_kernels(device)
     wanted = os.environ.get("KVFOLD_KERNEL", "").strip().lower()
     if wanted in ("", "auto"):
@@ -48,7 +50,7 @@ def kernel_for(preferred: Kernel, layouts: Layouts, recipe: object, *, is_sparse
         return preferred
     _warn_once(
         f"The {preferred.name} kernel cannot read this model's pages under {recipe}, so kvfold is on its slow "
-        "reference path. It reads exact, q8, q4, q2 and kivi, in heads of up to 512 channels."
+        "reference path. It reads exact, f16, q8, q4, q2 and kivi, in heads of up to 512 channels."
     )
     return REFERENCE
 
@@ -64,8 +66,8 @@ def _fused_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
 
 
 def _triton_obstacle(device: torch.device) -> str | None:
-    if not has_triton():
-        return NO_TRITON
+    if cause := missing_triton():
+        return cause
     if device.type != "cuda":
         is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and device.type == "cpu"
         return None if is_interpreted else "the model is not on a GPU. On a CPU, Triton needs TRITON_INTERPRET=1."

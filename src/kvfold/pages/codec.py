@@ -10,6 +10,10 @@ from torch import Tensor
 from kvfold.pages.layout import CODE_BLOCK, PageFormat
 
 _HALF_MAX = torch.finfo(torch.float16).max
+LARGEST = _HALF_MAX / 2
+"""The largest magnitude that a cache narrows to float16. The margin lets a key be rotated, or taken from an offset."""
+SMALLEST_NORMAL = torch.finfo(torch.float16).smallest_normal
+HALF_SUBNORMAL_STEP = 2.0**-25
 TINY = 1e-20
 FITTING_ROUNDS = 3
 
@@ -19,6 +23,11 @@ def saturate(numbers: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype == torch.float16 and numbers.dtype != dtype:
         numbers = numbers.float().clamp(-_HALF_MAX, _HALF_MAX)
     return numbers.to(dtype)
+
+
+def round_scales(scales: Tensor) -> Tensor:
+    """Converts to float16. A subnormal scale has few digits, so it is rounded up, or the top codes would fall short."""
+    return saturate(torch.where(scales < SMALLEST_NORMAL, scales + HALF_SUBNORMAL_STEP, scales), torch.float16)
 
 
 def _fitted(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
@@ -41,7 +50,7 @@ def encode(numbers: Tensor, page: PageFormat, *, fitted: bool = False) -> Tensor
     groups = numbers.float().clamp(-_HALF_MAX, _HALF_MAX).unflatten(1, (-1, page.group))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scales, zeros = _fitted(groups, (high - low) / top, low, top) if fitted else ((high - low) / top, low)
-    scales, zeros = saturate(scales, torch.float16), saturate(zeros, torch.float16)
+    scales, zeros = round_scales(scales), saturate(zeros, torch.float16)
     # Against the scale and zero as stored, so that their rounding does not add to the error.
     codes = groups.sub_(zeros).div_(torch.where(scales > 0, scales, 1.0)).round_().clamp_(0, top)
     planes = codes.reshape(len(numbers), -1, CODE_BLOCK // page.bits, page.bits).unbind(2)
@@ -69,4 +78,6 @@ def fit_frame(keys: Tensor) -> Tensor:
     spread = keys.std(0, correction=0)
     # A channel that has been quiet so far may not stay so, and would then take its whole row's range.
     floor = spread.mean().clamp(min=1e-3) / 2
-    return torch.stack([keys.mean(0), torch.maximum(spread, floor)])
+    # With no scale below 1, no later key can leave float16's range. A power of two changes none of the codes.
+    lift = floor.log2().floor().clamp(max=0).neg().exp2()
+    return torch.stack([keys.mean(0), torch.maximum(spread, floor) * lift])

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from kvfold.devices.host import total_memory
 from kvfold.pages.pinned import HostMemory
 from kvfold.pages.shelf import Backing, Block, Shelf
 from kvfold.placement.files import SpillFile
@@ -22,7 +23,7 @@ def host_bytes_for(device: torch.device) -> int:
         return 0
     if size := os.environ.get("KVFOLD_HOST_BYTES", "").strip():
         return 0 if size == "0" else parse_size(size, "KVFOLD_HOST_BYTES")
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+    return total_memory() // 4
 
 
 class Depot:

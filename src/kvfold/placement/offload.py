@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvfold.errors import InputError, RecipeError
-from kvfold.formats import Exact, Format
+from kvfold.formats import F16, Exact, Format
 from kvfold.pages.layout import HeadShape, Layouts
 from kvfold.parts import Part
 from kvfold.sizes import exact_size, parse_size
@@ -48,8 +48,8 @@ class Offload(Part):
                 f"{reader.name} reads the stored keys, which offload(near=true) leaves with its workers. "
                 "Use offload without near."
             )
-        if self.xcache and stored_as != Exact():
-            raise RecipeError(f"offload: xcache rebuilds exact keys and values, so it does not go with {stored_as}.")
+        if self.xcache and not isinstance(stored_as, Exact | F16):
+            raise RecipeError(f"offload: xcache stores plain numbers, so it goes with exact or f16, not {stored_as}.")
 
     @property
     def resident_bytes(self) -> int:

@@ -42,8 +42,8 @@ def choose_projections(model: torch.nn.Module, share: float) -> dict[int, Projec
     return projections
 
 
-def input_layouts(projection: Projection, shape: LayerShape) -> Layouts:
-    half = Layout(PageFormat.plain(shape.head.dtype, PAGE_TOKENS, -(-projection.width // 2)))
+def input_layouts(projection: Projection, dtype: str) -> Layouts:
+    half = Layout(PageFormat.plain(dtype, PAGE_TOKENS, -(-projection.width // 2)))
     return half, half
 
 
