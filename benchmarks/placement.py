@@ -64,7 +64,7 @@ def counters(cache):
 def spill_files(cache):
     directories = [path.resolve() for path in cache._blueprint.directories] if isinstance(cache, Cache) else []
     shelves = cache._contents.groups[0].keys.pool.shelves if directories else []
-    links = [Path(f"/proc/self/fd/{shelf.backing.fileno()}") for shelf in shelves if shelf.backing.fileno()]
+    links = [Path(f"/proc/self/fd/{shelf.backing.fileno()}") for shelf in shelves if shelf.backing.place == "file"]
     for process in processes(cache)[1:]:
         links += [link for link in Path(f"/proc/{process}/fd").iterdir() if link.readlink().parent in directories]
     for link in links:

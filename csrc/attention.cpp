@@ -178,7 +178,7 @@ void Plan::attend_range(const Call& call, const Work& work, Bytes buffer, const 
     }
     const Range range{work.begin, std::min(work.end, keys_.length(work.head))};
     bool has_ended = false;
-    Fetcher(keys_, &values_, work.head, buffer, is_cold_).stream(range, [&](Range tile) {
+    Fetcher(kernel_, keys_, &values_, work.head, buffer, is_cold_).stream(range, [&](Range tile) {
         has_ended = tile.end == range.end;
         has_ended ? attend_to_end(call, work, tile.begin, result) : attend_pieces(call, work, tile.begin, result);
     });
@@ -186,7 +186,7 @@ void Plan::attend_range(const Call& call, const Work& work, Bytes buffer, const 
     // The disk can start on the next layer while the model finishes this one.
     if (is_cold_ && call.layer + 1 < layers_ && work.first_token == 0) {
         const size_t next = work.head + kv_heads_;
-        Fetcher(keys_, &values_, next, buffer, is_cold_)
+        Fetcher(kernel_, keys_, &values_, next, buffer, is_cold_)
             .read_ahead({work.begin, std::min(work.end, keys_.length(next))});
     }
 }
@@ -197,7 +197,7 @@ void Plan::gather(const Call& call, const Work& work, const Range* first, const 
     result.clear(work.queries, values_.width());
     list_queries(call, work);
     // A tile's tokens count as consecutive from its first one on, which keeps them among those that are visible.
-    Fetcher(keys_, &values_, work.head, buffer, is_cold_)
+    Fetcher(kernel_, keys_, &values_, work.head, buffer, is_cold_)
         .gather(first, last, reach_.index->kept(work.head),
                 [&](Range tile) { attend_pieces(call, work, tile.begin, result); });
 }

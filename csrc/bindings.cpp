@@ -24,8 +24,11 @@ using Strided = nb::ndarray<nb::ro, nb::device::cpu, nb::ndim<4>>;
 using SlabArray = Array<const uint8_t, nb::ndim<2>>;
 using SpanArray = Array<const int32_t, nb::shape<-1, -1, 4>>;
 using ByteArray = Array<uint8_t, nb::ndim<1>>;
-// The pages, their format and their shelf. A slab that is not in memory adds its shape to that.
-using Slabs = std::vector<std::tuple<SlabArray, std::array<int32_t, 5>, std::array<int32_t, 6>>>;
+using WordArray = Array<const uint32_t, nb::ndim<1>>;
+// The pages, their format and their shelf. A slab that is not in memory adds its shape to that, and one in a file has
+// the key and the stamps of its checksums.
+using Slabs = std::vector<std::tuple<SlabArray, std::array<int32_t, 5>, std::array<int32_t, 6>,
+                                     std::optional<std::tuple<WordArray, WordArray>>>>;
 // The rule, the table of summaries, what they summarise, scratch memory, and the kept tokens' tags and records.
 using Summaries = std::tuple<std::array<int32_t, 5>, Array<const int32_t>, Array<const int32_t, nb::shape<-1, 3>>,
                              ByteArray, Array<int32_t, nb::ndim<2>>, Array<uint8_t, nb::ndim<3>>>;
@@ -50,13 +53,20 @@ template <class T, class Source> std::vector<T> copy_as(const Source& array) {
 
 std::vector<Slab> make_slabs(const Slabs& arrays) {
     std::vector<Slab> slabs;
-    for (const auto& [array, format, shelf] : arrays) {
+    for (const auto& [array, format, shelf, checksums] : arrays) {
         const bool in_memory = Place{shelf[0]} == Place::memory;
         slabs.push_back({array.data(),
                          in_memory ? int64_t(array.shape(0)) : shelf[4],
                          in_memory ? int64_t(array.shape(1)) : shelf[5],
                          {Kind{format[0]}, format[1], format[2], format[3], format[4]},
                          {Place{shelf[0]}, shelf[1], shelf[2], shelf[3]}});
+        if (!checksums) continue;
+        const auto& [key, stamps] = *checksums;
+        Slab& slab = slabs.back();
+        require(slab.records() > 0 && int64_t(key.size()) == (int64_t{shelf[2]} / slab.records() + 7) / 8 * 2 &&
+                    int64_t(stamps.size()) == slab.pages,
+                "a file's checksums do not match its blocks");
+        slab.shelf.key = key.data(), slab.shelf.stamps = stamps.data();
     }
     return slabs;
 }

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int64_t kReadAheadBytes = 4 << 20;
 
-int64_t block_offset(const Run& run) { return int64_t{run.slot} * run.slab->shelf.block_bytes; }
+int64_t block_offset(const Run& run) { return int64_t{run.slot} * run.slab->stored_block_bytes(); }
 
 bool are_paired(const Run& key, const Run& value) {
     const Shelf &a = key.slab->shelf, &b = value.slab->shelf;
@@ -41,8 +41,9 @@ void repack(const uint8_t* row, const Format& format, uint8_t* page, int index) 
 
 } // namespace
 
-Fetcher::Fetcher(const Tables& keys, const Tables* values, size_t head, Bytes buffer, Coldness& is_cold)
-    : keys_(keys), values_(values), head_(head), is_cold_(is_cold), begin_(buffer.data),
+Fetcher::Fetcher(const Kernel& kernel, const Tables& keys, const Tables* values, size_t head, Bytes buffer,
+                 Coldness& is_cold)
+    : kernel_(kernel), keys_(keys), values_(values), head_(head), is_cold_(is_cold), begin_(buffer.data),
       end_(buffer.data), key_side_{thread_scratch().keys}, value_side_{thread_scratch().values} {
     if (const size_t least = least_bytes(keys)) {
         require(buffer.size >= least, "the fetch buffer is too small");
@@ -61,7 +62,7 @@ void Fetcher::stream(Range range, const Consumer& consume) {
 
 void Fetcher::gather(const Range* first, const Range* last, const Kept& kept, const Consumer& consume) {
     kept_ = kept;
-    extents_.reserve(last - first);
+    extents_.reserve(last - first), unverified_.reserve(last - first);
     for (; first < last; ++first) fetch(*first, consume, false);
     flush(consume);
 }
@@ -77,7 +78,7 @@ int Fetcher::read_ahead(Range range) const {
             kvfold::read_ahead(wanted.file, wanted.offset, wanted.size);
             wanted = {shelf.file, block_offset(run), 0, nullptr};
         }
-        wanted.size += shelf.block_bytes, total += shelf.block_bytes;
+        wanted.size += run.slab->stored_block_bytes(), total += run.slab->stored_block_bytes();
     }
     kvfold::read_ahead(wanted.file, wanted.offset, wanted.size);
     return range.begin;
@@ -119,10 +120,12 @@ bool Fetcher::add_from_file(const Run& key, const Run* value, const Range& range
     const Format& format = key.slab->format;
     if (!shelf.by_token) {
         if (last_block_.file != shelf.file || last_block_.offset != block_offset(key)) {
-            if (high_ - low_ < shelf.block_bytes) return false;
-            last_block_ = {shelf.file, block_offset(key), value ? shelf.block_bytes : key.slab->page_bytes, low_};
+            const int64_t room = (key.slab->stored_block_bytes() + 63) / 64 * 64;
+            if (high_ - low_ < room) return false;
+            last_block_ = {shelf.file, block_offset(key), key.slab->stored_block_bytes(), low_};
             extents_.push_back(last_block_);
-            low_ += shelf.block_bytes;
+            unverified_.push_back({low_, 1, shelf.block_bytes, shelf.key, shelf.stamps[key.slot]});
+            low_ += room;
         }
         const auto piece = [](const Run& run, const uint8_t* page) {
             const Format& own = run.slab->format;
@@ -133,18 +136,20 @@ bool Fetcher::add_from_file(const Run& key, const Run* value, const Range& range
         if (value) value_side_.pieces.push_back(piece(*value, last_block_.to + key.slab->page_bytes));
         return true;
     }
-    const int64_t record = shelf.block_bytes / format.tokens, size = key.count * record;
+    const int64_t record = shelf.block_bytes / format.tokens, stride = record + kChecksumBytes;
+    const int64_t size = key.count * stride;
     const bool repacks = is_packed(format) || (value && is_packed(value->slab->format));
     if (high_ - low_ < size + (repacks ? shelf.block_bytes : 0)) return false;
     const bool is_keepable = range.kept >= 0 && key.count == 1 && record == kept_.record_bytes;
     if (is_keepable && kept_.tags[range.kept] == kept_.origin + range.begin) {
         std::memcpy(low_, kept_.records + range.kept * record, record);
     } else {
-        extents_.push_back({shelf.file, block_offset(key) + key.first * record, size, low_});
+        extents_.push_back({shelf.file, block_offset(key) + key.first * stride, size, low_});
+        unverified_.push_back({low_, key.count, int32_t(record), shelf.key, shelf.stamps[key.slot] + key.first});
         if (is_keepable) keepings_.push_back({low_, range});
     }
-    add_rows(key_side_, key, low_, record);
-    if (value) add_rows(value_side_, *value, low_ + key.slab->page_bytes / format.tokens, record);
+    add_rows(key_side_, key, low_, stride);
+    if (value) add_rows(value_side_, *value, low_ + key.slab->page_bytes / format.tokens, stride);
     low_ += size;
     return true;
 }
@@ -165,6 +170,8 @@ void Fetcher::add_rows(Side& side, const Run& run, const uint8_t* rows, int64_t 
 void Fetcher::flush(const Consumer& consume) {
     if (key_side_.pieces.empty()) return;
     if (!extents_.empty()) read_extents(extents_, is_cold_);
+    if (!std::all_of(unverified_.begin(), unverified_.end(), kernel_.are_intact))
+        throw ReadError("it does not match its checksums, so something else has changed it");
     for (const auto& [record, token] : keepings_) {
         std::memcpy(kept_.records + token.kept * kept_.record_bytes, record, kept_.record_bytes);
         kept_.tags[token.kept] = kept_.origin + token.begin;
@@ -174,7 +181,7 @@ void Fetcher::flush(const Consumer& consume) {
             repack(rows.rows + i * rows.stride, *rows.format, rows.page, rows.first + i);
     link_prefetches(key_side_.pieces), link_prefetches(value_side_.pieces);
     consume(tile_);
-    extents_.clear(), keepings_.clear(), repackings_.clear();
+    extents_.clear(), unverified_.clear(), keepings_.clear(), repackings_.clear();
     for (Side* side : {&key_side_, &value_side_}) side->pieces.clear(), side->open_page = nullptr;
     low_ = begin_, high_ = end_;
     last_block_.file = -1;

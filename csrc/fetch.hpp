@@ -26,8 +26,9 @@ class Fetcher {
     // The least buffer that it works with.
     static size_t least_bytes(const Tables& keys) { return keys.block_bytes() ? 2 * keys.block_bytes() + 256 : 0; }
 
-    // `values` may be null. Throws std::invalid_argument if a page of keys is not beside the page of its values.
-    Fetcher(const Tables& keys, const Tables* values, size_t head, Bytes buffer, Coldness& is_cold);
+    // `values` may be null. Fetching throws std::invalid_argument if a page of keys is not beside the page of its values,
+    // and ReadError if a file cannot be read or does not match its checksums.
+    Fetcher(const Kernel& kernel, const Tables& keys, const Tables* values, size_t head, Bytes buffer, Coldness& is_cold);
 
     // Every tile is of consecutive tokens. If the buffer allows, it is one of the kernel's blocks, so that sums are
     // rounded as they are for pages in memory. While the file is cold, the disk reads ahead of them.
@@ -62,6 +63,7 @@ class Fetcher {
     void add_rows(Side& side, const Run& run, const uint8_t* rows, int64_t stride);
     void flush(const Consumer& consume);
 
+    const Kernel& kernel_;
     const Tables& keys_;
     const Tables* values_;
     size_t head_;
@@ -73,6 +75,7 @@ class Fetcher {
     Range tile_{0, 0};
     Extent last_block_{-1, 0, 0, nullptr};
     std::vector<Extent> extents_;
+    std::vector<Records> unverified_;
     std::vector<Repacking> repackings_;
     std::vector<Keeping> keepings_;
 };

@@ -1,4 +1,5 @@
 // Tiled attention with a running softmax, for one task. Compiled once for each instruction set.
+#include "checksum.hpp"
 #include "coded.hpp"
 #include "elements.hpp"
 #include "packed.hpp"
@@ -226,6 +227,6 @@ void attend(const Task& task) {
 } // namespace
 
 extern const Kernel KVFOLD_KERNEL;
-const Kernel KVFOLD_KERNEL{attend, scan_sketches, scan_boxes, add_weights, multiply, compute_row};
+const Kernel KVFOLD_KERNEL{attend, scan_sketches, scan_boxes, add_weights, multiply, compute_row, are_intact};
 
 } // namespace kvfold

@@ -37,12 +37,26 @@ enum class Place : int32_t {
     elsewhere, // another process attends to these tokens, so they are skipped
 };
 
-// In a file, each slot is a block that holds a page of keys and the page of their values.
+constexpr int kChecksumBytes = 4;
+
+// In a file, each slot is a block that holds a page of keys and the page of their values. It is one record, or one for
+// each token, and a checksum follows every record.
 struct Shelf {
     Place place = Place::memory;
     int32_t file = -1;
-    int32_t block_bytes = 0;
+    int32_t block_bytes = 0; // without the checksums
     int32_t by_token = 0; // each token's key row and then its value row, instead of one page after the other
+    const uint32_t* key = nullptr;    // of the hash: a record's words, rounded up to an even number
+    const uint32_t* stamps = nullptr; // for each slot
+};
+
+// Consecutive records of one block, as they were read from its file.
+struct Records {
+    const uint8_t* data;
+    int32_t count;
+    int32_t bytes; // of each, without its checksum
+    const uint32_t* key;
+    uint32_t stamp; // the block's, plus the index of the first record
 };
 
 struct Slab {
@@ -51,6 +65,9 @@ struct Slab {
     int64_t page_bytes;
     Format format;
     Shelf shelf = {};
+
+    int records() const { return shelf.by_token ? format.tokens : 1; }
+    int64_t stored_block_bytes() const { return int64_t{shelf.block_bytes} + kChecksumBytes * records(); }
 };
 
 // `count` tokens, from token `first` of the pages that are listed from `table[entry]` on.
@@ -233,6 +250,7 @@ struct Kernel {
     void (*add_weights)(const Scan&);
     void (*multiply)(const Product&);
     void (*compute_row)(Operation, const Row&);
+    bool (*are_intact)(const Records&);
 };
 
 } // namespace kvfold

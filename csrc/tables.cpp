@@ -37,6 +37,7 @@ void check_slab(const Slab& slab) {
     require(shelf.place >= Place::memory && shelf.place <= Place::elsewhere, "unknown place of a slab");
     if (shelf.place != Place::file) return;
     require(shelf.block_bytes > slab.page_bytes && shelf.block_bytes % 4 == 0, "a block does not hold two pages");
+    require(shelf.key && shelf.stamps, "a file needs the key and the stamps of its checksums");
     require(!shelf.by_token || (slab.format.kind != Kind::columns && shelf.block_bytes % (4 * slab.format.tokens) == 0),
             "a block cannot be cut into tokens");
 }
@@ -107,7 +108,7 @@ void Tables::check_span(const Span& span, bool are_keys) {
         const Format& format = slab.format;
         if (is_coded() || format.kind == Kind::coded) check_coded(slab, span.entry + i, i);
         if (slab.shelf.place != Place::memory) is_resident_ = false;
-        if (slab.shelf.place == Place::file) block_bytes_ = std::max<size_t>(block_bytes_, slab.shelf.block_bytes);
+        if (slab.shelf.place == Place::file) block_bytes_ = std::max<size_t>(block_bytes_, slab.stored_block_bytes());
         require(format.tokens == tokens, "the pages of a span differ in length");
         require(are_keys || format.kind != Kind::columns, "values cannot be stored by channel");
         require(span.frame < 0 || (are_keys && format.kind == Kind::rows), "only packed rows of keys take a frame");

@@ -42,7 +42,7 @@ class Tables {
 
     // Whether every page that a span lists is in memory.
     bool is_resident() const { return is_resident_; }
-    // The size of the largest block in a file that a span lists.
+    // The size of the largest block in a file that a span lists, with its checksums.
     size_t block_bytes() const { return block_bytes_; }
 
     // As many of the head's tokens [begin, end) as lie in the first one's page. That one must exist.

@@ -29,7 +29,7 @@ void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const
         if (begin >= end) continue;
         const size_t count = scratch.queries.size();
         Coldness is_cold{false};
-        Fetcher(keys, call.latents, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
+        Fetcher(kernel, keys, call.latents, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
             kernel.attend({scratch.queries.data(),
                            int(count),
                            Kind::float32,

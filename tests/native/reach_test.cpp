@@ -1,6 +1,8 @@
 // One head whose pages are partly in a file, read whole or chosen from by their summaries.
 #include <unistd.h>
 
+#include <cstring>
+#include <functional>
 #include <memory>
 
 #include "support.hpp"
@@ -21,6 +23,22 @@ void append_row(const Slab& slab, int row, Memory& to) {
         append(2 * headers * format.tokens + row / 2 * 2 * bytes + 2 * i + row % 2 * 2, 2);
 }
 
+// A block as it lies in a file, with a checksum after each of its records.
+Memory with_checksums(const Memory& block, int records, const std::vector<uint32_t>& key, uint32_t stamp) {
+    Memory stored;
+    const size_t size = block.size() / records;
+    for (int r = 0; r < records; ++r) {
+        std::vector<uint32_t> words((size + 7) / 8 * 2);
+        std::memcpy(words.data(), &block[r * size], size);
+        uint64_t sum = 0;
+        for (size_t w = 0; w < words.size(); w += 2) sum += uint64_t{words[w] + key[w]} * (words[w + 1] + key[w + 1]);
+        const uint32_t checksum = uint32_t(sum * 0x9E3779B97F4A7C15 >> 32) + stamp + r;
+        stored.insert(stored.end(), block.begin() + r * size, block.begin() + (r + 1) * size);
+        for (int byte = 0; byte < kChecksumBytes; ++byte) stored.push_back(uint8_t(checksum >> 8 * byte));
+    }
+    return stored;
+}
+
 struct Head {
     Reading reading;
     int page_tokens = one_of({16, 32, 64, 128}), pages = between(700, 1300) / page_tokens,
@@ -35,7 +53,8 @@ struct Head {
     std::unique_ptr<FILE, int (*)(FILE*)> file{std::tmpfile(), std::fclose};
     Rows entries; // sketched keys, or each box's least and then its most
     std::vector<int32_t> summaries;
-    int block_bytes = 0;
+    std::vector<uint32_t> key, stamps;
+    int block_bytes = 0, stored_bytes = 0;
 
     explicit Head(Reading reading) : reading(reading) {
         const Format formats[] = {keys.random_format(page_tokens, false), values.random_format(page_tokens, false)};
@@ -50,6 +69,8 @@ struct Head {
             side->heads[0].erase(side->heads[0].begin(), side->heads[0].begin() + slid);
         }
         block_bytes = int(keys.slabs[0].page_bytes + values.slabs[0].page_bytes);
+        key.resize(block_bytes / 4 + 1), stamps.resize(pages);
+        for (auto* words : {&key, &stamps}) std::generate(words->begin(), words->end(), std::ref(generator));
         for (int page = 0; page < pages; ++page)
             if (page == 1 || between(0, 5)) shelve(page, by_token);
         for (int page = 0; reading != Reading::whole && page < pages; ++page) add_summary();
@@ -66,10 +87,12 @@ struct Head {
                      pages,
                      slab->page_bytes,
                      slab->format,
-                     {Place::file, fileno(file.get()), block_bytes, by_token}};
+                     {Place::file, fileno(file.get()), block_bytes, by_token, key.data(), stamps.data()}};
         }
         keys.table[page] += page, values.table[page] += page;
-        if (pwrite(fileno(file.get()), block.data(), block.size(), page * block.size()) != block_bytes) std::abort();
+        block = with_checksums(block, by_token ? page_tokens : 1, key, stamps[page]);
+        stored_bytes = int(block.size());
+        if (pwrite(fileno(file.get()), block.data(), block.size(), page * block.size()) != stored_bytes) std::abort();
     }
 
     // Random, and so unrelated to the keys: choosing and attending are each checked on their own.
@@ -101,7 +124,7 @@ struct Head {
     }
 
     std::vector<float> run(const std::string& kernel, int threads, Kept kept = {}) const {
-        Memory buffer(between(1, 3) * (2 * block_bytes + 256));
+        Memory buffer(between(1, 3) * (2 * stored_bytes + 256));
         Memory scratch(entries.size() * group * (reading == Reading::by_boxes ? 4 : 2));
         Reach reach{{buffer.data(), buffer.size()}, {}, false};
         if (reading != Reading::whole)
@@ -185,6 +208,15 @@ bool is_right(Head& head, const std::string& kernel, int threads) {
            head.matches(head.run(kernel, threads), chosen);
 }
 
+bool is_refused(const Head& head, const std::string& kernel) {
+    try {
+        head.run(kernel, 2);
+        return false;
+    } catch (const ReadError&) {
+        return true;
+    }
+}
+
 } // namespace
 
 void check_files_and_selection(int seed) {
@@ -194,11 +226,13 @@ void check_files_and_selection(int seed) {
         head = std::make_unique<Head>(head->reading);
     for (const std::string& kernel : kernel_names())
         record(is_right(*head, kernel, between(1, 3)), "files on " + kernel + " with seed " + std::to_string(seed));
-    if (head->reading != Reading::whole || ftruncate(fileno(head->file.get()), head->block_bytes + 8)) return;
-    try {
-        head->run(kernel_names()[0], 2);
-        record(false, "read a file that was cut short");
-    } catch (const ReadError&) {
-        record(true, "a file that was cut short");
-    }
+    if (head->reading != Reading::whole) return;
+    const int file = fileno(head->file.get()), place = head->stored_bytes + between(0, head->stored_bytes - 1);
+    uint8_t byte;
+    if (pread(file, &byte, 1, place) != 1) std::abort();
+    byte ^= 1 << between(0, 7);
+    if (pwrite(file, &byte, 1, place) != 1) std::abort();
+    for (const std::string& kernel : kernel_names()) record(is_refused(*head, kernel), "a flipped bit on " + kernel);
+    if (ftruncate(file, head->stored_bytes + 8)) return;
+    record(is_refused(*head, kernel_names()[0]), "a file that was cut short");
 }

@@ -99,6 +99,25 @@ def test_a_truncated_file_is_an_error_even_once_it_is_long_again(recipe, tmp_pat
     assert torch.equal(*(feed(model, own, tokens(1, 301), [300, 1]) for own in (cache, kvfold.Cache(model, recipe))))
 
 
+@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", [*RECIPES, NEAR, "offload(resident=0)+q4"])
+@pytest.mark.parametrize("damage", ["zeroed", "one bit", "swapped"])
+def test_a_file_that_something_else_has_changed_is_an_error(recipe, damage, kernel, tmp_path):
+    model, cache = filled(recipe, tmp_path)
+    (file,) = open_files(tmp_path, worker_of(cache) if recipe == NEAR else "self")
+    data = np.frombuffer(file.read_bytes(), np.uint8).copy()
+    if damage == "zeroed":
+        data[: len(data) // 2] = 0
+    elif damage == "one bit":
+        data[-100] ^= 1
+    else:
+        data = np.roll(data, len(data) // 2)
+    with file.open("r+b") as opened:
+        opened.write(data)
+    with pytest.raises(kvfold.SpillError, match="checksums"):
+        feed(model, cache, tokens(1, 2), 2)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_file_that_is_truncated_in_the_middle_of_a_pass(recipe, kernel, tmp_path):
     model, cache = filled(recipe, tmp_path)
@@ -168,7 +187,7 @@ def test_files_are_private_have_no_name_and_go_with_the_cache(recipe, tmp_path):
     process = worker_of(cache) if recipe == NEAR else "self"
     (file,) = open_files(directory, process)
     assert (stat.S_IMODE(file.stat().st_mode), stat.S_IMODE(directory.stat().st_mode)) == (0o600, 0o700)
-    assert file.stat().st_size == cache.stats().offloaded_bytes
+    assert 1 < file.stat().st_size / cache.stats().offloaded_bytes < 1.04  # with the checksums
     assert not list(directory.iterdir())
     del cache
     assert not open_files(directory)

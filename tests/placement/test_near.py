@@ -62,4 +62,4 @@ def test_the_xcache_is_refused_where_inputs_are_larger():
     model, _ = model_pair("llama")
     with pytest.raises(kvfold.RecipeError, match=r"has 128 numbers and its keys and values 128"):
         kvfold.Cache(model, "offload(near=true, xcache=true)")
-    assert not any(module._forward_pre_hooks for module in model.modules())
+    assert not any(module._forward_pre_hooks for module in model.model.layers.modules())

@@ -37,7 +37,7 @@ SELECTORS = [
 
 def one_head(recipe, kernel, directory, keys, group=3, window=0):
     empty = Arrangement([], {}, [])
-    blueprint = Blueprint(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {}, empty, None)
+    blueprint = Blueprint(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {}, empty, None, None)
     shape = LayerShape(HeadShape(keys.shape[1], 1024, "float32"), 1, window, CPU, group, 0.0)
     layers = Group(shape, [5], blueprint.recipe._layouts(shape.head))
     heads = blueprint.make_heads(Pool(CPU), blueprint._depot(CPU, for_inputs=False), layers, 1)

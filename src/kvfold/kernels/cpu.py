@@ -16,6 +16,7 @@ from kvfold.pages.shelf import FarSlab
 from kvfold.pages.slab import Slab
 from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
+from kvfold.placement.checksums import CheckedFile
 
 THREADED: bool = _native.THREADED
 
@@ -151,7 +152,8 @@ def _slabs(tables: Tables) -> list[object]:
 def _describe(slab: Slab | FarSlab) -> object:
     if isinstance(slab, Slab):
         return in_memory(slab.page, slab.array)
-    return on_shelf(slab.page, len(slab.references), slab.backing.fileno(), slab.block.nbytes, slab.block.by_token)
+    file = slab.backing if isinstance(slab.backing, CheckedFile) else None
+    return on_shelf(slab.page, len(slab.references), file, slab.block.nbytes, slab.block.by_token)
 
 
 def _programs(tables: Tables) -> object:

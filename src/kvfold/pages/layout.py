@@ -12,6 +12,7 @@ MAX_WIDTH = 1024
 MAX_TOKENS = 1 << 29
 MAX_WINDOW_TOKENS = 8192
 SKETCH_BLOCK = 32
+CHECKSUM_BYTES = 4  # after each record of a spill file
 
 _MOST_BUFFER_BYTES = 4 << 20
 _PLAIN_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int32": 32}

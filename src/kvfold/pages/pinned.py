@@ -35,6 +35,3 @@ class HostMemory:
 
     def check(self) -> None:
         pass
-
-    def fileno(self) -> None:
-        return None

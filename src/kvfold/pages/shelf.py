@@ -29,9 +29,6 @@ class Backing(Protocol):
     def check(self) -> None:
         """Raises if anything that was written is known to be lost."""
 
-    def fileno(self) -> int | None:
-        """For a file that this process may read."""
-
 
 @dataclass(frozen=True)
 class Block:
@@ -44,6 +41,11 @@ class Block:
     @property
     def nbytes(self) -> int:
         return self.keys.nbytes + self.values.nbytes
+
+    @property
+    def records(self) -> int:
+        """How many parts of it can be read alone."""
+        return self.keys.tokens if self.by_token else 1
 
     @property
     def token_bytes(self) -> int:

@@ -8,7 +8,7 @@ import torch
 from kvfold.devices.host import total_memory
 from kvfold.pages.pinned import HostMemory
 from kvfold.pages.shelf import Backing, Block, Shelf
-from kvfold.placement.files import SpillFile
+from kvfold.placement.checksums import CheckedFile
 from kvfold.placement.near import Crew
 from kvfold.sizes import parse_size
 
@@ -45,7 +45,8 @@ class Depot:
             backing = HostMemory(count * block.nbytes, self._device)
             self._host_bytes_taken += count * block.nbytes
         else:
-            backing = self.crew.open(block.shard) if self.crew else SpillFile(self._directories[block.shard])
             count = self._file_blocks.get(block, _FIRST_FILE_BLOCKS)
+            shape, shard = (count, block.nbytes, block.records), block.shard
+            backing = self.crew.open(shard, *shape) if self.crew else CheckedFile(self._directories[shard], *shape)
             self._file_blocks[block] = min(4 * count, _MOST_BLOCKS)
         return Shelf(backing, block, count, self._device)

@@ -46,7 +46,7 @@ class SpillFile:
         # Once and for all: a later write would fill the lost part with zeros.
         self._is_cut = self._is_cut or os.fstat(self.fileno()).st_size < size
         if self._is_cut:
-            raise self._unreadable("the file has been cut short")
+            raise self.unreadable("the file has been cut short")
 
     def read(self, offsets: Offsets, size: int) -> NDArray[np.uint8]:
         self.check()
@@ -56,9 +56,9 @@ class SpillFile:
                 try:
                     count = os.preadv(self.fileno(), [part], offset)
                 except OSError as error:
-                    raise self._unreadable(error.strerror) from None
+                    raise self.unreadable(error.strerror) from None
                 if not count:
-                    raise self._unreadable("the file has been cut short")
+                    raise self.unreadable("the file has been cut short")
                 offset, part = offset + count, part[count:]
         return rows
 
@@ -90,7 +90,7 @@ class SpillFile:
             "Make room there, or choose another directory with spill_dirs or --spill-dir."
         )
 
-    def _unreadable(self, cause: str | None) -> SpillError:
+    def unreadable(self, cause: str | None) -> SpillError:
         return SpillError(
             f"Cannot read the spill file in {self._directory}: {cause}. Call reset(), or use a new cache."
         )

@@ -144,6 +144,8 @@ class WorkerFile:
 
     worker: Worker
     number: int
+    shape: tuple[int, int, int]
+    """The arguments of its `CheckedFile`."""
     turn: threading.Lock
     place: str = "worker"
 
@@ -156,13 +158,10 @@ class WorkerFile:
         return self._exchange("read", {"offsets": offsets}, size=size)["rows"]
 
     def write(self, offsets: Indices, rows: NDArray[np.uint8]) -> None:
-        self._exchange("write", {"offsets": offsets, "rows": rows})
+        self._exchange("write", {"offsets": offsets, "rows": rows}, shape=self.shape)
 
     def check(self) -> None:
         self.worker.check()
-
-    def fileno(self) -> None:
-        return None
 
 
 class Crew:
@@ -173,11 +172,11 @@ class Crew:
         self.workers: dict[int, Worker] = {}
         self._files, self._turn = 0, threading.Lock()
 
-    def open(self, shard: int) -> WorkerFile:
+    def open(self, shard: int, count: int, block_bytes: int, records: int) -> WorkerFile:
         if shard not in self.workers:
             self.workers = {**self.workers, shard: Worker(self._directories[shard], self._kernel)}
         self._files += 1
-        return WorkerFile(self.workers[shard], self._files, self._turn)
+        return WorkerFile(self.workers[shard], self._files, (count, block_bytes, records), self._turn)
 
     def join(self, own_part: Attend, plan: Plan, group: int) -> Attend:
         """Attention over what `own_part` reads, and what the workers hold."""

@@ -18,7 +18,7 @@ from kvfold.errors import SpillError
 from kvfold.kernels import _native
 from kvfold.kernels.descriptors import NO_SLAB, on_shelf
 from kvfold.pages.layout import PageFormat
-from kvfold.placement.files import SpillFile
+from kvfold.placement.checksums import CheckedFile
 from kvfold.placement.wire import BEAT_SECONDS, Arrays, Link, resized
 
 _BUFFER_BYTES = 8 << 20
@@ -29,12 +29,15 @@ class Shard:
 
     def __init__(self, directory: Path, kernel: str) -> None:
         self._kernel = kernel if kernel in _native.kernel_names() else _native.kernel_names()[0]
-        self._files: dict[int, SpillFile] = defaultdict(lambda: SpillFile(directory))
+        self._directory = directory
+        self._files: dict[int, CheckedFile] = {}
         self._tables: dict[tuple[int, str], Any] = defaultdict(lambda: np.empty((0, 0), np.int32))
         self._plans: dict[int, tuple[_native.Plan, int]] = {}
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8)
 
-    def write(self, arrays: Arrays, file: int) -> Arrays:
+    def write(self, arrays: Arrays, file: int, shape: list[int]) -> Arrays:
+        if file not in self._files:
+            self._files[file] = CheckedFile(self._directory, *shape)
         self._files[file].write(arrays["offsets"], arrays["rows"])
         return {}
 
@@ -72,8 +75,9 @@ class Shard:
         return _native.Plan(self._kernel, slabs, *sides, *options)
 
     def _describe(self, page: list[Any], count: int, file: int | None, block_bytes: int, by_token: bool) -> object:
-        own = self._files[file].fileno() if file in self._files else None
-        return on_shelf(PageFormat(*page), count, own, block_bytes, by_token)
+        return on_shelf(
+            PageFormat(*page), count, None if file is None else self._files.get(file), block_bytes, by_token
+        )
 
 
 def serve(descriptor: int, directory: str, kernel: str) -> None:
