@@ -8,7 +8,7 @@ SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -no
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 
-.PHONY: demo test test-all lint format test-asan test-cross test-install gpu-check bench fixtures setup clean
+.PHONY: demo test test-all lint format test-asan test-cross test-install test-floors gpu-check bench fixtures setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -36,6 +36,9 @@ test-cross:
 
 test-install: setup
 	tests/install/run
+
+test-floors: setup
+	tests/install/floors
 
 gpu-check: setup
 	$(BIN)/python benchmarks/gpu.py --tokens 1024 --batch 1 --turns 1 > /dev/null # says so if there is no GPU

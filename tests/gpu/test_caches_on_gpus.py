@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 import warnings
 
 import pytest
@@ -209,8 +210,9 @@ def test_what_is_missing_is_named(run, model_folder, monkeypatch):
     model = pair()[1]
     assert "the last GPU here is" in refusal("cuda:99")
     assert "cpu, cuda, cuda:N or auto" in refusal("gpu")
-    for module in ("devices.choice", "kernels.choice"):
-        monkeypatch.setattr(f"kvfold.{module}.has_triton", lambda: False)
+    monkeypatch.setattr("triton.__version__", "3.2.0")
+    assert "Triton 3.2.0 is too old" in refusal("cuda")
+    monkeypatch.setitem(sys.modules, "triton", None)
     assert "kvfold[gpu]" in refusal("CUDA")
     choice._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:

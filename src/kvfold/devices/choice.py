@@ -1,6 +1,5 @@
 """The device that `--device` names."""
 
-import importlib.util
 import os
 
 import torch
@@ -12,10 +11,6 @@ from kvfold.errors import InputError
 
 NO_TRITON = "Triton is not installed. Install kvfold with its extra: kvfold[gpu]."
 OLDEST_TRITON = "3.7"  # as in pyproject.toml
-
-
-def has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
 
 
 def missing_triton() -> str | None:
@@ -47,6 +42,6 @@ def choose_device(name: str, *, runs_kernels: bool = True) -> torch.device:
     if (index := int(wanted.partition(":")[2] or 0)) >= (count := torch.cuda.device_count()):
         raise InputError(f"Cannot use --device {wanted}: the last GPU here is cuda:{count - 1}.")
     is_reference = os.environ.get("KVFOLD_KERNEL", "").strip().lower() == "reference"
-    if runs_kernels and not is_reference and (cause := missing_triton()):
-        raise InputError(f"Cannot use --device {wanted}: {cause}")
+    if runs_kernels and not is_reference and (problem := missing_triton()):
+        raise InputError(f"Cannot use --device {wanted}: {problem}")
     return torch.device("cuda", index)

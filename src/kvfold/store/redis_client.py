@@ -46,13 +46,16 @@ def _connection_options(url: str) -> dict[str, Any] | None:
     try:
         parts = urllib.parse.urlsplit(url)
         urllib.parse.parse_qsl(parts.query, strict_parsing=bool(parts.query.strip("&")))
+        is_sound: object
         if parts.scheme == "unix":
             is_sound = parts.path and "password=" not in parts.path and not (parts.netloc and "@" in parts.path)
         else:
             is_sound = re.fullmatch(r"[\w.:%-]*", parts.hostname or "") and re.fullmatch(r"[/0-9]*", parts.path)
-        options = {"protocol": 2, "socket_timeout": _SOCKET_SECONDS, "socket_connect_timeout": WAIT_SECONDS}
+        options: dict[str, Any] = {"socket_timeout": _SOCKET_SECONDS, "socket_connect_timeout": WAIT_SECONDS}
+        options["protocol"] = 2
         options |= redis.connection.parse_url(url) | {"retry": Retry(NoBackoff(), 0), "decode_responses": False}
-        redis.ConnectionPool(**options).make_connection()  # type: ignore[arg-type]  # refuses unknown options
+        options["protocol"] = int(options["protocol"])
+        redis.ConnectionPool(**options).make_connection()  # refuses unknown options
     except (ValueError, TypeError, AttributeError, redis.RedisError):
         return None
     return options if is_sound and "#" not in url else None
@@ -70,7 +73,7 @@ class RedisClient:
         self._options = options
         self._client = self._first_client = self._make_client()
 
-    def _make_client(self, **address: object) -> Any:
+    def _make_client(self, **address: Any) -> Any:
         return redis.Redis(connection_pool=redis.ConnectionPool(**(self._options | address)))
 
     def call(self, function: Callable[[Any], T], extra_seconds: float = 0.0) -> T:

@@ -13,6 +13,7 @@ from kvfold.kernels.gpu.reading import (
     converted,
     frame_of,
     gather,
+    only_if,
     rows_tile,
     tile_channels,
     tile_tokens,
@@ -205,7 +206,7 @@ def attend_to_rest(
     is_real, token, head, places = asked
     vectors, first = _whole_queries(queries, job, asked, unasked, shape), first_visible(job, asked, shape)
     channels, stored = tl.arange(0, shape.values.padded), tl.load(job + STORED)
-    state = resume(outputs, sums, places, is_real & resumes, channels, shape.values.width)
+    state = resume(outputs, sums, places, only_if(resumes, is_real), channels, shape.values.width)
     last = tl.max(tl.where(is_real, token + 1, 0))
     if parts:
         # Not BODY_BEGIN, which lies past the tokens that a selection chooses from.

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvfold.kernels.gpu.launching import launch
-from kvfold.kernels.gpu.reading import half_codes, half_numbers, pointer
+from kvfold.kernels.gpu.reading import half_codes, half_numbers, only_if, pointer
 from kvfold.kernels.gpu.shapes import Block, Strided, power_of_two
 from kvfold.kernels.gpu.softmax import JOB, KV_HEAD, NEVER, ROW, START, capped, load_rows, product, scores_of
 from kvfold.kernels.plan import Plan
@@ -76,7 +76,7 @@ def scan_sketches(
         address = tl.load(table + tl.load(scan + _TABLE) + page, is_read, 0)
         header, is_inside = pointer(address, tl.float16) + channels, is_read & (channels < stored)
         steps, bases = tl.load(header, is_inside, 0.0), tl.load(header + stored, is_inside, 0.0)
-        is_inside = is_read & (word_rows < stored * bits // 32)
+        is_inside = only_if(is_read, word_rows < stored * bits // 32)
         words = tl.load(pointer(address, tl.int32) + stored + word_rows * tokens + own, is_inside, 0)
         halved = half_numbers(half_codes(words, bits).reshape(padded, tokens), steps[:, None], bases[:, None])
         scores = capped(scores_of(vectors, halved) * (2 * scale), softcap)

@@ -65,7 +65,7 @@ def for_pages(keys: Side, values: Side, queries: int) -> Blocks:
     if row * queries > 4096:
         return Blocks(queries, 16, 8, 1)
     # One warp has no other to wait for, and unpacks in its registers. A pipeline would load words one by one.
-    is_light = row * queries <= 2048 and max(keys.bits, values.bits) <= 4 and keys.by_channel
+    is_light = row * queries < 2048 and max(keys.bits, values.bits) <= 4 and keys.by_channel
     return Blocks(queries, _tokens(16384 if is_light else 8192, row, page), 1, 1)
 
 
@@ -95,4 +95,4 @@ def warps_at_once(device: torch.device) -> int:
 
 def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *arguments: Any, warps: int, stages: int) -> None:
     with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        kernel[grid](*arguments, num_warps=warps, num_stages=stages, maxnreg=_MOST_REGISTERS)
+        kernel[grid](*arguments, num_warps=warps, num_stages=stages, maxnreg=_MOST_REGISTERS, enable_fp_fusion=True)

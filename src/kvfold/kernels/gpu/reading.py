@@ -18,6 +18,12 @@ IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
+def only_if(condition: Block, mask: Block) -> Block:
+    """`condition & mask` for a scalar condition, which Triton 3.9's interpreter would widen to integers."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
 def pointer(address: Block, dtype: tl.constexpr) -> Block:
     return tl.multiple_of(address.to(tl.pointer_type(dtype)), 16)
 
@@ -122,7 +128,7 @@ def columns_tile(address: Block, first: Block, is_read: Block, side: tl.constexp
     count: tl.constexpr = tile * side.bits // 16
     pairs, channels = tl.arange(0, side.padded // 2), tl.arange(0, side.padded)
     offsets = pairs[:, None] * (side.tokens * side.bits // 16) + first // tile * count + tl.arange(0, count)
-    is_inside = is_read & (pairs < side.width // 2)[:, None]
+    is_inside = only_if(is_read, (pairs < side.width // 2)[:, None])
     words = tl.load(pointer(address, tl.int32) + side.width + offsets, is_inside, 0)
     header, is_inside = pointer(address, tl.float16) + channels, is_read & (channels < side.width)
     scales, zeros = tl.load(header, is_inside, 0.0), tl.load(header + side.width, is_inside, 0.0)
@@ -135,7 +141,7 @@ def columns_tile(address: Block, first: Block, is_read: Block, side: tl.constexp
 def _row_headers(header: Block, filled: Block, side: tl.constexpr, keys: tl.constexpr, tile: tl.constexpr) -> Block:
     """[tokens, 1, groups, 1]. They are loaded as they lie, so that it can be done ahead, and then put in order."""
     tokens, groups = tl.arange(0, tile), tl.arange(0, side.padded_groups)[:, None]
-    numbers = tl.load(header + groups * side.tokens + tokens, (filled > 0) & (groups < side.groups), 0.0)
+    numbers = tl.load(header + groups * side.tokens + tokens, only_if(filled > 0, groups < side.groups), 0.0)
     if keys.by_channel:
         numbers = numbers.reshape(side.padded_groups, tile // 16, 16 // keys.bits, keys.bits).permute(0, 2, 1, 3)
     return numbers.reshape(side.padded_groups, tile).T[:, None, :, None]
@@ -154,7 +160,7 @@ def rows_tile(
         pairs = tile_tokens(2 * tl.arange(0, tile // 2), keys, tile) // 2
         columns = tl.arange(0, side.padded * side.bits // 16)
         offsets = side.groups * side.tokens + (first // 2 + pairs)[:, None] * count + columns
-        words = tl.load(pointer(address, tl.int32) + offsets, (filled > 0) & (columns < count), 0)
+        words = tl.load(pointer(address, tl.int32) + offsets, only_if(filled > 0, columns < count), 0)
         header = pointer(address, tl.float16) + first
         scales = _row_headers(header, filled, side, keys, tile)
         zeros = _row_headers(header + side.groups * side.tokens, filled, side, keys, tile)
@@ -174,7 +180,7 @@ def frame_of(table: Block, spans: Block, channels: Block, side: tl.constexpr) ->
     """A head's offsets and scales for these channels. Its frame is listed just before its body."""
     exists = tl.load(spans + BODY * SPAN + FRAME) >= 0
     frame = pointer(tl.load(table + tl.load(spans + BODY * SPAN + ENTRY) - 1, exists, 0), tl.float32) + channels
-    is_inside = exists & (channels < side.width)
+    is_inside = only_if(exists, channels < side.width)
     return tl.load(frame, is_inside, 0.0), tl.load(frame + side.width, is_inside, 0.0)
 
 
