@@ -20,7 +20,8 @@ from numpy.typing import NDArray
 
 from kvfold.errors import DamagedError, InputError
 
-VERSION = 1
+VERSION = 2
+"""The newest that it reads. A kind of file is written at the version in which that kind last changed."""
 MAX_HEADER_BYTES = 16 << 20
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -51,14 +52,14 @@ class Later:
 Tensors = Mapping[str, Array | Later]
 
 
-def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tensors) -> None:
+def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tensors, version: int = 1) -> None:
     places, end = {}, 0
     for name, tensor in tensors.items():
         begin, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
         places[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": (begin, end)}
 
     def header(checksums: str) -> bytes:
-        fields = {"format": "kvfold", "version": str(VERSION), "kind": kind, "about": json.dumps(about)}
+        fields = {"format": "kvfold", "version": str(version), "kind": kind, "about": json.dumps(about)}
         metadata = {"checksum": "0" * _DIGITS, **fields, "checksums": checksums}
         rest = json.dumps({"__metadata__": metadata, **places}, separators=(",", ":")).encode()[
             len(_OPENING) + _DIGITS :
@@ -79,8 +80,8 @@ def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tenso
     file.write(header("".join(checksums)))
 
 
-def to_bytes(kind: str, about: Mapping[str, object], tensors: Tensors) -> bytes:
-    write(buffer := io.BytesIO(), kind, about, tensors)
+def to_bytes(kind: str, about: Mapping[str, object], tensors: Tensors, version: int = 1) -> bytes:
+    write(buffer := io.BytesIO(), kind, about, tensors, version)
     return buffer.getvalue()
 
 
@@ -107,6 +108,7 @@ class Archive:
                 f"{name} was made by a newer kvfold: its format has version {version}, and this kvfold reads up to "
                 f"{VERSION}. Upgrade kvfold."
             )
+        self.version = version
         checksum = xxhash.xxh3_64_hexdigest(text[len(_OPENING) + _DIGITS :])
         self.require(text.startswith(_OPENING + checksum.encode()), "its header does not match its checksum")
         try:

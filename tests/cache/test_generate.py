@@ -120,7 +120,7 @@ def test_rejected_drafts_leave_no_trace(recipe):
 @pytest.mark.sampled
 @pytest.mark.parametrize("mode", [*MODES, "lookup"])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.filterwarnings("ignore:generate.. is feeding the cached tokens again")
+@pytest.mark.filterwarnings("ignore:This pass feeds the cached tokens again")
 def test_a_later_turn(family, mode):
     model, stock = model_pair(family)
     cache, options = kvfold.Cache(model), MODES.get(mode, {"prompt_lookup_num_tokens": 4})
@@ -154,14 +154,6 @@ def test_a_later_mask_can_hide_stored_tokens(family):
         steps = [(80, 90), (90, 91), (91, 100)]
         logits.append([network(ids[:, a:b], attention_mask=mask[:, :b], cache=cache).logits for a, b in steps])
     torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
-
-
-def test_a_prompt_that_is_wholly_cached_is_not_stored_twice():
-    model, stock = model_pair("llama")
-    ids, cache = tokens(1, 50), kvfold.Cache(model)
-    feed(model, cache, ids, 50)
-    with pytest.warns(UserWarning, match=r"crop\(-1\)"):
-        assert_same_generation(generate(model, ids, cache=cache), generate(stock, ids))
 
 
 def test_plain_generation_follows_assisted_decoding():

@@ -152,10 +152,8 @@ def test_kvzip_leaves_the_survivors_as_prefill_made_them_and_keeps_the_chat_open
         )
 
 
-def test_kvzip_says_when_it_cannot_do_its_work():
+def test_kvzip_says_when_it_has_no_tokenizer():
     model, _ = model_pair("llama")
-    with pytest.warns(UserWarning, match="kept whole"):
-        generate(model, tokens(1, 50), cache=kvfold.Cache(model, "kvzip(keep=0.5)"))
     with pytest.warns(UserWarning, match="no tokenizer"):
         kvfold.Cache(model, "kvzip(keep=0.5)").prefill(tokens(1, 50))
 

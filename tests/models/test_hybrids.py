@@ -48,7 +48,8 @@ def test_drafts_are_taken_back_out_of_the_state(dropped):
     (model, stock), ids = pair("qwen3_next"), tokens(1, 30)
     feed(model, cache := Cache(model), ids[:, :20], 20)
     cache.activate_past_recording(recurrent_states_to_keep=4)
-    feed(model, cache, ids[:, 20:25], 5)
+    with torch.no_grad():
+        model(ids[:, 20:25], attention_mask=torch.ones(1, 25), cache=cache)
     cache.crop(-dropped)
     found = feed(model, cache, ids[:, 25 - dropped :], 30)
     torch.testing.assert_close(found, stock(ids).logits[:, 25 - dropped :], atol=2e-4, rtol=0)

@@ -5,10 +5,11 @@ import torch
 from compression_support import calibrated, filled
 from support import build_model, feed, tokens
 from transformers import AutoModelForCausalLM
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import kvfold
 from kvfold.models.fingerprint import fingerprint
-from kvfold.models.narrow import NarrowLinear, narrow_weights
+from kvfold.models.narrow import NarrowLinear
 
 
 def loaded(folder, family="llama", dtype=torch.bfloat16, **settings):
@@ -21,7 +22,7 @@ def loaded(folder, family="llama", dtype=torch.bfloat16, **settings):
 def test_it_gives_the_float32_logits_from_16_bit_weights(tmp_path, kernel, dtype):
     (model, stock), ids = loaded(tmp_path, "qwen2", dtype), tokens(2, 120)
     assert model.dtype == torch.float32
-    assert model.lm_head.weight.dtype == (dtype if kernel.multiply else torch.float32)
+    assert model.state_dict()["lm_head.weight"].dtype == (dtype if kernel.multiply else torch.float32)
     found = feed(model, kvfold.Cache(model), ids, [110, 1, 3, 6])
     torch.testing.assert_close(found, stock(ids).logits, atol=5e-5, rtol=0)
 
@@ -35,7 +36,7 @@ def test_other_families(tmp_path, family):
 
 def test_weights_that_need_32_bits_keep_them(tmp_path):
     model, _ = loaded(tmp_path, dtype=torch.float32)
-    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
+    assert {weight.dtype for weight in model.state_dict().values()} == {torch.float32}
 
 
 def test_it_opens_what_the_float32_model_stored(tmp_path):
@@ -78,20 +79,16 @@ def test_it_stays_an_ordinary_model(tmp_path):
     torch.testing.assert_close(*slopes)
 
 
-@pytest.mark.parametrize(
-    "forward",
-    [
-        lambda mlp, x: x @ mlp.up_proj.weight.T @ mlp.down_proj.weight.T,
-        lambda mlp, x: mlp.down_proj(mlp.up_proj(x.to(mlp.up_proj.weight.dtype))).float(),
-    ],
-)
-def test_a_model_that_reads_its_weights_itself_is_left_in_float32(monkeypatch, forward):
-    model = build_model("llama", torch.bfloat16, vocab_size=112, tie_word_embeddings=True).float()
-    monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", forward)
+def test_weights_that_the_model_reads_itself_are_left_in_float32(tmp_path, monkeypatch):
+    def forward(mlp, hidden):
+        return mlp.down_proj(hidden.to(mlp.down_proj.weight.dtype) @ mlp.up_proj.weight.T)
+
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
     with pytest.warns(kvfold.SlowKernelWarning, match="stay in float32"):
-        narrow_weights(model)
-    assert {weight.dtype for weight in model.parameters()} == {torch.float32}
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+        (model, stock), ids = loaded(tmp_path), tokens(1, 9)
+    wide = {name.split(".")[-2] for name, weight in model.state_dict().items() if weight.dtype == torch.float32}
+    assert {name for name in wide if "norm" not in name} == {"up_proj"}
+    torch.testing.assert_close(model(ids).logits, stock(ids).logits, atol=5e-5, rtol=0)
 
 
 def test_bad_names_are_refused(tmp_path):

@@ -147,12 +147,6 @@ def test_phi3_keeps_the_cache_for_a_prompt_past_its_short_context():
     assert cache.get_seq_length() == 111
 
 
-def test_phi3_warns_when_generate_replaces_the_cache():
-    model, ids = long_phi3(), tokens(1, 60)
-    with pytest.warns(kvfold.SlowKernelWarning, match="replaced"):
-        assert_same_generation(generate(model, ids, cache=kvfold.Cache(model)), generate(long_phi3("eager"), ids))
-
-
 def test_rotary_scaling_lengthens_the_context():
     rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1000}
     assert context_length(transformers.Qwen2Config(max_position_embeddings=1000, rope_parameters=rope)) == 4000

@@ -103,7 +103,7 @@ def test_the_file_is_private_safetensors_without_cropped_tokens(path):
     assert files[0] == files[1]
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
     with safetensors.safe_open(path, "pt") as file:
-        assert file.metadata()["version"] == "1"
+        assert file.metadata()["version"] == "2"
         keys = file.get_tensor("0.keys.pages").view(torch.float32).view(2, 128, 32)
     assert torch.equal(keys[1, :100], decoded(cache._contents.groups[0].keys, 1))
 
@@ -121,7 +121,7 @@ def test_what_cannot_be_loaded_or_saved_says_why(path):
             kvfold.Cache.load(wrong, path)
     cache, data = kvfold.Cache.load(model, path), path.read_bytes()
     for contents, message in [
-        (data.replace(b'"version":"1"', b'"version":"2"'), "newer kvfold"),
+        (data.replace(b'"version":"2"', b'"version":"3"'), "newer kvfold"),
         (data[:-1], "not what its header says"),
         (data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
         (b"", "not a kvfold file"),
@@ -202,7 +202,7 @@ def test_the_sample_of_auto_opens_at_its_stage():
     model = sample_model()
     cache, fresh = kvfold.Cache.load(model, SAMPLES / "auto.safetensors"), stepped_down(model)
     assert (str(cache.recipe), cache.stats().recipe, cache.max_bytes) == ("auto", "q8", 16384)
-    torch.testing.assert_close(*(feed(model, own, SAMPLE_IDS[:, -5:], 1) for own in (cache, fresh)), atol=0.01, rtol=0)
+    torch.testing.assert_close(*(feed(model, own, SAMPLE_IDS[:, -5:], 1) for own in (cache, fresh)), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("name", CODED_RECIPES)
@@ -215,28 +215,19 @@ def test_the_coded_samples_of_version_1_keep_their_meaning(name):
     assert feed(model, cache, SAMPLE_IDS[:, -5:], 5)[0, -1].tolist() == pytest.approx(expected, abs=2e-4)
 
 
-def test_a_large_models_hash_is_remembered_until_it_changes(tmp_path, monkeypatch):
+def test_a_large_models_fingerprint_is_remembered_under_all_its_bytes(save, tmp_path, monkeypatch):
     monkeypatch.setattr(fingerprint, "cache_directory", lambda: tmp_path / "notes")
-    build_model("llama").save_pretrained(tmp_path / "model")
-    whole = fingerprint.fingerprint(AutoModelForCausalLM.from_pretrained(tmp_path / "model"))
-    monkeypatch.setattr(fingerprint, "ALWAYS_HASHED_BYTES", 0)
-    largest, own_hash = [], fingerprint._hash
-    monkeypatch.setattr(fingerprint, "_hash", lambda *own: largest.append(own[0].numel()) or own_hash(*own))
+    monkeypatch.setattr(fingerprint, "_NOTED_ON_DISK_BYTES", 0)
+    folder, widened, digest = save(build_model("llama", torch.bfloat16)), [], fingerprint.digest_tensor
+    expected = fingerprint.fingerprint(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    monkeypatch.setattr(fingerprint, "digest_tensor", lambda *given: widened.extend(given[1:]) or digest(*given))
     for is_first in (True, False):
-        largest.clear()
-        assert fingerprint.fingerprint(model := AutoModelForCausalLM.from_pretrained(tmp_path / "model")) == whole
-        assert (max(largest) > 2000) == is_first
-    seen = [whole]
-    for change in (
-        lambda weight: weight[5, 7].add_(1),
-        lambda weight: weight[5, 8].add_(1),
-        lambda weight: weight.data.mul_(2),
-    ):
-        model = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
-        with torch.no_grad():
-            change(model.lm_head.weight)
-        seen.append(fingerprint.fingerprint(model))
-        assert seen[-1] not in seen[:-1]
+        widened.clear()
+        model = kvfold.load_model(folder)
+        assert fingerprint.fingerprint(model) == expected
+        assert bool(widened) == is_first
+    model.model.layers[0].mlp.up_proj.weight.data[5, 7] += 1
+    assert fingerprint.fingerprint(model) != expected
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])

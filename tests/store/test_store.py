@@ -182,7 +182,7 @@ def test_adapters_are_in_the_key(store):
     assert hit(store, model, ids) == 199
     longer = joined(ids, ids)
     cache = store.open(model, "exact", longer)
-    with model.disable_adapter():
+    with model.disable_adapter(), pytest.raises(kvfold.InputError, match="changed since"):
         cache.prefill(ids)
     store.put(cache, longer)
     assert hit(store, model, longer) == 200

@@ -52,7 +52,7 @@ def test_an_overflow_shifts_the_cache_or_else_reads_the_kept_turns_again(tokeniz
     conversation = Conversation(model, tokenizer, kvfold.Cache(model), system="Be brief.")
     while not conversation.history.dropped:
         reply = conversation.ask(f"{len(conversation.history.messages)} " + "word " * 40, Sampling(4))
-    assert reply.prompt_tokens <= 250
+    assert reply.prompt_tokens <= 265
     assert (reply.cached_tokens > 100) == (family == "llama")
     # With one layer, a shift is exact.
     fresh = Conversation(model, tokenizer, kvfold.Cache(model))

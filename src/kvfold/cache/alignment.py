@@ -15,10 +15,10 @@ from kvfold.pages.indexing import Mask
 
 
 def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None, *, assisted: bool) -> bool:
-    """Whether the pass feeds the whole text again from position 0, as `generate` does in two cases: when the cache
-    already holds the entire prompt, and at the start of assisted decoding.
-    """
+    """Whether the pass feeds the whole text again from position 0, as at the start of assisted decoding."""
     mask = tokens.attention_mask
+    if assisted and positions is None and mask is None and seen > tokens.count:
+        raise InputError(f"The cache holds {seen} tokens, and assisted decoding got fewer. Use a new cache or reset().")
     if not 0 < seen <= tokens.count or (mask is not None and mask.shape[1] != tokens.count):
         return False
     return assisted if positions is None else not positions[:, 0].any()

@@ -1,7 +1,6 @@
 """`kvfold.Cache`."""
 
 import contextlib
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -16,20 +15,19 @@ from kvfold.cache import saving
 from kvfold.cache.alignment import align, checked_input
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.contents import Contents
-from kvfold.cache.driver import Driver
 from kvfold.cache.ladder import Ladder
 from kvfold.cache.limits import Limits
-from kvfold.cache.replay import Requests, find_requests, replay_scores
+from kvfold.cache.replay import find_requests
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.timeline import LIVE
+from kvfold.cache.tracking import TrackingCache
 from kvfold.calibration.file import Calibrated
 from kvfold.devices.memory import DeviceFullError
 from kvfold.errors import CacheFullError, InputError, RecipeError, SpillError
 from kvfold.eviction import KVzip
-from kvfold.eviction.budget import Quota
-from kvfold.eviction.evictor import EvictingHeads
-from kvfold.models.fingerprint import state_of
+from kvfold.models.fingerprint import identify
+from kvfold.models.hooks import install_hooks
 from kvfold.models.probe import find_models
 from kvfold.models.routing import NewTokens
 from kvfold.pages.indexing import Mask
@@ -44,7 +42,7 @@ from kvfold.stats import Stats
 _CHUNK_SIZE = 2048
 
 
-class Cache(Driver):
+class Cache(TrackingCache):
     """A packed, paged KV cache for `model.generate(..., cache=cache)` and `model(..., cache=cache)`.
 
     Args:
@@ -56,6 +54,7 @@ class Cache(Driver):
         spill_dirs: A directory, or several, for the files of `recall` and `offload`. By default, one in the user's
             cache directory.
         calibration: The file from `kvfold calibrate`, or a `Calibration`, for the recipes that need one.
+        per_prompt: Whether each `generate` call runs on a fork, and leaves this cache as it is. It is for `pipeline`.
 
     One cache serves one thread at a time. Its forks may run in other threads.
     """
@@ -68,11 +67,15 @@ class Cache(Driver):
         *,
         spill_dirs: SpillDirs = None,
         calibration: Calibrated = None,
+        per_prompt: bool = False,
     ) -> None:
         ladder = Ladder.of(model, recipe := Recipe.parse(recipe), spill_dirs)
         blueprint = ladder.stages[0] if ladder else Blueprint.of(model, recipe, spill_dirs, calibration)
         super().__init__(model, blueprint, ladder)
-        self.max_bytes = max_bytes
+        self.max_bytes, self._per_prompt = max_bytes, per_prompt
+        embedder = self._spec.embedder()
+        assert embedder is not None
+        install_hooks(find_models(model)[0], embedder)
         self._salt = ""  # a digest, from a store
 
     @property
@@ -106,14 +109,6 @@ class Cache(Driver):
             recipe=str(self._blueprint.recipe),
         )
 
-    def fork(self) -> Self:
-        """An independent cache with the same tokens. The two share their pages until one writes to them."""
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), layers=[copy.copy(layer) for layer in self.layers], _pass=None, _announced=None)
-        other._contents = self._contents.fork()
-        other._peak_bytes = other._bytes
-        return other
-
     def _expect(self, rows: int, tokens: int) -> None:
         """For an empty cache: with `auto`, goes to the stage that such a prompt will need."""
         if self._ladder:
@@ -146,7 +141,8 @@ class Cache(Driver):
     ) -> Self:
         """The cache that `save` wrote, with its recipe, and its `max_bytes` unless another is given."""
         try:
-            saved = saving.open_saved(model, checked_path(path, "The file"))
+            identity = identify(model)
+            saved = saving.open_saved(model, identity, checked_path(path, "The file"))
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
             cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs, calibration=calibration)
             if cache._ladder:
@@ -162,9 +158,9 @@ class Cache(Driver):
             )
             contents = cache._empty(check_rows(cache._blueprint, saved), saved.field("tokens", int, most=MAX_TOKENS))
             import_state(contents, saved)
+            contents.origin = saving.restored_origin(contents, saved, identity)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        contents.origin = dataclasses.replace(contents.origin, model_state=state_of(model))
         if cache._ladder and contents.nbytes > (cache.max_bytes or 0):
             contents = cache._stepped_down(cache._ladder, contents, np.ones((contents.timeline.rows, 0), bool))
         cache._adopt(contents)
@@ -203,15 +199,11 @@ class Cache(Driver):
         if not isinstance(self.recipe.scorer, KVzip):
             self._read(ids, valid, chunk_size, on_progress)
             return
-        # The whole cache has to exist before kvzip can cut it, so max_bytes applies only afterwards.
-        draft = self.fork()
-        draft._limits = Limits(self.recipe, None)
-        draft._read(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
-        draft._zip(ids, valid, self._limits, find_requests(whole.name_or_path or "", tokenizer))
+        uncut = self._fork_for_zip()
+        uncut._read(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
+        uncut._zip(ids, valid, self._limits, find_requests(whole.name_or_path or "", tokenizer))
         on_progress(3 * ids.shape[1], 3 * ids.shape[1])
-        self._limits.check_size(draft._bytes)
-        self._peak_bytes = max(self._peak_bytes, draft._peak_bytes)
-        self._replace(draft._contents)
+        self._take_over(uncut)
 
     @torch.no_grad()
     def _read_part(self, input_ids: Sequence[int], prompt: int) -> None:
@@ -229,7 +221,7 @@ class Cache(Driver):
         mask = torch.from_numpy(np.hstack([contents.timeline.all_marks() == LIVE, valid])).to(ids.device)
         positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
         self._prompt_lengths = held + valid.sum(1) + following
-        # A model that changes its rotary frequencies past some length must see more than that in its first pass.
+        # A `longrope` model would prefill the earlier chunks again when one crosses its original length.
         limit = spec.restart_length if spec.needs_restart and spec.restart_length else math.inf
         least = int((positions.amax(0) < limit).sum()) + 1 if positions.max() >= limit else 0
         try:
@@ -247,38 +239,6 @@ class Cache(Driver):
             raise DeviceFullError from error
         finally:
             self._prompt_lengths = None
-
-    def _zip(
-        self,
-        ids: Tensor,
-        valid: Mask,
-        limits: Limits,
-        requests: Requests,
-        replays: dict[int, list[Tensor]] | None = None,
-    ) -> None:
-        """`replays` remembers each row's scores."""
-        scorer, contents = self.recipe.scorer, self._contents
-        assert isinstance(scorer, KVzip)
-        lengths = contents.timeline.live_counts
-        quota = limits.scorer_quota(scorer, contents, lengths, is_prompt=True, set_aside=contents.timeline.nbytes)
-        # Earlier text has no scores left to compete with, so it stays, and the new text gets a share of its own.
-        added = valid.sum(1)
-        earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in contents.groups], axis=0) - added
-        own_share = quota.budgets * added / np.maximum(lengths, 1)
-        with_share = np.maximum(earlier, 0) + own_share
-        quota = Quota(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
-        for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
-            alone = self.fork()
-            alone._contents = contents.select(np.array([row]))
-            scores = (replays or {}).get(row) or replay_scores(
-                scorer, alone._contents, alone._observe, ids[row, valid[row].tolist()], requests
-            )
-            if replays is not None:
-                replays[row] = scores
-            del alone  # so that the pages are cut in place
-            for heads, group_scores in zip(contents.groups, scores, strict=True):
-                assert isinstance(heads, EvictingHeads)
-                heads.cut_by_replay(row, group_scores, quota)
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` removes the last n tokens."""
@@ -334,14 +294,8 @@ class Cache(Driver):
         return self.get_seq_length() > 0
 
     def __bool__(self) -> bool:
-        # Phi-3's generate() replaces a truthy cache when the text passes a set length, even an empty one.
-        limit, seen = self._spec.restart_length, self.get_seq_length()
-        if limit is None or seen > limit:
-            return True
-        if seen and self._spec.needs_restart:
-            self._may_be_replaced(limit)
-            return True
-        return False
+        # Phi-3's generate() replaces a truthy cache when the text passes a set length. We prefill again ourselves.
+        return self._spec.restart_length is None or self.get_seq_length() > self._spec.restart_length
 
     def __copy__(self) -> Self:
         return self.fork()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from kvfold.cache.alignment import align, starts_over
 from kvfold.cache.blueprint import Blueprint
@@ -16,14 +17,15 @@ from kvfold.cache.intake import Intake
 from kvfold.cache.ladder import Ladder, move_tokens
 from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.origin import Origin
+from kvfold.cache.token_log import UNKNOWN
 from kvfold.cache.tokens import LayerTokens, Observer, Pending
 from kvfold.devices.memory import DeviceFullError
 from kvfold.errors import ContextLengthError, InputError, SpillError
-from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
-from kvfold.models.fingerprint import state_of
+from kvfold.models.fingerprint import ModelIdentity, identify, state_of
+from kvfold.models.hooks import TokenAwareCache
 from kvfold.models.recurrent import RecurrentPass, States
-from kvfold.models.routing import AttentionCall, NewTokens, RoutedCache, Shortcut, TapedLayer
+from kvfold.models.routing import AttentionCall, NewTokens, Shortcut, TapedLayer
 from kvfold.models.steering import Overrides
 from kvfold.pages.indexing import Indices, Mask
 
@@ -39,7 +41,7 @@ def deferred_tokens(contents: Contents, count: int) -> int:
     return count if count <= _SHORT_PASS_TOKENS or contents.unpacked_bytes(count) <= _SHORT_PASS_BYTES else 0
 
 
-class Driver(RoutedCache):
+class Driver(TokenAwareCache):
     _limits: Limits
 
     def __init__(self, model: torch.nn.Module, blueprint: Blueprint, ladder: Ladder | None) -> None:
@@ -60,6 +62,10 @@ class Driver(RoutedCache):
         self._pass: tuple[ForwardPass, Intake | None] | None = None
         self._announced = None
         self._positions: Tensor | None = None
+        self._token_keys: Indices | None = None
+        """Of the pass that is about to begin."""
+        self._hooks_at_check: int | None = None
+        """How many hooks the process had registered when the model was last checked."""
         self._expected_drafts: int | None = None
         self._assisted_begins = False
         self._peak_bytes = 0
@@ -146,14 +152,17 @@ class Driver(RoutedCache):
     def _begin(self, positions: Tensor | None) -> tuple[ForwardPass, Intake | None]:
         tokens = self._announced
         assert tokens is not None, "update() refuses a pass that was not announced"
+        keys, self._token_keys = self._token_keys, None
+        if keys is None or keys.shape != (tokens.rows, tokens.count):  # an inner module was called by itself
+            keys = np.full((tokens.rows, tokens.count), UNKNOWN)
         if self._pending:
             self.record_past = False  # assisted generate() leaves it on when it returns
         self._store_pending()
         contents = self._contents
         if starts_over(contents.timeline.length, tokens, positions, assisted=self._assisted_begins):
             warnings.warn(
-                "generate() is feeding the cached tokens again, so the cache starts over. It does so when the cache "
-                "holds the whole prompt (call crop(-1) first), and when assisted decoding begins.",
+                "This pass feeds the cached tokens again, so the cache starts over. generate() does so when assisted "
+                "decoding begins.",
                 stacklevel=2,
             )
             contents = Contents(self._blueprint, tokens.rows)
@@ -161,10 +170,11 @@ class Driver(RoutedCache):
         if self._observer:
             self._states = contents.recur(tokens.count)
             return ForwardPass(contents, valid, self._observer, with_queries=True), None
+        self._check_model(contents, tokens.count)
         if self._ladder:
             contents = self._stepped_down(self._ladder, contents, valid)
         intake = self._admit(contents, valid)
-        self._note_origin(intake.contents, valid, positions)
+        self._note_origin(intake.contents, keys, valid, positions)
         prompt = self._prompt_lengths
         if prompt is None and intake.is_prompt:
             prompt = contents.timeline.live_counts + valid.sum(1) - intake.recurrent.drafts
@@ -192,40 +202,56 @@ class Driver(RoutedCache):
         self._replace(moved)
         return moved
 
-    def _note_origin(self, contents: Contents, valid: Mask, positions: Tensor | None) -> None:
-        held, origin = contents.timeline.live_counts, contents.origin
-        is_resumed = origin.opened_ids is not None and len(origin.opened_ids) == contents.timeline.length
-        # Too slow for every step of a reply, in which the model is not likely to be changed.
-        is_checked = contents.timeline.length and (is_resumed or (valid.shape[1] > 1 and not self.record_past))
-        if is_checked and origin.model_state != state_of(self._model):
-            origin = origin.plain_up_to(held)
+    def _check_model(self, contents: Contents, count: int) -> None:
+        """Refuses to add to tokens that other weights made. It takes milliseconds, so most decode steps skip it."""
+        made_by, hooks = contents.origin.model, RemovableHandle.next_id
+        is_due = self._hooks_at_check != hooks or (count > 1 and not self.record_past)
+        if is_due and made_by and contents.timeline.length and made_by.state != state_of(self._model):
+            self._accept_model(contents, identify(self._model))
+        self._hooks_at_check = hooks
+
+    def _accept_model(self, contents: Contents, current: ModelIdentity) -> None:
+        made_by = contents.origin.model
+        if made_by and current.content != made_by.content:
+            raise InputError(
+                "The model's weights, adapters or configuration have changed since this cache read its first token. "
+                "Use a new cache, or call reset()."
+            )
+        if made_by and current.patches != made_by.patches:  # a hook may be meant for only the tokens from here on
+            contents.origin = contents.origin.plain_up_to(contents.timeline.live_counts)
+        elif made_by:
+            contents.origin = dataclasses.replace(contents.origin, model=current)
+
+    def _note_origin(self, contents: Contents, keys: Indices, valid: Mask, positions: Tensor | None) -> None:
+        held, seen = contents.timeline.live_counts, contents.timeline.length
+        origin = contents.origin.with_tokens(seen, keys, held, valid)
+        if self._spec.needs_restart and not seen:
+            origin = dataclasses.replace(origin, has_long_rope=self._is_long(keys.shape[1], positions))
         if len(valid) > 1 and self._limits.sets_budget:  # which a row alone would have to itself
             origin = origin.plain_up_to(0)
         contents.origin = origin.after_pass(self._spec, held, valid, positions)
+
+    def _is_long(self, length: int, positions: Tensor | None) -> bool:
+        """Whether a `longrope` model uses its long frequencies for a pass that ends at this length."""
+        return self._spec.has_long_rope(length if positions is None else int(positions.max()) + 1)
 
     def _admit(self, contents: Contents, valid: Mask) -> Intake:
         """Decides how a pass will be stored, or raises before anything has changed."""
         count = valid.shape[1]
         if not contents.timeline.length:
-            contents.origin = dataclasses.replace(Origin.of_rows(len(valid)), model_state=state_of(self._model))
+            contents.origin = dataclasses.replace(Origin.of_rows(len(valid)), model=identify(self._model))
         drafts, is_prompt = self._classify(count, contents.timeline.length)
         self._check_context(contents, valid[:, : count - drafts])
         quota = self._quota(contents, valid, is_prompt)
         if drafts and quota.is_share:
             quota = unlimited(len(valid), is_prompt)  # the prompt's length is known only after the crop
         self._limits.place(contents, valid, drafts)
-        self._limits.check_pass(contents, valid, drafts, quota)
+        lengths = contents.timeline.live_counts + valid.sum(1)
+        following = 0 if self._prompt_lengths is None else int((self._prompt_lengths - lengths).max())
+        self._limits.check_pass(contents, valid, drafts, quota, following)
         if drafts == count:  # nothing is cut until the crop
             contents = self._limits.make_room(
                 contents, contents.unpacked_bytes(drafts), self._set_aside(contents, valid)
-            )
-        if (
-            isinstance(self._blueprint.recipe.scorer, KVzip)
-            and self._prompt_lengths is None
-            and not contents.timeline.length
-        ):
-            warnings.warn(
-                "kvzip evicts only what cache.prefill(input_ids) reads. This prompt is kept whole.", stacklevel=2
             )
         revocable = min(drafts, (self._expected_drafts or _SHORT_PASS_TOKENS) + 1)
         return Intake(contents, valid, drafts or deferred_tokens(contents, count), quota, revocable)
@@ -293,7 +319,7 @@ class Driver(RoutedCache):
         return contents
 
     def _adopt(self, contents: Contents) -> None:
-        self._limits.check_size(contents.nbytes)
+        self._limits.check_size(contents.nbytes, contents)
         self._replace(contents)
 
     def _store_pending(self) -> None:

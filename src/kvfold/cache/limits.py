@@ -12,6 +12,7 @@ from kvfold.eviction import KVzip, Scorer
 from kvfold.eviction.budget import Quota
 from kvfold.pages.indexing import Indices, Mask
 from kvfold.pages.layout import MAX_TOKENS, PAGE_TOKENS
+from kvfold.planning.advice import advice
 from kvfold.recipe import Recipe
 from kvfold.sizes import format_size
 
@@ -123,10 +124,10 @@ class Limits:
         spread = (max(shape.kv_heads for shape in contents.shapes) if by_head else 1) * (2 if by_layer else 1)
         return contents.most_bytes(tokens, tokens * spread)
 
-    def check_pass(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> None:
-        """Raises unless the pass is sure to fit. Without eviction or spilling, the prediction is exact."""
+    def check_pass(self, contents: Contents, valid: Mask, drafts: int, quota: Quota, following: int = 0) -> None:
+        """Raises unless the pass is sure to fit. Its advice allows for the `following` tokens of the prompt."""
         if self.max_bytes is not None:
-            self.check_size(self.bytes_after(contents, valid, drafts, quota))
+            self.check_size(self.bytes_after(contents, valid, drafts, quota), contents, valid.shape[1] + following)
 
     def bytes_after(self, contents: Contents, valid: Mask, drafts: int, quota: Quota) -> int:
         scorer = self.recipe.scorer
@@ -143,15 +144,16 @@ class Limits:
         if self.sets_budget and self.max_bytes and contents.nbytes + extra > self.max_bytes:
             contents = contents.fork()
             contents.cut(self.quota(contents, contents.timeline.live_counts, is_prompt=True, set_aside=set_aside))
-        self.check_size(contents.nbytes + extra)
+        self.check_size(contents.nbytes + extra, contents)
         return contents
 
-    def check_size(self, needed: int) -> None:
+    def check_size(self, needed: int, contents: Contents, new_tokens: int = 0) -> None:
         if self.max_bytes is not None and needed > self.max_bytes:
+            tokens, rows = contents.timeline.length + new_tokens, contents.timeline.rows
+            fitting = advice(contents.blueprint.spec, tokens, self.max_bytes, rows=rows, failed=self.recipe)
             raise CacheFullError(
-                f"The cache would grow to {format_size(needed)} ({needed:,} bytes), past max_bytes of "
-                f"{format_size(self.max_bytes)}. Raise max_bytes, use a smaller recipe than {self.recipe}, "
-                "or shorten the text."
+                f"The {self.recipe} cache would grow to {format_size(needed)} ({needed:,} bytes), past max_bytes of "
+                f"{format_size(self.max_bytes)}. {fitting} Or raise max_bytes, or shorten the text."
             )
 
 

@@ -1,4 +1,4 @@
-"""How a cache's tokens came about, as far as that decides whether they may be stored under their ids."""
+"""Which tokens and which model made a cache, and how much of it may be stored under its ids."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from kvfold.attention import Star
+from kvfold.cache.token_log import UNKNOWN, TokenLog, are_ids
+from kvfold.models.fingerprint import ModelIdentity
 from kvfold.models.probe import ModelSpec
 from kvfold.pages.indexing import Indices, Mask
 from kvfold.pages.layout import MAX_TOKENS
@@ -18,19 +20,33 @@ class Origin:
     plain: Indices
     """For each row, how many of its first tokens are a function of the ids up to them. That ends where tokens are
     hidden, where beams begin, and at a pass that `after_pass` finds out of the ordinary."""
-    model_state: object = None
-    """What `fingerprint.state_of` said before the first pass."""
+    tokens: TokenLog | None = None
+    """None in an engine, whose requests hold their ids."""
+    model: ModelIdentity | None = None
+    """The model that made the first token."""
     is_shifted: bool = False
     has_beams: bool = False
-    opened_ids: Indices | None = None
-    """The tokens that a store put here."""
+    has_long_rope: bool = False
+    """Whether the keys have the frequencies that a `longrope` model uses past its original length."""
 
     @classmethod
     def of_rows(cls, rows: int) -> Self:
         return cls(np.full(rows, MAX_TOKENS))
 
     def select(self, rows: Indices) -> Self:
-        return replace(self, plain=self.plain[rows])
+        return replace(self, plain=self.plain[rows], tokens=self.tokens and self.tokens.select(rows))
+
+    def token_keys(self, count: int) -> Indices:
+        """[rows, count], of the first columns."""
+        return self.tokens.first(count) if self.tokens else np.full((len(self.plain), count), UNKNOWN)
+
+    def with_tokens(self, seen: int, keys: Indices, held: Indices, valid: Mask) -> Self:
+        """After a pass of these token keys, for rows that have seen `seen` columns and hold `held` tokens."""
+        tokens = (self.tokens or TokenLog.of(keys[:, :0])).extended(seen, keys)
+        if not (is_foreign := valid & ~are_ids(keys)).any():
+            return replace(self, tokens=tokens)
+        before = held + (valid & (is_foreign.cumsum(1) == 0)).sum(1)
+        return replace(self, tokens=tokens).plain_up_to(np.where(is_foreign.any(1), before, MAX_TOKENS))
 
     def plain_up_to(self, counts: Indices | int) -> Self:
         return replace(self, plain=np.minimum(self.plain, counts))
@@ -56,9 +72,7 @@ class Origin:
 
     def cropped(self, counts: Indices, *, forgets_the_rest: bool = False) -> Self:
         """Rows that now have `counts` tokens."""
-        opened = None if self.opened_ids is None else self.opened_ids[: counts.min()]
-        plain = np.where((self.plain >= counts) & forgets_the_rest, MAX_TOKENS, self.plain)
-        return replace(self, opened_ids=opened, plain=plain)
+        return replace(self, plain=np.where((self.plain >= counts) & forgets_the_rest, MAX_TOKENS, self.plain))
 
     def restored(self, plain: Indices, is_shifted: bool) -> Self:
         return replace(self, plain=plain.clip(0, MAX_TOKENS), is_shifted=is_shifted)

@@ -19,11 +19,13 @@ from kvfold.eviction.evictor import EvictingHeads
 from kvfold.eviction.view import stage
 from kvfold.kernels.plan import Plan, Queries
 from kvfold.pages.indexing import on_device, ranges
+from kvfold.tokenization.templates import ChatTemplate
 
-_FIRST_REQUEST = "\n\nRepeat the previous context exactly."
-_LATER_REQUEST = "\n\nRepeat the part of the previous context exactly, starting with"
+_REQUESTS = (
+    "\n\nRepeat the previous context exactly.",
+    "\n\nRepeat the part of the previous context exactly, starting with",
+)
 _CUE_TOKENS = 8
-_PLACEHOLDER = "<the user's text>"
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,9 @@ class Requests:
 
     @classmethod
     def of(cls, tokenizer: PreTrainedTokenizerBase) -> Self:
-        opening, handover = "", "\n"
-        if tokenizer.chat_template:
-            turn = [{"role": "user", "content": _PLACEHOLDER}]
-            text = tokenizer.apply_chat_template(
-                turn, add_generation_prompt=True, tokenize=False, enable_thinking=False
-            )
-            opening, _, handover = str(text).partition(_PLACEHOLDER)
-        texts = opening, _FIRST_REQUEST, _LATER_REQUEST, handover
-        return cls(*(tuple(tokenizer.encode(text, add_special_tokens=False)) for text in texts))
+        opening, handover = ChatTemplate(tokenizer).around_user_text()
+        first, later = (tuple(tokenizer.encode(text, add_special_tokens=False)) for text in _REQUESTS)
+        return cls(opening, first, later, handover)
 
 
 def find_requests(model_name: str, tokenizer: PreTrainedTokenizerBase | None) -> Requests:

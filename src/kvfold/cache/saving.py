@@ -1,5 +1,6 @@
 """`cache.save` and `Cache.load`."""
 
+import dataclasses
 from pathlib import Path
 
 import torch
@@ -7,56 +8,81 @@ import torch
 from kvfold import archive
 from kvfold.archive import Archive
 from kvfold.cache.contents import Contents
+from kvfold.cache.origin import Origin
 from kvfold.cache.snapshot import describe_layouts, export_state
+from kvfold.cache.token_log import TokenLog
 from kvfold.errors import InputError
-from kvfold.models.fingerprint import fingerprint, state_of
+from kvfold.models.fingerprint import ModelIdentity, fingerprint, identify
 from kvfold.models.probe import name_of
 from kvfold.places import replacing
 from kvfold.recipe import Recipe
 
+VERSION = 2
+"""Version 1 had no `ids`, `long_rope` or `patches`."""
+
 _DIFFERENCES = {"weights": "weights or adapters", "configuration": "configuration", "dtype": "dtype"}
 
 
-def check_unchanged(model: torch.nn.Module, contents: Contents) -> None:
-    if contents.origin.model_state not in (None, state_of(model)):
+def unchanged_identity(model: torch.nn.Module, contents: Contents) -> ModelIdentity:
+    """The model's identity now. Raises if other weights made these contents."""
+    made_by, current = contents.origin.model, identify(model)
+    if made_by and contents.timeline.length and made_by.content != current.content:
         raise InputError(
             "The model's weights, adapters or configuration have changed since this cache read its first token, so it "
             "would be stored under the wrong model. Store a cache before changing the model."
         )
+    return current
 
 
 def save(
     model: torch.nn.Module, recipe: Recipe, contents: Contents, max_bytes: int | None, salt: str, path: Path
 ) -> None:
-    check_unchanged(model, contents)
-    stage = contents.blueprint.recipe
+    identity, origin, stage = unchanged_identity(model, contents), contents.origin, contents.blueprint.recipe
+    made_by = origin.model or identity
     about = {
         "recipe": recipe._resolved(),
         **({} if stage == recipe else {"stage": stage._resolved()}),
         "model": name_of(model),
-        "fingerprint": fingerprint(model),
+        "fingerprint": fingerprint(model, made_by),
+        "patches": made_by.patch_code,
         "layouts": describe_layouts(contents),
         "tokens": contents.timeline.length,
-        "shifted": contents.origin.is_shifted,
+        "shifted": origin.is_shifted,
+        "long_rope": origin.has_long_rope,
         "max_bytes": max_bytes or 0,
         "salt": salt,
         **({"calibration": digest} if (digest := contents.blueprint.calibration_digest) else {}),
     }
+    tensors = {"ids": origin.token_keys(contents.timeline.length), **export_state(contents)}
     with replacing(path) as file:
-        archive.write(file, "cache", about, export_state(contents))
+        archive.write(file, "cache", about, tensors, VERSION)
 
 
-def open_saved(model: torch.nn.Module, path: Path) -> Archive:
+def open_saved(model: torch.nn.Module, identity: ModelIdentity, path: Path) -> Archive:
     saved = Archive.of_path(path)
     if saved.kind == "calibration":
         raise InputError(f"{path} is a calibration, not a saved cache. Give it as calibration=.")
     if saved.kind != "cache":
         raise InputError(f"{path} is an entry of a store, not a saved cache. Use kvfold.Store on its directory.")
-    found, own = saved.field("fingerprint", dict), fingerprint(model)
+    found, own = saved.field("fingerprint", dict), fingerprint(model, identity)
     if differing := [words for part, words in _DIFFERENCES.items() if found.get(part) != own[part]]:
         # Another dtype always gives other weights too.
         what = f"dtype ({found.get('dtype')}, not {own['dtype']})" if "dtype" in differing else " and ".join(differing)
         raise InputError(
             f"{path} was made for another model ({saved.field('model', str)[:200]}): this one differs in its {what}."
         )
+    if saved.version > 1 and saved.field("patches", str) != identity.patch_code:
+        raise InputError(f"{path} was made with other hooks or patched code in the model. Load it with the same.")
     return saved
+
+
+def restored_origin(contents: Contents, saved: Archive, identity: ModelIdentity) -> Origin:
+    """For contents that have been read from the file."""
+    origin, timeline = dataclasses.replace(contents.origin, model=identity), contents.timeline
+    if saved.version == 1:  # without its ids, nothing shows which text it may be stored under
+        is_long = contents.blueprint.spec.has_long_rope(int(timeline.live_counts.max()))
+        return dataclasses.replace(origin.plain_up_to(0), has_long_rope=is_long)
+    if saved.about["fingerprint"].get("patches", "") != identity.patches:  # the same hooks, with other values
+        origin = origin.plain_up_to(0)
+    tokens = TokenLog.of(saved.read("ids", (timeline.rows, timeline.length), "I64").copy())
+    return dataclasses.replace(origin, tokens=tokens, has_long_rope=saved.field("long_rope", bool))

@@ -7,6 +7,7 @@ import torch
 
 from kvfold.cache.contents import Contents
 from kvfold.cache.timeline import Timeline
+from kvfold.cache.token_log import TokenLog
 from kvfold.errors import InputError, UnsupportedModelError
 from kvfold.models.rotary import find_rotaries
 from kvfold.pages.indexing import on_device
@@ -46,5 +47,6 @@ def shifted(model: torch.nn.Module, contents: Contents, empty: Contents, first: 
             new.append(np.array([head]), np.array([len(kept)]), keys.to(dtype), values.to(dtype))
     empty.timeline, empty.states = Timeline(contents.timeline.rows, len(kept)), contents.states
     plain = np.where(contents.origin.plain >= length, contents.origin.plain, np.minimum(contents.origin.plain, first))
-    empty.origin = dataclasses.replace(contents.origin, plain=plain, is_shifted=True, opened_ids=None)
+    tokens = TokenLog.of(contents.origin.token_keys(length)[:, kept])
+    empty.origin = dataclasses.replace(contents.origin, plain=plain, is_shifted=True, tokens=tokens)
     return empty

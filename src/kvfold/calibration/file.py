@@ -107,7 +107,7 @@ class Calibration:
     def _is_for(self, model: torch.nn.Module) -> bool:
         own, stored = fingerprint(model), self._about["fingerprint"]
         if own["dtype"] == stored.get("dtype") or own["configuration"] != stored.get("configuration"):
-            return bool(own == stored)
+            return all(own[part] == stored.get(part) for part in ("weights", "configuration", "dtype"))
         return self._has_sketch(sketch_of(model))
 
     def _accept_by_sketch(self, model: torch.nn.Module, recipe: Recipe, sketch: Array) -> None:

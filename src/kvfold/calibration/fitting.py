@@ -26,6 +26,7 @@ from kvfold.models.inputs import listening
 from kvfold.models.probe import describe, find_models, name_of, watch
 from kvfold.models.rotary import find_rotaries
 from kvfold.parts import Part
+from kvfold.prompts import Prompts, vocabulary_of
 from kvfold.recipe import Recipe
 from kvfold.serving.options import check_number
 from kvfold.text import sample_text
@@ -140,17 +141,16 @@ def _check_gradients(sample: passes.Sample, kind: passes.Kind) -> None:
 
 
 def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
+    vocabulary = vocabulary_of(find_models(model)[0])
     if text is None or isinstance(text, str):
         if tokenizer is None:
             raise InputError("To calibrate on a text, give the model's tokenizer. Without one, give token ids.")
-        text = tokenizer(
-            (sample_text() if text is None else text)[: _MOST_CHARACTERS * wanted], verbose=False
-        ).input_ids
+        beginning = (sample_text() if text is None else text)[: _MOST_CHARACTERS * wanted]
+        text = Prompts(vocabulary, tokenizer, None).encode_plain(beginning)
     try:
         ids = torch.as_tensor(text).flatten()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"The calibration text must be a text or token ids, not {type(text).__name__}.") from None
-    vocabulary = find_models(model)[0].get_input_embeddings().weight.shape[0]  # type: ignore[index, unused-ignore]
     if len(ids) and (ids.is_floating_point() or ids.min() < 0 or ids.max() >= vocabulary):
         raise InputError(f"Token ids must be whole numbers from 0 to {vocabulary - 1:,}.")
     return ids.long()

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 class KVzip(Scorer):
     """Keeps what the model attends to when it is made to repeat the text, over all layers and heads together.
 
-    It runs only in `Cache.prefill`, which has the token ids; `cache/replay.py` does the repeating.
+    It runs once a prompt has been prefilled; `cache/replay.py` does the repeating.
     """
 
     name = "kvzip"

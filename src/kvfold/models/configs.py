@@ -77,10 +77,14 @@ def scaled_length(length: object, settings: Mapping[str, Any]) -> int | None:
     """How many positions a model of `max_position_embeddings` is made for, with its rotary scaling."""
     if not isinstance(length, int) or length <= 0:
         return None
+    ropes = rope_settings(settings)
+    # Gemma 3 scales only its global layers, and its length already counts that. Other linear factors come on top.
+    is_gemma3 = str(settings.get("model_type")).startswith("gemma3") or "rope_local_base_freq" in settings
+    kinds = ("dynamic", "yarn") if is_gemma3 or len(ropes) > 1 else ("linear", "dynamic", "yarn")
     scaled = [
         (rope.get("factor") or 1, rope.get("original_max_position_embeddings") or length)
-        for rope in rope_settings(settings)
-        if rope.get("rope_type", rope.get("type")) in ("linear", "dynamic", "yarn")
+        for rope in ropes
+        if rope.get("rope_type", rope.get("type")) in kinds
     ]
     usable = [pair for pair in scaled if all(isinstance(own, int | float) and 0 < own < _LARGEST for own in pair)]
     return int(max([length, *(factor * original for factor, original in usable)]))

@@ -1,66 +1,130 @@
-"""Tells models apart by all that shapes their keys and values. What it computes is part of the stored formats."""
+"""Tells models apart by all that shapes their keys and values. `fingerprint` is part of the stored formats."""
 
 import contextlib
-import json
+import weakref
 from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import transformers
-import xxhash
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from kvfold.errors import InputError, UnsupportedModelError
-from kvfold.models.narrow import narrowed_weights
+from kvfold.models.digests import digest_in_place, digest_json, digest_tensor
+from kvfold.models.narrow import narrowed_weights, stored
+from kvfold.models.patches import describe_patches
 from kvfold.models.probe import describe, find_models
 from kvfold.places import cache_directory, replacing
 
-ALWAYS_HASHED_BYTES = 1 << 30
-"""Up to this size, hashing all weights takes about as long as a decode step, and is done every time."""
-
-_SAMPLED_NUMBERS = 512
-_WIDENED_AT_ONCE = 1 << 15  # few enough to stay in the CPU's cache, and on one thread
+_NOTED_ON_DISK_BYTES = 1 << 30  # a smaller model's fingerprint takes a fraction of a second
+_THREADED_BYTES = 16 << 20
 _ADAPTER_SETTINGS = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")
 _IDLE_PREFIXES = ("_", "output_", "summary_", "transformers")
 _IDLE_SUFFIXES = ("_token_id", "dropout", "_pdrop", "dtype", "initializer_range")
 _IDLE = {"architectures", "id2label", "label2id", "problem_type", "return_dict", "task_specific_params", "use_cache"}
 
 
+@dataclass(frozen=True)
+class ModelIdentity:
+    """A model at one moment. Equal identities give equal keys and values."""
+
+    content: str
+    """Covers every byte of the weights, the configuration and the active adapters."""
+    patches: str
+    """Covers users' hooks and patched code, with the values that they refer to. It is empty for a stock model."""
+    patch_code: str = field(compare=False)
+    """The same without those values."""
+    state: object = field(compare=False)
+    """What `state_of` said at that moment."""
+    tensor_digests: Mapping[str, str | None] = field(compare=False, repr=False)
+
+
+_sealed: weakref.WeakKeyDictionary[torch.nn.Module, ModelIdentity | None] = weakref.WeakKeyDictionary()
+_weight_fingerprints: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+
+def seal(model: torch.nn.Module) -> None:
+    """Promises that no user's code holds the model, so `identify` need not read its weights more than once."""
+    _sealed.setdefault(model, None)
+
+
 def state_of(model: torch.nn.Module) -> object:
-    """Cheap, and good within one process: it changes with adapters, settings, and writes to whole weights."""
-    weights, corners = [], defaultdict(list)
-    for tensor in model.parameters():
-        weights.append((id(tensor), _version(tensor), tensor.dtype))
-        if type(tensor.data) is Tensor and not tensor.is_meta and tensor.is_contiguous():
-            corners[tensor.device, tensor.dtype].append(tensor.data.view(-1)[-4:])  # `.data` escapes the count
-    # PEFT chooses adapters for one call through hooks.
-    hooks = [len(layer._forward_pre_hooks) for layer in _adapter_layers(model)]
-    settings = adapter_settings(model), hooks, _plain_settings(vars(find_models(model)[0].config))
-    return hash((*weights, *(_hash(torch.cat(own)) for own in corners.values()), repr(settings)))
+    """A cheap check within one process. It misses edits of a few numbers through `.data`, and hooks' values."""
+    return _weights_state(model), describe_patches(find_models(model)[0], with_values=False)[0]
 
 
-def fingerprint(model: torch.nn.Module) -> dict[str, str]:
-    whole = find_models(model)[0]
+def identify(model: torch.nn.Module) -> ModelIdentity:
+    """Reads all the weights once, as a decode step does. Nothing less would notice a write through `.data`."""
+    patch_code, patches = describe_patches(find_models(model)[0])
+    state = _weights_state(model), patch_code
+    if (known := _sealed.get(model)) and (known.state, known.patches) == (state, patches):
+        return known
+    tensors = {name: stored(tensor) for name, tensor in _tensors_of(model).items()}
+    digests = _digest_each(tensors, digest_in_place)
+    described = {
+        name: [tensor.dtype, tensor.shape, digests[name] or _version(tensor)] for name, tensor in tensors.items()
+    }
+    identity = ModelIdentity(digest_json([described, _settings_of(model)]), patches, patch_code, state, digests)
+    if model in _sealed:
+        _sealed[model] = identity
+    return identity
+
+
+def fingerprint(model: torch.nn.Module, identity: ModelIdentity | None = None) -> dict[str, str]:
+    """The same in every process and on every device. `identity` is the model's current one, if the caller has it."""
+    whole, identity = find_models(model)[0], identity or identify(model)
     dtypes = {shape.head.dtype for shape in describe(model).layers.values()}
     # Casting a loaded model also rounds its rotary frequencies, which loading it in that dtype does not.
     rounded = any(name.endswith("inv_freq") and buffer.itemsize < 4 for name, buffer in whole.named_buffers())
+    if _weight_fingerprints.get(model, ("", ""))[0] != identity.content:
+        _weight_fingerprints[model] = identity.content, _fingerprint_weights(model, identity)
     return {
-        "weights": _digest([_weights(model), adapter_settings(model)]),
+        "weights": _weight_fingerprints[model][1],
         "configuration": configuration_of(whole),
         "dtype": "+".join(sorted(dtypes)) + " with rounded rotary frequencies" * rounded,
+        **({"patches": identity.patches} if identity.patches else {}),
     }
+
+
+def weights_fingerprint(
+    tensors: Mapping[str, tuple[torch.dtype, Sequence[int], str | None]], adapters: Sequence[object] = ()
+) -> str:
+    """The fingerprint's `weights`, from the dtype, shape and `digest_tensor` of each entry of the state dict."""
+    described = {name: [dtype, list(shape), digest] for name, (dtype, shape, digest) in tensors.items()}
+    return digest_json([digest_json(described), list(adapters)])
 
 
 def configuration_of(model: torch.nn.Module) -> str:
     config = find_models(model)[0].config
-    return _digest([config.model_type, _changed_settings(config)])
+    return digest_json([config.model_type, _changed_settings(config)])
 
 
-def _digest(value: object) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+def adapter_settings(model: torch.nn.Module) -> list[object]:
+    """PEFT keeps these outside the weights."""
+    return [[vars(layer).get(name) for name in _ADAPTER_SETTINGS] for layer in _adapter_layers(model)]
+
+
+def _weights_state(model: torch.nn.Module) -> int:
+    weights, corners = [], defaultdict(list)
+    for parameter in model.parameters():
+        tensor = stored(parameter)
+        weights.append((id(parameter), _version(tensor), tensor.dtype))
+        if type(data := tensor.data) is Tensor and not data.is_meta and data.is_contiguous():
+            corners[data.device, data.dtype].append(data.view(-1)[-4:])  # `.data` escapes the version count
+    return hash((*weights, *(digest_tensor(torch.cat(parts)) for parts in corners.values()), _settings_of(model)))
+
+
+def _settings_of(model: torch.nn.Module) -> str:
+    # PEFT chooses the adapters of one call through hooks.
+    chosen = [
+        [getattr(hook, "keywords", {}).get("adapter_names") for hook in layer._forward_pre_hooks.values()]
+        for layer in _adapter_layers(model)
+    ]
+    config = _plain_settings(vars(find_models(model)[0].config))
+    return repr((adapter_settings(model), [[*filter(None, names)] for names in chosen], config))
 
 
 def _version(tensor: Tensor) -> int:
@@ -69,11 +133,6 @@ def _version(tensor: Tensor) -> int:
 
 def _adapter_layers(model: torch.nn.Module) -> list[torch.nn.Module]:
     return [module for module in model.modules() if hasattr(type(module), "adapter_layer_names")]
-
-
-def adapter_settings(model: torch.nn.Module) -> list[object]:
-    """PEFT keeps these outside the weights."""
-    return [[vars(layer).get(name) for name in _ADAPTER_SETTINGS] for layer in _adapter_layers(model)]
 
 
 def _plain_settings(settings: dict[Any, Any]) -> dict[str, Any]:
@@ -92,62 +151,48 @@ def _changed_settings(config: transformers.PreTrainedConfig) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if defaults.get(name) != value}
 
 
-def _weights(model: torch.nn.Module) -> str:
-    tensors = {name: own for name, own in model.state_dict(keep_vars=True).items() if isinstance(own, Tensor)}
-    for name, tensor in tensors.items():
-        if tensor.is_meta:
-            raise UnsupportedModelError(f"Cannot fingerprint a model whose weights are not loaded, such as {name}.")
+def _tensors_of(model: torch.nn.Module) -> dict[str, Tensor]:
+    return {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def _digest_each(tensors: Mapping[str, Tensor], digest: Callable[[Tensor], str | None]) -> dict[str, str | None]:
     distinct = {id(tensor): tensor for tensor in tensors.values()}
-    narrowed = narrowed_weights(model)  # which count as the float32 that they stand for
-    dtypes = {key: torch.float32 if key in narrowed else own.dtype for key, own in distinct.items()}
-    size = sum(own.numel() * dtypes[key].itemsize for key, own in distinct.items())
-    memo = _memo(model, tensors) if size > ALWAYS_HASHED_BYTES else None
-    with contextlib.suppress(OSError, ValueError):
-        if memo and len(known := memo.read_text()) == 32:
-            return known
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-        hashes = threads.map(lambda key: _hash(distinct[key], dtypes[key]), distinct)
-        digests = dict(zip(distinct, hashes, strict=True))
-    digest = _digest({name: [dtypes[id(own)], list(own.shape), digests[id(own)]] for name, own in tensors.items()})
-    if memo:
+    if sum(tensor.numel() for tensor in distinct.values() if tensor.is_cpu) < _THREADED_BYTES:
+        digests = dict(zip(distinct, map(digest, distinct.values()), strict=True))
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+            digests = dict(zip(distinct, threads.map(digest, distinct.values()), strict=True))
+    return {name: digests[id(tensor)] for name, tensor in tensors.items()}
+
+
+def _fingerprint_weights(model: torch.nn.Module, identity: ModelIdentity) -> str:
+    """Narrowed weights count as the float32 that they stand for, and a GPU's are hashed on the host. Both take
+    seconds for a large model, so the result is noted on disk, under the digests of the bytes as they lie.
+    """
+    parameters, narrowed_ids = _tensors_of(model), narrowed_weights(model)
+    tensors = {name: stored(parameter) for name, parameter in parameters.items()}
+    narrowed = {id(tensors[name]) for name, parameter in parameters.items() if id(parameter) in narrowed_ids}
+    for name, digest in identity.tensor_digests.items():
+        if digest is None:
+            state = "not loaded" if tensors[name].is_meta else f"{type(tensors[name]).__name__} objects"
+            raise UnsupportedModelError(f"Cannot fingerprint a model whose weights are {state}, such as {name}.")
+    dtypes = {id(tensor): torch.float32 if id(tensor) in narrowed else tensor.dtype for tensor in tensors.values()}
+    slow = {name: tensor for name, tensor in tensors.items() if id(tensor) in narrowed or not tensor.is_cpu}
+    note = None
+    if sum(tensor.nbytes for tensor in slow.values()) > _NOTED_ON_DISK_BYTES:
+        note = cache_directory() / "fingerprints-v2" / digest_json([identity.content, sorted(slow)])
+        with contextlib.suppress(OSError, ValueError):
+            if len(known := note.read_text()) == 32:
+                return known
+    digests = {
+        **identity.tensor_digests,
+        **_digest_each(slow, lambda tensor: digest_tensor(tensor, dtypes[id(tensor)])),
+    }
+    described = {name: (dtypes[id(tensor)], tensor.shape, digests[name]) for name, tensor in tensors.items()}
+    result = weights_fingerprint(described, adapter_settings(model))
+    if note:
         with contextlib.suppress(OSError, InputError):  # it only saves time
-            memo.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(memo) as file:
-                file.write(digest.encode())
-    return digest
-
-
-def _hash(tensor: Tensor, dtype: torch.dtype | None = None) -> str:
-    try:
-        flat, digest = tensor.detach().cpu().contiguous().view(-1), xxhash.xxh3_128()
-        for part in [flat] if dtype in (None, flat.dtype) else flat.split(_WIDENED_AT_ONCE):
-            digest.update(part.to(dtype or flat.dtype).view(torch.uint8).numpy().data)
-        return digest.hexdigest()
-    except (RuntimeError, TypeError, NotImplementedError):
-        raise UnsupportedModelError(f"Cannot fingerprint weights that are {type(tensor).__name__} objects.") from None
-
-
-def _memo(model: torch.nn.Module, tensors: dict[str, Tensor]) -> Path | None:
-    """Where the hash is noted for these very files, loaded in this way and not written to since."""
-    name = find_models(model)[0].name_or_path or ""
-    if (
-        not name
-        or adapter_settings(model)
-        or any(tensor.is_inference() or tensor._version for tensor in tensors.values())
-    ):
-        return None
-    try:
-        config = Path(name, "config.json") if Path(name).is_dir() else try_to_load_from_cache(name, "config.json")
-        if not isinstance(config, str | Path):
-            return None
-        folder = Path(config).parent
-        files = [(path.name, path.stat()) for path in sorted(folder.iterdir()) if path.is_file()]
-    except (OSError, ValueError):
-        return None
-    samples = []
-    for key, tensor in tensors.items():
-        flat = tensor.detach().reshape(-1)
-        sample = torch.cat([flat[:: len(flat) // _SAMPLED_NUMBERS | 1], flat[-1:]])
-        samples.append([key, tensor.dtype, list(tensor.shape), _hash(sample)])
-    stamps = [[file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns] for file, status in files]
-    return cache_directory() / "fingerprints-v1" / _digest([name, stamps, samples])
+            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with replacing(note) as file:
+                file.write(result.encode())
+    return result

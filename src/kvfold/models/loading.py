@@ -1,17 +1,36 @@
 """Loads a model and its tokenizer for the commands."""
 
+import contextlib
+import copy
+import dataclasses
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils.peft_utils import find_adapter_config_file
 
 from kvfold.devices.choice import choose_device
-from kvfold.errors import InputError, UnsupportedModelError
-from kvfold.models.narrow import narrow_weights
+from kvfold.devices.host import free_memory
+from kvfold.errors import Error, InputError, UnsupportedModelError
+from kvfold.models.fingerprint import seal
+from kvfold.models.generation import adopt_eos_tokens
+from kvfold.models.narrow import narrow_weights, narrowable_weights
 from kvfold.models.playback import record_layers
+from kvfold.models.weight_files import LazyTensor, open_tensors
+from kvfold.sizes import format_size
+from kvfold.tokenization.templates import adopt_chat_template
 
 
 def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -26,18 +45,27 @@ def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
 def load_model(name: str | os.PathLike[str]) -> PreTrainedModel:
     """An ordinary transformers model for inference, from a hub id or a folder.
 
-    It computes in float32, and its linear layers keep the 16-bit weights of the checkpoint, which loses nothing and
-    decodes faster. It runs no code from the model's repository, and reads no pickled weights.
+    It is a float32 model that holds the checkpoint's 16-bit matrices as they are until they are written to, which
+    loses nothing and decodes faster. It runs no code from the model's repository, and reads no pickled weights.
     """
     if not isinstance(name, str | os.PathLike):
         raise InputError(f"load_model takes a hub id or a folder, not {type(name).__name__}.")
-    return load_weights(checked_name(os.fspath(name)), "float32", torch.device("cpu"))
+    model = load_weights(name := checked_name(os.fspath(name)), "float32", torch.device("cpu"))
+    try:
+        tokenizer = fetch(AutoTokenizer, name, "tokenizer")
+    except InputError:  # a folder of weights alone is a model too
+        tokenizer = None
+    adopt_eos_tokens(model, tokenizer)
+    return model
 
 
 def load(name: str, dtype: str = "auto", device: str = "cpu") -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """With its tokenizer, and without transformers' own messages."""
     chosen, tokenizer = choose_device(device), load_tokenizer(name)
-    return load_weights(checked_name(name), dtype, chosen), tokenizer
+    model = load_weights(checked_name(name), dtype, chosen)
+    adopt_eos_tokens(model, tokenizer)
+    seal(model)
+    return model, tokenizer
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -46,6 +74,7 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     tokenizer: PreTrainedTokenizerBase = fetch(AutoTokenizer, name := checked_name(name), "tokenizer")
     if not tokenizer("text", add_special_tokens=False).input_ids:
         raise InputError(f"The model '{name}' has no tokenizer files. Save its tokenizer beside its weights.")
+    adopt_chat_template(tokenizer)
     return tokenizer
 
 
@@ -65,9 +94,15 @@ def checked_name(name: str) -> str:
 
 def load_weights(name: str, dtype: str, device: torch.device) -> PreTrainedModel:
     chosen = chosen_dtype(dtype, device)
-    model, report = fetch(
-        AutoModelForCausalLM, name, "weights", dtype=chosen, use_safetensors=True, output_loading_info=True
-    )
+    config = fetch(AutoConfig, name, "configuration")
+    with _explained(name, "weights"):
+        if device.type == "cpu" and _is_plain_checkpoint(name, config):
+            model, report = _read_tensor_by_tensor(name, config, chosen)
+        else:
+            loader: Any = AutoModelForCausalLM
+            model, report = loader.from_pretrained(
+                name, dtype=chosen, use_safetensors=True, output_loading_info=True, trust_remote_code=False
+            )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The checkpoint of '{name}' lacks {len(missing)} of the model's weights, such as {missing[0]}."
@@ -88,9 +123,66 @@ def load_weights(name: str, dtype: str, device: torch.device) -> PreTrainedModel
     return loaded
 
 
+def _is_plain_checkpoint(name: str, config: PreTrainedConfig) -> bool:
+    """The others need transformers to open the files itself."""
+    settings = "quantization_config", "transformers_weights", "extra_files"
+    is_special = any(getattr(part, key, None) for part in (config, config.get_text_config()) for key in settings)
+    return not is_special and not find_adapter_config_file(name)
+
+
+def _read_tensor_by_tensor(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
+    """Where float32 is asked for, 16-bit matrices stay as they are, for `narrow_weights`."""
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
+    if type(skeleton.config) is not type(config):  # only the text decoder of a larger model is loaded
+        config = config.get_text_config()
+    narrowable = narrowable_weights(skeleton) if dtype == torch.float32 else set()
+    with open_tensors(name) as tensors:
+        _check_room(name, skeleton, narrowable, [*tensors.values()])
+        lazy = {
+            key: dataclasses.replace(tensor, stays_narrow=bool(narrowable) and tensor.is_half_matrix)
+            for key, tensor in tensors.items()
+        }
+        model, report = type(skeleton).from_pretrained(
+            None, config=config, state_dict=lazy, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+    # With a state dict, transformers does not know where the model came from.
+    model.config.name_or_path = name
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel) and part.config is model.config:
+            part.name_or_path = name
+    if model.can_generate():
+        try:
+            model.generation_config = GenerationConfig.from_pretrained(name)
+        except OSError:
+            model.generation_config = GenerationConfig.from_pretrained(name, "config.json", _from_model_config=True)
+    return model, report
+
+
+def _check_room(name: str, skeleton: PreTrainedModel, narrowable: set[int], tensors: list[LazyTensor]) -> None:
+    matrices = [tensor for tensor in tensors if len(tensor.shape) == 2]
+    halves = sum(tensor.shape.numel() for tensor in matrices if tensor.is_half_matrix)
+    saved_share = halves / max(sum(tensor.shape.numel() for tensor in matrices), 1) / 2
+    needed = sum(weight.nbytes * (1 - saved_share * (id(weight) in narrowable)) for weight in skeleton.parameters())
+    if needed > (free := free_memory("cpu")):
+        halved = "use --dtype bfloat16, " * (2 * skeleton.num_parameters() <= free)
+        raise InputError(
+            f"The weights of '{name}' take {format_size(needed)}, and only {format_size(free)} of memory is free. "
+            f"Free some, {halved}choose a smaller model, or use kvfold batch, which reads a layer at a time."
+        )
+
+
 def fetch(loader: Any, name: str, what: str, **options: Any) -> Any:
-    try:
+    with _explained(name, what):
         return loader.from_pretrained(name, trust_remote_code=False, **options)
+
+
+@contextlib.contextmanager
+def _explained(name: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
     except Exception as error:  # the hub client, the parsers and safetensors share no narrower base
         cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         hint = "" if Path(name).exists() else " Check the name, the network, and your access to the model."

@@ -1,10 +1,10 @@
-"""Holds a float32 model's linear weights in the 16 bits that they came in, which halves what a decode step reads."""
+"""Holds a float32 model's matrices in the 16 bits that they came in, which halves what a decode step reads."""
 
 import contextlib
 import threading
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,45 +12,32 @@ from torch.nn import functional
 
 from kvfold.errors import SlowKernelWarning
 from kvfold.kernels.choice import choose_kernel
+from kvfold.models.narrow_weight import NarrowWeight, fits_in, widen
+from kvfold.models.narrow_weight import stored as stored
 
-_HALVES = torch.bfloat16, torch.float16
+HALVES = torch.bfloat16, torch.float16
 _BLOCK = 16
 _MOST_FEATURES = 1 << 20
-_TRIAL_TOLERANCE = 1e-3  # of the largest logit; an activation rounded to bfloat16 costs several times that
+_NOTICEABLE_SHARE = 0.1  # of the weights
 
 _this_thread = threading.local()
+
+Slot = tuple[torch.nn.Module, str]
 
 
 class NarrowLinear(torch.nn.Linear):
     """Computes in its input's dtype, whatever that of its weight."""
 
     multiply: Callable[[Tensor, Tensor], Tensor]
-    tied: torch.nn.Parameter | None
-    """The embeddings that its weight is a copy of."""
-    _tied_version = -1
-
-    def _follow(self, tied: torch.nn.Parameter) -> None:
-        """Ties the layer again if the embeddings have been edited."""
-        if tied.is_inference() or tied._version == self._tied_version or torch.compiler.is_compiling():
-            return
-        self._tied_version = tied._version
-        if self.weight.shape == tied.shape and not all(map(_are_equal, self.weight.split(1024), tied.split(1024))):
-            self.weight = tied
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *others: Any) -> None:
-        given = state_dict.get(f"{prefix}weight")
-        if isinstance(given, Tensor) and given.dtype == torch.float32 and not _are_equal(given.to(self.weight), given):
-            self.weight = self.tied if self.tied is not None else torch.nn.Parameter(self.weight.float(), False)
-        super()._load_from_state_dict(state_dict, prefix, *others)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.tied is not None:
-            self._follow(self.tied)
-        weight, bias = self._parameters["weight"], self._parameters["bias"]  # faster than attributes
-        assert weight is not None
+        try:
+            weight, bias = stored(self._parameters["weight"]), self._parameters["bias"]  # type: ignore[arg-type]
+        except KeyError:  # attributes are slower, and pruning makes one of a parameter
+            weight, bias = self.weight, self.bias
         is_native = (
             input.dtype is torch.float32
-            and weight.dtype in _HALVES
+            and weight.dtype in HALVES
             and input.is_cpu
             and input.shape[-1] == weight.shape[1]
             and not (torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad))
@@ -61,10 +48,6 @@ class NarrowLinear(torch.nn.Linear):
         wrapper = vars(_this_thread).get("wrapper")
         output: Tensor = wrapper(self.multiply, input, weight) if wrapper else self.multiply(input, weight)
         return output if bias is None else output.add_(bias)
-
-
-def _are_equal(narrow: Tensor, wide: Tensor) -> bool:
-    return torch.equal(narrow.to(wide), wide)
 
 
 @contextlib.contextmanager
@@ -78,9 +61,9 @@ def multiplying_with(wrapper: Callable[..., Tensor]) -> Iterator[None]:
 
 
 def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
-    """What the layer would give, without its bias, if this part of its weight were all."""
+    """What the layer would give, without its bias, if this part of its `stored` weight were all."""
     is_native = (
-        isinstance(layer, NarrowLinear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in _HALVES
+        isinstance(layer, NarrowLinear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in HALVES
     )
     if is_native and not numbers.requires_grad and all(size % _BLOCK == 0 for size in part.shape):
         return vars(layer)["multiply"](numbers, part)  # type: ignore[no-any-return]
@@ -88,72 +71,93 @@ def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
 
 
 def narrow_weights(model: torch.nn.Module) -> None:
-    """In place, for each linear layer that loses nothing by it. Tied embeddings keep their own float32 copy."""
+    """Make a float32 model of one whose tensors are in float32 or still in a checkpoint's 16 bits.
+
+    The weights of linear layers and embeddings are held in 16 bits wherever that loses nothing.
+    """
     multiply = choose_kernel(torch.device("cpu")).multiply
-    # Latent attention multiplies by that one's weight itself.
-    layers = [own for name, own in model.named_modules() if _is_narrowable(own) and not name.endswith("kv_b_proj")]
-    if not multiply or not layers:
-        return
-    expected, narrowed = _trial(model), []
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, torch.nn.Embedding)}
-    for layer in layers:
-        assert isinstance(layer, torch.nn.Linear)
-        wide = layer.weight
-        candidates = (wide.detach().to(dtype).contiguous() for dtype in _HALVES)
-        if (narrow := next((own for own in candidates if _are_equal(own, wide)), None)) is not None:
-            narrowed.append((layer, wide if id(wide) in embeddings else None))
-            layer.__class__, layer.weight = NarrowLinear, torch.nn.Parameter(narrow, requires_grad=False)
-            vars(layer).update(multiply=multiply, tied=narrowed[-1][1])
-    try:
-        if not narrowed or (_trial(model) - expected).abs().max() <= _TRIAL_TOLERANCE * expected.abs().max():
-            return
-    except RuntimeError:  # it multiplies by a layer's weight itself
-        pass
-    for layer, tied in narrowed:
-        layer.weight = torch.nn.Parameter(layer.weight.float(), requires_grad=False) if tied is None else tied
-        layer.__class__ = torch.nn.Linear
-        del layer.multiply, layer.tied
-    warnings.warn(
-        f"{type(model).__name__} depends on the dtype of its weights, so they stay in float32, which is slower.",
-        SlowKernelWarning,
-        stacklevel=2,
-    )
-
-
-def narrowed_weights(model: torch.nn.Module) -> set[int]:
-    """The ids of the weights that stand for float32 ones."""
-    if next(model.parameters()).dtype != torch.float32:  # the whole model has been cast since
-        return set()
-    return {id(module.weight) for module in model.modules() if isinstance(module, NarrowLinear)}
-
-
-def distinct_weights(model: torch.nn.Module) -> list[Tensor]:
-    """The parameters that the model had before it was narrowed."""
-    heads = (own for own in model.modules() if isinstance(own, NarrowLinear) and own.tied is not None)
-    copies = {id(own.weight) for own in heads if own.weight is not own.tied}
-    return [weight for weight in model.parameters() if id(weight) not in copies]
-
-
-def _is_narrowable(module: torch.nn.Module) -> bool:
-    return (
-        type(module) is torch.nn.Linear
-        and type(module.weight) is torch.nn.Parameter
-        and module.weight.dtype == torch.float32
-        and module.weight.is_cpu
-        and can_narrow(module.weight.shape, _HALVES[0])
-    )
-
-
-def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    return dtype in _HALVES and all(0 < size <= _MOST_FEATURES and size % _BLOCK == 0 for size in shape)
+    narrowable = narrowable_weights(model)
+    for key, slots in _slots_of(model).items():
+        weight = getattr(*slots[0])
+        dtypes = HALVES if weight.dtype == torch.float32 else [weight.dtype]
+        dtype = next((half for half in dtypes if fits_in(half, weight)), None) if key in narrowable else None
+        if dtype is None:
+            if weight.dtype in HALVES:
+                weight.data = weight.data.float()
+            continue
+        numbers = weight.detach().to(dtype).contiguous()
+        if numbers.untyped_storage().nbytes() > numbers.nbytes:  # a part of a fused tensor
+            numbers = numbers.clone()
+        vars(narrow := NarrowWeight.parameter(numbers)).update(vars(weight))
+        for module, name in slots:
+            setattr(module, name, narrow)
+            if type(module) is torch.nn.Linear:
+                module.__class__ = NarrowLinear
+                vars(module)["multiply"] = multiply
+    _widen_what_the_model_reads(model)
 
 
 @torch.no_grad()
-def _trial(model: torch.nn.Module) -> Tensor:
-    logits: Tensor = model(torch.arange(1, 5)[None], use_cache=False).logits
-    return logits
+def _widen_what_the_model_reads(model: torch.nn.Module) -> None:
+    """A weight that the model's own code multiplies by would be converted in every step."""
+    if not (weights := [weight for weight in model.parameters() if isinstance(weight, NarrowWeight)]):
+        return
+    model(torch.arange(1, 5)[None], use_cache=False)
+    read = [weight for weight in weights if not isinstance(weight, NarrowWeight) or weight.was_converted]
+    for weight in read:
+        widen(weight)
+    if sum(map(Tensor.numel, read)) > _NOTICEABLE_SHARE * sum(map(Tensor.numel, weights)):
+        warnings.warn(
+            f"{type(model).__name__} reads {len(read)} weights itself, so they stay in float32, which is slower.",
+            SlowKernelWarning,
+            stacklevel=4,
+        )
 
 
-def stored(tensor: Tensor) -> Tensor:
-    """Return the plain tensor that holds a weight's bytes."""
-    return getattr(tensor, "stored", tensor)
+def narrowable_weights(model: torch.nn.Module) -> set[int]:
+    """Return the ids of the parameters that can be held in 16 bits. The model may be on the meta device."""
+    if not choose_kernel(torch.device("cpu")).multiply:
+        return set()
+    # Latent attention multiplies by that one's weight itself.
+    excluded = {module for name, module in model.named_modules() if name.endswith("kv_b_proj")}
+    return {
+        key
+        for key, slots in _slots_of(model).items()
+        if all(name == "weight" and module not in excluded and _is_narrowable(module) for module, name in slots)
+    }
+
+
+def _slots_of(model: torch.nn.Module) -> dict[int, list[Slot]]:
+    """By a parameter's id, the places that hold it: several if it is tied."""
+    slots = defaultdict(list)
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            slots[id(weight)].append((module, name))
+    return slots
+
+
+def _is_narrowable(module: torch.nn.Module) -> bool:
+    weight = module.weight
+    if type(weight) is not torch.nn.Parameter or weight.dtype not in (torch.float32, *HALVES):
+        return False
+    if isinstance(module, torch.nn.Embedding):
+        return module.max_norm is None
+    return type(module) is torch.nn.Linear and can_narrow(weight.shape, HALVES[0])
+
+
+def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    return dtype in HALVES and all(0 < size <= _MOST_FEATURES and size % _BLOCK == 0 for size in shape)
+
+
+def narrowed_weights(model: torch.nn.Module) -> set[int]:
+    """Return the ids of the 16-bit weights that stand for float32 ones."""
+    found = {id(weight) for weight in model.parameters() if isinstance(weight, NarrowWeight)}
+    if next(model.parameters()).dtype == torch.float32:  # or else the whole model has been cast since
+        layers = (module for module in model.modules() if isinstance(module, NarrowLinear))
+        found |= {id(layer.weight) for layer in layers if layer.weight.dtype in HALVES}
+    return found
+
+
+def distinct_weights(model: torch.nn.Module) -> list[Tensor]:
+    """Return the plain tensor of each parameter, and of a tied one once."""
+    return [stored(weight) for weight in model.parameters()]

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from kvfold.models import steering
 from kvfold.models.narrow import NarrowLinear
+from kvfold.models.narrow_weight import NarrowWeight, stored
 from kvfold.models.recording import Unrecordable
 from kvfold.models.routing import MASK_DTYPE, RoutedCache, Shortcut
 from kvfold.models.tape import PLAIN, LayerTape, Run, scratch_for
@@ -40,7 +41,11 @@ class _Snapshot:
 
         inner = [own for own in layer.modules() if own is not layer]
         hooks = [table for own in inner for table in (own._forward_hooks, own._forward_pre_hooks)]
-        self.weights = [*layer.parameters(), *layer.buffers()]
+        tensors = [*layer.parameters(), *layer.buffers()]
+        self.weights = [*map(stored, tensors)]
+        # A narrow weight never moves without changing its class.
+        self._narrow = [tensor for tensor in tensors if isinstance(tensor, NarrowWeight)]
+        self._plain = [tensor for tensor in tensors if not isinstance(tensor, NarrowWeight)]
         self._forwards = {type(own): type(own).forward for own in layer.modules()}
         self.is_plain = (
             not _has_foreign(*hooks)
@@ -55,12 +60,13 @@ class _Snapshot:
         self._tables: list[dict[Any, Any]] = [*hooks, *map(vars, inner)]
         self._tables += [table for own in layer.modules() for table in (own._modules, own._parameters, own._buffers)]
         self._values = [value for table in self._tables for value in dict.values(table)]
-        self._addresses, self._have_values = [*map(Tensor.data_ptr, self.weights)], have_values
+        self._addresses, self._have_values = [*map(Tensor.data_ptr, self._plain)], have_values
 
     def holds(self, layer: torch.nn.Module) -> bool:
         return (
             self._have_values(self._tables, self._values)
-            and [*map(Tensor.data_ptr, self.weights)] == self._addresses
+            and [*map(Tensor.data_ptr, self._plain)] == self._addresses
+            and {*map(type, self._narrow)} <= {NarrowWeight}
             and self._settings <= vars(layer).items()
             and [own.forward for own in self._forwards] == [*self._forwards.values()]
         )

@@ -1,8 +1,10 @@
 """Learns what a model asks of its cache by watching one tiny forward pass."""
 
+import contextlib
 import math
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,6 +27,7 @@ _KNOWN_LAYERS = {"full_attention", "sliding_attention", "dummy"} | _RECURRENT_LA
 _KNOWN_TENSORS = {"position_ids", "s_aux", "scaling"}
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _PROBE_TOKENS = 3
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,8 @@ class ModelSpec:
     """How many attention calls read each of them in a pass: more than one where layers share keys and values."""
     first_attention: weakref.ref[torch.nn.Module]
     """Tells this model from others."""
+    embedder: weakref.ref[torch.nn.Module]
+    """The innermost transformers model that a forward pass calls with token ids."""
     context_length: int | None
     restart_length: int | None
     """Past this length, the model's `generate` replaces any cache that is truthy."""
@@ -71,6 +76,10 @@ class ModelSpec:
     """Of a hybrid's recurrent layers."""
     scan_forgets: bool
     """Whether they go on from their state only a token at a time, as Mamba-1's do."""
+
+    def has_long_rope(self, length: int) -> bool:
+        """Whether a pass that reaches this length gets a `longrope` model's long frequencies."""
+        return self.needs_restart and length > (self.rotary_limit or length)
 
     @cached_property
     def state_bytes(self) -> int:
@@ -157,7 +166,8 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         raise _refusal(model, "its weights are on the meta device")
     try:
         ids = torch.ones(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
-        watcher = _watched(model, len(kinds), RecurrentPass({}), input_ids=ids)
+        with _noting_embedders(model) as embedders:
+            watcher = _watched(model, len(kinds), RecurrentPass({}), input_ids=ids)
         calls, states = watcher.calls, watcher._states.without(0)
         layers = _layer_shapes(calls)
         recurrent = {index for index, kind in enumerate(kinds) if kind in _RECURRENT_LAYERS | _HYBRID_LAYERS}
@@ -181,14 +191,15 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
                 f"its configuration has a sliding window of {window} that its mask ignores and the stock cache obeys. "
                 "Set config.sliding_window to None for full attention",
             )
-    restart = getattr(config, "original_max_position_embeddings", None)
-    ropes = {rope.get("rope_type") for rope in rope_settings(vars(config))}
-    varies = bool(ropes & {"longrope", "dynamic"})
+    ropes = {rope.get("rope_type"): rope for rope in rope_settings(vars(config))}
+    restart = ropes.get("longrope", {}).get(_ORIGINAL_LENGTH) or getattr(config, _ORIGINAL_LENGTH, None)
+    varies = bool(ropes.keys() & {"longrope", "dynamic"})
     return ModelSpec(
         layers,
         [layers[index].window if index in layers else 0 for index in range(max(len(kinds), max(layers) + 1))],
         dict(Counter(call.layer for call in calls)),
         weakref.ref(calls[0].module),
+        weakref.ref(embedders[-1]),
         context_length(config),
         restart,
         "longrope" in ropes,
@@ -201,6 +212,21 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         {name: StateShape(tuple(own.shape[1:]), own.dtype, own.device) for name, own in states.items()},
         scan_forgets,
     )
+
+
+@contextlib.contextmanager
+def _noting_embedders(model: PreTrainedModel) -> Iterator[list[torch.nn.Module]]:
+    embedders: list[torch.nn.Module] = []
+
+    def note(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        if options.get("input_ids", arguments[0] if arguments else None) is not None:
+            embedders.append(module)
+
+    with contextlib.ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel):
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+        yield embedders
 
 
 def _forgets(model: PreTrainedModel, layers: int, ids: Tensor, states: States, *, is_stepwise: bool) -> bool:

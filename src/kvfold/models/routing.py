@@ -21,7 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.cache_utils import CacheLayerMixin
 from transformers.masking_utils import causal_mask_function
 
-from kvfold.errors import InputError, SlowKernelWarning, UnsupportedModelError
+from kvfold.errors import InputError, UnsupportedModelError
 from kvfold.kernels.plan import Tape
 from kvfold.models.recurrent import RecurrentPass
 
@@ -205,10 +205,6 @@ class RoutedCache(transformers.Cache, ABC):
             _this_thread.latent = weakref.ref(self), layer_idx, key_states, value_states
         return key_states, value_states
 
-    def _may_be_replaced(self, length: int) -> None:
-        """Asks for a warning if this thread's next pass is longer than `length` and has an ordinary cache."""
-        _this_thread.replaced_past = length
-
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _refuse_compilation() -> None:
@@ -302,15 +298,7 @@ def _attention(
 
 def _mask(stock: str, **arguments: Any) -> Any:
     length, count = arguments["kv_length"], arguments["q_length"]
-    replaced_past = None if torch.compiler.is_compiling() else vars(_this_thread).pop("replaced_past", None)
     if not isinstance(length, _TaggedLength):
-        if replaced_past is not None and count > replaced_past:
-            warnings.warn(
-                f"This model changes its rotary frequencies past {replaced_past} tokens, so generate() has replaced "
-                "the kvfold cache with an ordinary one. To go on with kvfold, pass the whole text with an empty cache.",
-                SlowKernelWarning,
-                stacklevel=2,
-            )
         return _STOCK_MASKS[stock](**arguments)
     rows, window, device = arguments["batch_size"], arguments.get("local_size") or 0, arguments["device"]
     pattern = arguments["mask_function"]

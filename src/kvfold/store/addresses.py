@@ -13,7 +13,8 @@ from kvfold.attention import Star
 from kvfold.cache.cache import Cache
 from kvfold.cache.snapshot import describe_layouts
 from kvfold.errors import InputError
-from kvfold.models.fingerprint import fingerprint
+from kvfold.models.fingerprint import ModelIdentity, fingerprint
+from kvfold.models.hooks import placeholder_ids
 from kvfold.models.probe import find_models, name_of
 from kvfold.placement import Offload
 from kvfold.recipe import Recipe
@@ -24,7 +25,6 @@ InputIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
 Salt = str | bytes | None
 
 _MOST_LABEL_CHARACTERS = 120
-_MEDIA = ("image", "video", "audio")
 
 
 def checked_ids(input_ids: object) -> Ids:
@@ -52,14 +52,14 @@ def digest_of(text: Salt, name: str) -> str:
 class Addresses:
     """For one model, recipe and salt."""
 
-    def __init__(self, cache: Cache, salt: str) -> None:
+    def __init__(self, cache: Cache, salt: str, identity: ModelIdentity | None = None) -> None:
         recipe, whole = cache._blueprint.recipe, find_models(cache._model)[0]
         self._spec, self._config, self.shape = cache._spec, whole.config, Blocks(cache._empty(1))
         # Where pages lie changes none of them, and the layouts say the rest.
         parts = [part for part in recipe._parts if not isinstance(part, Offload)]
         budget = cache.max_bytes if cache._limits.sets_budget else None
         self._settings = [
-            fingerprint(cache._model),
+            fingerprint(cache._model, identity),
             Recipe(*parts)._resolved() + cache._blueprint.calibration_digest,
             describe_layouts(self.shape.contents),
             budget,
@@ -91,11 +91,6 @@ class Addresses:
     def _shareable(self, ids: Ids, length: int) -> int:
         if (limit := self._spec.rotary_limit) and not self._spec.needs_restart and length > limit:
             return 0  # every length has frequencies of its own
-        # One placeholder stands for any picture or sound.
-        settings = vars(self._config).items()
-        placeholders = [
-            own for name, own in settings if name.startswith(_MEDIA) and "_token" in name and type(own) is int
-        ]
         # A question must see everything, so it cannot be what a longer text had as context. The last is never loaded.
         most = self._star.context_of(length) + 1 if self._star else len(ids)
-        return int(np.append(np.flatnonzero(np.isin(ids[:most], placeholders)), most)[0])
+        return int(np.append(np.flatnonzero(np.isin(ids[:most], placeholder_ids(self._config))), most)[0])

@@ -5,7 +5,8 @@ import functools
 import itertools
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -13,11 +14,12 @@ import torch
 
 from kvfold.cache.cache import Cache
 from kvfold.cache.contents import Contents
-from kvfold.cache.saving import check_unchanged
+from kvfold.cache.saving import unchanged_identity
 from kvfold.cache.timeline import PADDING, Timeline
+from kvfold.cache.token_log import TokenLog, are_ids
 from kvfold.calibration.file import Calibrated
-from kvfold.errors import InputError
-from kvfold.models.fingerprint import state_of
+from kvfold.errors import InputError, StoreWarning
+from kvfold.models.fingerprint import ModelIdentity, identify
 from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs
 from kvfold.places import PathName, cache_directory, checked_path
@@ -117,7 +119,8 @@ class Store:
         rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
         cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs, calibration=calibration)
         cache._expect(*rows.shape)
-        addresses, differing = Addresses(cache, own_salt), np.flatnonzero((rows != rows[0]).any(0))
+        identity = identify(model)
+        addresses, differing = Addresses(cache, own_salt, identity), np.flatnonzero((rows != rows[0]).any(0))
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
         matches = [
@@ -127,20 +130,18 @@ class Store:
         best = max(matches, key=lambda found: found.tokens)
         least, computed = max(addresses.least_tokens(rows.shape[1]), 1), 0
         if isinstance(best.chain, StarChain) and least == 1 and best is matches[0]:
-            matches[0], computed = self._fill_gaps(cache, addresses, best, rows.shape[1])
+            matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
             best = matches[0]
         contents, tier = self._load(cache, best, least, by_layer=by_layer)
         if contents:
-            opened = ids[: contents.timeline.length]
-            contents.origin = dataclasses.replace(
-                contents.origin, model_state=state_of(model), is_shifted=best is not matches[0], opened_ids=opened
-            )
-            cache._adopt(contents)
+            _adopt(cache, contents, ids, identity, is_shifted=best is not matches[0])
         cache._salt = own_salt
         self._count(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
         return cache
 
-    def _fill_gaps(self, empty: Cache, addresses: Addresses, found: Match, length: int) -> tuple[Match, int]:
+    def _fill_gaps(
+        self, empty: Cache, identity: ModelIdentity, addresses: Addresses, found: Match, length: int
+    ) -> tuple[Match, int]:
         """Reads and stores the text that lies before blocks which are stored. Also returns how many tokens that was."""
         chain, computed = found.chain, 0
         present = self._tiers.present(chain.blocks)
@@ -151,8 +152,7 @@ class Store:
                 break
             cache, (contents, _) = empty.fork(), self._load(empty, found, 1)
             if contents:
-                contents.origin = dataclasses.replace(contents.origin, model_state=state_of(cache._model))
-                cache._adopt(contents)
+                _adopt(cache, contents, chain.ids, identity, is_shifted=False)
             begin = cache.get_seq_length()
             cache._read_part(chain.ids[begin:end].tolist(), length)
             self._put_row(addresses, cache._settled(), chain.ids[:end], length, "")
@@ -161,9 +161,17 @@ class Store:
                 break
         return found, computed
 
-    def _load(self, like: Cache, found: Match, least: int, *, by_layer: bool = False) -> tuple[Contents | None, str]:
+    def _load(
+        self,
+        like: Cache,
+        found: Match,
+        least: int,
+        is_abandoned: Callable[[], bool] = lambda: False,
+        *,
+        by_layer: bool = False,
+    ) -> tuple[Contents | None, str]:
         """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
-        loader, contents = Loader(self._tiers, found, functools.partial(like._empty, 1)), None
+        loader, contents = Loader(self._tiers, found, functools.partial(like._empty, 1), is_abandoned), None
         if found.tokens >= least:
             contents = loader.load_by_layer() if by_layer else loader.load()
         if loader.thread:
@@ -207,8 +215,12 @@ class Store:
         cut = digest_of(dropped, "dropped") if contents.origin.is_shifted else ""
         if contents.origin.is_shifted and not cut:
             raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
-        check_unchanged(cache._model, contents)
-        addresses = Addresses(cache, own_salt or cache._salt)
+        identity = unchanged_identity(cache._model, contents)
+        if identity != contents.origin.model:
+            message = "The model's hooks, or the values they use, changed after this cache began. It is not stored."
+            warnings.warn(message, StoreWarning, stacklevel=2)
+            return
+        addresses = Addresses(cache, own_salt or cache._salt, identity)
         marks = contents.timeline.all_marks()
         for index, ids in enumerate(rows):
             row = index * len(marks) // len(rows)
@@ -218,8 +230,6 @@ class Store:
 
     def _put_row(self, addresses: Addresses, contents: Contents, ids: Ids, length: int, dropped: str) -> None:
         origin, blocks = contents.origin, Blocks(contents)
-        if origin.opened_ids is not None and not np.array_equal(ids[: len(origin.opened_ids)], origin.opened_ids):
-            raise InputError("These ids do not begin with the tokens that the cache was opened on.")
         chain = addresses.chain(ids[: origin.plain[0]], length, dropped)
         keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
         lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
@@ -329,6 +339,19 @@ class Store:
         self.close()
 
 
+def _adopt(cache: Cache, contents: Contents, ids: Ids, identity: ModelIdentity, *, is_shifted: bool) -> None:
+    """Gives a cache the loaded contents, which hold the first of these ids."""
+    length = contents.timeline.length
+    contents.origin = dataclasses.replace(
+        contents.origin,
+        tokens=TokenLog.of(ids[None, :length].copy()),
+        model=identity,
+        is_shifted=is_shifted,
+        has_long_rope=cache._spec.has_long_rope(length),
+    )
+    cache._adopt(contents)
+
+
 def _check_ids(contents: Contents, ids: Ids) -> None:
     rows, length, has_beams = contents.timeline.rows, contents.timeline.length, contents.origin.has_beams
     # The best beams may have ended before the search did.
@@ -336,4 +359,15 @@ def _check_ids(contents: Contents, ids: Ids) -> None:
         raise InputError(
             f"The cache has seen {rows} rows of {length} tokens, but the ids are {len(ids)} of {ids.shape[1]}. "
             "Pass all that it has read, such as generate()'s output."
+        )
+    seen = contents.origin.token_keys(length)[:, : ids.shape[1]]
+    is_token = contents.timeline.all_marks()[:, : ids.shape[1]] != PADDING
+    is_compared = is_token & are_ids(seen)
+    if has_beams:  # past their common prompt, the best beams need not be in these rows
+        is_compared &= is_token.cumsum(1) <= contents.origin.plain[:, None]
+    cached_rows = np.arange(len(ids)) * rows // len(ids)
+    for row, column in np.argwhere(is_compared[cached_rows] & (seen[cached_rows] != ids[:, :length]))[:1]:
+        raise InputError(
+            f"These ids do not begin with the tokens that the cache has read: token {column} of row {row} is "
+            f"{ids[row, column]}, and the cache read {seen[cached_rows[row], column]}."
         )
