@@ -190,3 +190,15 @@ def put(store, model, ids, recipe="exact", **options):
 def entry_files(directory):
     """Those of a store, in the order of their text."""
     return sorted(directory.rglob("*.safetensors"), key=lambda path: Archive.of_path(path).about["tokens"])
+
+
+@torch.no_grad()
+def scripted_model(vocabulary, script):
+    """After each of these distinct ids it generates the next, whatever came before."""
+    model = build_model("llama", vocab_size=vocabulary, max_position_embeddings=600, tie_word_embeddings=False)
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.zero_()
+        layer.mlp.down_proj.weight.zero_()
+    model.lm_head.weight.zero_()
+    model.lm_head.weight[script[1:]] = 50 * model.model.embed_tokens.weight[script[:-1]]
+    return model

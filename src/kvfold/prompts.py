@@ -1,20 +1,19 @@
 """Turns messages and texts into the ids that a model reads."""
 
-from collections.abc import Mapping
+import datetime
+import functools
+import math
+from collections.abc import Iterable, Mapping
 
-import jinja2
 import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvfold.dates import parse_date
 from kvfold.errors import ContextLengthError, InputError
-from kvfold.history import Message
-
-_MOST_CHARACTERS_A_TOKEN = 32  # a longer text is first tried by its beginning, so that it is refused quickly
-
-
-class _Beginning(list[int]):
-    """The ids of only the beginning of a text."""
+from kvfold.tokenization.control import ControlTokens, texts_of
+from kvfold.tokenization.encoder import LONG_TEXT, Beginning, Encoder
+from kvfold.tokenization.templates import ChatTemplate, Messages
 
 
 def vocabulary_of(model: PreTrainedModel) -> int:
@@ -22,63 +21,82 @@ def vocabulary_of(model: PreTrainedModel) -> int:
 
 
 class Prompts:
-    def __init__(self, vocabulary: int, tokenizer: PreTrainedTokenizerBase | None, limit: int | None) -> None:
-        self._own_tokenizer, self._limit = tokenizer, limit
-        self.vocabulary = vocabulary
+    """Encodes and checks prompts for a model with `vocabulary` ids and a context of `limit` tokens.
+
+    Only a raw text may hold control tokens. In a message or a document their spellings are ordinary text. For a text
+    of over twice the limit, the `encode` methods may return only a beginning, which `checked` refuses.
+    """
+
+    def __init__(
+        self,
+        vocabulary: int,
+        tokenizer: PreTrainedTokenizerBase | None,
+        limit: int | None,
+        date: datetime.date | str | None = None,
+    ) -> None:
+        self.vocabulary, self.limit, self._date = vocabulary, limit, parse_date(date)
+        self._codec = None if tokenizer is None else _Codec(tokenizer, self._date)
 
     @property
-    def _tokenizer(self) -> PreTrainedTokenizerBase:
-        if self._own_tokenizer is None:
+    def _text(self) -> "_Codec":
+        if self._codec is None:
             raise InputError("Without a tokenizer, a prompt must be token ids.")
-        return self._own_tokenizer
+        return self._codec
+
+    @property
+    def has_template(self) -> bool:
+        return self._codec is not None and self._codec.template.exists
+
+    @property
+    def uses_date(self) -> bool:
+        """Whether the template reads the clock, so that the same chat has other ids tomorrow unless `date` is set."""
+        return self._codec is not None and self._codec.template.uses_date
+
+    @property
+    def date(self) -> datetime.date | None:
+        return self._date
+
+    @date.setter
+    def date(self, date: datetime.date | str | None) -> None:
+        self._date = parse_date(date)
+        if self._codec:
+            self._codec.template.date = self._date
 
     def ids_of(self, prompt: object) -> tuple[list[int], bool]:
-        """Its ids, and whether the reply continues its text."""
+        """Its ids, and whether the reply continues its text. Tokenising stops at the limit."""
+        enough = self.limit or math.inf
         if isinstance(prompt, Tensor | np.ndarray):
             prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
         if isinstance(prompt, str):
-            return self.checked(self.encode_text(prompt)), True
+            self._check_far_too_long(prompt)
+            return self.checked(self._text.encode_raw(prompt, enough, add_special_tokens=True)), True
         if isinstance(prompt, list | tuple):
-            if all(isinstance(token, int | np.integer) and not isinstance(token, bool) for token in prompt):
+            kinds = set(map(type, prompt))
+            if all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
+                self._check_length(len(prompt))
                 return self.checked([int(token) for token in prompt]), True
             if all(
-                isinstance(own, Mapping) and all(isinstance(own.get(key), str) for key in ("role", "content"))
-                for own in prompt
+                isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+                for message in prompt
             ):
-                return self.checked(self.encode([dict(message) for message in prompt])), False
+                self._check_far_too_long(prompt)
+                return self.checked(self._text.encode_chat(prompt, enough)), False
         raise InputError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
 
-    def encode(self, messages: list[Message]) -> list[int]:
-        if not self._tokenizer.chat_template:
-            return self.encode_text("\n\n".join(message["content"] for message in messages))
-        try:
-            text = str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except jinja2.TemplateError as error:
-            raise InputError(f"The model's chat template refuses this conversation: {error}") from error
-        return self.encode_text(text, add_special_tokens=False)
+    def encode(self, messages: Messages) -> list[int]:
+        """A chat, up to where the reply begins. Without a template, its contents are joined as plain text."""
+        return self._text.encode_chat(messages, 2 * (self.limit or math.inf))
+
+    def encode_plain(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """A user's text or a document, outside any template."""
+        return self._text.encode_plain(text, 2 * (self.limit or math.inf), add_special_tokens=add_special_tokens)
 
     def encode_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Of a text that is over twice the limit, it may give only a beginning that is so too."""
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise InputError(
-                "The prompt has bytes that are not text. Send it, or set the terminal, in UTF-8."
-            ) from None
-        limit = self._limit
-        if limit and len(text) > (length := limit * _MOST_CHARACTERS_A_TOKEN):
-            beginning = self._tokenizer(text[:length], add_special_tokens=add_special_tokens, verbose=False).input_ids
-            if len(beginning) >= 2 * limit:
-                return _Beginning(beginning)
-        ids: list[int] = self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False).input_ids
-        return ids
+        """A raw prompt, which may hold control tokens."""
+        return self._text.encode_raw(text, 2 * (self.limit or math.inf), add_special_tokens=add_special_tokens)
 
     def checked(self, ids: list[int]) -> list[int]:
-        if self._limit and len(ids) >= self._limit:
-            raise ContextLengthError(
-                f"The prompt has {'over ' * isinstance(ids, _Beginning)}{len(ids):,} tokens, but the model's context "
-                f"is {self._limit:,}, with the reply. Shorten it, or choose a model with a longer context."
-            )
+        self._check_length(len(ids), is_partial=isinstance(ids, Beginning))
         if not ids:
             raise InputError("The prompt is empty.")
         if not 0 <= (token := min(ids) if min(ids) < 0 else max(ids)) < self.vocabulary:
@@ -87,3 +105,73 @@ class Prompts:
                 "The ids, or the tokenizer, do not belong to it."
             )
         return ids
+
+    def _check_far_too_long(self, prompt: str | Messages) -> None:
+        """Tokenising up to a limit of a million tokens takes seconds, and most such prompts are far beyond it."""
+        if self.limit and sum(map(len, texts_of(prompt))) >= LONG_TEXT:
+            self._check_length(min(self._text.least_tokens(prompt), self.limit), is_partial=True)
+
+    def _check_length(self, length: int, *, is_partial: bool = False) -> None:
+        if self.limit and length >= self.limit:
+            raise ContextLengthError(
+                f"The prompt has {'over ' * is_partial}{length:,} tokens, but the model's context "
+                f"is {self.limit:,}, with the reply. Shorten it, or choose a model with a longer context."
+            )
+
+
+class _Codec:
+    """All that needs a tokenizer. Each method may stop once it has `enough` ids."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None) -> None:
+        self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
+        self.template = ChatTemplate(tokenizer, date)
+
+    @functools.cached_property
+    def _control(self) -> ControlTokens:
+        return ControlTokens(self._tokenizer, self.template)
+
+    def least_tokens(self, prompt: str | Messages) -> int:
+        _check_unicode(texts_of(prompt))
+        if not isinstance(prompt, str):  # a template may leave text out
+            prompt = self.template.render(prompt) if self.template.source else _joined(prompt)
+        return self._encoder.least_tokens(prompt)
+
+    def encode_raw(self, text: str, enough: float, *, add_special_tokens: bool) -> list[int]:
+        _check_unicode([text])
+        return self._encoder.encode(text, enough, add_special_tokens=add_special_tokens)
+
+    def encode_plain(self, text: str, enough: float, *, add_special_tokens: bool) -> list[int]:
+        _check_unicode([text])
+        control = self._control.ids.values()
+        return self._encoder.encode_pieces([text], control, enough, add_special_tokens=add_special_tokens)
+
+    def encode_chat(self, messages: Messages, enough: float) -> list[int]:
+        template, encoder = self.template, self._encoder
+        if not template.exists:
+            return self.encode_plain(_joined(messages), enough, add_special_tokens=True)
+        _check_unicode(texts_of(messages))
+        if template.is_mistral_common:
+            return encoder.overflow(_joined(messages), enough) or template.encode_with_mistral_common(messages)
+        ids = encoder.encode(rendered := template.render(messages), enough)
+        if isinstance(ids, Beginning):
+            return ids
+        control = self._control
+        if (escaped := control.escape(messages)) != messages:
+            rendered = template.render(escaped)
+        # A control token can also form where the template joins or edits texts, or in the tokenizer's normaliser.
+        control_ids = set(control.ids.values())
+        if control.are_in(messages) or sum(map(control_ids.__contains__, ids)) > control.count(rendered):
+            return encoder.encode_pieces(control.split(rendered, messages), control_ids, enough)
+        return ids
+
+
+def _joined(messages: Messages) -> str:
+    return "\n\n".join(message["content"] for message in messages)
+
+
+def _check_unicode(texts: Iterable[str]) -> None:
+    try:
+        for text in texts:
+            text.encode()
+    except UnicodeEncodeError:
+        raise InputError("The prompt has bytes that are not text. Send it, or set the terminal, in UTF-8.") from None

@@ -1,0 +1,1 @@
+"""Turns chats and texts into token ids, in the format that the checkpoint asks for."""
