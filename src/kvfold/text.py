@@ -1,12 +1,15 @@
 """Reads text files as people save them."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import re
 import sys
 import zlib
+from collections.abc import Generator
 from pathlib import Path
+from typing import Any, BinaryIO
 
 from kvfold.errors import InputError
 from kvfold.sizes import format_size
@@ -26,19 +29,24 @@ _CONTROLS = re.compile(r"[\x01-\x07\x0e-\x19\x1c-\x1f]")
 _SAMPLE = 1 << 16
 
 
-def read_text(path: Path, *, limit: int | None = None, unpacks: bool = False, keeps_bad_bytes: bool = False) -> str:
+def read_text(
+    path: Path,
+    *,
+    limit: int | None = None,
+    unpacks: bool = False,
+    keeps_bad_bytes: bool = False,
+    allow_empty: bool = False,
+) -> str:
     """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input.
 
-    With `keeps_bad_bytes`, those that are not UTF-8 become lone surrogates.
+    With `keeps_bad_bytes`, those that are not UTF-8 become lone surrogates. With `allow_empty`, a blank file
+    gives an empty string and no error.
     """
     limit = limit or MAX_FILE_BYTES
     name = "Standard input" if str(path) == "-" else str(path)
     try:
-        if str(path) == "-":
-            data = sys.stdin.buffer.read(limit + 1)
-        else:
-            with path.open("rb") as file:
-                data = file.read(limit + 1)
+        with _opened(path) as file:
+            data = file.read(limit + 1)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     if unpacks and data.startswith(_GZIP) and len(data) <= limit:
@@ -50,15 +58,50 @@ def read_text(path: Path, *, limit: int | None = None, unpacks: bool = False, ke
         raise InputError(f"{name} is larger than the limit of {format_size(limit)}. Split it.")
     text = _decode(data, name, keeps_bad_bytes).lstrip("\ufeff").removesuffix("\x1a")
     if not text.strip():
+        if allow_empty:
+            return ""
         raise InputError(f"{name} has no text in it.")
     return re.sub(r"\r\r\n|\r\n?", "\n", text)
 
 
-def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
+def read_lines(path: Path) -> Generator[str, None, None]:
+    """Yields the text of a file or of gzip data a line at a time, reading no further than the caller asks.
+
+    A very long line comes in pieces, of which only the last ends with `\\n`. Bytes that are not text become U+FFFD.
+    """
+    name = "Standard input" if str(path) == "-" else str(path)
+    try:
+        with contextlib.ExitStack() as stack:
+            file: Any = stack.enter_context(_opened(path))
+            stack.callback((file := io.BufferedReader(file)).detach)
+            if file.peek(len(_GZIP)).startswith(_GZIP):
+                file = gzip.GzipFile(fileobj=file)
+            stack.callback((text := io.TextIOWrapper(file, _encoding_of(file.peek(_SAMPLE), name), "replace")).detach)
+            while line := text.readline(_SAMPLE):
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{name} is damaged gzip data: {error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    if str(path) != "-":
+        return path.open("rb")
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Name a file.")
+    return contextlib.nullcontext(sys.stdin.buffer)
+
+
+def _encoding_of(data: bytes, name: str) -> str:
     for signature, kind in _DOCUMENTS.items():
         if data.startswith(signature):
             raise InputError(f"{name} is {kind}, not a text file. Extract its text first.")
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess_encoding(data)
+    return next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess_encoding(data)
+
+
+def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
+    encoding = _encoding_of(data, name)
     sample = data[:_SAMPLE].decode(encoding, errors="replace")
     binary = InputError(f"{name} is a binary file, not text in UTF-8 or UTF-16.")
     if "\0" in sample or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):

@@ -1,20 +1,17 @@
 """A job's input and its output."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 from batch_support import completion, rows_of
 from hypothesis import given
 from hypothesis import strategies as st
-from samples import sample_model
 
 import kvfold
 from kvfold.batching.requests import read_requests
 from kvfold.batching.results import Results
+from kvfold.batching.row_ids import JobIdentity
 
-SAMPLES = Path(__file__).parents[1] / "fixtures/v1/batch"
 RECORDS = [completion(0, "Größe\u2028?"), completion(1, "b"), completion(2, "c")]
 LINES = [json.dumps(own, ensure_ascii=False) for own in RECORDS]
 
@@ -48,7 +45,7 @@ def test_requests_as_people_save_them(name, data, tmp_path):
     "data",
     [
         'id,prompt,system\na,"One, two",\nb,"Three\nfour",Be brief',
-        '\ufeffPrompts\r\n\r\nID;"Prompt";System;Notes\r\na;One, two;;x\r\n;;;\r\nb;"Three\r\nfour";Be brief;\r\n',
+        '\ufeffPrompts\r\n\r\nID;"Prompt";System;Notes\r\na;One, two;;\r\n;;;\r\nb;"Three\r\nfour";Be brief;\r\n',
         'Prompt\tcustom_id\tsystem\nOne, two\ta\n"Three\nfour"\tb\tBe brief\n',
     ],
     ids=range(3),
@@ -107,7 +104,7 @@ def test_files_with_nothing_to_run(tmp_path):
     for name, data, cause in (
         ("a.csv", "x,y\n1,2", "names the columns"),
         ("a.csv", "prompt\n", "no requests"),
-        ("a.jsonl", '{"prompt": "a"}', "custom_id"),
+        ("a.jsonl", '{"sentence": "a"}', "custom_id"),
     ):
         with pytest.raises(kvfold.InputError, match=cause):
             read(tmp_path, name, data)
@@ -120,8 +117,13 @@ def test_any_lines_give_a_request_each(tmp_path_factory, lines):
     assert [own.line for own in found] == [1, *(line for line, own in enumerate(lines, 2) if own.strip())]
 
 
-def finish(path, requests, settings="one"):
-    with Results(path, [settings], requests) as results:
+def opened(path, requests, model="1"):
+    return Results(path, lambda: JobIdentity("float32", "exact", "", model * 16, "0" * 8, ""), requests)
+
+
+def finish(path, requests, model="1"):
+    with opened(path, requests, model) as results:
+        results.begin()
         missing = results.missing
         for own in missing:
             results.fail(own, "bad", own.problem) if own.problem else results.answer(own, {"id": own.custom_id})
@@ -147,7 +149,7 @@ def test_a_mended_line_and_a_new_one_are_answered(tmp_path):
 
 def test_a_job_in_which_every_request_failed_can_be_mended(tmp_path):
     path = tmp_path / "out"
-    with Results(path, ["one"], read(tmp_path, "in.txt", "a\nb", max_tokens=10**6)) as results:
+    with opened(path, read(tmp_path, "in.txt", "a\nb", max_tokens=10**6)) as results:
         for own in results.missing:
             results.fail(own, "context_length_exceeded", "")
     with pytest.raises(kvfold.InputError, match="none of its rows"):
@@ -161,20 +163,14 @@ def test_another_jobs_output_is_left_as_it_is(tmp_path):
     finish(path, requests)
     ours, changed = path.read_bytes(), read(tmp_path, "in.jsonl", "\n".join(LINES), seed=1)
     for data, own, settings, cause in (
-        (ours, requests, "two", "another model"),
-        (ours + b'{"id": "ba', changed, "one", "line 1 answers a request"),
-        (ours, requests[:2], "one", "line 3 answers"),
-        (ours.replace(b"_v1_", b"_v2_"), requests, "one", "later kvfold"),
-        (b'{"id": "batch_req_123", "custom_id": "r0"}\n', requests, "one", "not written by"),
-        (b"My notes", requests, "one", "not a row"),
+        (ours, requests, "2", "another model"),
+        (ours + b'{"id": "ba', changed, "1", "line 1 answers a request"),
+        (ours, requests[:2], "1", "line 3 answers"),
+        (ours.replace(b"_v2_", b"_v3_"), requests, "1", "later kvfold"),
+        (b'{"id": "batch_req_123", "custom_id": "r0"}\n', requests, "1", "not written by"),
+        (b"My notes", requests, "1", "not a row"),
     ):
         path.write_bytes(data)
         with pytest.raises(kvfold.InputError, match=cause):
             finish(path, own, settings)
         assert path.read_bytes() == data
-
-
-def test_a_job_that_a_release_began_is_resumed(save, tmp_path):
-    output = shutil.copy(SAMPLES / "output.jsonl", tmp_path)
-    report = kvfold.run_batch(save(sample_model()), SAMPLES / "input.jsonl", output, recipe="q4", dtype="float32")
-    assert (report.resumed, report.answered, report.failed) == (2, 2, 1)

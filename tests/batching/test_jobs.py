@@ -223,5 +223,5 @@ def test_a_killed_job_is_finished_by_the_same_command(saved, files):
     report = kvfold.run_batch(saved[0], *files, dtype="float32")
     assert 0 < report.resumed < 60 == report.answered == len(replies(files[1]))
     assert kvfold.run_batch(saved[0], *files).resumed == 60
-    with pytest.raises(kvfold.InputError, match="another model, recipe"):
+    with pytest.raises(kvfold.InputError, match="pass --recipe exact"):
         kvfold.run_batch(saved[0], *files, recipe="q8")

@@ -1,5 +1,7 @@
 import gzip
 import json
+import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -58,6 +60,8 @@ def dated(*times):
         dated("20231116235946.5", "20231116235950.75", "20231117002021"),
         "timestamp;input_length;output_length\n0;374;44\n4.250;1.200;109\n1.234.500;91;1.000\n",
         "time,input_length,output_length\n43200,374,44\n43204.25,1200,109\n44434.5,91,1000\n",
+        "Time (ms),prompt_tokens,output_tokens\n0,374,44\n4250,1200,109\n1234500,91,1000\n",
+        "created_at,prompt,prompt_tokens,output_tokens\n0,Hi,374,44\n4.25,Ho,1200,109\n1234.5,Ha,91,1000\n",
         dated(*(45_246.5 + time / 86_400 for time in EXPECTED[0])),
         dated(*(1_700_000_000_000 + 1000 * time for time in EXPECTED[0])),
     ],
@@ -119,6 +123,9 @@ def test_any_cell_is_a_value_or_a_named_fault(cell):
         (dated("15:46.7", "15:51.0", "16:02.3"), "line 2: .* cut off its date and hour"),
         (dated("11/16/2023 18:15", "11/16/2023 18:15", "11/16/2023 18:16"), "line 2: the time has no seconds"),
         (dated("1,234", "2,345", "3,456"), "line 2: the time is ambiguous"),
+        ("9,10,11\n" + VIDUR, "line 1: it looks like a row"),
+        ("prompt_tokens,input_tokens,output_tokens\n5,6,7", "line 2: prompttokens and inputtokens differ"),
+        ('{"prompt": 5, "output": 6}\n{"prompt": 5, "output": 6, "time": 1}', "line 1: the time is missing"),
         ("a,b,c\n1,2,3\n", "names the columns of a prompt's and a reply's length"),
         (VIDUR.partition("\n")[0], "no requests"),
         (gzip.compress(AZURE.encode())[:-20], "damaged gzip"),
@@ -134,6 +141,50 @@ def test_the_first_requests_include_those_that_failed(tmp_path):
     rows = "".join(f"{time},10,{time % 2}\n" for time in range(100))
     (path := tmp_path / "burst.csv").write_text("Timestamp,Request tokens,Response tokens\n" + rows)
     assert (len(read_trace(path, 60).prompts), read_trace(path, 60).failed) == (30, 30)
+
+
+def simulated(run, path, *options):
+    status, printed, log = run("simulate", path, "--json", *options)
+    assert status == 0, log
+    return {name: value for name, value in json.loads(printed).items() if name != "trace"}
+
+
+@pytest.mark.parametrize("rows_after", [0, 5000])
+def test_only_the_first_rows_of_a_huge_trace_are_read(run, tmp_path, rows_after):
+    rows = ["time,prompt_tokens,output_tokens\n", *(f"{row},{row % 90 + 1},3\n" for row in range(100 + rows_after))]
+    (tmp_path / "first.csv").write_text("".join(rows[:101]))
+    with (tmp_path / "huge.csv").open("w") as file:
+        file.writelines(rows)
+        file.truncate(1100 << 20)  # zeros that take no disk, and that no reader would accept
+    assert simulated(run, file.name, "--requests", 100) == simulated(run, tmp_path / "first.csv")
+    status, _, log = run("simulate", file.name)
+    assert (status, "--requests" in log) == (2, True)
+
+
+@pytest.mark.parametrize("write", [json.dumps, lambda record: json.dumps(record, indent=1)], ids=["lines", "indented"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_the_first_requests_are_the_earliest_in_either_order(tmp_path, monkeypatch, write, step):
+    monkeypatch.setattr("kvfold.simulation.traces._ROWS_AHEAD", 22)
+    records = [{"time": row, "prompt": row + 1, "output": 3} for row in range(300)][::step]
+    (path := tmp_path / "trace.jsonl.gz").write_bytes(gzip.compress("\n".join(map(write, records)).encode()))
+    assert read_trace(path, 40).prompts.tolist() == list(range(1, 41))
+
+
+def test_a_bad_row_matters_only_if_it_is_wanted(tmp_path):
+    (path := tmp_path / "trace.csv").write_text(VIDUR + "2000,many,5\n2001,5,5,5")
+    assert read_trace(path, 3).prompts.tolist() == EXPECTED[1]
+    with pytest.raises(InputError, match="line 5: the prompt length"):
+        read_trace(path, 4)
+
+
+def test_the_default_recipe_has_the_times_of_a_16_bit_profile(run, tmp_path):
+    load = "p100d20", "--rate", 5, "--requests", 50
+    default = simulated(run, *load)
+    assert default == simulated(run, *load, "--recipe", "exact") | {"recipe": "f16"}
+    released = (Path(__file__).parents[1] / "fixtures/v1/profile.json").read_text()
+    (tmp_path / "float32.json").write_text(re.sub("b?float16", "float32", released))
+    old = simulated(run, *load, "--profile", tmp_path / "float32.json")
+    assert (old["completed"], "f16 was not timed" in old["notes"][0]) == (50, True)
 
 
 def test_the_limit_holds_for_unpacked_data(read, monkeypatch):

@@ -30,6 +30,11 @@ class EngineSize:
         return {"kv_memory": self.kv_memory, "max_running": self.max_running, "chunk_tokens": self.chunk_tokens}
 
 
+def cache_room(sizes: Sizes, free: int) -> int:
+    """The bytes that are left for the cache of a single request."""
+    return max((free - _CHUNKS[-1] * sizes.token_working) * 8 // 9 - sizes.row_working - sizes.storing, 0)
+
+
 def engine_size(work: Workload, sizes: Sizes, free: int, *, must_run: bool) -> EngineSize | None:
     """For the `free` bytes beside the weights. None if too few requests could run at once, unless it `must_run`."""
     each, wanted = sizes.row_working + sizes.storing, 1 if must_run else min(work.sequences, _LEAST_RUNNING)
@@ -54,16 +59,19 @@ def check_scheduled(recipe: Recipe, *, is_forced: bool) -> None:
     if reason := unscheduled_part(recipe):
         if is_forced:
             raise RecipeError(
-                f"Micro-batches are for the block schedule, but {reason}. Leave them out, or name a recipe such as q4."
+                f"Micro-batches are for the block schedule, but {reason}. Leave them out, or name a recipe such as f16."
             )
         raise RecipeError(
-            f"The job does not fit in memory, and {reason}. Name a recipe such as q4, or give more memory."
+            f"The job does not fit in memory, and {reason}. Name a recipe such as f16, or give more memory."
         )
 
 
 def fitting_programs(programs: list[Program], limits: dict[Tier, int]) -> list[Program]:
-    if fitting := [own for own in programs if own.fits(own.furthest(), limits)]:
-        return fitting
+    return [program for program in programs if program.fits(program.furthest(), limits)]
+
+
+def too_small(programs: list[Program], limits: dict[Tier, int], advice: str) -> CacheFullError:
+    """The error for limits that none of the programs fits in."""
 
     def least(program: Program, tier: Tier) -> int:
         return math.ceil(float(program.bytes_in(tier) @ np.append(program.furthest(), 1)))
@@ -71,8 +79,8 @@ def fitting_programs(programs: list[Program], limits: dict[Tier, int]) -> list[P
     smallest = min(programs, key=lambda own: sum(least(own, tier) for tier in limits))
     tier = next(own for own, most in limits.items() if least(smallest, own) > most)
     option = "--memory" if tier == Tier.ram else "--device-memory"
-    raise CacheFullError(
-        f"{option} is {format_size(limits[tier])}, and too small: two layers and one request have to fit. "
+    return CacheFullError(
+        f"{option} is {format_size(limits[tier])}, and too small: two layers and one request have to fit. {advice} "
         f"The smallest that works is {math.ceil((least(smallest, tier) + _SLACK_BYTES) / 2**20)}MiB."
     )
 

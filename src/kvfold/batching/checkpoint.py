@@ -4,7 +4,8 @@ import hashlib
 import json
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +18,9 @@ from transformers.utils.hub import cached_file
 
 from kvfold.errors import InputError
 
-DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64}
+DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64, "U8": torch.uint8}
 _SAMPLED_BYTES = 256
+_CHUNK_NUMBERS = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,9 @@ class Stored:
     nbytes: int
     dtype: str
     shape: tuple[int, ...]
+
+    def as_bytes(self) -> "Stored":
+        return replace(self, dtype="U8", shape=(self.nbytes,))
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,8 @@ class Checkpoint:
         """With `drops_pages`, what has been read leaves the system's cache again."""
         self.name, self.drops_pages, self.bytes_read = name, drops_pages, 0
         self.tensors: dict[str, Stored] = {}
+        self.stamps: dict[int, os.stat_result] = {}
+        """By descriptor, each file's status when it was opened."""
         try:
             for path in files_of(name):
                 self._open(path)
@@ -70,6 +77,7 @@ class Checkpoint:
         with safetensors.safe_open(path, "numpy"):  # which checks the header against the file
             file = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, file)
+        self.stamps[file] = os.fstat(file)
         size = int.from_bytes(os.pread(file, 8, 0), "little")
         for name, own in json.loads(os.pread(file, size, 8)).items():
             if name != "__metadata__":
@@ -80,8 +88,14 @@ class Checkpoint:
     def nbytes(self) -> int:
         return sum(own.nbytes for own in self.tensors.values())
 
-    def digest(self) -> str:
-        """Of a sample of every tensor. It is part of the output's format."""
+    def check_unchanged(self) -> None:
+        """Refuses to go on if a file has been written to since it was opened."""
+        for file, before in self.stamps.items():
+            if ((now := os.fstat(file)).st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+                raise InputError(f"The weights of '{self.name}' were changed while the job ran. Run it on a copy.")
+
+    def sampled_digest(self) -> str:
+        """Covers a sample of every tensor. Outputs of version 1 know their model only by this."""
         digest = hashlib.sha256()
         for name, own in sorted(self.tensors.items()):
             sample = os.pread(own.file, min(_SAMPLED_BYTES, own.nbytes - own.nbytes // 2), own.offset + own.nbytes // 2)
@@ -107,6 +121,17 @@ class Checkpoint:
         data = torch.empty(weight.nbytes, dtype=torch.uint8)
         self.read_into(weight, data.numpy())
         return weight.view(data)
+
+    def chunks(self, weight: Weight) -> Iterator[Tensor]:
+        """Yields the weight's numbers in flat pieces, each of which overwrites the last."""
+        step = _CHUNK_NUMBERS * weight.dtype.itemsize
+        buffer = torch.empty(min(step, weight.nbytes), dtype=torch.uint8)
+        for part in weight.parts:
+            for begin in range(0, part.nbytes, step):
+                size = min(step, part.nbytes - begin)
+                piece = Weight((replace(part, offset=part.offset + begin, nbytes=size),), (-1,))
+                self.read_into(piece, buffer.numpy())
+                yield piece.view(buffer)
 
     def drop(self, weight: Weight) -> None:
         for part in weight.parts if hasattr(os, "posix_fadvise") else ():

@@ -75,7 +75,7 @@ class Desk:
             return None
         try:
             body = (ChatBody if request.is_chat else CompletionBody).parse(request.body.encode())
-            return Order(self._name, body, self._door, self._spelling)
+            return Order(self._name, body, self._door, self._spelling, max_text_bytes=None)
         except (Error, ApiError) as error:
             self.refused.append((request, _code(error, "invalid_request"), str(error)))
             return None

@@ -2,16 +2,14 @@
 
 import contextlib
 import ctypes
-import mmap
-from pathlib import Path
+
+import psutil
 
 
 def anonymous_bytes() -> int:
-    """What is no file's, or 0 where the system does not say."""
-    with contextlib.suppress(OSError):
-        _, resident, shared, *_ = Path("/proc/self/statm").read_bytes().split()
-        return (int(resident) - int(shared)) * mmap.PAGESIZE
-    return 0
+    """The resident memory that no file backs."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def trim(above: int = 0) -> None:

@@ -2,38 +2,43 @@
 
 import contextlib
 import dataclasses
+import datetime
 import functools
 import gc
 import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.batching import arranging, heap, machine
 from kvfold.batching.arranging import EngineSize
 from kvfold.batching.checkpoint import Checkpoint
 from kvfold.batching.desk import Desk
 from kvfold.batching.homes import Homes
-from kvfold.batching.placement import Placement, Tier, best_placement
+from kvfold.batching.identity import identify_job
+from kvfold.batching.placement import Placement, Program, Tier, best_placement
 from kvfold.batching.requests import read_requests
 from kvfold.batching.results import Results
 from kvfold.batching.schedule import Schedule, check_schedule
 from kvfold.batching.streamed import StreamedModel
 from kvfold.calibration.file import Calibrated, Calibration, opened, sketch_by
+from kvfold.dates import parse_date
 from kvfold.devices.choice import choose_device
 from kvfold.devices.host import free_memory
-from kvfold.errors import Error, InputError, UnsupportedModelError
+from kvfold.errors import CacheFullError, Error, InputError, UnsupportedModelError
 from kvfold.formats import Auto
 from kvfold.models import loading
+from kvfold.models.fingerprint import seal
 from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs, checked_directories
 from kvfold.places import PathName, checked_path
+from kvfold.planning.advice import advice
 from kvfold.recipe import Recipe
 from kvfold.serving.caches import Caches
 from kvfold.serving.door import Door
@@ -45,6 +50,7 @@ from kvfold.sizes import format_size, parse_size
 _FREE_SHARE = 0.8
 _NO_CAPACITY = 1 << 62
 _PROGRESS_SECONDS = 0.5
+_ADVISED_RECIPES = "f16", "q8", "q4"
 
 Size = int | str | None
 
@@ -77,6 +83,8 @@ def run_batch(
     device_memory: Size = None,
     max_tokens: int | None = None,
     temperature: float | None = None,
+    ignore_columns: Collection[str] = (),
+    date: datetime.date | str | None = None,
     micro_batch_size: int | None = None,
     micro_batches: int | None = None,
     drop_pages: bool = False,
@@ -93,6 +101,9 @@ def run_batch(
     source, target = checked_path(input, "input"), checked_path(output, "output")
     given = {"max_tokens": max_tokens, "temperature": temperature}
     Options.of(given)
+    date, ignore_columns = parse_date(date), [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
+    if not isinstance(ignore_columns, Collection) or not all(isinstance(column, str) for column in ignore_columns):
+        raise InputError("ignore_columns must be a list of names.")
     for option, count in (("micro_batch_size", micro_batch_size), ("micro_batches", micro_batches)):
         check_number(option, 1 if count is None else count, 1, 4096)
     if not isinstance(model, str | os.PathLike) or dtype not in ("auto", "float32", "float16", "bfloat16"):
@@ -108,17 +119,23 @@ def run_batch(
     # The model's code counts as the interpreter's own memory, and all that follows as the job's.
     AutoModelForCausalLM._model_mapping[type(loading.fetch(AutoConfig, name, "configuration"))]
     baseline = heap.anonymous_bytes()
-    requests = read_requests(source, {option: own for option, own in given.items() if own is not None})
-    fitted, checkpoint = (
-        opened(calibration) if recipe._calibrated_as else None,
-        Checkpoint(name, drops_pages=drop_pages),
-    )
-    settings = [checkpoint.digest(), str(recipe), fitted._digest(recipe) if fitted else ""]
-    with Results(target, settings, requests, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
+    defaults = {option: value for option, value in given.items() if value is not None}
+    requests = read_requests(source, defaults, ignore_columns)
+    fitted = opened(calibration) if recipe._calibrated_as else None
+    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(name)
+    settings = loading.chosen_dtype(dtype, chosen), str(recipe), fitted._digest(recipe) if fitted else ""
+    identify = functools.partial(identify_job, checkpoint, tokenizer, *settings)
+    with Results(target, identify, requests, date=date, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
         report = BatchReport(len(requests), results.answered + results.failed, results.answered, results.failed)
         if not results.missing:
+            if not dry_run:
+                results.begin()
             return report
-        job = _Job(checkpoint, recipe, fitted, limits, baseline, dtype, chosen, spill_dirs, stack)
+        if not dry_run:
+            results.identity()  # now, while no weights take up the memory
+        job = _Job(
+            checkpoint, tokenizer, results.date, recipe, fitted, limits, baseline, dtype, chosen, spill_dirs, stack
+        )
         desk, run, plan = job.prepare(
             functools.partial(Desk, name, results=results, on_progress=on_progress), micro_batch_size, micro_batches
         )
@@ -126,6 +143,7 @@ def run_batch(
         on_plan(report := dataclasses.replace(report, failed=report.failed + len(desk.refused), **plan))
         if dry_run:
             return report
+        results.begin()
         desk.settle()
         seconds, read = run()
         counts = {"answered": results.answered, "failed": results.failed, "weight_bytes_read": read}
@@ -146,6 +164,8 @@ Prepared = tuple[Desk, Run, dict[str, Any]]
 @dataclass
 class _Job:
     checkpoint: Checkpoint
+    tokenizer: PreTrainedTokenizerBase
+    date: datetime.date
     recipe: Recipe
     calibration: Calibration | None
     limits: dict[Tier, int]
@@ -156,7 +176,7 @@ class _Job:
     stack: contextlib.ExitStack
 
     def prepare(self, make_desk: Callable[[Door], Desk], rows: int | None, batches: int | None) -> Prepared:
-        self._tokenizer, self._make_desk = loading.load_tokenizer(self.checkpoint.name), make_desk
+        self._make_desk = make_desk
         dtype, is_forced = loading.chosen_dtype(self.dtype, self.device), bool(rows or batches)
         numbers = sum(torch.Size(own.shape).numel() for own in self.checkpoint.tensors.values())
         # Loading in the usual way holds the weights in the model's dtype, and for a moment in 16 bits too.
@@ -177,11 +197,11 @@ class _Job:
     def _compute_limit(self) -> int:
         return self.limits.get(Tier.device, self.limits[Tier.ram])
 
-    def _survey(self, model: PreTrainedModel) -> tuple[Caches, Desk]:
+    def _survey(self, model: PreTrainedModel, recipe: Recipe) -> tuple[Caches, Desk]:
         # auto is sized as the smallest of the formats that it takes to run more at once.
-        sized = Recipe.parse("q4") if isinstance(self.recipe.format, Auto) else self.recipe
+        sized = Recipe.parse("q4") if isinstance(recipe.format, Auto) else recipe
         caches = Caches(model, sized, 0, self.spill_dirs, self.calibration)
-        return caches, self._make_desk(Door(model, self._tokenizer, self.recipe, [caches], _NO_CAPACITY))
+        return caches, self._make_desk(Door(model, self.tokenizer, recipe, [caches], _NO_CAPACITY, date=self.date))
 
     def _used_ram(self) -> int:
         gc.collect()
@@ -190,19 +210,27 @@ class _Job:
 
     def _loaded(self, *, must_run: bool) -> Prepared | None:
         model = loading.load_weights(self.checkpoint.name, self.dtype, self.device)
-        caches, desk = self._survey(model)
+        caches, desk = self._survey(model, self.recipe)
         weights = sum(own.nbytes for own in model.parameters())
         used = weights if Tier.device in self.limits else max(self._used_ram(), weights)
         sizes = machine.sizes_of(caches, desk.work, None, 0)
-        must_run = must_run or bool(arranging.unscheduled_part(self.recipe))
-        settings = arranging.engine_size(desk.work, sizes, self._compute_limit - used, must_run=must_run)
+        free, needs_engine = self._compute_limit - used, bool(arranging.unscheduled_part(self.recipe))
+        settings = arranging.engine_size(desk.work, sizes, free, must_run=must_run or needs_engine)
+        if must_run and not settings:
+            room, tokens = arranging.cache_room(sizes, free), round(desk.work.prompt + desk.work.reply)
+            raise CacheFullError(
+                f"This model has to be loaded whole, which leaves {format_size(room)} for caches, and a request needs "
+                f"{format_size(desk.work.usual_cache_bytes)} with {self.recipe}. "
+                f"{advice(model, tokens, room, failed=self.recipe, in_engine=True)} "
+                "Give more memory, or shorten the requests."
+            )
         return self._on_engine(model, desk, settings, lambda: None) if settings else None
 
     def _streamed(self, model: StreamedModel, rows: int | None, batches: int | None) -> Prepared:
         self.stack.callback(model.streamer.close)
         if self.calibration:
             self.calibration._accept_by_sketch(model.model, self.recipe, sketch_by(model.samplers))
-        caches, desk = self._survey(model.model)
+        caches, desk = self._survey(model.model, self.recipe)
         model.streamer.place({})
         sizes, home = machine.sizes_of(caches, desk.work, model, self._used_ram()), self._home
         if home == Tier.device:
@@ -222,9 +250,16 @@ class _Job:
             return desk, lambda: (0.0, 0), {}
         homes = Homes(caches, checked_directories(self.spill_dirs), drops_pages=self.checkpoint.drops_pages)
         self.stack.callback(homes.close)
-        programs = arranging.fitting_programs(
-            arranging.programs_for(desk.work, sizes, homes.tiers, rows, batches), self.limits
-        )
+
+        def programs_with(recipe: Recipe) -> list[Program]:
+            other_caches, other_desk = self._survey(model.model, recipe)
+            other = machine.sizes_of(other_caches, other_desk.work, model, 0)
+            other = dataclasses.replace(other, fixed_ram=sizes.fixed_ram, fixed_working=sizes.fixed_working)
+            return arranging.programs_for(other_desk.work, other, homes.tiers, rows, batches)
+
+        candidates = arranging.programs_for(desk.work, sizes, homes.tiers, rows, batches)
+        if not (programs := arranging.fitting_programs(candidates, self.limits)):
+            raise arranging.too_small(candidates, self.limits, self._advice(programs_with))
         check_schedule(model, homes)
         files = self.checkpoint.nbytes + min(desk.work.sequences, 256) * desk.work.cache_bytes
         cached = 0 if homes.drops_pages else min(max(free_memory("cpu") - self.limits[Tier.ram], 0) / files, 1)
@@ -242,11 +277,22 @@ class _Job:
             schedule, coming = Schedule(model, homes, placement, desk.size_of), desk.sequences()
             began, read = time.perf_counter(), self.checkpoint.bytes_read
             while schedule.step(coming):
+                self.checkpoint.check_unchanged()  # each step reads the weights again
                 desk.settle()
             desk.settle()
             return time.perf_counter() - began, self.checkpoint.bytes_read - read
 
         return desk, run, plan | {"predicted_tokens_per_s": predicted}
+
+    def _advice(self, programs_with: Callable[[Recipe], list[Program]]) -> str:
+        """Names the least lossy recipe with which the block schedule fits."""
+        for name in _ADVISED_RECIPES:
+            with contextlib.suppress(Error):  # it does not suit the model
+                if name != str(self.recipe) and arranging.fitting_programs(
+                    programs_with(Recipe.parse(name)), self.limits
+                ):
+                    return f"The recipe {name} would fit."
+        return "No other recipe would fit."
 
     def _heap_limit(self, working: int) -> int:
         """Past this, the next layer's activations could take the process over its limit."""
@@ -273,7 +319,8 @@ class _Job:
                 "calibration": self.calibration,
                 **settings.options,
             }
-            with Engine(model, self.recipe, tokenizer=self._tokenizer, **options) as engine:
+            seal(model)
+            with Engine(model, self.recipe, tokenizer=self.tokenizer, date=self.date, **options) as engine:
                 began = time.perf_counter()
                 _feed(engine, desk, 2 * settings.max_running)
                 return time.perf_counter() - began, 0

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import os
 import statistics
 import time
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from kvfold.batching.schedule import Segment
 from kvfold.batching.streamed import LayerCall, StreamedModel
 from kvfold.cache.contents import Contents
 from kvfold.devices.copies import synchronize
+from kvfold.devices.host import usable_cpus
 from kvfold.models.probe import find_models
 from kvfold.models.routing import AttentionCall
 from kvfold.pages.layout import PAGE_TOKENS
@@ -79,7 +79,7 @@ def measure(model: StreamedModel, homes: Homes, work: Workload, sizes: Sizes, mo
     layers, head = _curves(model, [own for own in _TRIAL_ROWS if own <= most_rows])
     (cold, cold_busy), (warm, warm_busy) = _read_speeds(model)
     # On a GPU, or with a core to spare, reading takes nothing from the model.
-    is_shared = model.device.type == "cpu" and torch.get_num_threads() >= (os.cpu_count() or 1)
+    is_shared = model.device.type == "cpu" and torch.get_num_threads() >= usable_cpus()
     numbers = sum(
         own.nbytes // own.dtype.itemsize for unit in model.streamer.units[: model.layer_count] for own in unit.weights
     )

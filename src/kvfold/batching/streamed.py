@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfold.batching.checkpoint import Checkpoint, Weight
-from kvfold.batching.skeleton import build_skeleton, decoder_layers, locate, refusal
+from kvfold.batching.skeleton import bind, build_skeleton, decoder_layers, refusal
 from kvfold.batching.units import Streamer, Unit
 from kvfold.kernels.choice import choose_kernel
 from kvfold.models.narrow import NarrowLinear, can_narrow
@@ -52,7 +52,7 @@ class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, is_narrow: bool) -> None:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
         self.model = model = build_skeleton(checkpoint.name, dtype)
-        self._located, self._layers = locate(model, checkpoint), decoder_layers(model)
+        self._located, self._layers = bind(model, checkpoint), decoder_layers(model)
         self._multiply = choose_kernel(device).multiply if is_narrow else None
         self.samplers = [
             (own.numel(), functools.partial(checkpoint.take, self._located[id(own)])) for own in model.parameters()

@@ -21,8 +21,9 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import check_writable, note, print_json
+from kvfold.dates import parse_date
 from kvfold.errors import InputError
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -33,9 +34,7 @@ _LOG_SECONDS = 30
 
 def batch(
     model: ModelArgument,
-    input: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="OpenAI's batch format, a CSV file, or a prompt a line.")
-    ],
+    input: Annotated[Path, typer.Argument(metavar="INPUT", help="JSON Lines, a CSV file, or a prompt a line.")],
     output: Annotated[
         Path, typer.Option(metavar="FILE", help="JSON Lines. If it has some of the answers, the job goes on.")
     ],
@@ -43,12 +42,20 @@ def batch(
         str | None,
         typer.Option(metavar="SIZE", help="The RAM for weights, caches and all else.  [default: most of what is free]"),
     ] = None,
-    recipe: RecipeOption = "q4",
+    recipe: RecipeOption = DEFAULT_RECIPE,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="For requests that set none.  [default for plain prompts: 256]")
     ] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, max=2, help="The same.  [default for plain prompts: 0]")
+    ] = None,
+    ignore_column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A column or JSON field of the input to leave out; repeat it."),
+    ] = None,
+    date: Annotated[
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="For a chat template that has one.  [default: the job's first day]"),
     ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the placement and the predicted speed, and stop.")
@@ -66,7 +73,7 @@ def batch(
     as_json: JsonOption = False,
 ) -> None:
     """Answer a file of requests, even if the model does not fit in memory."""
-    parsed = Recipe.parse(recipe)
+    parsed, pinned = Recipe.parse(recipe), parse_date(date, "--date")
     limits = [
         None if size is None else parse_size(size, name)
         for size, name in ((memory, "--memory"), (device_memory, "--device-memory"))
@@ -97,6 +104,8 @@ def batch(
             device_memory=limits[1],
             max_tokens=max_tokens,
             temperature=temperature,
+            ignore_columns=ignore_column or (),
+            date=pinned,
             micro_batch_size=micro_batch_size,
             micro_batches=micro_batches,
             drop_pages=drop_pages,

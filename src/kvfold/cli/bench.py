@@ -59,7 +59,7 @@ def bench(
     fitted = read_calibration(calibration, recipes, model)
     note(f"Loading {model}")
 
-    from kvfold.evaluation.bench import compare, contenders_for, fitting_context, passages
+    from kvfold.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passages
     from kvfold.evaluation.machine import describe_machine
     from kvfold.models.loading import load
 
@@ -69,6 +69,7 @@ def bench(
     if not text:
         corpus *= 1 + 8 * batch * (tokens + steps) // len(corpus)
     ids = passages(network, tokenizer, corpus, batch, tokens + steps)
+    check_memory(contenders, network, ids)
     with ProgressBar("Measuring") as progress:
         results = compare(network, contenders, ids, steps=steps, repeats=repeats, on_progress=progress)
 

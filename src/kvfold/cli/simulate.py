@@ -11,7 +11,7 @@ import typer
 from kvfold.cli.options import HtmlOption, JsonOption, RecipeOption
 from kvfold.cli.output import check_writable, note, print_json, print_table, print_tables, write_page
 from kvfold.errors import InputError, suggest
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.scheduling.conductor import ROUTINGS, Objectives
 from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, Settings
 from kvfold.sizes import parse_size
@@ -45,7 +45,7 @@ def simulate(
         typer.Option(min=1, max=_MOST_KV_TOKENS, help="The memory, in 16-bit tokens.  [default: the profile's]"),
     ] = None,
     kv_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The same in bytes.")] = None,
-    recipe: RecipeOption = "exact",
+    recipe: RecipeOption = DEFAULT_RECIPE,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="From bench --profile-out.  [default: Llama-2-7B on an A100]")
     ] = None,

@@ -4,21 +4,20 @@ import collections
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from kvfold.cache.cache import Cache
+from kvfold.conversation import common_prefix
 from kvfold.errors import ContextLengthError
 from kvfold.evaluation.intervals import Estimate, bootstrap
 from kvfold.evaluation.questions import Question
 from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.probe import context_length
+from kvfold.prompts import Prompts
 from kvfold.recipe import Recipe
+from kvfold.replies import generate_reply
 
 ANSWER_TOKENS = 32
-_DIVIDER = "<the document ends here>"
+_INSTRUCTION = "Answer in a few words, from the text above."
 _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")  # CJK has no spaces
 
 
@@ -43,29 +42,23 @@ def f1(answer: str, references: tuple[str, ...]) -> float:
     )
 
 
-def _prompt(shared: SharedPrefill, document: str, question: str) -> tuple[str, str]:
-    """The text up to the document's end, and the rest."""
-    text = f"{document}{_DIVIDER}\n\nAnswer in a few words, from the text above.\nQuestion: {question}"
-    if shared.tokenizer.chat_template:
-        turn = [{"role": "user", "content": text}]
-        text = str(shared.tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
-    else:
-        text = f"{shared.tokenizer.bos_token or ''}{text}\nAnswer:"
-    start, _, rest = text.rpartition(_DIVIDER)
-    return start, rest
+def _split_prompts(prompts: Prompts, document: str, questions: list[Question]) -> tuple[list[int], list[list[int]]]:
+    """Return the ids up to the document's end, and for each question the rest of the prompt that a chat would get."""
+
+    def encode(text: str) -> list[int]:
+        return prompts.encode([{"role": "user", "content": text}])
+
+    cue = "" if prompts.has_template else "\nAnswer:"
+    asked = [encode(f"{document}\n\n{_INSTRUCTION}\nQuestion: {row.question}{cue}") for row in questions]
+    alone = encode(document)
+    end = max(min(common_prefix(alone, ids) for ids in asked), 1)
+    return asked[0][:end], [ids[end:] for ids in asked]
 
 
-@torch.no_grad()
-def _greedy(shared: SharedPrefill, cache: Cache, prompt: Tensor) -> str:
-    model: Any = shared.model
-    endings = model.generation_config.eos_token_id
-    answer: list[int] = []
-    while len(answer) < ANSWER_TOKENS:
-        prompt = model(prompt, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1:].argmax(-1)
-        if int(prompt) in (endings if isinstance(endings, list) else [endings]):
-            break
-        answer.append(int(prompt))
-    return str(shared.tokenizer.decode(answer, skip_special_tokens=True)).strip().partition("\n")[0]
+def _greedy(shared: SharedPrefill, cache: Cache, prompt: list[int]) -> str:
+    is_chat = shared.prompts.has_template
+    reply = generate_reply(shared.model, shared.tokenizer, prompt, cache, max_new_tokens=ANSWER_TOKENS, is_chat=is_chat)
+    return reply.text.strip().partition("\n")[0]
 
 
 def measure_answers(
@@ -83,31 +76,30 @@ def measure_answers(
         by_document[question.document].append(question)
     scores: dict[Recipe, list[list[float]]] = {recipe: [] for recipe in recipes}
     limit, cut = most or context_length(shared.model.config), 0
-    for text, own in by_document.items():
-        ids = shared.encode(_prompt(shared, text, "")[0])
-        endings = [shared.encode(_prompt(shared, "", question.question)[1]) for question in own]
-        room = limit - ANSWER_TOKENS - max(ending.shape[1] for ending in endings) if limit else ids.shape[1]
+    for text, its_questions in by_document.items():
+        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+        room = limit - ANSWER_TOKENS - max(map(len, endings)) if limit else len(ids)
         if room < 1:
             raise ContextLengthError(
                 f"A question leaves its document no room in the model's context of {limit:,} tokens."
             )
-        cut += ids.shape[1] > room
-        document = shared.record(ids[:, :room])
+        cut += len(ids) > room
+        document = shared.record(shared.as_row(ids[:room]))
         unasked = {} if visible else {recipe: shared.fill(recipe, document) for recipe in recipes}
         for recipe in recipes:
             scores[recipe].append([])
-        for question, ending in zip(own, endings, strict=True):
-            asked = shared.record(ending[:, :-1], after=document) if visible else None
+        for question, ending in zip(its_questions, endings, strict=True):
+            asked = shared.record(shared.as_row(ending[:-1]), after=document) if visible else None
             for recipe in recipes:
                 cache = shared.fill(recipe, asked) if asked else unasked[recipe].fork()
-                scores[recipe][-1].append(
-                    f1(_greedy(shared, cache, ending[:, -1:] if asked else ending), question.answers)
-                )
+                scores[recipe][-1].append(f1(_greedy(shared, cache, ids[:room] + ending), question.answers))
             advance(1 / len(questions))
     return {
         # With a single document, its questions are all that there is to resample.
         recipe: Answers(
-            bootstrap(own if len(own) > 1 else [[score] for score in own[0]]), "visible" if visible else "hidden", cut
+            bootstrap(blocks if len(blocks) > 1 else [[score] for score in blocks[0]]),
+            "visible" if visible else "hidden",
+            cut,
         )
-        for recipe, own in scores.items()
+        for recipe, blocks in scores.items()
     }

@@ -17,9 +17,11 @@ from kvfold.calibration.file import Calibrated
 from kvfold.devices.copies import synchronize
 from kvfold.errors import ContextLengthError, InputError
 from kvfold.eviction import KVzip
+from kvfold.headroom import check_comparison_fits
 from kvfold.models.probe import context_length
 from kvfold.models.stock import stock_cache_bytes
 from kvfold.placement.directories import SpillDirs
+from kvfold.prompts import Prompts, vocabulary_of
 from kvfold.recipe import Recipe
 
 STOCK = "DynamicCache"
@@ -61,6 +63,12 @@ def contenders_for(
     return contenders
 
 
+def check_memory(contenders: Contenders, model: PreTrainedModel, ids: Tensor) -> None:
+    """Refuse a comparison whose caches would not fit. `exact` stands for the stock cache, which is as large."""
+    caches = [Cache(model) if name == STOCK else make() for name, make in contenders.items()]
+    check_comparison_fits([cache for cache in caches if isinstance(cache, Cache)], ids.shape[1], len(ids))
+
+
 def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
     """As much of `wanted` as leaves room for the tokens that follow."""
     limit = context_length(model.config)
@@ -70,20 +78,26 @@ def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
 def passages(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, count: int, length: int, *, most: int = 0
 ) -> Tensor:
-    """[count, length] tokens: consecutive passages from the start of the text, and up to `most` if it has them."""
+    """[count, length] tokens: consecutive passages from the start of the text, and up to `most` if it has them.
+
+    Each begins as the model's texts do, since a model that expects a BOS token predicts badly without it.
+    """
     limit = context_length(model.config)
     if limit and length > limit:
         raise ContextLengthError(
             f"The context and the steps come to {length:,} tokens, but the model's context is {limit:,}."
         )
-    needed = count * length
-    ids = tokenizer(text[: 16 * max(count, most) * length], add_special_tokens=False).input_ids
+    prompts = Prompts(vocabulary_of(model), tokenizer, None)
+    opening = [token for token in prompts.encode_plain("a")[:1] if token == tokenizer.bos_token_id]
+    each = length - len(opening)
+    needed = count * each
+    ids = prompts.encode_plain(text[: 16 * max(count, most) * length], add_special_tokens=False)
     if len(ids) < needed:
-        ids = tokenizer(text, add_special_tokens=False).input_ids
+        ids = prompts.encode_plain(text, add_special_tokens=False)
     if len(ids) < needed:
         raise InputError(f"The text has {len(ids):,} tokens, and {needed:,} are needed. Give a longer file.")
-    count = max(count, min(most, len(ids) // length))
-    return torch.tensor(ids[: count * length], device=model.device).view(count, length)
+    count = max(count, min(most, len(ids) // each))
+    return torch.tensor([opening + ids[row * each : (row + 1) * each] for row in range(count)], device=model.device)
 
 
 @torch.no_grad()

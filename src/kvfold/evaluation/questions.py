@@ -1,19 +1,31 @@
 """Reads the user's documents, questions and answers from JSON Lines, JSON or a spreadsheet's text."""
 
+import json
 import re
+import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from kvfold.errors import InputError
-from kvfold.records import Columns, Malformed, plain, read_records
+from kvfold.records import is_json, normalized_fields, read_records
+from kvfold.tables import Columns, Malformed, normalize_name
 from kvfold.text import read_text
 
 _NAMES = {
-    "document": ("document", "context", "passage", "text", "input"),
-    "question": ("question", "questions", "query", "instructions", "input"),
-    "answer": ("answer", "answers", "output", "outputs", "target"),
+    "document": ("document", "context", "passage", "text", "ctxs", "documents", "contexts", "passages", "input"),
+    "question": ("question", "questions", "query", "instructions", "instruction", "question_text", "qas", "input"),
+    "answer": ("answer", "answers", "output", "outputs", "target", "responses"),
 }
+_TEXT_FIELDS = "text", "response_text"
+# Other fields are taken for notes, but without these the model would be asked something else.
+_CONTENT = {name for names in _NAMES.values() for name in names} | {"choices", "options", "system", "system_prompt"}
+
+_STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_ITEM = rf"{_STRING}|-?\d[\d.]*+"
+_LIST = re.compile(rf"[\[(]\s*+(?:(?:{_ITEM})\s*+,?+\s*+)*+[\])]", re.DOTALL)
+_SQUAD_CELL = re.compile(rf"""\{{.*?['"]text['"]:\s*(?:array\()?({_LIST.pattern})""", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -26,11 +38,12 @@ class Question:
 
 def read_questions(path: Path) -> list[Question]:
     columns = Columns(_NAMES, lambda names: len(_roles(names)) == len(_NAMES), "document, question and answer")
-    questions = []
+    text, questions = read_text(path, unpacks=True), []
+    is_table = not is_json(path, text)
     try:
-        for line, record in read_records(path, read_text(path), columns):
+        for line, record in read_records(path, text, columns):
             try:
-                questions += _questions_in(record)
+                questions += _questions_in(record, is_table=is_table)
             except Malformed as error:
                 raise Malformed(f"line {line}: {error}") from None
     except Malformed as error:
@@ -49,36 +62,94 @@ def _roles(record: Collection[str]) -> dict[str, str]:
     return roles
 
 
-def _questions_in(record: object) -> list[Question]:
+def _parts(fields: dict[str, Any], wanted: Collection[str]) -> list[Any]:
+    """The values of the wanted roles. It refuses a further field that holds content."""
+    roles = _roles(fields)
+    if missing := [role for role in wanted if role not in roles]:
+        raise Malformed(f"it has no {missing[0]}; its fields are {', '.join(fields) or 'none'}")
+    used = [fields[roles[role]] for role in wanted]
+    for name, value in fields.items():
+        if name.rstrip("_0123456789") in _CONTENT and value not in (None, "", [], *used):
+            raise Malformed(
+                f"the field {name} would not be used. Put its text into one of "
+                f"{', '.join(roles[role] for role in wanted)}, or remove it"
+            )
+    return used
+
+
+def _questions_in(record: object, *, is_table: bool) -> list[Question]:
     if not isinstance(record, dict):
         raise Malformed("expected an object with a document, a question and an answer")
-    fields = {plain(name): value for name, value in record.items()}
+    fields = normalized_fields(record, normalize_name)
     roles = _roles(fields)
-    if missing := [role for role in _NAMES if role not in roles]:
-        raise Malformed(f"it has no {missing[0]}; its fields are {', '.join(map(str, record)) or 'none'}")
-    document, asked, answered = (fields[roles[role]] for role in _NAMES)
-    if not isinstance(asked, list):
-        asked, answered = [asked], [answered]
-    if not isinstance(answered, list) or len(answered) != len(asked):
-        raise Malformed(f"it has {len(asked)} questions, so it needs a list of as many answers")
-    return [
-        Question(_text(document, "document"), _text(question, "question"), _answers(answer))
-        for question, answer in zip(asked, answered, strict=True)
-    ]
+    asked = fields.get(roles.get("question", ""))
+    if "answer" not in roles and isinstance(asked, list) and asked and all(isinstance(one, dict) for one in asked):
+        document, _ = _parts(fields, ("document", "question"))  # each question holds its answers, as in SQuALITY
+        pairs = [_parts(normalized_fields(one, normalize_name), ("question", "answer")) for one in asked]
+    else:
+        document, asked, answered = _parts(fields, _NAMES)
+        if is_table:
+            asked = _listed(asked, "questions") if roles["question"].endswith("s") else asked
+            answered = _listed(answered, roles["answer"])
+        if not isinstance(asked, list):
+            asked, answered = [asked], [answered]
+        if not asked:
+            raise Malformed("its list of questions is empty")
+        if not isinstance(answered, list) or len(answered) != len(asked):
+            raise Malformed(f"it has {len(asked)} questions, so it needs a list of as many answers")
+        pairs = [list(pair) for pair in zip(asked, answered, strict=True)]
+    text = _document(document)
+    return [Question(text, _text(question, "question"), _answers(answer)) for question, answer in pairs]
+
+
+def _listed(cell: str, column: str) -> object:
+    """Reads a cell that holds a list as JSON, Python or NumPy writes one. Any other cell stays text."""
+    cell = cell.strip()
+    if squad := _SQUAD_CELL.match(cell):
+        cell = squad[1]
+    has_strings = bool(re.match(r"""[\[(][\s\[]*['"]""", cell))
+    # In a column named "answer", [0, 1] is more likely an interval than two answers.
+    if not (has_strings or cell == "[]" or (column.endswith("s") and cell.startswith("["))):
+        return cell
+    try:
+        return json.loads(cell, parse_float=str, parse_int=str)
+    except (ValueError, RecursionError):
+        if _LIST.fullmatch(cell):
+            return [_unquoted(item) for item in re.findall(_ITEM, cell, re.DOTALL)]
+    if has_strings and cell.startswith("["):
+        raise Malformed(f"the cell {cell!r:.40} begins like a list, but is not one of quoted texts. Write it as JSON")
+    return cell
+
+
+def _unquoted(item: str) -> str:
+    if item[0] not in "'\"":
+        return item
+    try:
+        with warnings.catch_warnings(action="ignore"):  # an unknown escape keeps its backslash, as in Python
+            return item[1:-1].encode("latin-1", "backslashreplace").decode("unicode_escape")
+    except UnicodeError:
+        raise Malformed(f"the text {item:.40} has a broken escape") from None
+
+
+def _document(value: object) -> str:
+    """Joins a list of passages, each below its title."""
+    passages = []
+    for passage in value if isinstance(value, list) and value else [value or None]:
+        title = passage.get("title") if isinstance(passage, dict) else None
+        heading = f"{_text(title, 'title')}\n" if title else ""
+        passages.append(heading + _text(passage, "document"))
+    return "\n\n".join(passages)
 
 
 def _answers(value: object) -> tuple[str, ...]:
     if isinstance(value, dict) and "text" in value:  # as in SQuAD
         value = value["text"]
-    return tuple(
-        _text(answer, "answer")
-        for answer in (value if isinstance(value, list) and value else [None if value == [] else value])
-    )
+    return tuple(_text(answer, "answer") for answer in ((value or [None]) if isinstance(value, list) else [value]))
 
 
 def _text(value: object, role: str) -> str:
-    if isinstance(value, dict) and isinstance(value.get("text"), str):
-        value = value["text"]
+    if isinstance(value, dict):
+        value = next((value[name] for name in _TEXT_FIELDS if isinstance(value.get(name), str)), value)
     if value is not None and not isinstance(value, str):
         raise Malformed(f"the {role} must be text, not a {type(value).__name__}")
     if not value or not value.strip():

@@ -23,6 +23,7 @@ from kvfold.eviction import KVzip
 from kvfold.formats import Mixed
 from kvfold.models.recurrent import States
 from kvfold.placement.directories import SpillDirs
+from kvfold.prompts import Prompts, vocabulary_of
 from kvfold.recipe import Recipe
 
 
@@ -58,6 +59,7 @@ class SharedPrefill:
     ) -> None:
         self.model, self.tokenizer, self.spill_dirs = model, tokenizer, spill_dirs
         self.calibration = calibration
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, None)
         self._empty: dict[Recipe, Cache] = {}
 
     def empty(self, recipe: Recipe) -> Cache:
@@ -66,7 +68,10 @@ class SharedPrefill:
         return self._empty[recipe].fork()
 
     def encode(self, text: str) -> Tensor:
-        return torch.tensor([self.tokenizer.encode(text, add_special_tokens=False)], device=self.model.device)
+        return self.as_row(self.prompts.encode_plain(text, add_special_tokens=False))
+
+    def as_row(self, ids: list[int]) -> Tensor:
+        return torch.tensor([ids], device=self.model.device)
 
     def record(self, ids: Tensor, after: Recording | None = None) -> Recording:
         layers: dict[int, LayerTokens] = {}

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.calibration.file import Calibrated
 from kvfold.evaluation.answers import measure_answers
-from kvfold.evaluation.bench import compare, contenders_for, passages
+from kvfold.evaluation.bench import check_memory, compare, contenders_for, passages
 from kvfold.evaluation.fidelity import measure_fidelity
 from kvfold.evaluation.intervals import bootstrap
 from kvfold.evaluation.machine import describe_machine
@@ -60,6 +60,7 @@ def evaluate(
     shared = SharedPrefill(model, tokenizer, spill_dirs, calibration)
     context, steps = settings.context, settings.steps
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
+    check_memory(contenders, model, ids[:1])
     if "recall" in tasks:
         check_recall_fits(shared, ids[:, :context])
 

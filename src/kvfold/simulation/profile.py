@@ -50,13 +50,19 @@ class Profile:
     def footprint(self, recipe: Recipe) -> Footprint:
         return Footprint.of(recipe, self.heads, self.page_tokens)
 
+    def has_timed(self, recipe: Recipe) -> bool:
+        """A 16-bit model's `exact` and `f16` store the same bytes, so the times of either hold for both."""
+        plain = {"exact", "f16"}
+        is_16_bit = all(group.head.dtype != "float32" for group in self.heads)
+        return str(recipe) in self.timings or (is_16_bit and str(recipe) in plain and bool(plain & self.timings.keys()))
+
     def timing(self, recipe: Recipe) -> Timing:
         """For a recipe that was not timed, reading a token takes as long as its bytes do in one that was."""
         if str(recipe) in self.timings:
             return self.timings[str(recipe)]
         own = self._stored_bytes(recipe)
         ratios = {name: own / self._stored_bytes(Recipe.parse(name)) for name in self.timings}
-        nearest = min(ratios, key=lambda name: abs(math.log(ratios[name])))
+        nearest = min(ratios, key=lambda name: (abs(math.log(ratios[name])), len(name)))
         timing = self.timings[nearest]
         costs = dataclasses.replace(timing.costs, read_s=timing.costs.read_s * ratios[nearest])
         return dataclasses.replace(timing, costs=costs)

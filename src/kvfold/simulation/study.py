@@ -53,7 +53,7 @@ class Study:
 
     def notes(self) -> Iterator[str]:
         workload, server, profile = self.workload, self.server, self.server.profile
-        if str(server.recipe) not in profile.timings:
+        if not profile.has_timed(server.recipe):
             yield (
                 f"{server.recipe} was not timed for this profile. Reading its cache is taken to cost what its bytes "
                 "would, and packing, scoring and fetching nothing."
