@@ -6,9 +6,12 @@ import http.client
 import json
 import threading
 import time
+from unittest import mock
 
 import torch
 from support import build_model, tokens
+
+from kvfold.serving import packing
 
 
 def prompts_of(*lengths, seed=0):
@@ -60,7 +63,7 @@ class Gate:
     def __init__(self):
         self._tickets, self.arrived, self.is_open = threading.Semaphore(0), 0, False
 
-    def __call__(self, module, arguments):
+    def __call__(self):
         self.arrived += 1
         assert self.is_open or self._tickets.acquire(timeout=60)
 
@@ -79,8 +82,15 @@ class Gate:
 
 @contextlib.contextmanager
 def gated(model):
-    gate = Gate()
-    with model.register_forward_pre_hook(gate):
+    """It uses no hook, which an engine would take for a change of the model."""
+    gate, run = Gate(), packing.run
+
+    def run_when_let(caches, *arguments, **options):
+        if caches.template._model is model:
+            gate()
+        return run(caches, *arguments, **options)
+
+    with mock.patch.object(packing, "run", run_when_let):
         try:
             yield gate
         finally:

@@ -41,9 +41,10 @@ def test_the_reply_is_that_of_one_engine(family, recipe):
 
 def test_a_layer_leaves_before_the_next_is_computed():
     model, events = build_model("llama", num_hidden_layers=3), []
+    for number, layer in enumerate(model.model.layers):
+        layer.register_forward_pre_hook(lambda *_, number=number: events.append(f"layer {number}"))
     with Engine(model) as reader:
-        for number, layer in enumerate(model.model.layers):
-            layer.register_forward_pre_hook(lambda *_, number=number: events.append(f"layer {number}"))
+        events.clear()
         read(reader, tokens(300).tolist(), events.append)
     assert events == ["layer 0", 0, "layer 1", 1, "layer 2", 2, COMMON]
 

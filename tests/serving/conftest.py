@@ -31,8 +31,8 @@ def serving(loaded):
     """A real server on loopback, in this process."""
 
     @contextlib.contextmanager
-    def serving(recipe="exact", model=None, **options):
-        service = Service("org/tiny", KEY, 100_000)
+    def serving(recipe="exact", model=None, max_body=100_000, service=None, **options):
+        service = Service("org/tiny", KEY, max_body, **service or {})
         with (
             socket.create_server(("127.0.0.1", 0)) as listener,
             answering(service, listener),

@@ -98,8 +98,9 @@ def test_a_smaller_recipe_runs_more_requests_at_once():
 
 def test_each_step_is_one_pass_of_decodes_and_chunks():
     model, shapes = build_model("llama"), []
+    model.register_forward_pre_hook(lambda module, arguments: shapes.extend(tuple(ids.shape) for ids in arguments[:1]))
     with Engine(model, chunk_tokens=32) as engine, gated(model) as gate:
-        model.register_forward_hook(lambda module, arguments, output: shapes.append(tuple(arguments[0].shape)))
+        shapes.clear()
         first = engine.submit([5] * 10, max_tokens=4)
         gate.let(0)
         second = engine.submit(prompts_of(70)[0], max_tokens=2)

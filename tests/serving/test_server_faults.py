@@ -52,7 +52,7 @@ def test_a_reader_that_stalls_holds_up_nobody(serving):
         stalled.connect(("127.0.0.1", served.port))
         body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 100, "ignore_eos": True, "n": 32}
         data = json.dumps(body | {"stream": True, "logprobs": True, "top_logprobs": 20})
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n"
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n"
         stalled.sendall(f"{head}Authorization: Bearer secret-key\r\n\r\n{data}".encode())
         wait_until(lambda: served.engine.stats().finished["length"] == 32)
         assert served.engine.stats().running_bytes == 0
@@ -130,10 +130,10 @@ def test_the_command_serves_then_drains_on_sigterm_and_flushes_its_store(model_f
         finally:
             killer.cancel()
             process.kill()
-    assert "with q4" in log
+    assert "with f16" in log
     assert "/v1/completions 200" in log
     assert "xylophone" not in log
-    assert len(entry_files(tmp_path / "kv")) == 3
+    assert len(entry_files(tmp_path / "kv")) == 4
 
 
 def test_the_command_refuses_bad_settings_before_it_loads(run):

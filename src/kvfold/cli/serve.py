@@ -24,13 +24,15 @@ from kvfold.cli.options import (
 )
 from kvfold.cli.output import note
 from kvfold.cluster.settings import MOST_REPLICAS, ClusterSettings
+from kvfold.dates import parse_date
 from kvfold.devices.host import checked_device
 from kvfold.errors import InputError
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.scheduling.conductor import ROUTINGS
 from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, checked_policy
-from kvfold.serving.settings import EngineSettings, imported_predictor
-from kvfold.sizes import parse_size
+from kvfold.serving.options import checked_sampling
+from kvfold.serving.settings import SWAP_BYTES, EngineSettings, imported_predictor
+from kvfold.sizes import exact_size, parse_size
 
 _BACKLOG = 2048
 
@@ -45,9 +47,21 @@ def _count(meaning: str) -> Any:
     return typer.Option(min=0, max=MOST_REPLICAS, metavar="N", help=meaning, show_default=False)
 
 
+def _size(meaning: str) -> Any:
+    return typer.Option(metavar="SIZE", help=meaning)
+
+
+def _default() -> Any:
+    return typer.Option(metavar="N", help="For requests that leave it out.  [default: the model's]")
+
+
+def _parsed_size(size: str | None, name: str) -> int | None:
+    return None if size is None else parse_size(size, name)
+
+
 def serve(
     model: ModelArgument,
-    recipe: RecipeOption = "q4",
+    recipe: RecipeOption = DEFAULT_RECIPE,
     kv_memory: Annotated[
         str | None,
         typer.Option(metavar="SIZE", help="The pool that all requests share.  [default: a share of what is free]"),
@@ -57,11 +71,27 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(metavar="KEY", envvar="KVFOLD_API_KEY", help="Clients must then send it.")
     ] = None,
+    allow_host: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="On loopback, also accept this Host, such as a proxy's.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="Let web pages from this origin use the server.")
+    ] = None,
     served_name: Annotated[
         str | None, typer.Option(metavar="NAME", help="What clients call the model.  [default: MODEL]")
     ] = None,
+    temperature: Annotated[float | None, _default()] = None,
+    top_k: Annotated[int | None, _default()] = None,
+    top_p: Annotated[float | None, _default()] = None,
+    min_p: Annotated[float | None, _default()] = None,
+    repetition_penalty: Annotated[float | None, _default()] = None,
+    date: Annotated[
+        str | None, typer.Option(metavar="YYYY-MM-DD", help="The date in the chat template.  [default: today]")
+    ] = None,
     store: StoreOption = None,
+    disk_bytes: Annotated[str | None, _size("The cap on --store, which the directory remembers.")] = None,
     redis: Annotated[str | None, typer.Option(metavar="URL", help="Share caches through this Redis server.")] = None,
+    redis_bytes: Annotated[str | None, _size("The cap on --redis, which that server remembers.")] = None,
     share_prefixes: Annotated[bool, typer.Option(help="Keep finished caches in the pool for later requests.")] = True,
     policy: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(OPTIONS)}.")] = DEFAULT_POLICY,
     predictor: Annotated[
@@ -70,10 +100,14 @@ def serve(
     preemption: Annotated[
         Preemption, typer.Option(case_sensitive=False, help="How a request makes way; auto takes the cheaper.")
     ] = Preemption.auto,
+    swap_bytes: Annotated[str, _size("The cap on all swapped requests together.")] = exact_size(SWAP_BYTES),
     chunk_tokens: Annotated[int, typer.Option(min=1, help="The tokens of one step.")] = 512,
     max_running: Annotated[int, typer.Option(min=1, help="The most requests that run at once.")] = 128,
     max_waiting: Annotated[int, typer.Option(min=0, help="The most that wait; more get a 429.")] = 256,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="A larger request gets a 413.")] = "8MiB",
+    request_memory: Annotated[
+        str | None, _size("What all requests may hold outside the pool; more get a 429.  [default: 384MiB]")
+    ] = None,
     drain_seconds: Annotated[float, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 120,
     replicas: Annotated[int, _count("Run so many engines, as Ray Serve replicas.")] = 0,
     prefill_replicas: Annotated[int, _count("Instead, so many that only read prompts,")] = 0,
@@ -98,19 +132,26 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     parsed, most_body = Recipe.parse(recipe), parse_size(max_body, "--max-body")
+    request_bytes = _parsed_size(request_memory, "--request-memory")
+    if (disk_bytes and store is None) or (redis_bytes and redis is None):
+        raise InputError("--disk-bytes needs --store, and --redis-bytes needs --redis.")
+    parse_date(date, "--date")
     checked_policy(policy, imported_predictor(predictor))
     if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("--api-key is empty. Give a key, or leave the option out to serve without one.")
     settings = EngineSettings(
         model=model,
         recipe=recipe,
-        kv_memory=None if kv_memory is None else parse_size(kv_memory, "--kv-memory"),
+        kv_memory=_parsed_size(kv_memory, "--kv-memory"),
         store=None if store is None else str(store.expanduser().absolute()),
+        disk_bytes=_parsed_size(disk_bytes, "--disk-bytes"),
         redis=redis,
+        redis_bytes=_parsed_size(redis_bytes, "--redis-bytes"),
         share_prefixes=share_prefixes,
         policy=policy,
         predictor=predictor,
         preemption=preemption.value,
+        swap_bytes=parse_size(swap_bytes, "--swap-bytes"),
         chunk_tokens=chunk_tokens,
         max_running=max_running,
         max_waiting=max_waiting,
@@ -118,7 +159,14 @@ def serve(
         spill_dir=tuple(str(own.expanduser().absolute()) for own in spill_dir or ()),
         dtype=dtype.value,
         device=checked_device(device),
+        date=date,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
     )
+    checked_sampling(settings.sampling)
     cluster, numbers = None, (max_ttft, max_tbt, replica_cpus)
     if replicas or prefill_replicas or decode_replicas or ray_address or routing != "global" or numbers != (None,) * 3:
         folder = Path(model).expanduser()
@@ -136,7 +184,13 @@ def serve(
         if not importlib.util.find_spec(package):
             extra = "ray" if cluster else "serve"
             raise InputError(f"The server needs the package {package}. Install kvfold with its extra: kvfold[{extra}].")
+    from kvfold.serving.http.origins import Origins
+
+    hosts, origins = [*(allow_host or ())], allow_origin or ()
+    Origins(hosts, origins)
     with _listen(host, port) as listener:
+        # The name that the server was told to listen on is its own too.
+        hosts += [host.encode("idna").decode()] * (bool(host) and ":" not in host)
         read_calibration(calibration, [parsed], model)
         note(f"Loading {model}")
 
@@ -155,7 +209,15 @@ def serve(
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=1)
         _log_to_standard_error()
         starting = running(cluster, ray_address) if cluster else settings.engine()
-        server.serve(Service(served_name or model, api_key, most_body), listener, starting, drain_seconds)
+        service = Service(
+            served_name or model,
+            api_key,
+            most_body,
+            allow_host=hosts,
+            allow_origin=origins,
+            request_memory=request_bytes,
+        )
+        server.serve(service, listener, starting, drain_seconds)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -16,13 +16,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvfold.cluster.replica import Replica, listen_on_the_node_alone
 from kvfold.cluster.settings import ClusterSettings
 from kvfold.errors import InputError, suggest
-from kvfold.recipe import Recipe
+from kvfold.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.serving.settings import EngineSettings
 from kvfold.sizes import parse_size
 
 _ONGOING = 1 << 20  # the engine has the queue, and its limit
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
-_FRONT = {"served_name": None, "api_key": None, "max_body": "8MiB"}
+_FRONT: dict[str, Any] = {"served_name": None, "api_key": None, "max_body": "8MiB", "request_memory": None}
+_FRONT |= {"allow_host": None, "allow_origin": None}
 
 
 def replicas_of(settings: ClusterSettings) -> list[serve.Application]:
@@ -57,7 +58,8 @@ class Ingress:
 
         listen_on_the_node_alone()
         key = front["api_key"] or os.environ.get("KVFOLD_API_KEY")
-        self._service = Service(front["served_name"] or settings.engine.model, key, front["max_body"])
+        options = {name: front[name] for name in ("allow_host", "allow_origin", "request_memory")}
+        self._service = Service(front["served_name"] or settings.engine.model, key, front["max_body"], **options)
         self._gateway = Gateway(settings, list(handles))
         self._gateway.wait_until_ready()
         self._service.attach(self._gateway)
@@ -74,6 +76,9 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     front = {name: given.pop(name, default) for name, default in _FRONT.items()}
     front["max_body"] = parse_size(front["max_body"], "max_body")
+    front["request_memory"] = front["request_memory"] and parse_size(front["request_memory"], "request_memory")
+    for name in ("allow_host", "allow_origin"):
+        front[name] = front[name].split(",") if isinstance(front[name], str) else front[name] or []
     front["api_key"] = front["api_key"] and str(front["api_key"])
     if "model" not in given:
         raise InputError("Give the model, as in: serve run kvfold.cluster.app:build model=NAME replicas=2")
@@ -82,7 +87,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     for name in given.keys() - known:
         raise InputError(f"There is no argument '{name}'. {suggest(name, known)}")
     engine, cluster = ({name: _parsed(name, own[name], given[name]) for name in given.keys() & own} for own in kinds)
-    Recipe.parse(engine.get("recipe", "q4"))
+    Recipe.parse(engine.get("recipe", DEFAULT_RECIPE))
     if not cluster.keys() & {"prefill_replicas", "decode_replicas"}:
         cluster.setdefault("replicas", 1)
     settings = ClusterSettings(engine=EngineSettings(**engine), **cluster)
@@ -99,7 +104,7 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
 def _parsed(name: str, kind: Any, value: Any) -> Any:
     """From a text on the command line, or a value in a configuration."""
     kinds = typing.get_args(kind) or (kind,)
-    if name == "kv_memory":
+    if name in ("kv_memory", "disk_bytes", "redis_bytes", "swap_bytes"):
         return parse_size(value, name)
     if name == "spill_dir":
         return (value,) if isinstance(value, str) else tuple(map(str, value))

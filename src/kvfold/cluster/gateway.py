@@ -90,8 +90,9 @@ class Gateway:
             for error in filter(None, (own.error for own in self._links)):
                 raise error
             time.sleep(5 * _POLL_SECONDS)
-        self.longest: int = self._links[0].about["longest"]
-        self.door = _Door(Prompts(self._links[0].about["vocabulary"], self.tokenizer, self.longest))
+        about = self._links[0].about
+        self.longest: int = about["longest"]
+        self.door = _Door(Prompts(about["vocabulary"], self.tokenizer, self.longest, about["date"]))
 
     def _update(self) -> None:
         for number, link in enumerate(self._links):

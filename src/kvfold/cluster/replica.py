@@ -70,11 +70,9 @@ class Replica:
         if self._failure:
             yield "error", self._failure[0]
             return
-        engine = self._engine
-        yield (
-            "ready",
-            {"longest": engine._caches.longest, "vocabulary": engine._door.prompts.vocabulary, "policy": engine.policy},
-        )
+        engine, prompts = self._engine, self._engine._door.prompts
+        about = {"longest": engine._caches.longest, "vocabulary": prompts.vocabulary, "policy": engine.policy}
+        yield "ready", about | {"date": prompts.date and prompts.date.isoformat()}
         while not engine._loop.failure:
             latencies = [self._latencies.popleft() for _ in range(len(self._latencies))]
             yield "status", {"stats": dataclasses.asdict(engine.stats()), "latencies": latencies, **self._traits()}

@@ -33,7 +33,7 @@ def plain_options(options: Options) -> dict[str, Any]:
 
 
 def plain_logprobs(logprobs: list[Logprob]) -> list[Any]:
-    return [(own.token_id, own.logprob, own.top) for own in logprobs]
+    return [(own.token_id, own.logprob, own.top, own.is_content) for own in logprobs]
 
 
 def logprobs_of(plain: list[Any]) -> list[Logprob]:
@@ -41,11 +41,12 @@ def logprobs_of(plain: list[Any]) -> list[Logprob]:
 
 
 def plain_delta(deltas: list[Delta]) -> Any:
-    return "".join(own.text for own in deltas), plain_logprobs([one for own in deltas for one in own.logprobs])
+    delta = Delta.joined(deltas)
+    return delta.text, plain_logprobs(delta.logprobs), delta.reasoning_content
 
 
 def delta_of(plain: Any) -> Delta:
-    return Delta(plain[0], logprobs_of(plain[1]))
+    return Delta(plain[0], logprobs_of(plain[1]), plain[2])
 
 
 def plain_reply(reply: Reply) -> dict[str, Any]:

@@ -19,8 +19,8 @@ class Chunked(Policy[J]):
         if not self._make_fit(batch):
             return batch
         before = len(self.running)
-        while self.waiting and self._budget(batch) > 0 and self._admit(head := next(iter(self.waiting)), batch):
-            if not self._add(head, batch):
+        for head in self._queue_heads() if self.waiting else ():
+            if self._budget(batch) <= 0 or (self._admit(head, batch) and not self._add(head, batch)):
                 break
         if len(self.running) > before:
             self._make_fit(batch)

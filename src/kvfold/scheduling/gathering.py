@@ -133,10 +133,14 @@ class Gathering(Policy[J]):
         if self._refused:
             jobs = [self._refused, *(job for job in jobs if job is not self._refused)]
         for job in jobs:
-            if not self._admit(job, batch):
-                self._refused, self._is_short = job, True
+            job.is_fetching = False
+            if self._admit(job, batch):
+                self._add_whole([job], batch)
+                continue
+            self._is_short = True
+            if not job.is_fetching:
+                self._refused = job
                 break
-            self._add_whole([job], batch)
         if jobs:
             self._make_fit(batch)
 

@@ -26,6 +26,8 @@ class Job:
     """Whether its reply has ended by itself, and was not cut off."""
     paused_s: float = 0
     """How long a policy has held it back for a threshold or a pace."""
+    is_fetching: bool = False
+    """Whether the memory has just refused it only since its prefix is on its way. Later jobs may then pass it."""
 
     def chunk(self, budget: int) -> int:
         """The tokens of its next prefill. With a grain they may exceed the budget."""
@@ -62,7 +64,7 @@ class Memory(Protocol[J]):
     def admit(self, job: J, batch: Batch[J], spare: int) -> bool:
         """Sets room aside for all its known tokens, if that leaves `spare` beside the batch and earlier admissions.
 
-        It then sets `cached` and `unread`. It may also refuse for a moment, while the job's prefix is on its way.
+        It then sets `cached` and `unread`. While the job's prefix is on its way, it refuses and sets `is_fetching`.
         """
 
     def fits(self, batch: Batch[J]) -> bool:

@@ -1,10 +1,11 @@
 """What all policies share: the queue, admission, chunks, and preempting the newest."""
 
+import itertools
 import math
 import sys
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -15,6 +16,8 @@ from kvfold.scheduling.settings import Settings
 
 MAX_RUNNING = 128
 CHUNK_TOKENS = 512
+
+_MOST_PASSED = 64  # bounds a step's work while a store is slow
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,18 @@ class Policy(ABC, Generic[J]):
     def derived(self) -> dict[str, object]:
         """What it has worked out for itself."""
         return {}
+
+    def _queue_heads(self) -> Iterator[J]:
+        """The next job to admit, again and again. It passes those that are fetching, and ends at any other refusal."""
+        passed = 0
+        while passed < min(len(self.waiting), _MOST_PASSED):
+            job = next(itertools.islice(self.waiting, passed, None))
+            job.is_fetching = False
+            yield job
+            if job in self.waiting:
+                if not job.is_fetching:
+                    return
+                passed += 1
 
     def _admit(self, job: J, batch: Batch[J]) -> bool:
         """If there is room for it. It is not yet in the batch."""

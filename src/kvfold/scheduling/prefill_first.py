@@ -11,15 +11,14 @@ class PrefillFirst(Policy[J]):
         batch: Batch[J] = Batch()
         self._add_whole([job for job in self.running if job.unread], batch)
         longest = max(batch.chunks.values(), default=0)
-        while self.waiting:
-            head = next(iter(self.waiting))
-            longest = max(longest, head.prompt + head.output)
-            if batch and (len(batch.chunks) + 1) * longest > self.settings.batch_tokens:
+        for head in self._queue_heads():
+            padded = max(longest, head.prompt + head.output)
+            if batch and (len(batch.chunks) + 1) * padded > self.settings.batch_tokens:
                 break
-            if not self._admit(head, batch):
-                break
-            if head.unread:
-                self._add_whole([head], batch)
+            if self._admit(head, batch):
+                longest = padded
+                if head.unread:
+                    self._add_whole([head], batch)
         if batch.chunks:
             self._make_fit(batch)
         if not batch:

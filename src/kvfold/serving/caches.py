@@ -37,7 +37,10 @@ class Caches:
         chunk_tokens: int,
         spill_dirs: SpillDirs,
         calibration: Calibrated = None,
+        *,
+        whole_context: bool = False,
     ) -> None:
+        """`whole_context` is for a runner that keeps requests apart by `long_from`, and restarts them there."""
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
         check_sized(recipe)
         self.template = Cache(model, recipe, spill_dirs=spill_dirs, calibration=calibration)
@@ -53,8 +56,13 @@ class Caches:
         self.resumes_anywhere, self._opening, self._step = shape.are_enough, shape.opening, shape.step
         self.resumes_within_prompts = not scorer or (scorer.keep is None and not isinstance(scorer, KVzip))
         """Otherwise, what is kept of a prompt's beginning depends on its length."""
-        # Past a rotary limit, a whole pass gets other frequencies, and one request would change all the others.
-        self.context_length = min(spec.context_length or _ENDLESS_TOKENS, spec.rotary_limit or _ENDLESS_TOKENS)
+        self.context_length = spec.context_length or _ENDLESS_TOKENS
+        self.long_from = MAX_TOKENS
+        """With `longrope`, a text of this many tokens has other rotary frequencies, for all of its tokens."""
+        if spec.rotary_limit and spec.needs_restart and whole_context:
+            self.long_from = spec.rotary_limit + 1
+        elif spec.rotary_limit:  # a pass that reaches past it would change all the requests in it
+            self.context_length = min(self.context_length, spec.rotary_limit)
         self.longest = self.context_length
         """Of a prompt with its reply."""
         if scorer and scorer.budget and self.template._blueprint.is_endless:

@@ -1,15 +1,18 @@
 """Checks prompts and options, and makes sequences of them."""
 
+import datetime
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
-import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.errors import CacheFullError, ContextLengthError, Error
+from kvfold.planning.advice import advice
 from kvfold.prompts import Prompts, vocabulary_of
 from kvfold.recipe import Recipe
 from kvfold.serving.caches import Caches
+from kvfold.serving.defaults import GenerationSettings
+from kvfold.serving.detokenizer import ReplyFormat
 from kvfold.serving.options import OptionError, Options, check_number
 from kvfold.serving.sequence import Sequence
 from kvfold.sizes import format_size
@@ -28,38 +31,41 @@ class Door:
         stages: list[Caches],
         capacity: int,
         predictor: Predictor | None = None,
+        *,
+        date: datetime.date | str | None = None,
+        sampling: Mapping[str, float | None] | None = None,
     ) -> None:
         self.tokenizer, self.capacity = tokenizer, capacity
         self._recipe, self._stages, self._predictor = recipe, stages, predictor
-        self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest)
-        sources = getattr(model, "generation_config", None), tokenizer  # a model without a head is refused later
-        endings = [getattr(own, "eos_token_id", None) for own in sources]
-        self._endings = {int(token) for own in endings if own is not None for token in np.ravel(own)}
-        self._endings &= set(range(self.prompts.vocabulary))
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest, date)
+        self.settings, self._format = GenerationSettings.of(model, tokenizer, sampling), ReplyFormat(tokenizer)
 
     def sequence(self, ids: list[int], continues_text: bool, options: Options) -> Sequence:
+        options = self.settings.resolve(options)
         caches, prompt, asked = self._stages[0], len(ids), options.max_tokens
         if options.stops and self.tokenizer is None:
             raise OptionError("stop", "stop needs the engine to have a tokenizer.")
         for token in options.logit_bias:
             check_number("logit_bias", token, 0, self.prompts.vocabulary - 1)
         room = caches.longest - prompt
-        if (least := options.min_tokens if asked is None else asked) > room:
+        if (least := (options.min_tokens or 0) if asked is None else asked) > room:
             raise ContextLengthError(
                 f"The prompt has {prompt:,} tokens and the reply may have {least:,}, but the model's context is "
                 f"{caches.longest:,}. Shorten the prompt, or lower max_tokens to {room:,}."
             )
-        most, longest = min(room, caches.context_length) if asked is None else asked, -1
+        usual = max(self.settings.max_new_tokens or caches.context_length, least)
+        most, longest = min(room, usual) if asked is None else asked, -1
         for stage in self._stages:
             longest = longest if longest == most else max(longest, stage.longest_reply(prompt, self.capacity, most))
         if longest < (least := max(least, asked is None)):
             remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
+            fitting = advice(caches.template._spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
             raise CacheFullError(
                 f"A prompt of {prompt:,} tokens with a reply of {least:,} needs "
                 f"{format_size(self.most_bytes(prompt, least))} with {self._recipe}, and all the KV memory is "
-                f"{format_size(self.capacity)}. {remedy} the prompt, or raise the KV memory."
+                f"{format_size(self.capacity)}. {fitting} {remedy} the prompt, or raise the KV memory."
             )
-        sequence = Sequence(ids, options, longest, self.tokenizer, self._endings, continues_text=continues_text)
+        sequence = Sequence(ids, options, longest, self._format, self.settings, continues_text=continues_text)
         if self._predictor:
             length = self._predictor(list(ids), longest)
             if not isinstance(length, numbers.Real) or length != length:

@@ -1,5 +1,6 @@
 """`kvfold.Engine`."""
 
+import datetime
 import os
 import time
 import warnings
@@ -14,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.replay import Requests, find_requests
 from kvfold.calibration.file import Calibrated
+from kvfold.dates import parse_date
 from kvfold.errors import InputError, SpillError, suggest
 from kvfold.eviction import KVzip
 from kvfold.formats import Auto
@@ -32,10 +34,12 @@ from kvfold.serving.door import Door, Predictor
 from kvfold.serving.lookups import Lookups
 from kvfold.serving.loop import Loop
 from kvfold.serving.memory import PoolMemory
-from kvfold.serving.options import Options, check_number
+from kvfold.serving.model_watch import ModelWatch
+from kvfold.serving.options import Options, check_number, checked_sampling
 from kvfold.serving.request import Reply, Request
 from kvfold.serving.runner import Runner
 from kvfold.serving.sequence import Sequence
+from kvfold.serving.settings import SWAP_BYTES
 from kvfold.serving.stages import Stages
 from kvfold.serving.swap import Swap
 from kvfold.sizes import format_size, parse_size
@@ -62,13 +66,21 @@ class Engine:
         policy: Which requests run in each step, such as "chunked" or "wait(max_wait=2)".
         predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the reply's likely length.
         preemption: How a request makes way when the pool is full: "recompute", "swap", or "auto" for the cheaper.
+        swap_bytes: The cap on all swapped requests together. One that would pass it is computed again.
         share_prefixes: Whether finished caches stay in the pool until their room is needed.
         chunk_tokens: The tokens of one step.
         max_running: The most requests that run at once.
         max_waiting: The most that wait, before `submit` raises `QueueFullError`.
         spill_dirs: For swapped requests, and the files of `recall` and `offload`.
         calibration: For a recipe that needs one.
+        sampling: Defaults for requests, such as `{"top_k": 20}`, that come before the model's own.
+        date: What a chat template takes for today, so that its prefixes stay the same.
+
+    The model may be changed while the engine is open. No cache of the earlier model is used afterwards.
     """
+
+    _caches: Caches
+    _door: Door
 
     def __init__(
         self,
@@ -81,14 +93,19 @@ class Engine:
         policy: str = DEFAULT_POLICY,
         predictor: Predictor | None = None,
         preemption: str = "auto",
+        swap_bytes: int | str = SWAP_BYTES,
         share_prefixes: bool = True,
         chunk_tokens: int = 512,
         max_running: int = 128,
         max_waiting: int = 1024,
         spill_dirs: SpillDirs = None,
         calibration: Calibrated = None,
+        sampling: Mapping[str, float | None] | None = None,
+        date: datetime.date | str | None = None,
+        _is_model_private: bool = False,
     ) -> None:
         recipe, capacity = Recipe.parse(recipe), None if kv_memory is None else parse_size(kv_memory, "kv_memory")
+        swap_bytes, sampling, date = parse_size(swap_bytes, "swap_bytes"), checked_sampling(sampling), parse_date(date)
         if preemption not in _PREEMPTIONS:
             raise InputError(f"There is no preemption {preemption!r}. {suggest(str(preemption), _PREEMPTIONS)}")
         if store is not None and not isinstance(store, Store):
@@ -109,15 +126,29 @@ class Engine:
         if settings.name != "paced":
             settings = settings.with_defaults(max_wait=_MAX_WAIT_S)
         if isinstance(model, str | os.PathLike):
-            model, own_tokenizer = load(os.fspath(model))
-            tokenizer = own_tokenizer if tokenizer is None else tokenizer
-        whole = find_models(model)[0]
+            model, loaded_tokenizer = load(os.fspath(model))
+            tokenizer, _is_model_private = loaded_tokenizer if tokenizer is None else tokenizer, True
+        module, whole, reference = model, find_models(model)[0], weakref.ref(self)
         self.tokenizer, self._max_waiting = tokenizer, max_waiting
-        self._recipe, self._capacity = recipe, capacity or default_capacity(whole.device)
-        stages = Stages.of(model, auto, self._capacity, chunk_tokens, spill_dirs) if auto else None
-        every = stages.every if stages else [Caches(model, recipe, chunk_tokens, spill_dirs, calibration)]
-        self._caches = caches = every[0]
-        self._door = Door(whole, tokenizer, recipe, every, self._capacity, predictor)
+        self._recipe = recipe
+        self._capacity = pool_bytes = capacity or default_capacity(whole.device)
+
+        def build() -> tuple[Caches, Stages | None]:
+            """The engine's thread calls it again when the model has changed, and must not keep the engine alive."""
+            stages = Stages.of(module, auto, pool_bytes, chunk_tokens, spill_dirs) if auto else None
+            every = (
+                stages.every
+                if stages
+                else [Caches(module, recipe, chunk_tokens, spill_dirs, calibration, whole_context=True)]
+            )
+            if engine := reference():
+                engine._caches = every[0]
+                engine._door = Door(
+                    whole, tokenizer, recipe, every, pool_bytes, predictor, date=date, sampling=sampling
+                )
+            return every[0], stages
+
+        caches, stages = build()
         if (least := self._door.most_bytes(1, 1)) > self._capacity:
             raise InputError(
                 f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
@@ -126,17 +157,29 @@ class Engine:
         packing.check_packing(model)
 
         self._loop = loop = Loop()
-        swap = None if auto else _open_swap(caches, spill_dirs, is_needed=preemption == "swap")
-        lookups = None if store is None else Lookups(store, caches, loop.wake, waits_for_writes=not share_prefixes)
-        memory = PoolMemory(
-            caches, self._capacity, preemption=preemption, swap=swap, lookups=lookups, shares_prefixes=share_prefixes
-        )
-        _measure_costs(memory, swap)
+        swap = None if auto else _open_swap(caches, spill_dirs, swap_bytes, is_needed=preemption == "swap")
+        watch, lookups = None if _is_model_private else ModelWatch(model), None
+        if store is not None:
+            identity = watch.identity if watch else None
+            lookups = Lookups(
+                store, caches, identity, loop.wake, capacity=pool_bytes, waits_for_writes=not share_prefixes
+            )
         requests = (
             find_requests(whole.name_or_path or "", tokenizer) if isinstance(recipe.scorer, KVzip) else Requests()
         )
+        memory = PoolMemory(
+            caches,
+            pool_bytes,
+            preemption=preemption,
+            swap=swap,
+            lookups=lookups,
+            shares_prefixes=share_prefixes,
+            swap_bytes=swap_bytes,
+            replay_requests=requests,
+        )
+        _measure_costs(memory, swap)
         surroundings = Surroundings(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
-        loop.start(Runner(memory, POLICIES[settings.name](memory, settings, surroundings), requests, stages))
+        loop.start(Runner(memory, POLICIES[settings.name](memory, settings, surroundings), stages, watch, build))
         self._finalizer = weakref.finalize(self, loop.close, 0)
 
     @property
@@ -188,9 +231,9 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _open_swap(caches: Caches, spill_dirs: SpillDirs, *, is_needed: bool) -> Swap | None:
+def _open_swap(caches: Caches, spill_dirs: SpillDirs, swap_bytes: int, *, is_needed: bool) -> Swap | None:
     try:
-        return Swap(caches, spill_dirs)
+        return Swap(caches, spill_dirs, swap_bytes)
     except SpillError as error:
         if is_needed or spill_dirs is not None:
             raise

@@ -84,7 +84,7 @@ class Loop:
             self._arrived, self._cancelled, self._is_woken = [], [], False
         for sequence in arrived:
             self.runner.policy.add(sequence)
-        has_moved = self.runner.step(cancelled)
+        has_moved = self.runner.step(cancelled, has_arrivals=bool(arrived))
         with self._changed:
             if len(self._live) > len(self.runner.policy.running) + len(self.runner.policy.waiting) + len(self._arrived):
                 self._live = {sequence for sequence in self._live if not sequence.request.done}

@@ -1,12 +1,17 @@
 """The pool as a policy sees it: admission by real bytes, prefixes that give way, and preemption."""
 
+import hashlib
+import math
+import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from kvfold.cache.contents import Contents
+from kvfold.cache.replay import Requests
 from kvfold.errors import Error
 from kvfold.pages.indexing import Indices
 from kvfold.pages.layout import PAGE_TOKENS
@@ -14,11 +19,12 @@ from kvfold.pages.pool import Pool
 from kvfold.scheduling.jobs import Batch
 from kvfold.serving.caches import Caches
 from kvfold.serving.handover import take_over
-from kvfold.serving.lookups import Lookup, Lookups
+from kvfold.serving.lookups import LEAST_LOAD_SECONDS, Lookup, Lookups
 from kvfold.serving.prefixes import Hit, Prefixes, shared_length
 from kvfold.serving.residents import Residents
 from kvfold.serving.sequence import Sequence
 from kvfold.serving.swap import Rate, Swap
+from kvfold.serving.zipping import Zipping
 
 
 def _pages_in(pool: Pool, holders: list[Contents]) -> Indices:
@@ -38,10 +44,19 @@ class PoolMemory:
         swap: Swap | None,
         lookups: Lookups | None,
         shares_prefixes: bool,
+        swap_bytes: int,
+        replay_requests: Requests,
     ) -> None:
         self.caches, self.capacity, self.lookups = caches, capacity, lookups
         self._preemption, self.swap, self._shares_prefixes = preemption, swap, shares_prefixes
-        self.residents, self.prefixes = Residents(), Prefixes(caches)
+        self._swap_bytes = swap_bytes
+        self.residents, self.prefixes = Residents(), Prefixes(caches, swap_bytes)
+        self.zipping = Zipping(replay_requests)
+        self.long: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        """Those whose caches have the rotary frequencies of a long text."""
+        self.mixed: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        """Those whose caches were made while the model changed, and so serve no other request."""
+        self._swapped_unzipped: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self.prefill_rate, self.decode_rate = Rate(), Rate()
         self._loading: tuple[Lookup, int] | None = None
         self.hits: Counter[str] = Counter()
@@ -58,7 +73,7 @@ class PoolMemory:
 
     def change_caches(self, caches: Caches) -> None:
         """The prefixes go. The running requests' contents are the caller's to move."""
-        self.caches, self.prefixes = caches, Prefixes(caches)
+        self.caches, self.prefixes = caches, Prefixes(caches, self._swap_bytes)
 
     def held_by(self, holders: Iterable[Contents]) -> int:
         holders = list(holders)
@@ -81,13 +96,11 @@ class PoolMemory:
             # A cache that slides or spills can be larger on the way than at the end.
             counts = {own.unread, batch.chunks.get(own, own.unread)}
             total += max(growth(own.contents, count, own.cached + own.unread, if_alone=if_alone) for count in counts)
-        if self._loading and self._loading[0].is_abandoned and self._loading[0].is_idle.is_set():
-            self._loading = None
         return total + (self._loading[1] if self._loading else 0)
 
     def _make_room(self, needed: Callable[[], int]) -> bool:
         while (used := self.used_bytes) + (wanted := needed()) > self.capacity:
-            if not self.prefixes.evict():
+            if not self.prefixes.evict() and not (self.lookups and self.lookups.drop_late_writes()):
                 self.has_refused = True
                 return False
             # Until something has been freed, only a copy that is no longer needed can change the answer.
@@ -98,13 +111,8 @@ class PoolMemory:
     def fits(self, batch: Batch[Sequence]) -> bool:
         if self._make_room(lambda: self._promised(batch)):
             return True
-        if not self._loading:
-            return False
-        # Running requests come first. The one that was loading will read its prompt instead.
-        (lookup, _), self._loading = self._loading, None
-        lookup.is_idle.wait()
-        lookup.loaded = None
-        return self.fits(batch)
+        # Running requests come first. The one that was loading will prefill its prompt instead.
+        return self.give_up_load() and self.fits(batch)
 
     def _has_room(self, batch: Batch[Sequence], needed: Callable[[bool], int], *newcomer: Contents) -> bool:
         """As `_make_room` for a new request, but it drops no prefix in vain."""
@@ -125,10 +133,19 @@ class PoolMemory:
             return self._swap_in(job, batch, spare)
         if job.incoming:
             return self._take_over(job, batch, spare)
-        caches, is_new = self.caches, job.hit is None
+        caches, is_new, lookup = self.caches, job.hit is None, job.lookup
+        if (
+            lookup
+            and not (lookup.is_idle.is_set() or lookup.is_abandoned)
+            and time.monotonic() < lookup.deadline < math.inf
+        ):
+            job.is_fetching = True
+            return False
+        self.mixed.discard(job)
+        (self.long.add if len(job.ids) >= caches.long_from else self.long.discard)(job)
         # A lossy cache comes out the same only by the same passes, from nothing.
         may_share = not job.lacks_prompt_logprobs and (is_new or caches.is_lossless)
-        hit = self.prefixes.find(job.salt, np.array(job.ids[:-1], np.int64)) if may_share else Hit()
+        hit = self.prefixes.find(self._prefix_key(job), np.array(job.ids[:-1], np.int64)) if may_share else Hit()
         if is_new and may_share and (self._follows_a_reader(job, hit) or self._awaits_store(job, hit, batch, spare)):
             return False
         lookup, tier = job.lookup, "pool"
@@ -136,9 +153,8 @@ class PoolMemory:
             contents, tier = lookup.loaded, lookup.tier
         else:
             contents = (hit.tokens and self.prefixes.open(hit)) or caches.empty()
-        if lookup:
-            lookup.loaded = None
-        self.forget_load(job)
+        if self._loading and self._loading[0] is lookup:
+            self.give_up_load()
         if self._would_outgrow(job, contents):
             contents = caches.empty()
         if not self._takes(job, contents, batch, spare):
@@ -151,6 +167,14 @@ class PoolMemory:
             self._note_hit(job, hit, tier)
         return True
 
+    def _prefix_key(self, job: Sequence) -> str:
+        """Requests share a prefix only if this is the same."""
+        return hashlib.sha512(job.salt.encode()).hexdigest()[:64] if job in self.long else job.salt
+
+    def first_pass_tokens(self, job: Sequence) -> int:
+        """How far a pass must reach for a long text's frequencies, where no filler can lie beside it."""
+        return self.caches.long_from if job in self.long and self.caches.template._blueprint.runs_apart else 0
+
     def _would_outgrow(self, job: Sequence, contents: Contents) -> bool:
         """With no prompt left to read, nothing cuts an earlier reply to the share that the request was accepted for."""
         scorer, cached = self.caches.recipe.scorer, contents.timeline.length
@@ -160,8 +184,10 @@ class PoolMemory:
 
     def _takes(self, job: Sequence, contents: Contents, batch: Batch[Sequence], spare: int) -> bool:
         caches, cached = self.caches, contents.timeline.length
-        prefilled = caches.prefilled(len(job.ids) if caches.is_lossless else job.prompt)
-        prefilled = job.prompt - 1 if job.outgoing else prefilled
+        # A reply that has become long is prefilled again up to there, like a prompt.
+        prompt = max(job.prompt, caches.long_from) if job in self.long else job.prompt
+        prefilled = caches.prefilled(len(job.ids) if caches.is_lossless else prompt)
+        prefilled = max(job.prompt - 1 if job.outgoing else prefilled, self.first_pass_tokens(job))
 
         def needed(if_alone: bool) -> int:
             prompt = prefilled if prefilled > cached else None
@@ -187,6 +213,7 @@ class PoolMemory:
             self.hit_tokens[tier] += job.hit
         if self.lookups and job.lookup:
             self.lookups.count(job, tier)
+        self.forget_load(job)
         job.lookup = None
         # Where two texts part, such as after a system prompt, a third is likely to part too.
         branch = hit.common - hit.common % (caches.grain or 1)
@@ -196,7 +223,7 @@ class PoolMemory:
     def _follows_a_reader(self, job: Sequence, hit: Hit) -> bool:
         """Whether a running request is about to have read much more of this prompt."""
         for reader in self.residents.reading if self._shares_prefixes else ():
-            if reader.salt == job.salt and reader.output == 0:
+            if reader.output == 0 and reader not in self.mixed and self._prefix_key(reader) == self._prefix_key(job):
                 end, shared = reader.cached + reader.unread, shared_length(reader.prompt_array, job.prompt_array[:-1])
                 is_usable = self.caches.resumes_anywhere or shared >= end or shared >= reader.checkpoint > reader.cached
                 if is_usable and shared >= min(hit.tokens + 2 * PAGE_TOKENS, max(job.prompt - 1, hit.tokens + 1)):
@@ -204,24 +231,51 @@ class PoolMemory:
         return False
 
     def _awaits_store(self, job: Sequence, hit: Hit, batch: Batch[Sequence], spare: int) -> bool:
-        if not self.lookups or not job.may_fetch:
+        """Whether it waits, either for room to load its prefix into, or for the store until a deadline."""
+        least = hit.tokens + (PAGE_TOKENS if hit.tokens else 1)
+        if not self.lookups or not job.may_fetch or least >= job.prompt:
             return False
-        lookup = job.lookup
-        if not lookup or not lookup.is_idle.is_set():
-            return True
-        if not lookup.found or lookup.found.tokens < hit.tokens + (PAGE_TOKENS if hit.tokens else 1):
+        lookup = self.lookups.lookup_of(job)
+        if lookup.is_abandoned:
             return False
-        size = self.caches.most_bytes(job.prompt, 1)
-        if not self._has_room(batch, lambda _: size + spare) or self._loading:
-            return bool(self.residents or self._loading or self.lookups.is_busy)
-        self._loading = lookup, size
-        self.lookups.load(lookup)
-        return True
+        if not lookup.is_idle.is_set():
+            if lookup.deadline == math.inf:
+                lookup.deadline = self.lookups.find_deadline(self.prefill_rate.of(job.prompt - hit.tokens))
+        elif not (found := lookup.found) or found.tokens < least:
+            return False
+        else:
+            patience = max(self.prefill_rate.of(found.tokens - hit.tokens), LEAST_LOAD_SECONDS)
+            if not self._loading:
+                size = self.caches.most_bytes(job.prompt, 1)
+                if not self._has_room(batch, lambda _: size + spare):
+                    return bool(self.residents) or (self.lookups.is_busy and self._may_wait(job, lookup, patience))
+                self._loading, lookup.deadline = (lookup, size), time.monotonic() + patience
+                self.lookups.load(lookup)
+            else:
+                return self._may_wait(job, lookup, patience)
+        job.is_fetching = time.monotonic() < lookup.deadline
+        return job.is_fetching
+
+    def _may_wait(self, job: Sequence, lookup: Lookup, patience: float) -> bool:
+        """For the store's work on other requests, before its own load can begin."""
+        if not lookup.is_queued:
+            lookup.is_queued, lookup.deadline = True, time.monotonic() + patience
+        job.is_fetching = time.monotonic() < lookup.deadline
+        return job.is_fetching
 
     def forget_load(self, job: Sequence) -> None:
-        """Frees the room that was set aside for its prefix, as soon as the store has stopped filling it."""
-        if self._loading and self._loading[0] is job.lookup:
-            self._loading[0].is_abandoned, self._loading[0].loaded = True, None
+        """Stops the store's work for it, and frees the room that was set aside for its prefix."""
+        if job.lookup:
+            job.lookup.abandon()
+            if self._loading and self._loading[0] is job.lookup:
+                self._loading = None
+
+    def give_up_load(self) -> bool:
+        """The same for whichever request is loading. Returns whether there was one."""
+        loading, self._loading = self._loading, None
+        if loading:
+            loading[0].abandon()
+        return bool(loading)
 
     def _swap_in(self, job: Sequence, batch: Batch[Sequence], spare: int) -> bool:
         swapped = job.swapped
@@ -234,6 +288,8 @@ class PoolMemory:
         if contents is None:
             return self.admit(job, batch, spare)
         self._settle(job, contents, job.cached + job.unread)
+        if job in self._swapped_unzipped:
+            self.zipping.add(job)
         return True
 
     def _take_over(self, job: Sequence, batch: Batch[Sequence], spare: int) -> bool:
@@ -247,12 +303,20 @@ class PoolMemory:
             warnings.warn(f"{error} The prompt is read again.", RuntimeWarning, stacklevel=1)
             job.hit = None
             return self.admit(job, batch, spare)
+        if job.prompt >= self.caches.long_from:
+            self.long.add(job)
         self._settle(job, contents, job.prompt - 1)
         job.furthest = job.cached
         return True
 
+    def release(self, job: Sequence) -> Contents | None:
+        """Lets go of its cache, and returns that if it is intact."""
+        self.zipping.remove(job)
+        return self.residents.take(job)
+
     def preempt(self, job: Sequence) -> None:
-        contents = self.residents.take(job)
+        (self._swapped_unzipped.add if job in self.zipping.due else self._swapped_unzipped.discard)(job)
+        contents = self.release(job)
         if not contents or not job.cached:
             return
         if self.swap and self._prefers_swap(job, contents, self.swap):
@@ -273,9 +337,13 @@ class PoolMemory:
         """Keeps the cache as it now is for later requests."""
         if not job.cached or (job.unread and not self.caches.resumes_within_prompts and job.cached != job.checkpoint):
             return
+        if job in self.mixed:
+            return
         ids = job.cached_ids()
-        if self.lookups and (is_last or not self.caches.resumes_anywhere):
+        # The store would take a long text's beginning for a short text.
+        is_storable = job not in self.long or job.cached >= self.caches.long_from
+        if self.lookups and is_storable and (is_last or not self.caches.resumes_anywhere):
             self.lookups.put(job.salt, ids, contents)
         if self._shares_prefixes:
-            self.prefixes.add(job.salt, ids, contents if is_last else contents.fork())
+            self.prefixes.add(self._prefix_key(job), ids, contents if is_last else contents.fork())
             self._make_room(lambda: 0)

@@ -27,6 +27,8 @@ _NUMBERS = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
+_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+_INTERNAL = "samples_by_default", "has_default_length", "truncates_first"
 
 
 class OptionError(InputError):
@@ -44,45 +46,54 @@ def check_number(name: str, value: Any, least: float, most: float = math.inf, *,
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """docs/serving.md describes each."""
+    """docs/serving.md describes each. `GenerationSettings.resolve` fills in the sampling fields that are None."""
 
     max_tokens: int | None = None
-    min_tokens: int = 0
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
-    stop: str | Sequence[str] = ()
+    stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None
     prompt_logprobs: bool = False
     cache_salt: str | bytes | None = None
 
+    samples_by_default: bool = False
+    """Whether it samples when it has no temperature, as OpenAI's requests do. The engine's own are greedy."""
+    has_default_length: bool = False
+    """Whether `max_tokens` is only the API's default, which the model's `max_new_tokens` may lower."""
+    truncates_first: bool = False
+    """Whether the temperature comes after top-k, top-p and min-p, as in llama.cpp, and not before."""
+
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """None stands for the default."""
-        known = [option.name for option in fields(cls)]
+        """Checks what a user gave. None stands for the default."""
+        known = [option.name for option in fields(cls) if option.name not in _INTERNAL]
         for name in given.keys() - known:
             raise OptionError(name, f"There is no option '{name}'. {suggest(name, known)}")
-        return cls(**{name: value for name, value in given.items() if value is not None})
+        options = cls(**{name: value for name, value in given.items() if value is not None})
+        options._check()
+        return options
 
-    def __post_init__(self) -> None:
+    def _check(self) -> None:
         for name, bounds in (_INTEGERS | _NUMBERS).items():
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, *bounds, whole=name in _INTEGERS)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise OptionError("min_tokens", f"min_tokens ({self.min_tokens}) exceeds max_tokens ({self.max_tokens}).")
         if not isinstance(self.logit_bias, Mapping):
             raise OptionError("logit_bias", "logit_bias must map token ids to numbers.")
         for bias in self.logit_bias.values():
             check_number("logit_bias", bias, -100, 100, whole=False)
         if (
-            not isinstance(self.stop, Sequence)
+            not isinstance(self.stop, Sequence | None)
             or len(self.stops) > MOST_STOPS
             or not all(isinstance(stop, str) and len(stop) <= MOST_STOP_CHARACTERS for stop in self.stops)
         ):
@@ -92,4 +103,15 @@ class Options:
 
     @property
     def stops(self) -> list[str]:
-        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop != ""]
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop or ()) if stop != ""]
+
+
+def checked_sampling(sampling: Mapping[str, float | None] | None) -> dict[str, float]:
+    """Checks an operator's defaults for requests, and returns those that are set."""
+    if not isinstance(sampling, Mapping | None):
+        raise InputError('sampling must be a mapping, such as {"top_k": 20}.')
+    given = {name: value for name, value in (sampling or {}).items() if value is not None}
+    for name in given.keys() - _SAMPLING:
+        raise OptionError(name, f"sampling has no setting '{name}'. {suggest(str(name), _SAMPLING)}")
+    Options.of(given)
+    return given

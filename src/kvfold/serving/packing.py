@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from kvfold.cache.contents import Contents
 from kvfold.cache.driver import deferred_tokens
@@ -63,9 +64,9 @@ class Segment:
 
 
 class _Packed(RoutedCache):
-    def __init__(self, spec: ModelSpec, segments: Sequence[Segment]) -> None:
+    def __init__(self, spec: ModelSpec, segments: Sequence[Segment], fillers: int) -> None:
         super().__init__(spec.windows, may_be_latent=bool(spec.latents))
-        self._segments = segments
+        self._segments, self._fillers = segments, fillers
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return 0
@@ -77,7 +78,7 @@ class _Packed(RoutedCache):
         return self._announced is not None and not self._segments[0]._intake.contents.blueprint.recipe.routing
 
     def _shortcut(self, layer: TapedLayer) -> Shortcut | None:
-        return self._segments[0]._forward.shortcut(layer) if len(self._segments) == 1 else None
+        return self._segments[0]._forward.shortcut(layer) if len(self._segments) + self._fillers == 1 else None
 
     def _accept(self, layer: TapedLayer, kept: Tensor, place: int) -> None:
         self._segments[0]._forward.accept(layer, kept, place)
@@ -91,13 +92,20 @@ class _Packed(RoutedCache):
         for segment in self._segments:
             outputs.append(segment.attend(call, begin))
             begin += len(segment.ids)
+        if self._fillers:
+            outputs[-1] = functional.pad(outputs[-1], (0, 0, 0, 0, 0, self._fillers))
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
 
 
-def run(caches: Caches, segments: Sequence[Segment], wanted: list[int]) -> Tensor:
-    """The float32 logits at the `wanted` places of the row. The segments have then to be stored."""
+def run(caches: Caches, segments: Sequence[Segment], wanted: list[int], *, is_long: bool = False) -> Tensor:
+    """The float32 logits at the `wanted` places of the row. The segments have then to be stored.
+
+    `is_long` asks for the rotary frequencies of a text that reaches `caches.long_from`. The model chooses them by the
+    last position in the pass, so if no token lies that far, a filler does.
+    """
     if not caches.template._blueprint.runs_apart:
-        return _run(caches, segments, wanted, 1)
+        needs_filler = is_long and max(max(segment.positions) for segment in segments) < caches.long_from - 1
+        return _run(caches, segments, wanted, 1, int(needs_filler))
     logits, begin = [], 0
     for segment in segments:
         own = [place - begin for place in wanted if 0 <= place - begin < len(segment.ids)]
@@ -106,20 +114,21 @@ def run(caches: Caches, segments: Sequence[Segment], wanted: list[int]) -> Tenso
     return torch.cat(logits)
 
 
-def inputs_of(caches: Caches, segments: Sequence[Segment], rows: int) -> dict[str, Any]:
+def inputs_of(caches: Caches, segments: Sequence[Segment], rows: int, fillers: int = 0) -> dict[str, Any]:
     """For the model's `forward`."""
     spec = caches.template._spec
     ids, positions = (
         [number for segment in segments for number in getattr(segment, name)] for name in ("ids", "positions")
     )
+    ids, positions = ids + ids[-1:] * fillers, positions + [caches.long_from - 1] * fillers
     device = next(iter(spec.layers.values())).device
     ids_and_positions = torch.tensor([ids, positions], device=device).view(2, rows, -1)
-    cache = _Packed(spec, segments)
+    cache = _Packed(spec, segments, fillers)
     return {"input_ids": ids_and_positions[0], "position_ids": ids_and_positions[1], "cache": cache, "use_cache": True}
 
 
-def _run(caches: Caches, segments: Sequence[Segment], wanted: list[int], rows: int) -> Tensor:
-    inputs = inputs_of(caches, segments, rows)
+def _run(caches: Caches, segments: Sequence[Segment], wanted: list[int], rows: int, fillers: int = 0) -> Tensor:
+    inputs = inputs_of(caches, segments, rows, fillers)
     ids = inputs.pop("input_ids")
     # A number would let some models skip the other tokens' last layers, and no segment could tell which are its own.
     kept = 0 if len(wanted) == ids.numel() or rows > 1 else torch.tensor(wanted or [0], device=ids.device)

@@ -1,6 +1,7 @@
 """Caches that stay in the pool for later requests, until their room is needed."""
 
 import bisect
+import math
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -43,8 +44,9 @@ def _shared_tokens(first: bytes, second: bytes) -> int:
 class Prefixes:
     """An entry's key is its salt and its very ids. In sorted order, a text's neighbours share the most with it."""
 
-    def __init__(self, caches: Caches) -> None:
-        self._caches = caches
+    def __init__(self, caches: Caches, most_offloaded: float = math.inf) -> None:
+        """`most_offloaded` caps the bytes in spill files, which the pool does not count, bar the newest entry's."""
+        self._caches, self._most_offloaded, self._offloaded = caches, most_offloaded, 0
         self._entries: OrderedDict[bytes, tuple[Contents, int]] = OrderedDict()  # least recently used first
         self._sorted: list[bytes] = []
         self.bytes_beside_pages = 0
@@ -64,7 +66,8 @@ class Prefixes:
         self._entries[key] = contents, size
         self.bytes_beside_pages += size
         bisect.insort(self._sorted, key)
-        if len(self._entries) > MOST_PREFIXES:
+        self._offloaded += contents.offloaded_bytes
+        while len(self._entries) > (MOST_PREFIXES if self._offloaded <= self._most_offloaded else 1):
             self.evict()
 
     def find(self, salt: str, ids: Indices) -> Hit:
@@ -112,5 +115,7 @@ class Prefixes:
         return True
 
     def _remove(self, key: bytes) -> None:
-        self.bytes_beside_pages -= self._entries.pop(key)[1]
+        contents, size = self._entries.pop(key)
+        self.bytes_beside_pages -= size
+        self._offloaded -= contents.offloaded_bytes
         del self._sorted[bisect.bisect_left(self._sorted, key)]

@@ -1,7 +1,7 @@
 """A request as its caller sees it. The engine only ever appends to it, so a slow reader holds nobody up."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 
@@ -13,6 +13,8 @@ class Logprob:
     logprob: float
     top: list[tuple[int, float]]
     """The likeliest ids there, with their log-probabilities."""
+    is_content: bool = True
+    """False for a token of a chat's reasoning, or of the markup around it."""
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,23 @@ class Reply:
     first_token_s: float | None
     total_s: float
     preemptions: int
+    reasoning_content: str = ""
+    """What a chat model wrote before its answer, which is in `text`."""
 
 
 @dataclass(frozen=True)
 class Delta:
     text: str
     logprobs: list[Logprob] = field(default_factory=list)
+    reasoning_content: str = ""
+
+    @classmethod
+    def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
+        return cls(
+            "".join(delta.text for delta in deltas),
+            [logprob for delta in deltas for logprob in delta.logprobs],
+            "".join(delta.reasoning_content for delta in deltas),
+        )
 
 
 class Request:

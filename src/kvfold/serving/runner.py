@@ -4,21 +4,25 @@ import dataclasses
 import itertools
 import math
 import time
+import weakref
 from collections import Counter
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvfold.cache.ladder import move_tokens
-from kvfold.cache.replay import Requests
-from kvfold.errors import CacheFullError, Error, SpillError
+from kvfold.errors import CacheFullError, ContextLengthError, Error, SpillError
+from kvfold.models.probe import find_models
+from kvfold.pages.layout import PAGE_TOKENS
+from kvfold.prompts import vocabulary_of
 from kvfold.scheduling.jobs import Batch
 from kvfold.scheduling.policy import Policy
 from kvfold.serving import packing
+from kvfold.serving.caches import Caches
 from kvfold.serving.failures import forget_frames, log_failure
 from kvfold.serving.memory import PoolMemory
+from kvfold.serving.model_watch import Change, ModelWatch
 from kvfold.serving.packing import Segment
 from kvfold.serving.sequence import Sequence
 from kvfold.serving.stages import Stages
@@ -26,14 +30,24 @@ from kvfold.serving.step_times import StepTimes
 from kvfold.sizes import format_size
 from kvfold.stats import EngineStats
 
-_LEAST_ZIPPED = 128  # of a later turn; fewer wait for the next
+_MOST_SCORED_LOGITS = 1 << 24  # of one pass, for prompts' log-probabilities
+_MOST_RESTARTS = 8  # for changes of the model, with no new token in between
 
 
 class Runner:
     def __init__(
-        self, memory: PoolMemory, policy: Policy[Sequence], replay_requests: Requests, stages: Stages | None
+        self,
+        memory: PoolMemory,
+        policy: Policy[Sequence],
+        stages: Stages | None,
+        watch: ModelWatch | None,
+        rebuild: Callable[[], tuple[Caches, Stages | None]],
     ) -> None:
-        self.memory, self.policy, self._replay_requests, self._stages = memory, policy, replay_requests, stages
+        """Without a `watch`, the model never changes. `rebuild` makes the caches for one that has."""
+        self.memory, self.policy, self._stages, self._watch, self._rebuild = memory, policy, stages, watch, rebuild
+        self._is_outdated = False
+        self._restarts: weakref.WeakKeyDictionary[Sequence, Counter[int]] = weakref.WeakKeyDictionary()
+        self._vocabulary = vocabulary_of(find_models(memory.caches.template._model)[0])
         self._caches, self._residents = memory.caches, memory.residents
         self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
         self.on_batch: Callable[[Batch[Sequence]], None] = lambda batch: None
@@ -46,12 +60,13 @@ class Runner:
         self.stats = self._measure()
 
     @torch.inference_mode()
-    def step(self, cancelled: list[Sequence]) -> bool:
+    def step(self, cancelled: list[Sequence], *, has_arrivals: bool) -> bool:
         """Whether it got on. If not, all that is left waits for the store or for time to pass."""
         policy, memory = self.policy, self.memory
         for sequence in cancelled:
             if not sequence.request.done:
                 self.end(sequence, "cancelled")
+        self._follow_model(is_thorough=has_arrivals)
         if self._ended:
             self.publish()
         if self._spill_has_failed and not self._residents:
@@ -64,17 +79,82 @@ class Runner:
         memory.has_refused = False
         batch = policy.plan(time.monotonic())
         self._peak_running = max(self._peak_running, len(policy.running))
-        if self._hand_over(batch) or batch:
+        has_work = bool(batch or memory.zipping.due)
+        for sequence in memory.zipping.due:
+            batch.discard(sequence)
+        if self._hand_over(batch) or has_work:
             self.on_batch(batch)
             self._run(batch)
+            self._zip()
             self._hand_over(Batch())
         elif was_settled and not (memory.lookups and memory.lookups.is_busy):
             self._fail_if_stuck()
-        return self.publish() or bool(batch)
+        return self.publish() or has_work
+
+    def _follow_model(self, *, is_thorough: bool) -> None:
+        """Leaves no cache of an earlier model where a later request or the store could get it."""
+        if not self._watch:
+            return
+        memory, policy = self.memory, self.policy
+        try:
+            change = self._watch.check(is_thorough=is_thorough)
+            if change is Change.NONE and not self._is_outdated:
+                return
+            self._is_outdated |= change is Change.MODEL
+            if change is Change.UNDONE and not (self._is_outdated or policy.running or self._ended):
+                return
+            memory.mixed.update([*policy.running, *(sequence for sequence in policy.waiting if sequence.swapped)])
+            for sequence in policy.waiting:
+                memory.forget_load(sequence)
+                sequence.lookup = None
+            while memory.prefixes.evict():
+                pass
+            if memory.lookups:
+                memory.lookups.unconfirmed.clear()
+            if self._is_outdated:
+                self._restart_all()
+            if memory.lookups:
+                memory.lookups.change_model(self._caches, self._watch.identity)
+            self._is_outdated = False
+        except Exception as error:  # the recipe or its calibration may not suit the model any more
+            forget_frames(error)
+            self._is_outdated = True
+            for sequence in [*policy.running, *policy.waiting]:
+                self.end(sequence, error)
+
+    def _restart_all(self) -> None:
+        """The new model prefills each request's prompt, and its reply so far."""
+        memory, policy = self.memory, self.policy
+        for sequence in policy.running[::-1]:
+            memory.release(sequence)
+            policy.requeue(sequence)
+            self._restarts.setdefault(sequence, Counter())[sequence.output] += 1
+        self._caches, self._stages = self._rebuild()
+        memory.change_caches(self._caches)
+        policy.surroundings = dataclasses.replace(policy.surroundings, footprint=self._caches.footprint)
+        if memory.swap:
+            memory.swap.caches = self._caches
+        for sequence in list(policy.waiting):
+            if sequence.swapped:
+                sequence.swapped.file.close()
+            sequence.swapped, sequence.incoming, sequence.checkpoint = None, None, 0
+            if not sequence.output:
+                sequence.hit = None
+                sequence.request._prompt_logprobs.clear()
+            sequence.max_output = min(sequence.max_output, max(self._caches.longest - sequence.prompt, 0))
+            if len(sequence.ids) >= self._caches.longest:
+                message = f"The model's context is now {self._caches.longest:,} tokens, and the request has more."
+                self.end(sequence, ContextLengthError(message))
+            elif self._restarts.get(sequence, Counter())[sequence.output] > _MOST_RESTARTS:
+                self.end(
+                    sequence,
+                    Error("The model keeps changing while the prompt is prefilled. Change it between requests."),
+                )
 
     def _hand_over(self, batch: Batch[Sequence]) -> bool:
         """Ends the requests that were only to be read, and have been. Returns whether there were any."""
-        ready = [own for own in self.policy.running if own.outgoing and not own.unread]
+        zipping = self.memory.zipping.due
+        ready = [own for own in self.policy.running if own.outgoing and not own.unread and own not in zipping]
         self._residents.set_apart(ready)
         for own in ready:
             batch.discard(own)
@@ -113,6 +193,11 @@ class Runner:
 
     def publish(self) -> bool:
         """The statistics first, so that whoever sees a request end also sees it counted."""
+        lookups = self.memory.lookups
+        if (lookups and lookups.unconfirmed) or (self._ended and not self.policy.running):
+            self._follow_model(is_thorough=True)
+        if lookups and lookups.unconfirmed:
+            lookups.confirm_writes()
         self.stats, ended, self._ended = self._measure(), self._ended, []
         for sequence, outcome in ended:
             if isinstance(outcome, Exception):
@@ -126,6 +211,15 @@ class Runner:
             alone = Batch([], {suspect: batch.chunks[suspect]}) if suspect in batch.chunks else Batch([suspect])
             batch.discard(suspect)
             self._attempt(alone)
+        if long := self.memory.long:  # a pass has one set of rotary frequencies
+            chunks = {sequence: count for sequence, count in batch.chunks.items() if sequence in long}
+            apart = Batch([sequence for sequence in batch.decodes if sequence in long], chunks)
+            for sequence in (*apart.decodes, *apart.chunks):
+                batch.discard(sequence)
+            if apart:
+                self._attempt(apart)
+                # A failure may have sent some back to the queue.
+                batch.decodes = [sequence for sequence in batch.decodes if sequence in self._residents]
         if batch:
             self._attempt(batch)
 
@@ -139,7 +233,7 @@ class Runner:
     def _pass(self, batch: Batch[Sequence]) -> None:
         began, caches, residents = time.perf_counter(), self._caches, self._residents
         residents.arrange(batch.decodes)
-        members = [(own, 1) for own in residents.rows] + [(own, self._chunk(own, n)) for own, n in batch.chunks.items()]
+        members = [(own, 1) for own in residents.rows] + self._chunks(batch)
         segments = []
         if residents.batch:
             segments.append(Segment(caches, residents.batch, [own.ids[own.cached] for own in residents.rows]))
@@ -157,7 +251,7 @@ class Runner:
             kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
             spans.append(slice(len(wanted), len(wanted) + kept))
             wanted += range(end - kept, end)
-        logits = packing.run(caches, segments, wanted)
+        logits = packing.run(caches, segments, wanted, is_long=members[0][0] in self.memory.long)
 
         # Only now does anything change, and a failure from here on is that of one segment.
         failed = self._store(segments, list(batch.chunks))
@@ -182,11 +276,27 @@ class Runner:
         residents.set_apart(outcomes)
         for own, outcome in outcomes.items():
             self.end(own, outcome)
+        for sequence, _ in members[::-1]:
+            if len(sequence.ids) == caches.long_from and sequence not in self.memory.long and sequence in residents:
+                self._restart_as_long(sequence)
 
-    def _chunk(self, sequence: Sequence, most: int) -> int:
-        zipped = self._caches.zipped(sequence.prompt, sequence.hit)
-        stops = (stop - sequence.cached for stop in (sequence.checkpoint, zipped))
-        return min([most, *(count for count in stops if count > 0)])
+    def _restart_as_long(self, sequence: Sequence) -> None:
+        """From its next token on, all of its keys have other rotary frequencies."""
+        if contents := self.memory.release(sequence):
+            self.memory.offer(sequence, contents, is_last=True)
+        sequence.checkpoint = 0
+        self.policy.requeue(sequence)
+
+    def _chunks(self, batch: Batch[Sequence]) -> list[tuple[Sequence, int]]:
+        """The planned chunks, cut where a cache is kept or compressed, and so that their logits stay small."""
+        chunks, scoring = [], sum(sequence.lacks_prompt_logprobs for sequence in batch.chunks)
+        for sequence, count in batch.chunks.items():
+            stops = sequence.checkpoint, self._caches.zipped(sequence.prompt, sequence.hit)
+            counts = [count, *(stop - sequence.cached for stop in stops if stop > sequence.cached)]
+            if sequence.lacks_prompt_logprobs and not sequence.grain:
+                counts.append(max(_MOST_SCORED_LOGITS // self._vocabulary // scoring, PAGE_TOKENS))
+            chunks.append((sequence, max(min(counts), self.memory.first_pass_tokens(sequence) - sequence.cached)))
+        return chunks
 
     def _store(self, segments: list[Segment], readers: list[Sequence]) -> set[Sequence]:
         """Returns those for which it failed."""
@@ -215,12 +325,9 @@ class Runner:
             sequence.furthest, sequence.is_suspect = sequence.cached, False
         if sequence.lacks_prompt_logprobs:
             sequence.score_prompt(logits)
-        if was_reading:
-            if sequence.cached == self._caches.zipped(sequence.prompt, sequence.hit):
-                self._zip(sequence)
-            if not sequence.output and (not sequence.unread or sequence.cached == sequence.checkpoint):
-                assert sequence.contents is not None
-                self.memory.offer(sequence, sequence.contents, is_last=False)
+        is_cut_here = was_reading and sequence.cached == self._caches.zipped(sequence.prompt, sequence.hit)
+        if was_reading and not (is_cut_here and self.memory.zipping.add(sequence)):
+            self._offer_prompt(sequence)
         if sequence.cached < len(sequence.ids):
             return None
         now = time.monotonic()
@@ -233,22 +340,23 @@ class Runner:
         self._counts["generated"] += sequence.max_output > 0
         return sequence.generate(logits[-1], likeliest[-1])
 
-    def _zip(self, sequence: Sequence) -> None:
-        cache = self._caches.template.fork()
-        assert sequence.contents is not None
-        cache._contents = sequence.contents
-        # The tokens since the last cut are those whose positions have not been written down.
-        uncut = min(
-            int((heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)).min())
-            for heads in sequence.contents.groups
-        )
-        if sequence.hit and uncut < _LEAST_ZIPPED:
+    def _offer_prompt(self, sequence: Sequence) -> None:
+        if not sequence.output and (not sequence.unread or sequence.cached == sequence.checkpoint):
+            assert sequence.contents is not None
+            self.memory.offer(sequence, sequence.contents, is_last=False)
+
+    def _zip(self) -> None:
+        """Gives kvzip's replay a chunk's worth of this step."""
+        if not (sequence := next(iter(self.memory.zipping.due), None)):
             return
-        ids = torch.tensor(
-            [sequence.ids[sequence.cached - uncut : sequence.cached]], device=self._caches.pools[0].device
-        )
-        cache._zip(ids, np.ones(ids.shape, bool), self._caches.limits, self._replay_requests)
-        sequence.checkpoint = sequence.cached
+        try:
+            self._residents.set_apart([sequence])
+            if self.memory.zipping.advance(sequence, self._caches, self.policy.chunk_tokens):
+                sequence.checkpoint = sequence.cached
+                self._offer_prompt(sequence)
+        except Exception as error:
+            forget_frames(error)
+            self._recover([sequence], error)
 
     def _recover(self, involved: list[Sequence], error: Exception) -> None:
         """A request fails only for a pass that it had to itself. The others are tried again, each alone."""
@@ -261,7 +369,7 @@ class Runner:
         for sequence in reversed(involved):
             sequence.is_suspect = True
             if not sequence.contents or not sequence.contents.is_intact:
-                self._residents.take(sequence)
+                self.memory.release(sequence)
                 self.policy.requeue(sequence)
 
     def _renew(self) -> None:
@@ -277,9 +385,10 @@ class Runner:
     def _fail_if_stuck(self) -> None:
         """A request that lacks room with the whole pool to itself would wait for ever."""
         policy, memory = self.policy, self.memory
-        if memory.has_refused and len(policy.running) <= 1 and (policy.running or policy.waiting):
+        stuck = policy.running or [sequence for sequence in policy.waiting if not sequence.is_fetching][:1]
+        if memory.has_refused and len(stuck) == 1 and not memory.give_up_load():
             error = CacheFullError(f"The request has outgrown the KV memory of {format_size(memory.capacity)}.")
-            self.end(next(iter(policy.running or policy.waiting)), error)
+            self.end(stuck[0], error)
 
     def end(self, sequence: Sequence, outcome: str | Exception) -> None:
         """Frees all that it holds. Its caller hears of it at the next `publish`."""
@@ -287,7 +396,7 @@ class Runner:
         sequence.has_stopped = outcome == "stop"
         self.policy.remove(sequence)
         memory.forget_load(sequence)
-        contents = self._residents.take(sequence)
+        contents = memory.release(sequence)
         if sequence.swapped:
             sequence.swapped.file.close()
         sequence.swapped = sequence.lookup = None

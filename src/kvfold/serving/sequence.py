@@ -1,18 +1,18 @@
 """A request as the engine sees it: its tokens, its cache, and its reply so far."""
 
+import dataclasses
 import time
 from collections import deque
-from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.contents import Contents
 from kvfold.pages.indexing import Indices
 from kvfold.scheduling.jobs import Job
-from kvfold.serving.detokenizer import Detokenizer, special_tokens
+from kvfold.serving.defaults import GenerationSettings
+from kvfold.serving.detokenizer import ReplyDecoder, ReplyFormat
 from kvfold.serving.options import Options
 from kvfold.serving.request import Delta, Logprob, Reply, Request
 from kvfold.serving.sampler import Sampler, logprobs_of
@@ -30,8 +30,8 @@ class Sequence(Job):
         prompt: list[int],
         options: Options,
         max_output: int,
-        tokenizer: PreTrainedTokenizerBase | None,
-        endings: Collection[int],
+        form: ReplyFormat,
+        settings: GenerationSettings,
         *,
         continues_text: bool,
     ) -> None:
@@ -61,11 +61,11 @@ class Sequence(Job):
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
 
-        self._endings = set(() if options.ignore_eos else endings)
-        if tokenizer and options.stops:  # special tokens have no text to find them by
-            self._endings |= {token for token, name in special_tokens(tokenizer).items() if name in options.stops}
-        self._sampler = Sampler(options, prompt, self._endings)
-        self._text = Detokenizer(tokenizer, prompt if continues_text else [], options.stops)
+        self._eos_token_ids = set(() if options.ignore_eos else settings.eos_token_ids)
+        if stops := options.stops:  # so that min_tokens holds these back too
+            self._eos_token_ids |= {token for token, spelling in form.special.items() if spelling in stops}
+        self._sampler = Sampler(options, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
+        self._decoder = ReplyDecoder(form, prompt, stops, continues_text=continues_text)
         self._held: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
@@ -90,27 +90,29 @@ class Sequence(Job):
         token = self._sampler.choose(logits, likeliest)
         self.ids.append(token)
         self.output += 1
-        begin, is_last = self._text.length, token in self._endings
-        text = "" if is_last else self._text.add(token, may_stop=self.output >= self.options.min_tokens)
+        decoder, is_eos = self._decoder, token in self._eos_token_ids
+        begin, may_stop = decoder.content.length, self.output >= (self.options.min_tokens or 0)
+        text, reasoning = decoder.add(token, may_stop=may_stop, is_eos=is_eos)
         if self.options.logprobs is not None:
             logprob = logprobs_of(logits[None], [token], self.options.logprobs)[0]
-            self._held.append((max(self._text.length, begin + 1), logprob))
-        if is_last:
-            return "stop"
-        if delta := self._delta(text, is_all=False):
+            if decoder.is_content:
+                self._held.append((max(decoder.content.length, begin + 1), logprob))
+            else:
+                self._held.append((begin, dataclasses.replace(logprob, is_content=False)))
+        if delta := self._delta(text, reasoning, is_all=False):
             self.request._publish(delta)
-        return "stop" if self._text.has_stopped else "length" if self.output >= self.max_output else None
+        return "stop" if is_eos or decoder.has_stopped else "length" if self.output >= self.max_output else None
 
-    def _delta(self, text: str, *, is_all: bool) -> Delta | None:
+    def _delta(self, text: str, reasoning: str, *, is_all: bool) -> Delta | None:
         """A token's log-probability goes out with its text, so those of a stop string never do."""
         logprobs = []
-        while self._held and (is_all or self._held[0][0] <= self._text.released):
+        while self._held and (is_all or self._held[0][0] <= self._decoder.content.released):
             logprobs.append(self._held.popleft()[1])
-        return Delta(text, logprobs) if text or logprobs else None
+        return Delta(text, logprobs, reasoning) if text or logprobs or reasoning else None
 
     def end(self, reason: str) -> None:
-        request, rest = self.request, self._text.end()
-        last = self._delta(rest, is_all=not self._text.has_stopped)
+        request, rest = self.request, self._decoder.end()
+        last = self._delta(*rest, is_all=not self._decoder.has_stopped)
         deltas = [*request._deltas, last] if last else request._deltas
         reply = Reply(
             text="".join(delta.text for delta in deltas),
@@ -123,5 +125,6 @@ class Sequence(Job):
             first_token_s=None if self.first_token_at is None else self.first_token_at - self.arrival,
             total_s=time.monotonic() - self.arrival,
             preemptions=self.preemptions,
+            reasoning_content="".join(delta.reasoning_content for delta in deltas),
         )
         request._publish(last, reply)

@@ -3,27 +3,33 @@
 import contextlib
 import pkgutil
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvfold.errors import InputError
+from kvfold.recipe import DEFAULT_RECIPE
 from kvfold.scheduling.settings import DEFAULT_POLICY
 
 if TYPE_CHECKING:
     from kvfold.serving.engine import Engine
 
+SWAP_BYTES = 4 << 30
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
     model: str
-    recipe: str = "q4"
+    recipe: str = DEFAULT_RECIPE
     kv_memory: int | None = None
     store: str | None = None
-    redis: str | None = None
+    disk_bytes: int | None = None
+    redis: str | None = field(default=None, repr=False)  # it may hold a password
+    redis_bytes: int | None = None
     share_prefixes: bool = True
     policy: str = DEFAULT_POLICY
     predictor: str | None = None
     preemption: str = "auto"
+    swap_bytes: int = SWAP_BYTES
     chunk_tokens: int = 512
     max_running: int = 128
     max_waiting: int = 256
@@ -31,6 +37,16 @@ class EngineSettings:
     spill_dir: tuple[str, ...] = ()
     dtype: str = "auto"
     device: str = "cpu"
+    date: str | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def sampling(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
 
     @contextlib.contextmanager
     def engine(self, neighbours: int = 1) -> Iterator["Engine"]:
@@ -40,8 +56,9 @@ class EngineSettings:
         from kvfold.serving.engine import Engine
         from kvfold.store.store import Store
 
+        tiers: dict[str, Any] = {name: getattr(self, name) for name in ("disk_bytes", "redis", "redis_bytes")}
         has_store = self.store is not None or self.redis is not None
-        with Store(disk=self.store, redis=self.redis) if has_store else contextlib.nullcontext() as store:
+        with Store(disk=self.store, **tiers) if has_store else contextlib.nullcontext() as store:
             model, tokenizer = load(self.model, self.dtype, self.device)
             with Engine(
                 model,
@@ -52,12 +69,16 @@ class EngineSettings:
                 policy=self.policy,
                 predictor=imported_predictor(self.predictor),
                 preemption=self.preemption,
+                swap_bytes=self.swap_bytes,
                 share_prefixes=self.share_prefixes,
                 chunk_tokens=self.chunk_tokens,
                 max_running=self.max_running,
                 max_waiting=self.max_waiting,
                 spill_dirs=self.spill_dir or None,
                 calibration=self.calibration,
+                sampling=self.sampling,
+                date=self.date,
+                _is_model_private=True,
             ) as engine:
                 yield engine
 

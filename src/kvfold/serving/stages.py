@@ -42,7 +42,7 @@ class Stages:
                 except CacheFullError:
                     continue
                 stage = Recipe(stage.format, dataclasses.replace(stage.scorer, budget=budget))
-            every.append(Caches(model, stage, chunk_tokens, spill_dirs))
+            every.append(Caches(model, stage, chunk_tokens, spill_dirs, whole_context=True))
         return cls(every, capacity)
 
     def _sizes(self, stage: Caches, jobs: Iterable[Sequence]) -> list[int]:

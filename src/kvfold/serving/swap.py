@@ -35,7 +35,7 @@ class Rate:
         return units * self._seconds / self._units if self._units else 0.0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Swapped:
     file: BinaryIO
     tokens: int
@@ -48,8 +48,9 @@ class Swapped:
 class Swap:
     """The next tier is a nameless file for a model on the CPU, and RAM for one on an accelerator."""
 
-    def __init__(self, caches: Caches, spill_dirs: SpillDirs) -> None:
-        self._caches, self._turn = caches, 0
+    def __init__(self, caches: Caches, spill_dirs: SpillDirs, capacity: int) -> None:
+        self.caches, self._capacity, self._turn = caches, capacity, 0
+        self._swapped: list[Swapped] = []
         on_cpu = any(pool.device.type == "cpu" for pool in caches.pools)
         self._directories = checked_directories(spill_dirs) if on_cpu else []
         self._fixed_seconds, self._rate = 0.0, Rate()
@@ -76,8 +77,12 @@ class Swap:
         return tempfile.TemporaryFile(prefix="kvfold-", dir=self._directories[self._turn % len(self._directories)])
 
     def put_away(self, contents: Contents) -> Swapped | None:
-        """None, with a warning, if it cannot be written."""
+        """None if it would take the files past their cap, or, with a warning, if it cannot be written."""
         began, tokens = time.perf_counter(), contents.timeline.length
+        self._swapped = [swapped for swapped in self._swapped if not swapped.file.closed]
+        room = self._capacity - sum(swapped.size for swapped in self._swapped)
+        if contents.nbytes + contents.offloaded_bytes > room:
+            return None
         try:
             file = self._open()
             archive.write(file, "swap", {"tokens": tokens, "shifted": False}, export_state(contents))
@@ -85,11 +90,15 @@ class Swap:
         except (OSError, SpillError) as error:
             _warn(error)
             return None
-        return Swapped(file, tokens, contents.nbytes, size, time.perf_counter() - began)
+        if size > room:
+            file.close()
+            return None
+        self._swapped.append(Swapped(file, tokens, contents.nbytes, size, time.perf_counter() - began))
+        return self._swapped[-1]
 
     def bring_back(self, swapped: Swapped) -> Contents | None:
         """None, with a warning, if it cannot be read."""
-        began, contents = time.perf_counter(), self._caches.empty(swapped.tokens)
+        began, contents = time.perf_counter(), self.caches.empty(swapped.tokens)
         try:
             with swapped.file:
                 import_state(contents, _archive(swapped.file))

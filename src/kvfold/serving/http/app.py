@@ -1,17 +1,15 @@
 """The routes."""
 
-import asyncio
 import hmac
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 
 from fastapi import FastAPI
 from fastapi import Request as HttpRequest
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -20,23 +18,38 @@ from kvfold.serving.engine import Engine
 from kvfold.serving.failures import log_failure
 from kvfold.serving.http.answers import Answer
 from kvfold.serving.http.backend import Backend, LocalBackend
+from kvfold.serving.http.budget import REQUEST_MEMORY, Budget, Usage
 from kvfold.serving.http.choices import Json
-from kvfold.serving.http.errors import ApiError
+from kvfold.serving.http.errors import CLIENT_LEFT, ApiError
 from kvfold.serving.http.metrics import Metrics
 from kvfold.serving.http.order import Order
+from kvfold.serving.http.origins import OriginGuard, Origins
 from kvfold.serving.http.schema import ChatBody, CompletionBody
 from kvfold.serving.http.spelling import Spelling
-from kvfold.sizes import format_size
+from kvfold.serving.http.uploads import Uploads
+from kvfold.serving.http.workers import Workers
 
 _log = logging.getLogger("kvfold")
-_CLIENT_LEFT = 499
+
+_Parse = Callable[[bytearray], ChatBody | CompletionBody]
 
 
 class Service:
     """It answers from the start, with 503 until it is given an engine."""
 
-    def __init__(self, model: str, api_key: str | None, max_body_bytes: int) -> None:
-        self.model, self._api_key, self._max_body_bytes = model, api_key, max_body_bytes
+    def __init__(
+        self,
+        model: str,
+        api_key: str | None,
+        max_body_bytes: int,
+        *,
+        allow_host: Iterable[str] = (),
+        allow_origin: Iterable[str] = (),
+        request_memory: int | None = None,
+    ) -> None:
+        self.model, self._api_key, self.origins = model, api_key, Origins(allow_host, allow_origin)
+        self._uploads, self._workers = Uploads(max_body_bytes), Workers()
+        self._budget = Budget(request_memory or REQUEST_MEMORY)
         self._created, self.is_draining = int(time.time()), False
         self._backend: Backend | None = None
         self._metrics = Metrics(lambda: self._backend)
@@ -49,7 +62,7 @@ class Service:
         routes.post("/v1/chat/completions")(self._chat)
         for kind in (ApiError, Error, HTTPException, Exception):
             routes.add_exception_handler(kind, _refuse)
-        self.app: ASGIApp = _Logged(routes, self._metrics)
+        self.app: ASGIApp = _Logged(OriginGuard(routes, self.origins), self._metrics)
 
     def attach(self, given: Engine | Backend) -> Backend:
         backend = LocalBackend(given) if isinstance(given, Engine) else given
@@ -104,31 +117,32 @@ class Service:
     async def _chat(self, http: HttpRequest) -> Response:
         return await self._answer(http, ChatBody.parse)
 
-    async def _answer(self, http: HttpRequest, parse: Callable[[bytes], ChatBody | CompletionBody]) -> Response:
+    async def _answer(self, http: HttpRequest, parse: _Parse) -> Response:
         self._check_key(http)
-        backend, data = self._ready(), await self._read(http)
-        # Tokenising a long prompt must not hold up the other streams.
-        order = await asyncio.to_thread(lambda: self._prepare(backend, parse(data)))
-        await self._ready().accept(order.sequences, is_streamed=order.body.stream)
-        return Answer(order)
-
-    async def _read(self, http: HttpRequest) -> bytes:
-        too_large = ApiError(413, f"The body exceeds the server's limit of {format_size(self._max_body_bytes)}.")
-        if int(http.headers.get("content-length", 0)) > self._max_body_bytes:
-            raise too_large
-        data = bytearray()
+        backend = self._ready()
+        async with self._uploads.body_of(http) as data:
+            prepared = await self._workers.prepare(lambda: self._prepare(backend, parse, data), len(data))
+        if isinstance(prepared, Response):
+            return prepared
+        order, usage = prepared
+        self._budget.admit(usage)
         try:
-            async for part in http.stream():
-                data += part
-                if len(data) > self._max_body_bytes:
-                    raise too_large
-        except ClientDisconnect:
-            raise ApiError(_CLIENT_LEFT, "The client has left.") from None
-        return bytes(data)
+            await self._ready().accept(order.sequences, is_streamed=order.body.stream)
+        except BaseException:
+            self._budget.release(usage)
+            raise
+        return Answer(order, usage, self._budget, self._workers)
 
-    def _prepare(self, backend: Backend, body: ChatBody | CompletionBody) -> Order:
-        self._check_model(body.model)
-        return Order(self.model, body, backend.door, self._spelling)
+    def _prepare(self, backend: Backend, parse: _Parse, data: bytearray) -> tuple[Order, Usage] | Response:
+        """A refusal is returned and not raised, since its traceback would keep the parsed body alive."""
+        try:
+            body, usage = parse(data), Usage(backend.door, len(data))
+            self._check_model(body.model)
+            order = Order(self.model, body, usage, self._spelling)
+            body.forget_prompts()
+            return order, usage
+        except (ApiError, Error) as error:
+            return ApiError.of(error).response
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:
@@ -146,7 +160,7 @@ class _Logged:
         self._app, self._metrics = app, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        began, status, is_whole = time.monotonic(), _CLIENT_LEFT, False
+        began, status, is_whole = time.monotonic(), CLIENT_LEFT, False
 
         async def watch(message: Message) -> None:
             nonlocal status, is_whole
@@ -159,7 +173,7 @@ class _Logged:
         except Exception as error:  # it has had its 500
             log_failure(error)
         if scope["path"].startswith("/v1"):
-            status = status if is_whole else _CLIENT_LEFT
+            status = status if is_whole else CLIENT_LEFT
             self._metrics.responses.labels(status).inc()
             route = getattr(scope.get("route"), "path", "(no route)")
             _log.info("%s %d %.2f s", route, status, time.monotonic() - began)

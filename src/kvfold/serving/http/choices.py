@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from kvfold.serving.http.errors import ApiError
 from kvfold.serving.http.spelling import Spelling
-from kvfold.serving.request import Logprob, Reply, Request
+from kvfold.serving.request import Delta, Logprob, Reply, Request
 
 Json = dict[str, Any]
 
@@ -37,13 +37,12 @@ class Choice(ABC):
         if self.has_ended or not (deltas or reply):
             return []
         self._read += len(deltas)
-        text, logprobs = "".join(own.text for own in deltas), [one for own in deltas for one in own.logprobs]
-        written = self._write(text, logprobs, reply, streamed=streamed)
+        written = self._write(Delta.joined(deltas), reply, streamed=streamed)
         self._has_begun, self.has_ended = True, reply is not None
         return written
 
     @abstractmethod
-    def _write(self, text: str, logprobs: list[Logprob], reply: Reply | None, *, streamed: bool) -> list[Json]: ...
+    def _write(self, delta: Delta, reply: Reply | None, *, streamed: bool) -> list[Json]: ...
 
     def _choice(self, logprobs: Json | None = None, reply: Reply | None = None, **content: object) -> Json:
         return {"index": self.index, **content, "logprobs": logprobs, "finish_reason": reply and reply.finish_reason}
@@ -52,8 +51,9 @@ class Choice(ABC):
 class ChatChoice(Choice):
     id_prefix, kind, streamed_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _write(self, text: str, logprobs: list[Logprob], reply: Reply | None, *, streamed: bool) -> list[Json]:
-        scores = None
+    def _write(self, delta: Delta, reply: Reply | None, *, streamed: bool) -> list[Json]:
+        text, logprobs, scores = delta.text, [logprob for logprob in delta.logprobs if logprob.is_content], None
+        reasoning = {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
         if spelling := self._spelling:
             content = [
                 _entry(spelling, own.token_id, own.logprob) | {"top_logprobs": [_entry(spelling, *o) for o in own.top]}
@@ -62,8 +62,10 @@ class ChatChoice(Choice):
             ]
             scores = {"content": content, "refusal": None}
         if not streamed:
-            return [self._choice(scores, reply, message={"role": "assistant", "content": text, "refusal": None})]
+            message = {"role": "assistant", "content": text, "refusal": None} | reasoning
+            return [self._choice(scores, reply, message=message)]
         chunks = [] if self._has_begun else [self._choice(delta={"role": "assistant", "content": ""})]
+        chunks += [self._choice(delta=reasoning)] if reasoning else []
         chunks += [self._choice(scores, delta={"content": text})] if text or logprobs else []
         return chunks + ([self._choice(None, reply, delta={})] if reply else [])
 
@@ -81,7 +83,7 @@ class TextChoice(Choice):
         self._prompt, self._echo = prompt, echo
         self._offset, self._characters = 0, codecs.getincrementaldecoder("utf-8")("replace")
 
-    def _write(self, text: str, logprobs: list[Logprob], reply: Reply | None, *, streamed: bool) -> list[Json]:
+    def _write(self, delta: Delta, reply: Reply | None, *, streamed: bool) -> list[Json]:
         echoes, request = self._echo and not self._has_begun, self.request
         scores: Json | None = None
         if spelling := self._spelling:
@@ -95,9 +97,9 @@ class TextChoice(Choice):
                     self._add(scores, spelling, own.token_id, own)
             if not self._has_begun:
                 self._offset = len(self._prompt)
-            for own in logprobs:
+            for own in delta.logprobs:
                 self._add(scores, spelling, own.token_id, own, is_shown=own.token_id not in spelling.silent)
-        return [self._choice(scores, reply, text=self._prompt * echoes + text)]
+        return [self._choice(scores, reply, text=self._prompt * echoes + delta.text)]
 
     def _add(self, scores: Json, spelling: Spelling, token: int, own: Logprob | None, *, is_shown: bool = True) -> None:
         scores["tokens"].append(spelling.name_of(token))

@@ -6,6 +6,8 @@ from starlette.responses import JSONResponse
 
 from kvfold.errors import CacheFullError, ContextLengthError, Error, InputError, QueueFullError
 
+CLIENT_LEFT = 499
+
 _RETRY_SECONDS = "1"
 _TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 
@@ -37,4 +39,5 @@ class ApiError(Exception):
     def response(self) -> JSONResponse:
         headers = {"Retry-After": _RETRY_SECONDS} if self.status in (429, 503) else {}
         headers |= {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
+        headers |= {"Connection": "close"} if self.status == 408 else {}
         return JSONResponse(self.body, self.status, headers)

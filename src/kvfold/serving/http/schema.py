@@ -1,6 +1,5 @@
 """The bodies of OpenAI's two kinds of request, and what they ask of the engine."""
 
-import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -8,9 +7,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from kvfold.errors import suggest
 from kvfold.history import Message
 from kvfold.serving.http.errors import ApiError
+from kvfold.serving.http.parsing import parse_json
 from kvfold.serving.options import MOST_LOGPROBS, OptionError, Options, check_number
 
 MOST_CHOICES = 128
+MOST_MESSAGES = 20_000
+MOST_BIASES = 65_536
 
 # They change nothing in an answer.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
@@ -49,7 +51,7 @@ class Body(BaseModel):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     min_tokens: Any = None
-    temperature: Any = 1.0
+    temperature: Any = None
     top_p: Any = None
     top_k: Any = None
     min_p: Any = None
@@ -63,14 +65,8 @@ class Body(BaseModel):
     cache_salt: str | None = None
 
     @classmethod
-    def parse(cls, data: bytes) -> Self:
-        try:
-            given = json.loads(data)
-        except RecursionError:
-            raise ApiError(400, "The body is nested too deeply.") from None
-        except ValueError as error:
-            cause = error.reason if isinstance(error, UnicodeDecodeError) else error
-            raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
+    def parse(cls, data: bytes | bytearray) -> Self:
+        given = parse_json(data)
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
         given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
@@ -80,6 +76,9 @@ class Body(BaseModel):
                 raise OptionError(name[:80], f"There is no option '{name:.80}'. {suggest(name[:80], cls.model_fields)}")
             if value not in _NEUTRAL[name]:
                 raise OptionError(name, f"{name} is not supported, and the answer would be another without it.")
+        for name, most in (("messages", MOST_MESSAGES), ("logit_bias", MOST_BIASES)):
+            if isinstance(value := given.get(name), list | dict) and len(value) > most:
+                raise OptionError(name, f"{name} has {len(value):,} entries, and the limit is {most:,}.")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -87,10 +86,20 @@ class Body(BaseModel):
             place = ".".join(map(str, first["loc"]))[:80]
             raise OptionError(place, f"{place}: {first['msg']}.") from None
 
+    def forget_prompts(self) -> None:
+        """Frees them once they are tokenised. They may have parts that are ignored, and that no limit counts."""
+        for name in type(self).model_fields.keys() & {"prompt", "messages"}:
+            setattr(self, name, [])
+
+    def _choices(self) -> int:
+        return self.n
+
     def _options(self, least_tokens: int, default_tokens: int | None, **more: object) -> Options:
         name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
         if (longest := getattr(self, name)) is not None:
             check_number(name, longest, least_tokens)
+        if len(self.logit_bias or ()) * self._choices() > MOST_BIASES:
+            raise OptionError("logit_bias", f"logit_bias's entries times the choices may be at most {MOST_BIASES:,}.")
         passed_on = {name: getattr(self, name) for name in _SAME_NAME}
         return Options.of({**passed_on, **more, "max_tokens": default_tokens if longest is None else longest})
 
@@ -108,15 +117,22 @@ class CompletionBody(Body):
         scores_prompt = self.echo and logprobs is not None
         return self._options(int(not self.echo), 16, logprobs=logprobs, prompt_logprobs=scores_prompt)
 
+    def _listed(self) -> list[Any]:
+        is_batch = isinstance(self.prompt, list) and self.prompt and type(self.prompt[0]) is not int
+        return self.prompt if is_batch else [self.prompt]
+
+    def _choices(self) -> int:
+        if (count := len(self._listed()) * self.n) > MOST_CHOICES:
+            raise OptionError("prompt", f"A request has at most {MOST_CHOICES} choices: its prompts times n.")
+        return count
+
     def prompts(self) -> list[str | list[int]]:
         def is_one(prompt: object) -> bool:
-            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(own) is int for own in prompt))
+            return isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})
 
-        prompts = [self.prompt] if is_one(self.prompt) else self.prompt
-        if not isinstance(prompts, list) or not all(map(is_one, prompts)):
+        self._choices()
+        if not all(map(is_one, prompts := self._listed())):
             raise OptionError("prompt", "prompt must be a text, a list of token ids, or a list of either.")
-        if len(prompts) * self.n > MOST_CHOICES:
-            raise OptionError("prompt", f"A request has at most {MOST_CHOICES} choices: its prompts times n.")
         return prompts
 
 
@@ -124,6 +140,7 @@ class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: Any = None
     name: str | None = None
+    reasoning_content: str | None = None
     tool_calls: Any = None
     function_call: Any = None
 
@@ -136,7 +153,8 @@ class ChatMessage(BaseModel):
         if not isinstance(content, str):
             raise OptionError(f"{place}.content", f"{place}.content must be a text or a list of parts.")
         message = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        return message | ({"name": self.name} if self.name else {})
+        optional = {"name": self.name, "reasoning_content": self.reasoning_content}
+        return message | {key: value for key, value in optional.items() if value}
 
 
 def _text_of(part: object, place: str) -> str:

@@ -1,14 +1,18 @@
 """Runs the server until a signal ends it."""
 
 import contextlib
+import functools
+import gc
 import ipaddress
 import logging
+import resource
 import signal
 import socket
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from typing import Any
 
 import uvicorn
 
@@ -16,11 +20,12 @@ from kvfold.errors import Error
 from kvfold.serving.engine import Engine
 from kvfold.serving.http.app import Service
 from kvfold.serving.http.backend import Backend
+from kvfold.serving.http.connections import KEEP_ALIVE_SECONDS, MOST_CONNECTIONS, Connection
 
 _log = logging.getLogger("kvfold")
 _POLL_SECONDS = 0.05
 _LAST_WRITES_SECONDS = 3
-_KEEP_ALIVE_SECONDS = 75  # longer than clients keep theirs, so that none is closed just as it is used
+_FILE_DESCRIPTORS = 4 * MOST_CONNECTIONS
 
 
 def address_of(listener: socket.socket) -> str:
@@ -29,20 +34,24 @@ def address_of(listener: socket.socket) -> str:
 
 
 def is_loopback(listener: socket.socket) -> bool:
-    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    address = ipaddress.ip_address(listener.getsockname()[0])
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 @contextlib.contextmanager
 def answering(service: Service, listener: socket.socket) -> Iterator[None]:
     """HTTP is served from a thread of its own meanwhile."""
+    service.origins.is_enforced = is_loopback(listener)
+    protocol: Any = functools.partial(Connection, waiting={})
     config = uvicorn.Config(
         service.app,
+        http=protocol,
         log_config=None,
         log_level="critical",
         access_log=False,
         lifespan="off",
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
     )
     server = uvicorn.Server(config)
@@ -60,10 +69,17 @@ def serve(
 ) -> None:
     """The first SIGTERM or Ctrl-C lets the requests finish, and a second one does not."""
     signals: list[int] = []
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _FILE_DESCRIPTORS:  # often 1,024
+        raised = min(_FILE_DESCRIPTORS, hard) if hard >= 0 else _FILE_DESCRIPTORS
+        resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what has been started so far is stopped
     with answering(service, listener), starting as started:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, frame: signals.append(number))
+        # Otherwise each full collection stops every thread while it walks the objects of torch and transformers.
+        gc.collect()
+        gc.freeze()
         backend = service.attach(started)
         _log.info("Serving %s at %s/v1, with %s", service.model, address_of(listener), backend.describe())
         while not signals and not backend.failure:

@@ -5,7 +5,7 @@ import re
 
 from transformers import PreTrainedTokenizerBase
 
-from kvfold.serving.detokenizer import special_tokens
+from kvfold.tokenization.vocabulary import special_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
