@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from compression_support import CHANGED_BASES, CODED, calibrated, prepared
-from support import FAMILIES, HYBRIDS, STORED_RECIPES, build_model, tokens
+from support import FAMILIES, HYBRIDS, REAL_MODEL, STORED_RECIPES, build_model, tokens
 
 import kvfold
 from kvfold.models import families
@@ -50,7 +50,7 @@ def assert_sizes_agree(model, choices, calibration=None, length=LENGTH):
 
 
 class ShortRequests:
-    chat_template = None
+    chat_template, name_or_path = None, ""
 
     def encode(self, text, **options):
         return [5, 6]
@@ -60,7 +60,7 @@ class ShortRequests:
 def test_every_listed_recipe_has_its_real_size(family, tmp_path):
     model = build_model(family, torch.bfloat16 if family == "qwen2" else torch.float32)
     model.save_pretrained(tmp_path)
-    found = kvfold.plan(tmp_path, LENGTH, memory="1GiB")
+    found = kvfold.plan(tmp_path, LENGTH, memory="1GiB", dtype=str(model.dtype).removeprefix("torch."))
     assert found.parameters == pytest.approx(model.num_parameters(), rel=0.03)
     calibration = calibrated(model, *(own.recipe for own in found.recipes))
     assert_sizes_agree(model, found.recipes, calibration)
@@ -138,7 +138,7 @@ def test_files_without_layer_types_mean_what_transformers_takes_them_to(config, 
 def test_a_nested_decoder_gets_its_defaults(config):
     inner = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
     found = kvfold.plan(config({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": inner}), "8k")
-    assert (found.layers, found.dtype, found.bytes_per_token) == ({"full": 5, "sliding": 29}, "bfloat16", 139264)
+    assert (found.layers, found.bytes_per_token) == ({"full": 5, "sliding": 29}, 139264)
 
 
 @pytest.mark.parametrize("family", families.OPTIONAL)
@@ -149,14 +149,15 @@ def test_the_defaults_are_those_of_transformers(family):
 
 def test_it_reads_the_bits_of_compressed_tensors(config):
     groups = {"config_groups": {"group_0": {"weights": {"num_bits": 4}}}}
-    sizes = [kvfold.plan(config(LLAMA_2_7B | {"quantization_config": own}), 100) for own in (groups, {"bits": 4})]
+    quantised = [LLAMA_2_7B | {"quantization_config": settings} for settings in (groups, {"bits": 4})]
+    sizes = [kvfold.plan(config(settings), 100, dtype="float16") for settings in quantised]
     assert sizes[0].weights_bytes == sizes[1].weights_bytes < 4 << 30
 
 
 def test_offload_needs_room_for_the_page_that_is_about_to_leave(config):
-    needs = [kvfold.plan(config(LLAMA_3_8B), own, recipes="offload(resident=0)").recipes[-1] for own in (4095, 4096)]
-    assert needs[1].bytes < needs[0].bytes
-    assert needs[1].needed_memory == needs[0].needed_memory
+    before, after = (kvfold.plan(config(LLAMA_3_8B), length, recipes="offload(resident=0)") for length in (4095, 4096))
+    room = after.recipes[-1].needed_memory - after.weights_bytes - after.overhead_bytes
+    assert after.recipes[-1].bytes < before.recipes[-1].bytes <= room
 
 
 def test_a_context_past_the_model_is_part_of_the_advice(config):
@@ -178,10 +179,10 @@ def test_the_limits_are_where_it_stops_fitting(config):
     folder = config(LLAMA_3_8B)
 
     def choice(recipe, context, users):
-        found = kvfold.plan(folder, context, users=users, memory="20g")
+        found = kvfold.plan(folder, context, users=users, memory="22g")
         return next(own for own in found.recipes if own.recipe == recipe)
 
-    for recipe in ("exact", "q4", "recall"):
+    for recipe in ("f16", "q4", "recall"):
         own = choice(recipe, 20000, 7)
         assert [choice(recipe, 20000, own.most_users + more).fits for more in (0, 1)] == [True, False]
         assert [choice(recipe, own.longest_context + more, 7).fits for more in (0, 1)] == [
@@ -204,19 +205,46 @@ def test_advice_follows_the_scenario_and_the_room(config):
     def advice(scenario, memory):
         return kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario).recommendation.recipe
 
-    assert [advice("accuracy", own) for own in ("40g", "24g")] == ["exact", "offload"]
-    assert [advice("drop-in", own)[:6] for own in ("40g", "24g", "20g", "17g")] == ["exact", "q8", "q4", "snapkv"]
-    assert [advice("multi-turn", own) for own in ("24g", "17g", "16g")] == ["q8", "recall(bits=2)", "recall"]
+    assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "offload+f16"]
+    assert [advice("drop-in", size)[:6] for size in ("40g", "26g", "22g", "18g")] == ["f16", "q8", "q4", "snapkv"]
+    assert [advice("multi-turn", size) for size in ("26g", "18.5g", "17g")] == ["q8", "recall(bits=2)", "recall"]
 
 
-def test_a_cpu_is_sent_to_float32_where_that_fits(config):
-    def dtype_of(**options):
-        words = shlex.split(kvfold.plan(config(LLAMA_2_7B), "4k", **options).recommendation.command)
+@pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"accuracy"}))
+def test_nothing_is_quantised_where_16_bits_fit(config, scenario):
+    assert kvfold.plan(config(LLAMA_3_8B), "2k", memory="20g", scenario=scenario).recommendation.recipe == "f16"
+
+
+def test_a_cpu_computes_in_16_bits_only_if_the_weights_do_not_fit_otherwise(config):
+    def dtype_of(stored, **options):
+        folder = config(LLAMA_2_7B | {"torch_dtype": stored})
+        words = shlex.split(kvfold.plan(folder, "4k", **options).recommendation.command)
         return words[words.index("--dtype") + 1]
 
-    assert dtype_of(memory="32GiB") == "float32"
-    assert dtype_of(memory="16GiB") == dtype_of(memory="32GiB", dtype="float16") == "float16"
-    assert dtype_of(memory="32GiB", device="cuda") == "float16"
+    assert dtype_of("float16", memory="16GiB") == dtype_of("float32", memory="32GiB") == "float32"
+    assert dtype_of("float32", memory="16GiB") == "bfloat16"
+    assert dtype_of("float16", memory="32GiB", device="cuda") == "float16"
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_oss"])
+def test_the_weights_are_no_larger_than_planned(family, tmp_path):
+    build_model(family, torch.bfloat16, vocab_size=1024, hidden_size=256, intermediate_size=1024).save_pretrained(
+        tmp_path
+    )
+    held = sum(weight.nbytes for weight in kvfold.load_model(tmp_path).parameters())
+    assert 0.99 * held <= kvfold.plan(tmp_path, 100).weights_bytes <= 1.25 * held
+
+
+def test_its_command_stays_within_the_memory(tmp_path):
+    """On the real model, with the least memory in which a 16-bit cache is said to fit."""
+    least = next(choice for choice in kvfold.plan(REAL_MODEL, 1200).recipes if choice.recipe == "f16").needed_memory
+    words = shlex.split(kvfold.plan(REAL_MODEL, 1200, memory=least).recommendation.command)
+    (tmp_path / "document.txt").write_text("word " * 1150)
+    script = "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read()))"
+    command = [sys.executable, "-c", f"{script}; runpy.run_module('kvfold')", *words[1:], "--max-new-tokens", "4"]
+    done = subprocess.run(command, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True)
+    assert "f16 cache" in done.stderr
+    assert least / 2 < int(done.stdout.partition("VmHWM:")[2].split()[0]) << 10 <= least
 
 
 def test_its_command_runs(run, model_folder, tmp_path, monkeypatch):
@@ -263,6 +291,7 @@ def test_a_bad_configuration_is_named(run, config, change, cause):
     ],
 )
 def test_bad_arguments_are_named(run, config, arguments, cause):
-    status, _, error = run("plan", config(LLAMA_2_7B), "--context", 100, *arguments)
+    context = [] if "--context" in arguments else ["--context", 100]
+    status, _, error = run("plan", config(LLAMA_2_7B), *context, *arguments)
     assert status == 2
     assert cause in error

@@ -17,7 +17,7 @@ def plan(
     context: ContextOption,
     users: Annotated[str, typer.Option(metavar="N", help="Texts that are held at once.")] = "1",
     memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="For the weights and the caches.  [default: what is free]")
+        str | None, typer.Option(metavar="SIZE", help="For all that the command holds.  [default: what is free]")
     ] = None,
     scenario: Annotated[
         str | None,
@@ -25,7 +25,7 @@ def plan(
     ] = None,
     recipe: Annotated[list[str] | None, typer.Option(help="Also list this recipe; repeat it.")] = None,
     dtype: Annotated[
-        Dtype, typer.Option(case_sensitive=False, help="The model's number type; auto takes the configuration's.")
+        Dtype, typer.Option(case_sensitive=False, help="The model's arithmetic; auto is as in the other commands.")
     ] = Dtype.auto,
     device: DeviceOption = "cpu",
     as_json: JsonOption = False,
@@ -52,6 +52,7 @@ def plan(
     if not (best := found.recommendation).fits:
         raise InputError(
             f"Nothing for {found.scenario} fits in {format_size(found.memory)}, where the weights take "
-            f"{format_size(found.weights_bytes)}. The smallest that works is "
+            f"{format_size(found.weights_bytes)} and the rest of the process {format_size(found.overhead_bytes)}. "
+            f"The smallest that works is "
             f"--memory {size_above(best.needed_memory)}, with {best.recipe}."
         )

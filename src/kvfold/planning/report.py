@@ -11,6 +11,7 @@ def opening(plan: Plan) -> str:
     return (
         f"{plan.model} in {plan.dtype}; layers: {layers}\n"
         f"Weights: about {format_size(plan.weights_bytes)} ({plan.parameters / 1e6:,.0f} million)\n"
+        f"Python, the tokenizer and activations: about {format_size(plan.overhead_bytes)}\n"
         f"A 16-bit cache: {plan.bytes_per_token:,} bytes a token{state}; {format_size(plan.bytes_16bit)} here"
     )
 
@@ -18,7 +19,7 @@ def opening(plan: Plan) -> str:
 def table(plan: Plan) -> Table:
     users = f"{plan.users:,} user" + "s" * (plan.users > 1)
     return Table(
-        f"{users} at {plan.context:,} tokens, in {format_size(plan.memory)} with the weights",
+        f"{users} at {plan.context:,} tokens, in {format_size(plan.memory)} for everything",
         ["Recipe", "In memory", "On disk", "Below 16-bit", "Fits", "Longest context", "Most users", "Loss (KL)"],
         [
             [

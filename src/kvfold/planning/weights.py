@@ -6,24 +6,29 @@ from kvfold.models.configs import Config
 _UNGATED = {"bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "nemotron", "nemotron_h", "opt"}
 _UNGATED |= {"persimmon", "phi", "starcoder2"}
 _LEARNED_POSITIONS = {"gpt2", "gpt_bigcode", "opt"}
+_NARROW_BLOCK = 16
 _SCALE_BITS = 0.25  # for each quantised weight
 
 
-def count_weights(config: Config, layers: list[Layer], itemsize: int) -> tuple[int, int]:
-    """Their number, and their bytes."""
-    hidden = config.count("hidden_size")
-    rows = config.count("vocab_size") * (1 if config.get("tie_word_embeddings", True) else 2)
+def count_weights(config: Config, layers: list[Layer], itemsize: int, *, narrow: bool = False) -> tuple[int, int]:
+    """Their number, and their bytes. With `narrow`, those that `load_model` can hold in 16 bits take two each."""
+    hidden, vocabulary = config.count("hidden_size"), config.count("vocab_size")
+    rows = vocabulary * (1 if config.get("tie_word_embeddings", True) else 2)
     rows += config.count("max_position_embeddings", 0) * (config.family in _LEARNED_POSITIONS)
-    own_inputs = config.count("hidden_size_per_layer_input", 0) * len(layers)
-    embeddings = rows * hidden + own_inputs * (config.count("vocab_size_per_layer_input", 0) + 3 * hidden)
-    mixers = sum(_attention(config, own.attention) for own in layers if own.attention)
-    mixers += sum(own.recurrence.weights for own in layers if own.recurrence)
-    feed_forward = sum(_feed_forward(config, index, own.kind) for index, own in enumerate(layers))
+    per_layer_inputs = config.count("hidden_size_per_layer_input", 0) * len(layers)
+    embeddings = rows * hidden + per_layer_inputs * (config.count("vocab_size_per_layer_input", 0) + 3 * hidden)
+    attention = sum(_attention(config, layer.attention) for layer in layers if layer.attention)
+    mixers = attention + sum(layer.recurrence.weights for layer in layers if layer.recurrence)
+    feed_forward = sum(_feed_forward(config, index, layer.kind) for index, layer in enumerate(layers))
     total, quantisation = embeddings + mixers + feed_forward, config.within("quantization_config")
-    if not (bits := _quantised_bits(quantisation)):
-        return total, total * itemsize
-    packed = feed_forward + mixers * (quantisation.get("quant_method") != "mxfp4")
-    return total, int((total - packed) * itemsize + packed * (bits + _SCALE_BITS * (bits < 8)) / 8)
+    if bits := _quantised_bits(quantisation):
+        packed = feed_forward + mixers * (quantisation.get("quant_method") != "mxfp4")
+        return total, int((total - packed) * itemsize + packed * (bits + _SCALE_BITS * (bits < 8)) / 8)
+    narrowed = 0
+    if narrow and hidden % _NARROW_BLOCK == 0 and config.family != "gpt2":  # which has no linear layers
+        narrowed = attention + embeddings * (vocabulary % _NARROW_BLOCK == 0)
+        narrowed += feed_forward * (config.count("num_experts", 0) < 2)
+    return total, (total - narrowed) * itemsize + 2 * narrowed
 
 
 def _quantised_bits(settings: Config) -> int:

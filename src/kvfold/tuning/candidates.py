@@ -19,7 +19,7 @@ from kvfold.planning.sizing import largest
 from kvfold.recipe import Recipe
 
 # Within each list the likeliest come first, so that a search which runs out of time has tried those.
-_WHOLE = "exact", "q8", "q8(value_bits=4)", "q4"
+_WHOLE = "exact", "f16", "q8", "q8(value_bits=4)", "q4"
 _SMALLER = "rotate+q4", "q4(value_bits=2)", "kivi(bits=4)", "kivi", "gear", "zipcache"
 _CALIBRATED = "kvquant(bits=4)", "kvquant", "kvquant(bits=2)", "smooth+rotate+q4", "palu(bits=4)"
 _RECALLS = "recall(top=1024, bits=2)", "recall(top=1024)", "recall(bits=2)", "recall"
@@ -101,7 +101,9 @@ class Fitter:
         likely = self.fixed(_WHOLE)
         if disk:
             offloading = f"offload(resident={self._max_bytes >> 10 << 10})"
-            likely += self.fixed([offloading, f"{offloading}+q8", *_RECALLS[:2], f"{offloading}+q4"])
+            likely += self.fixed(
+                [offloading, f"{offloading}+f16", f"{offloading}+q8", *_RECALLS[:2], f"{offloading}+q4"]
+            )
         likely += self._largest(lambda tenths: f"mixed(bits={tenths / 10})", 10, 60)
         # Room to spare goes to a longer exact window.
         pages = min(self._tokens, MAX_WINDOW_TOKENS) // 128

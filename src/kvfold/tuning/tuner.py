@@ -180,7 +180,7 @@ def _notes(search: Search, winner: Record | None, *, is_confirmed: bool) -> list
     if winner and isinstance(winner.recipe.scorer, KVzip):
         notes.append(
             "kvzip holds the whole prompt in its format until it has been read, and takes about three times as long "
-            "to read it. In Python, call cache.prefill() before generate()."
+            "to read it."
         )
     if winner and winner.offloaded_bytes:
         notes.append("The winner's speed is with its file in the system's cache, which is memory too.")

@@ -1,0 +1,27 @@
+"""Estimates what a command holds beside the weights and the caches. benchmarks/memory.py checks it."""
+
+from kvfold.models.anatomy import Layer
+from kvfold.models.configs import Config
+
+_INTERPRETER_BYTES = 480 << 20  # Python with torch and transformers
+_SERVER_BYTES = 96 << 20
+_CUDA_CONTEXT_BYTES = 640 << 20
+_TOKENIZER_BYTES_PER_ENTRY = 1536
+_CHUNK_TOKENS = 1024
+_MAX_RUNNING = 128
+# How many tensors of each width a layer holds at once, with the room that the allocator loses between them.
+_MLP_TENSORS, _HIDDEN_TENSORS, _LOGITS_TENSORS = 5, 20, 4
+
+
+def overhead_bytes(config: Config, layers: list[Layer], tokens: int, users: int, *, on_cpu: bool, serves: bool) -> int:
+    """The interpreter and the tokenizer, or a GPU's context, and the activations of a prefill chunk in float32."""
+    hidden, vocabulary = config.count("hidden_size"), config.count("vocab_size")
+    sizes = config.get("intermediate_size")
+    inner = max(sizes) if isinstance(sizes, list) and sizes else sizes if isinstance(sizes, int) else 4 * hidden
+    attentions = [layer.attention for layer in layers if layer.attention]
+    widest = max([hidden, *(layer.query_heads * layer.head.key_width for layer in attentions)])
+    chunk = min(tokens * users, _CHUNK_TOKENS) * (_MLP_TENSORS * inner + _HIDDEN_TENSORS * widest)
+    activations = 4 * (chunk + _LOGITS_TENSORS * min(users, _MAX_RUNNING) * vocabulary)
+    if not on_cpu:
+        return _CUDA_CONTEXT_BYTES + activations
+    return _INTERPRETER_BYTES + _SERVER_BYTES * serves + _TOKENIZER_BYTES_PER_ENTRY * vocabulary + activations
