@@ -1,22 +1,26 @@
 """A conversation with a model that reads each part of its history only once."""
 
+import bisect
 import contextlib
 import dataclasses
+import datetime
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
-from kvfold.errors import InputError, UnsupportedModelError
+from kvfold.errors import ContextLengthError, Error, InputError, UnsupportedModelError
 from kvfold.eviction import KVzip
-from kvfold.history import History
+from kvfold.headroom import check_reply_fits
+from kvfold.history import Document, History
 from kvfold.models.probe import describe
 from kvfold.prompts import Prompts, vocabulary_of
+from kvfold.replies import generate_reply
 from kvfold.store.blocks import Blocks
 from kvfold.store.store import Store
 
@@ -33,11 +37,14 @@ class Sampling:
 @dataclass(frozen=True)
 class Reply:
     text: str
+    reasoning_content: str | None
     finish_reason: str
-    """ "stop" if the model ended the reply, "length" if a limit did."""
+    """ "stop" if the model ended the reply, "length" if a limit did, and "interrupted" if the caller did."""
     prompt_tokens: int
     cached_tokens: int
     """Of the prompt: those that did not have to be read again."""
+    dropped_messages: int
+    """The earlier messages that the model no longer saw."""
     new_tokens: int
     first_token_s: float
     tokens_per_s: float | None
@@ -67,14 +74,28 @@ class Conversation:
         self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
         self.cache, self._store = cache, store
         self._chunk_tokens = chunk_tokens
-        self.history = History([{"role": "system", "content": system}] if system else [])
+        self.resume(History([{"role": "system", "content": system}] if system else []))
         self._cached: list[int] = []
-        endings = self._model.generation_config.eos_token_id
-        self._endings = endings if isinstance(endings, list) else [endings]
 
-    def reset(self) -> None:
-        self.history, self._cached = History(self.history.opening), []
-        self.cache.reset()
+    @property
+    def uses_date(self) -> bool:
+        return self._prompts.uses_date
+
+    def resume(self, history: History) -> None:
+        """Go on from this history. If the template reads the clock, the date is fixed from here on."""
+        today = (history.saved_on or datetime.date.today()) if self.uses_date else None
+        self.history = dataclasses.replace(history, date=history.date or today)
+
+    def reset(self, date: datetime.date | None = None) -> None:
+        """Start over with only the system message, on the given date or today."""
+        self.resume(History(self.history.opening, date=date))
+        self._empty_cache()
+
+    def check_documents(self, documents: Sequence[Document]) -> None:
+        """Raise ContextLengthError if these and the history's documents leave no room for any turn."""
+        history = self.history.with_turn("?", documents)
+        if history.opening or history.documents:
+            self._shortest_prompt(history)
 
     def ask(
         self,
@@ -82,67 +103,112 @@ class Conversation:
         sampling: Sampling,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
         on_text: Callable[[str], None] = lambda text: None,
+        *,
+        documents: Sequence[Document] = (),
+        on_reasoning: Callable[[str], None] = lambda text: None,
+        on_overflow: Callable[[int], None] = lambda dropped: None,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> Reply:
-        """Reports how much of the prompt has been read, then the reply as it comes. A turn that fails is forgotten."""
-        began = time.perf_counter()
-        asked = dataclasses.replace(self.history, messages=[*self.history.messages, {"role": "user", "content": text}])
-        history, prompt = self._make_room(asked, sampling)
+        """Answer a turn, with any documents in front of it.
+
+        It first reports how many messages had to be dropped, then the progress of the prefill, then the reply as it
+        comes. A turn that fails before its reply begins is forgotten. Later, the part that has come is kept.
+        `should_stop` ends a reply after the current token, and a prefill with KeyboardInterrupt.
+        """
+        began, asked = time.perf_counter(), self.history.with_turn(text, documents)
+        whole = self._encode(asked)
+        history, prompt = self._make_room(asked, whole, sampling)
         room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
-        streamer = _Streamer(self._tokenizer, on_text)
-        reused = self._resume(prompt, history)
-        self._cached = prompt[:-1]
-        self._prefill(prompt, history, reused, on_progress)
-        ids = torch.tensor([prompt], device=self._model.device)
-        sampled = {"temperature": sampling.temperature} if sampling.temperature else {}
-        output = self._model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            cache=self.cache,
-            use_cache=True,
-            cache_implementation=None,
-            streamer=streamer,
-            num_beams=1,
-            num_return_sequences=1,
-            return_dict_in_generate=False,
-            tokenizer=self._tokenizer,  # for any stop strings in the model's own settings
-            max_new_tokens=longest,
-            do_sample=bool(sampled),
-            **sampled,
-        )[0].tolist()
-        self._cached = output[:-1]
-        answer = "".join(streamer.pieces)
-        self.history = History([*history.messages, {"role": "assistant", "content": answer}], history.dropped)
+        if isinstance(self.cache, Cache):
+            check_reply_fits(self.cache, len(prompt), longest)
+        content: list[str] = []
+        reasoning: list[str] = []
+
+        def report_progress(done: int, total: int) -> None:
+            if should_stop():
+                raise _StoppedPrefill
+            on_progress(done, total)
+
+        try:
+            if history.dropped > asked.dropped:
+                on_overflow(history.dropped)
+                self._shift(whole, prompt)
+            reused = self._reuse_prefix(prompt, history)
+            self._cached = prompt[:-1]
+            self._prefill(prompt, history, reused, report_progress)
+            reply = generate_reply(
+                self._model,
+                self._tokenizer,
+                prompt,
+                self.cache,
+                max_new_tokens=longest,
+                temperature=sampling.temperature,
+                is_chat=self._prompts.has_template,
+                on_text=_collecting(content, on_text),
+                on_reasoning=_collecting(reasoning, on_reasoning),
+                should_stop=should_stop,
+            )
+        except BaseException as error:
+            if content or reasoning:
+                self.history = history.with_reply("".join(content), "".join(reasoning))
+            # A pass may have been cut off halfway, or the cache shifted for a turn that is now forgotten.
+            if not isinstance(error, Error | _StoppedPrefill) or self.history.dropped != history.dropped:
+                self._empty_cache()
+            raise
+        self.history = history.with_reply(reply.text, reply.reasoning_content or "")
+        self._cached = (output := prompt + reply.token_ids)[:-1]
         self._put(output, history)
-        first, *later = streamer.times
+        first, *later = reply.token_times
         return Reply(
-            text=answer,
-            finish_reason="stop" if output[-1] in self._endings or len(output) < len(prompt) + longest else "length",
+            text=reply.text,
+            reasoning_content=reply.reasoning_content or None,
+            finish_reason=reply.finish_reason,
             prompt_tokens=len(prompt),
             cached_tokens=reused,
-            new_tokens=len(output) - len(prompt),
+            dropped_messages=history.dropped,
+            new_tokens=len(reply.token_ids),
             first_token_s=first - began,
             tokens_per_s=len(later) / (later[-1] - first) if later else None,
         )
 
-    def _make_room(self, history: History, sampling: Sampling) -> tuple[History, list[int]]:
-        """Drops the oldest turns if the context overflows, until half of it is free, and returns the prompt."""
-        limit, prompts = self._context_length, self._prompts
-        prompt, turns = prompts.encode(history.in_context), len(history.in_context) - len(history.opening)
-        if limit and turns > 1 and len(prompt) + min(sampling.max_new_tokens, limit // 4) > limit:
-            whole = prompt
-            while turns > 1 and len(prompt) > limit // 2:
-                history, turns = dataclasses.replace(history, dropped=history.dropped + min(2, turns - 1)), turns - 2
-                prompt = prompts.encode(history.in_context)
-            prompts.checked(prompt)
-            self._shift(whole, prompt)
-        prompts.checked(prompt)
-        return history, prompt
+    def _empty_cache(self) -> None:
+        self._cached = []
+        self.cache.reset()
+
+    def _encode(self, history: History, dropped: int | None = None) -> list[int]:
+        self._prompts.date = history.date
+        kept = history if dropped is None else dataclasses.replace(history, dropped=dropped)
+        return self._prompts.encode(kept.in_context)
+
+    def _shortest_prompt(self, history: History) -> list[int]:
+        """Return the ids of what is never dropped: the system message, the documents and the last turn."""
+        try:
+            return self._prompts.checked(self._encode(history, len(history.turns) - 1))
+        except ContextLengthError as error:
+            if not (history.opening or history.documents):
+                raise
+            raise ContextLengthError(
+                f"{error} That counts no earlier turns, but the system message and the documents, which always stay."
+            ) from None
+
+    def _make_room(self, history: History, whole: list[int], sampling: Sampling) -> tuple[History, list[int]]:
+        """If the context overflows, drop the oldest turns until half of the room for turns is free."""
+        limit, turns = self._context_length, history.turns
+        starts = [place for place in range(history.dropped + 1, len(turns)) if turns[place]["role"] == "user"]
+        if not limit or not starts or len(whole) <= (most := limit - min(sampling.max_new_tokens, limit // 4)):
+            return history, self._prompts.checked(whole)
+        self._shortest_prompt(history)
+        pinned = len(self._encode(History(history.opening, date=history.date).with_turn("?", history.documents)))
+        most = min(most, (limit + pinned) // 2)
+        enough = bisect.bisect_left(starts[:-1], True, key=lambda start: len(self._encode(history, start)) <= most)
+        history = dataclasses.replace(history, dropped=starts[enough])
+        return history, self._prompts.checked(self._encode(history))
 
     def _shift(self, whole: list[int], kept: list[int]) -> None:
         """Cuts the same tokens out of the cache. Where it cannot, the kept ones are read again."""
-        first, count = _shared(whole, kept), len(whole) - len(kept)
-        held = self._resume(whole, self.history)
+        first, count = common_prefix(whole, kept), len(whole) - len(kept)
+        held = self._reuse_prefix(whole, self.history)
         if (
             isinstance(self.cache, Cache)
             and count > 0
@@ -153,7 +219,7 @@ class Conversation:
                 self.cache.shift(count, first=first)
                 self._cached = kept[: held - count]
 
-    def _resume(self, prompt: list[int], history: History) -> int:
+    def _reuse_prefix(self, prompt: list[int], history: History) -> int:
         """Leaves in the cache as much of the prompt as it or the store has."""
         held, cache = self._rewind_to(prompt), self.cache
         if not held and self._store and isinstance(cache, Cache):
@@ -171,7 +237,7 @@ class Conversation:
     def _rewind_to(self, prompt: list[int]) -> int:
         """Leaves in the cache only what the prompt starts with. A template may have rewritten the earlier turns."""
         held = self.cache.get_seq_length()
-        shared = _shared(self._cached[:held], prompt[:-1])
+        shared = common_prefix(self._cached[:held], prompt[:-1])
         if shared < self._first_chunk(prompt):
             shared = 0
         try:
@@ -216,24 +282,18 @@ class Conversation:
                 self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
 
 
-def _shared(first: list[int], second: list[int]) -> int:
+def common_prefix(first: list[int], second: list[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
 
 
-class _Streamer(TextStreamer):
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, on_text: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        self._on_text = on_text
-        self.pieces: list[str] = []
-        self.times: list[float] = []
+def _collecting(pieces: list[str], report: Callable[[str], None]) -> Callable[[str], None]:
+    def collect(piece: str) -> None:
+        pieces.append(piece)
+        report(piece)
 
-    def put(self, value: torch.Tensor) -> None:
-        if not self.next_tokens_are_prompt:
-            self.times.append(time.perf_counter())
-        super().put(value)
+    return collect
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        if text:
-            self.pieces.append(text)
-            self._on_text(text)
+
+class _StoppedPrefill(KeyboardInterrupt):
+    """Raised between two chunks, where the cache is whole."""

@@ -25,7 +25,7 @@ def test_generate_streams_the_answer_and_ends_with_the_figures(run, model_folder
     report = json.loads(run(*common, tmp_path / "windows", "--json")[1])
     assert status == 0
     assert answer == report["text"] + "\n" == run(*common, "-", stdin=DOCUMENT)[1]
-    assert (report["recipe"], report["new_tokens"], report["finish_reason"]) == ("q4", 8, "length")
+    assert (report["recipe"], report["new_tokens"], report["finish_reason"]) == ("f16", 8, "length")
     assert report["stats"]["tokens_seen"] == report["prompt_tokens"] + 7 > 300
     assert "Reading the prompt: 100%" in notes
     for figure in (
@@ -93,7 +93,7 @@ def test_eval_with_recipes_that_spill(run, model_folder, tmp_path):
 
 def test_bench(run, model_folder):
     common = "bench", model_folder, "--steps", 10, "--repeats", 2, "--dtype", "float32"
-    report = json.loads(run(*common, "--batch", 2, "--json")[1])
+    report = json.loads(run(*common, "--batch", 2, "--recipe", "exact", "--recipe", "q4", "--json")[1])
     stock, exact, q4 = report["results"]
     assert (report["context"], stock["cache"], stock["bytes"]) == (590, "DynamicCache", 2 * 590 * 2 * 2 * 2 * 32 * 4)
     assert exact["max_logit_error"] < 1e-4 < q4["kl"]
@@ -122,7 +122,7 @@ def places(model_folder, tmp_path_factory):
     [
         ("generate {model}", "Give a --prompt"),
         ("generate {model} --prompt x --recipe kiwi", "Did you mean 'kivi'"),
-        ("generate {model} --prompt x --max-bytes 1KB", "past max_bytes"),
+        ("generate {model} --prompt x --max-bytes 1KB", "past --max-bytes"),
         ("generate {model} --prompt x --max-bytes some", "--max-bytes must be"),
         ("generate {model} --prompt x --temperature inf", "--temperature must be"),
         ("generate {model} --file {root}/absent", "No such file"),
@@ -137,7 +137,9 @@ def places(model_folder, tmp_path_factory):
         ("generate {model} --prompt x --recipe recall --spill-dir {root}/binary", "not a directory"),
         ("generate {model} --prompt x --recipe recall+h2o --max-bytes 1MB", "max_bytes cannot set the size"),
         ("chat {model} --recipe q4(bits=4)", "no option 'bits'"),
+        ("chat {model} --date 31.1.2025", "--date must be"),
         ("eval {model} --task qa", "needs --qa"),
+        ("eval {model} --qa-limit 5", "needs --qa"),
         ("eval {model} --qa {root}/long", "line 1"),
         ("eval {model} --html {root}/absent/page.html", "Cannot write"),
         ("eval {model} --recipe h2o", "needs a size"),

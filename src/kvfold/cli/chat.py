@@ -1,8 +1,10 @@
 """`kvfold generate` and `kvfold chat`."""
 
+import contextlib
 import dataclasses
-import math
+import datetime
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +12,7 @@ from typing import Annotated
 
 import typer
 
+from kvfold.cli.documents import is_standard_input, read_files, read_piped, to_attach
 from kvfold.cli.options import (
     CalibrationOption,
     DeviceOption,
@@ -20,33 +23,47 @@ from kvfold.cli.options import (
     RecipeOption,
     SpillOption,
     StoreOption,
-    read_calibration,
 )
-from kvfold.cli.output import ProgressBar, note, print_error, print_json
-from kvfold.errors import CacheFullError, ContextLengthError, InputError, SpillError
-from kvfold.formats import Auto
-from kvfold.history import read_history, write_history
-from kvfold.recipe import Recipe
-from kvfold.sizes import format_size, parse_size
-from kvfold.text import read_text
+from kvfold.cli.output import note, print_error
+from kvfold.cli.speaker import Settings, Speaker
+from kvfold.dates import parse_date
+from kvfold.errors import Error, InputError, suggest
+from kvfold.history import Document, History, HistoryFile
+from kvfold.recipe import DEFAULT_RECIPE
 
-FileOption = Annotated[Path | None, typer.Option(metavar="DOC", help="A text file for the model to read first.")]
+FileOption = Annotated[
+    list[Path] | None, typer.Option(metavar="DOC", help="A text file for the model to read first; repeat it.")
+]
 SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
-LengthOption = Annotated[int, typer.Option(min=1, help="The longest reply, in tokens.")]
+LengthOption = Annotated[
+    int | None, typer.Option(min=1, help="The longest reply, in tokens.  [default: the model's own, or 256]")
+]
 TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
 SeedOption = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 MaxBytesOption = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on the cache, such as 64MiB.")]
+DateOption = Annotated[
+    str | None, typer.Option(metavar="YYYY-MM-DD", help="The date for a chat template that has one.  [default: today]")
+]
+
+_COMMANDS = "/help", "/reset", "/exit", "/quit"
+_HELP = """\
+/help   Shows this.
+/reset  Starts over, with the system message and the documents. A saved chat is kept under another name.
+/exit   Ends the chat, as /quit and Ctrl-D do.
+Enter sends a turn, Alt-Enter starts a new line, and pasted lines are one turn. Ctrl-C stops a reply.
+To send a text that looks like a command, put a space before it."""
 
 
 def generate(
     model: ModelArgument,
     prompt: Annotated[str, typer.Option(help="The question or instruction.")] = "",
     file: FileOption = None,
-    recipe: RecipeOption = "q4",
+    recipe: RecipeOption = DEFAULT_RECIPE,
     system: SystemOption = None,
-    max_new_tokens: LengthOption = 256,
+    max_new_tokens: LengthOption = None,
     temperature: TemperatureOption = 0.0,
     seed: SeedOption = None,
+    date: DateOption = None,
     max_bytes: MaxBytesOption = None,
     store: StoreOption = None,
     calibration: CalibrationOption = None,
@@ -55,59 +72,10 @@ def generate(
     device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
-    """Answer one prompt, optionally about a document."""
-    text = _joined(read_text(file) if file else "", prompt)
-    if not text:
-        raise InputError("Give a --prompt, a --file, or both.")
-    _Speaker(
+    """Answer one prompt, optionally about documents. What is piped in is a document too."""
+    settings = Settings(
         model,
         recipe,
-        system,
-        max_new_tokens,
-        temperature,
-        seed,
-        max_bytes,
-        store,
-        calibration,
-        spill_dir,
-        dtype,
-        device,
-        as_json,
-    ).answer(text)
-
-
-def chat(
-    model: ModelArgument,
-    file: FileOption = None,
-    history: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Keep the messages here, and go on from them.")
-    ] = None,
-    recipe: RecipeOption = "q4",
-    system: SystemOption = None,
-    max_new_tokens: LengthOption = 256,
-    temperature: TemperatureOption = 0.0,
-    seed: SeedOption = None,
-    max_bytes: MaxBytesOption = None,
-    store: StoreOption = None,
-    calibration: CalibrationOption = None,
-    spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
-    as_json: JsonOption = False,
-) -> None:
-    """Talk to a model, a line for each turn."""
-    if str(file) == "-":
-        raise InputError("chat reads its turns from standard input, so --file must be a real file.")
-    document = read_text(file) if file else ""
-    earlier = read_history(history) if history else None
-    if earlier and system is not None and earlier.opening != [{"role": "system", "content": system}]:
-        raise InputError(f"The chat in {history} has another system message. Leave out --system, or name a new file.")
-    if history and not os.access(os.path.dirname(os.path.realpath(history)), os.W_OK):
-        raise InputError(f"Cannot write {history}. Name a file in a folder that exists and that you may write to.")
-    speaker = _Speaker(
-        model,
-        recipe,
-        system,
         max_new_tokens,
         temperature,
         seed,
@@ -119,125 +87,164 @@ def chat(
         device,
         as_json,
     )
-    note("Type a message. /reset starts over; /exit or Ctrl-D ends.")
-    conversation = speaker.conversation
-    conversation.history = earlier or conversation.history
-    is_read = any(_joined(document, "") in message["content"] for message in conversation.history.in_context)
-    unread = "" if is_read else document
-    for line in _lines():
-        if line in ("/exit", "/quit"):
-            break
-        if line == "/reset":
-            conversation.reset()
-            unread = document
-            continue
-        try:
-            speaker.answer(_joined(unread, line))
-            unread = ""
-            if history:
-                write_history(history, conversation.history)
-        except (ContextLengthError, CacheFullError, SpillError) as error:
-            if not sys.stdin.isatty():
-                raise
-            print_error(error)
-            note("That turn was dropped. Try a shorter one, or /reset.")
+    history, question = _new_history(system, parse_date(date, "--date")), prompt.strip("\n") if prompt.strip() else ""
+    documents = read_files(file)
+    if not any(map(is_standard_input, file or ())):
+        documents += read_piped(is_only_input=not (question or documents))
+    if not (question or documents):
+        raise InputError("Give a --prompt, a --file, or a text on standard input.")
+    speaker = Speaker(settings, history)
+    if date is None:
+        speaker.explain_date()
+    speaker.answer(question, to_attach(documents))
 
 
-def _joined(document: str, prompt: str) -> str:
-    return "\n\n".join(part.strip("\n") for part in (document, prompt) if part.strip())
-
-
-def _lines() -> Iterator[str]:
-    while True:
+def chat(
+    model: ModelArgument,
+    file: FileOption = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Keep the messages here, and go on from them.")
+    ] = None,
+    recipe: RecipeOption = DEFAULT_RECIPE,
+    system: SystemOption = None,
+    max_new_tokens: LengthOption = None,
+    temperature: TemperatureOption = 0.0,
+    seed: SeedOption = None,
+    date: DateOption = None,
+    max_bytes: MaxBytesOption = None,
+    store: StoreOption = None,
+    calibration: CalibrationOption = None,
+    spill_dir: SpillOption = None,
+    dtype: DtypeOption = Dtype.auto,
+    device: DeviceOption = "cpu",
+    as_json: JsonOption = False,
+) -> None:
+    """Talk to a model. In a terminal, type /help; piped input is a turn for each line."""
+    settings = Settings(
+        model,
+        recipe,
+        max_new_tokens,
+        temperature,
+        seed,
+        max_bytes,
+        store,
+        calibration,
+        spill_dir,
+        dtype,
+        device,
+        as_json,
+    )
+    if sys.stdin is None:
+        raise InputError("chat reads its turns from standard input, which is closed.")
+    if any(map(is_standard_input, file or ())):
+        raise InputError("chat reads its turns from standard input, so --file must be another file.")
+    pinned, documents = parse_date(date, "--date"), read_files(file)
+    with contextlib.ExitStack() as stack:
+        saved = stack.enter_context(contextlib.closing(HistoryFile(history))) if history else None
+        start = (saved.read() if saved else None) or _new_history(system, pinned)
+        if system is not None and [message["content"] for message in start.opening] != [system] * bool(system):
+            raise InputError(
+                f"The chat in {history} has another system message. Leave out --system, or name a new file."
+            )
+        turns = _piped_turns()
         if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        try:
-            line = sys.stdin.readline()
-        except UnicodeDecodeError:
-            raise InputError(f"Standard input is not {sys.stdin.encoding} text.") from None
-        if not line:
-            return
-        if turn := line.lstrip("\ufeff").strip():
-            yield turn
+            from kvfold.cli.terminal import terminal_turns
+
+            asked = [message["content"] for message in start.turns if message["role"] == "user"]
+            turns = stack.enter_context(terminal_turns([*asked, *filter(None, [start.unanswered])]))
+        speaker = Speaker(settings, dataclasses.replace(start, date=pinned or start.date))
+        if not (pinned or saved):
+            speaker.explain_date()
+        _Chat(speaker, documents, saved, pinned).run(turns)
 
 
-class _Speaker:
-    """Loads the model, and prints each reply with its figures."""
+class _Chat:
+    """Takes turns and commands, and keeps the history's file up to date."""
 
     def __init__(
-        self,
-        name: str,
-        recipe: str,
-        system: str | None,
-        max_new_tokens: int,
-        temperature: float,
-        seed: int | None,
-        max_bytes: str | None,
-        store_directory: Path | None,
-        calibration: Path | None,
-        spill_dirs: list[Path] | None,
-        dtype: Dtype,
-        device: str,
-        as_json: bool,
+        self, speaker: Speaker, documents: list[Document], file: HistoryFile | None, date: datetime.date | None
     ) -> None:
-        parsed = Recipe.parse(recipe)
-        cap = None if max_bytes is None else parse_size(max_bytes, "--max-bytes")
-        if not math.isfinite(temperature) or 0 < temperature < 1e-5:
-            raise InputError(f"--temperature must be 0, or a number from 0.00001 up, not {temperature}.")
-        if isinstance(parsed.format, Auto) and cap is None:
-            raise InputError("auto needs a size to stay within, such as --max-bytes 64MiB.")
-        fitted = read_calibration(calibration, [parsed], name)
-        note(f"Loading {name}")
+        self._speaker, self._conversation = speaker, speaker.conversation
+        self._documents, self._file, self._pinned_date = documents, file, date
+        self._unsaved: History | None = None
 
-        import torch
+    def run(self, turns: Iterator[str]) -> None:
+        self._conversation.check_documents(self._unread())
+        if self._file and self._conversation.history.unanswered:
+            note(f"The last turn got no reply. The up arrow recalls it, and {self._file.path} has it as unanswered.")
+        note("Type a message, or /help. /exit or Ctrl-D ends.")
+        for turn in filter(str.strip, turns):
+            try:
+                match _command_in(turn):
+                    case "/exit" | "/quit":
+                        break
+                    case "/help":
+                        note(_HELP)
+                    case "/reset":
+                        self._reset()
+                    case _:
+                        self._answer(turn.rstrip().lstrip("\n"))
+            except (Error, KeyboardInterrupt) as error:
+                if not sys.stdin.isatty():  # the later lines were written for a chat in which this one worked
+                    raise
+                print_error(error) if isinstance(error, Error) else note("Stopped.")
+                note("The up arrow recalls what you typed.")
+        if self._unsaved:
+            self._save(self._unsaved)
 
-        from kvfold.cache.cache import Cache
-        from kvfold.conversation import Conversation, Sampling
-        from kvfold.models.loading import load
-        from kvfold.store.store import Store
+    def _unread(self) -> list[Document]:
+        return to_attach(self._documents, self._conversation.history.documents)
 
-        self._store = Store(disk=store_directory) if store_directory else None
-        model, tokenizer = load(name, dtype.value, device)
-        cache = Cache(model, parsed, cap, spill_dirs=spill_dirs, calibration=fitted)
-        self.conversation = Conversation(model, tokenizer, cache, system, store=self._store)
-        self._sampling = Sampling(max_new_tokens, temperature)
-        self._as_json = as_json
-        self._settings = {"model": name, "recipe": str(parsed), "dtype": str(model.dtype).removeprefix("torch.")}
-        torch.seed() if seed is None else torch.manual_seed(seed)
-
-    def answer(self, text: str) -> None:
-        from kvfold.cache.cache import Cache
-
-        self._mid_line, dropped = False, self.conversation.history.dropped
+    def _answer(self, turn: str) -> None:
+        before = self._conversation.history
+        # Saved first, so that the turn outlives even a process that is killed.
+        self._save(dataclasses.replace(before, unanswered=turn))
         try:
-            with ProgressBar("Reading the prompt") as progress:
-                reply = self.conversation.ask(text, self._sampling, progress, self._stream)
+            self._speaker.answer(turn, self._unread())
         finally:
-            if self._mid_line:
-                print(flush=True)
-        if self._store:
-            self._store.flush()
-        if count := self.conversation.history.dropped - dropped:
-            note(f"The context was full, so the model no longer sees the oldest {count} messages.")
-        cache = self.conversation.cache
-        assert isinstance(cache, Cache)
-        stats = cache.stats()
-        if self._as_json:
-            figures = {**dataclasses.asdict(stats), "ratio": stats.ratio}
-            print_json({**self._settings, **dataclasses.asdict(reply), "stats": figures})
-            return
-        ending = ", cut at the limit" if reply.finish_reason == "length" else ""
-        speed = f" at {reply.tokens_per_s:.1f} tokens/s" if reply.tokens_per_s else ""
-        cached = f", {reply.cached_tokens:,} of them cached," if reply.cached_tokens else ""
-        offloaded = f"; {format_size(stats.offloaded_bytes)} offloaded" if stats.offloaded_bytes else ""
-        note(
-            f"[{reply.prompt_tokens:,} prompt tokens{cached} in {reply.first_token_s:.1f} s; "
-            f"{reply.new_tokens:,} new{speed}"
-            f"{ending}; {stats.recipe} cache {format_size(stats.bytes)} ({stats.bytes:,} bytes), "
-            f"ratio {stats.ratio:.2f}x to 16-bit{offloaded}; kernel {stats.kernel}]"
-        )
+            if self._conversation.history is not before:  # also by the part of a reply that was cut short
+                self._unsaved = self._conversation.history
+                self._save(self._unsaved)
 
-    def _stream(self, text: str) -> None:
-        if not self._as_json:
-            print(text, end="", flush=True)
-            self._mid_line = not text.endswith("\n")
+    def _save(self, history: History) -> None:
+        if self._file:
+            self._file.write(history)
+        self._unsaved = None
+
+    def _reset(self) -> None:
+        history = self._conversation.history
+        if self._file and history.turns:
+            note(f"The chat so far is kept in {self._file.set_aside(history)}.")
+        self._documents = self._documents or history.documents
+        self._conversation.reset(self._pinned_date)
+
+
+def _command_in(turn: str) -> str | None:
+    """Return the command that a turn is, or None for a message. A message may begin with a path."""
+    found = re.fullmatch(r"(/[\w?-]*)([ \t].*)?", turn.rstrip())
+    if not found:
+        return None
+    name, arguments = found[1].lower().replace("/?", "/help"), found[2]
+    if name in _COMMANDS:
+        if arguments and name != "/help":
+            raise InputError(f"{name} takes nothing after it. To send this text, put a space before it.")
+        return name
+    if arguments and os.path.exists(found[1]):
+        return None
+    raise InputError(
+        f"There is no command {found[1]}. {suggest(name, _COMMANDS)} To send this text, put a space before it."
+    )
+
+
+def _piped_turns() -> Iterator[str]:
+    try:
+        for line in sys.stdin:
+            if "\0" in line:
+                raise InputError(f"Standard input is not {sys.stdin.encoding} text.")
+            yield line.lstrip("\ufeff")
+    except UnicodeDecodeError:
+        raise InputError(f"Standard input is not {sys.stdin.encoding} text.") from None
+
+
+def _new_history(system: str | None, date: datetime.date | None) -> History:
+    return History([{"role": "system", "content": system}] if system else [], date=date)

@@ -51,7 +51,7 @@ def check_writable(path: Path, inputs: Iterable[Path | None]) -> None:
     """Before the minutes of measuring, not after them."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists and that you may write to.")
-    if path.resolve() in [own.resolve() for own in inputs if own]:
+    if path.resolve() in [source.resolve() for source in inputs if source]:
         raise InputError(f"The output would overwrite the input file {path}.")
 
 
