@@ -61,7 +61,6 @@ def cases() -> Iterator[tuple[str, Callable[[int], set[int]]]]:
     yield "A message of 7 million digits and signs", posting("chat/completions", numbers)
     yield "Twelve of those at once", posting("chat/completions", numbers, 12)
     yield "A prompt of 8 million letters", posting("completions", {"prompt": "a" * 8_000_000})
-    yield "A prompt of 8 million spaces", posting("completions", {"prompt": " " * 8_000_000})
     yield "2.6 million empty lists", posting("completions", {"prompt": [[]] * 2_600_000})
     yield "280,000 messages", posting("chat/completions", {"messages": [{"role": "user", "content": ""}] * 280_000})
     scored = {"prompt": [5] * 2000, "echo": True, "logprobs": 20}

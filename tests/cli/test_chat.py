@@ -206,7 +206,10 @@ def test_a_killed_chat_leaves_no_lock(run, model_folder):
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_reply_that_is_interrupted_is_kept(run, model_folder, monkeypatch, number, status):
+def test_a_reply_that_is_interrupted_is_kept(run, model_folder, monkeypatch, request, number, status):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     class Screen(io.StringIO):
         def write(self, text):
             is_first = not self.tell()

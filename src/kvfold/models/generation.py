@@ -18,10 +18,11 @@ def eos_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | N
     found = _listed(getattr(model, "generation_config", None))
     configured = _listed(model.config) + _listed(model.config.get_text_config(decoder=True))
     special = {} if tokenizer is None else special_tokens(tokenizer)
+    if tokenizer is not None and len(tokenizer) <= len(special):  # transformers made it up, for want of its files
+        tokenizer, special = None, {}
     # A config may hold only its class's default, which is an ordinary token in another vocabulary.
     found += [token for token in configured if token in special or (not found and not special)]
-    # For a folder without tokenizer files, transformers may make up a tokenizer of only special tokens.
-    if tokenizer is not None and tokenizer.encode("text", add_special_tokens=False):
+    if tokenizer is not None:
         found += _listed(tokenizer) + _end_of_turn(tokenizer, special)
     size = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
     return [token for token in dict.fromkeys(found or configured) if 0 <= token < size]

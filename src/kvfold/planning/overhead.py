@@ -3,14 +3,14 @@
 from kvfold.models.anatomy import Layer
 from kvfold.models.configs import Config
 
-_INTERPRETER_BYTES = 480 << 20  # Python with torch and transformers
+_INTERPRETER_BYTES = 560 << 20  # Python with torch and transformers, and a store's buffers
 _SERVER_BYTES = 96 << 20
 _CUDA_CONTEXT_BYTES = 640 << 20
 _TOKENIZER_BYTES_PER_ENTRY = 1536
 _CHUNK_TOKENS = 1024
 _MAX_RUNNING = 128
 # How many tensors of each width a layer holds at once, with the room that the allocator loses between them.
-_MLP_TENSORS, _HIDDEN_TENSORS, _LOGITS_TENSORS = 5, 20, 4
+_MLP_TENSORS, _HIDDEN_TENSORS, _LOGITS_TENSORS = 7, 40, 4
 
 
 def overhead_bytes(config: Config, layers: list[Layer], tokens: int, users: int, *, on_cpu: bool, serves: bool) -> int:
