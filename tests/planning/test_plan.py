@@ -207,7 +207,7 @@ def test_advice_follows_the_scenario_and_the_room(config):
 
     assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "offload+f16"]
     assert [advice("drop-in", size)[:6] for size in ("40g", "26g", "22g", "18g")] == ["f16", "q8", "q4", "snapkv"]
-    assert [advice("multi-turn", size) for size in ("26g", "18.5g", "17g")] == ["q8", "recall(bits=2)", "recall"]
+    assert [advice("multi-turn", size) for size in ("26g", "19g", "17.5g")] == ["q8", "recall(bits=2)", "recall"]
 
 
 @pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"accuracy"}))

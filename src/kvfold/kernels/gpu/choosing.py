@@ -28,7 +28,7 @@ def _group_rows(queries: Block, job: Block, unasked: Block, is_real: Block, grou
     heads = tl.load(job + KV_HEAD) * group + tl.arange(0, is_real.shape[0])
     row, token = tl.load(job + ROW).to(tl.int64), (tl.load(job + START) - unasked).to(tl.int64)
     rows = queries.data + row * queries.row + token * queries.token + heads.to(tl.int64) * queries.head
-    return rows[:, None], is_real & (token >= 0)
+    return rows[:, None], only_if(token >= 0, is_real)
 
 
 @triton.jit
@@ -68,13 +68,13 @@ def scan_sketches(
     places = tl.arange(0, padded)
     plane, half = places % planes, places // planes % 2
     channels = places - places % (2 * planes) + plane % (planes // 2) * 4 + half * 2 + plane // (planes // 2)
-    rows, is_real = _group_rows(queries, job, unasked, (tl.arange(0, members) < group) & (begin < end), group)
+    rows, is_real = _group_rows(queries, job, unasked, only_if(begin < end, tl.arange(0, members) < group), group)
     vectors = load_rows(rows, is_real, channels, width, tl.float16)
     word_rows, own = tl.arange(0, padded * bits // 32)[:, None], tl.arange(0, tokens)
     for page in range(tl.program_id(1) * pages, tl.minimum((tl.program_id(1) + 1) * pages, count // tokens)):
         is_read = page * tokens < end
         address = tl.load(table + tl.load(scan + _TABLE) + page, is_read, 0)
-        header, is_inside = pointer(address, tl.float16) + channels, is_read & (channels < stored)
+        header, is_inside = pointer(address, tl.float16) + channels, only_if(is_read, channels < stored)
         steps, bases = tl.load(header, is_inside, 0.0), tl.load(header + stored, is_inside, 0.0)
         is_inside = only_if(is_read, word_rows < stored * bits // 32)
         words = tl.load(pointer(address, tl.int32) + stored + word_rows * tokens + own, is_inside, 0)
@@ -106,7 +106,7 @@ def scan_boxes(
     job, scan = jobs + tl.program_id(0) * JOB, scans + tl.program_id(0) * _SCAN
     begin, end = tl.load(scan + _BEGIN) - tl.load(scan + _ORIGIN), tl.load(scan + _END) - tl.load(scan + _ORIGIN)
     entries, channels = tl.program_id(1) * boxes + tl.arange(0, boxes), tl.arange(0, padded)
-    rows, is_real = _group_rows(queries, job, unasked, (tl.arange(0, members) < group) & (begin < end), group)
+    rows, is_real = _group_rows(queries, job, unasked, only_if(begin < end, tl.arange(0, members) < group), group)
     vectors = load_rows(rows, is_real, channels, width, tl.float16)
     is_read, each = (entries >= begin // entry_tokens) & (entries * entry_tokens < end), tokens // entry_tokens
     pages = tl.load(table + tl.load(scan + _TABLE) + entries // each, is_read, 0)
