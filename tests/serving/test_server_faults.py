@@ -46,6 +46,25 @@ def test_a_disconnect_ends_running_and_waiting_requests_and_a_full_queue_gets_a_
         assert (engine.stats().finished["cancelled"], engine.stats().steps) == (2, 3)
 
 
+@pytest.mark.parametrize("many", [{"n": 16}, {"prompt": ["Hello"] * 16}])
+def test_requests_with_many_choices_leave_slots_for_others(serving, loaded, many):
+    with serving(max_running=8) as served, gated(loaded[0]) as gate:
+        engine, connections = served.engine, []
+        for running, body in ((4, LONG | many), (6, LONG | many), (7, LONG)):
+            connections.append(send(served.port, "/v1/completions", body))
+            wait_until(lambda: len(engine._loop._live) == min(16 * len(connections), 33))
+            gate.let(8)
+            assert engine.stats().running == running
+        for connection in connections:
+            connection.close()
+        wait_until(lambda: len(engine._loop._cancelled) == 33)
+        gate.open()
+        assert_no_page_has_leaked(engine)
+        assert engine.stats().finished["cancelled"] == 33
+        answer = call(served.port, "/v1/completions", LONG | many | {"max_tokens": 2})[1]
+        assert answer["usage"]["completion_tokens"] == 32
+
+
 def test_a_reader_that_stalls_holds_up_nobody(serving):
     with serving() as served, socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)

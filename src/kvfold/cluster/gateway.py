@@ -26,6 +26,7 @@ from kvfold.scheduling.conductor import Conductor, Ticket
 from kvfold.serving.http.errors import ApiError
 from kvfold.serving.options import Options
 from kvfold.serving.request import Request
+from kvfold.serving.waves import Waves
 from kvfold.sizes import format_size
 from kvfold.stats import EngineStats
 from kvfold.store import disk, remote
@@ -78,6 +79,7 @@ class Gateway:
         )
         self._counts: Counter[str] = Counter()
         self._calls: dict[Call, asyncio.Task[None]] = {}
+        self._waves: Waves[Call] = Waves()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="kvfold-gateway", daemon=True)
         self._thread.start()
@@ -122,7 +124,7 @@ class Gateway:
         for call in sequences:
             call.is_streamed = is_streamed
             call.request._on_cancel = functools.partial(self._soon, self._cancel, call)
-            self._soon(self._begin, call)
+        self._loop.call_soon_threadsafe(self._enqueue, sequences)
         try:
             for call in sequences:
                 await asyncio.shield(asyncio.wrap_future(call.accepted))
@@ -134,19 +136,34 @@ class Gateway:
     def _soon(self, action: Callable[[Call], None], call: Call) -> None:
         self._loop.call_soon_threadsafe(action, call)
 
-    def _begin(self, call: Call) -> None:
-        self._calls[call] = task = self._loop.create_task(self._answer(call))
-        task.add_done_callback(
-            lambda _: self._end(call, ApiError(503, "The server has shut down before the reply was finished."))
-        )
+    def _enqueue(self, calls: list[Call]) -> None:
+        self._waves.add(calls)
+        self._start_due()
+        for call in calls:
+            if call not in self._calls:  # the first wave's acceptance stands for it
+                call.accepted.set_result(None)
+
+    def _start_due(self) -> None:
+        """Slots are counted for one replica, since choices with one prompt may all go to the same."""
+        load = len(self._calls) // (self._settings.replicas or self._settings.decode_replicas)
+        for call in self._waves.release(self._settings.engine.max_running - load):
+            self._calls[call] = task = self._loop.create_task(self._answer(call))
+            task.add_done_callback(functools.partial(self._on_done, call))
+
+    def _on_done(self, call: Call, task: asyncio.Task[None]) -> None:
+        self._end(call)
+        self._start_due()
+        del self._calls[call]  # last, so that `unfinished` is never 0 between two waves
 
     def _cancel(self, call: Call) -> None:
         if task := self._calls.get(call):
             task.cancel()
+        elif self._waves.remove(call):
+            self._end(call)
 
-    def _end(self, call: Call, error: Exception) -> None:
+    def _end(self, call: Call, error: Exception | None = None) -> None:
         """Unless it has ended already."""
-        self._calls.pop(call, None)
+        error = error or ApiError(503, "The server has shut down before the reply was finished.")
         if not call.accepted.done():
             call.accepted.set_exception(error)
         if not call.request.done:
@@ -275,6 +292,8 @@ class Gateway:
 
     def close(self) -> None:
         async def end_all() -> None:
+            for call in self._waves.held:
+                self._cancel(call)
             tasks = asyncio.all_tasks() - {asyncio.current_task()}
             for task in tasks:
                 task.cancel()

@@ -8,6 +8,7 @@ from kvfold.errors import Error, InputError, QueueFullError
 from kvfold.serving.failures import log_failure
 from kvfold.serving.runner import Runner
 from kvfold.serving.sequence import Sequence
+from kvfold.serving.waves import Waves
 from kvfold.stats import EngineStats
 
 _RETRY_SECONDS = 0.01
@@ -17,6 +18,7 @@ class Loop:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._arrived: list[Sequence] = []
+        self._waves: Waves[Sequence] = Waves()
         self._cancelled: list[Sequence] = []
         self._live: set[Sequence] = set()
         self._is_woken = self._is_closing = False
@@ -41,8 +43,10 @@ class Loop:
             running = len(self.runner.policy.running)
             return dataclasses.replace(self.runner.stats, running=running, waiting=self._waiting)
 
-    def submit(self, sequences: list[Sequence], max_waiting: int | None, owner: object) -> None:
-        """All or none. Until they end, they keep their `owner` alive."""
+    def submit(
+        self, sequences: list[Sequence], max_waiting: int | None, owner: object, *, in_waves: bool = False
+    ) -> None:
+        """All or none. Until they end, they keep their `owner` alive. With `in_waves`, they leave slots for others."""
         with self._changed:
             if self._is_closing:
                 raise InputError("This engine is closed. Make a new one.")
@@ -54,8 +58,12 @@ class Loop:
                     raise QueueFullError(f"{waiting} requests are waiting already. Try again later.")
             for sequence in sequences:
                 sequence.request._on_cancel = functools.partial(self._cancel, sequence, owner)
-            self._arrived += sequences
+            if in_waves:
+                self._waves.add(sequences)
+            else:
+                self._arrived += sequences
             self._live.update(sequences)
+            self._is_woken = True
             self._changed.notify()
 
     def _cancel(self, sequence: Sequence, owner: object = None) -> None:
@@ -82,6 +90,11 @@ class Loop:
                 return False
             arrived, cancelled = self._arrived, list(dict.fromkeys(self._cancelled))
             self._arrived, self._cancelled, self._is_woken = [], [], False
+            policy = self.runner.policy
+            free_slots = policy.max_running - len(policy.running) - len(policy.waiting) - len(arrived)
+            # Only the runner ends a sequence, so one that is cancelled while it is held goes there too.
+            arrived += [sequence for sequence in cancelled if self._waves.remove(sequence)]
+            arrived += self._waves.release(free_slots)
         for sequence in arrived:
             self.runner.policy.add(sequence)
         has_moved = self.runner.step(cancelled, has_arrivals=bool(arrived))
@@ -89,7 +102,7 @@ class Loop:
             if len(self._live) > len(self.runner.policy.running) + len(self.runner.policy.waiting) + len(self._arrived):
                 self._live = {sequence for sequence in self._live if not sequence.request.done}
             if not has_moved:
-                self._changed.wait_for(lambda: self._arrived or self._cancelled or self._is_woken, _RETRY_SECONDS)
+                self._changed.wait_for(lambda: self._cancelled or self._is_woken, _RETRY_SECONDS)
         return True
 
     def close(self, timeout: float | None) -> None:

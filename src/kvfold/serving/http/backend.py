@@ -36,7 +36,7 @@ class Backend(Protocol):
     def describe(self) -> str: ...
 
     async def accept(self, sequences: list[Any], *, is_streamed: bool) -> None:
-        """Those that its door has made. It takes all, or raises."""
+        """Those that its door has made. It takes all, or raises, and starts them in `Waves`."""
 
     def stats(self) -> dict[str, EngineStats]:
         """By replica. A lone engine has no name."""
@@ -78,7 +78,7 @@ class LocalBackend:
         return f"{engine.recipe} in {format_size(stats.kv_memory)}, policy {engine.policy}, kernel {stats.kernel}"
 
     async def accept(self, sequences: list[Any], *, is_streamed: bool) -> None:
-        self._engine._submit(sequences)
+        self._engine._loop.submit(sequences, self._engine._max_waiting, self._engine, in_waves=True)
 
     def stats(self) -> dict[str, EngineStats]:
         return {"": self._engine.stats()}
