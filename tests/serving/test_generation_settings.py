@@ -56,6 +56,10 @@ def test_penalties_and_processors_apply_at_temperature_0(tokenizer, serving, run
     ("settings", "sampling", "fields", "candidates"),
     [
         ({}, None, {}, 40),
+        ({}, None, {"top_p": 1}, 40),
+        ({}, None, {"temperature": 1}, 40),
+        ({"do_sample": True, "temperature": 0.9}, None, {}, 40),
+        ({"do_sample": False}, None, {"top_p": 1}, 1),
         ({"do_sample": True, "top_k": 3}, None, {}, 3),
         ({"do_sample": True, "top_k": 3}, {"top_k": 5}, {}, 5),
         ({"do_sample": True, "top_k": 3}, {"top_k": 5}, {"top_k": 2}, 2),

@@ -75,7 +75,7 @@ class GenerationSettings:
         except (OptionError, ValueError, TypeError, IndexError, RuntimeError) as error:
             raise InputError(f"The model's generation_config.json cannot be used: {error}") from error
         self._model = {name: given[name] for name in given.keys() & {*_FALLBACK, "repetition_penalty"}}
-        self._has_sampling = bool(given.keys() & _FALLBACK or self._processed.keys() & _TRUNCATIONS)
+        self._has_truncation = _truncates(given) or bool(self._processed.keys() & _TRUNCATIONS)
         self._min_new_tokens: int = given.get("min_new_tokens", 0)
         self.max_new_tokens: int | None = given.get("max_new_tokens") or None
 
@@ -99,13 +99,13 @@ class GenerationSettings:
             name: value for name in (*_FALLBACK, "repetition_penalty") if (value := getattr(options, name)) is not None
         }
         operator = {**self._sampling, **({} if temperature is None else {"temperature": temperature})}
-        is_open = not asked.keys() & _FALLBACK
-        uses_fallback = is_open and not self._has_sampling
-        values: dict[str, Any] = {"repetition_penalty": 1.0} | (_FALLBACK if uses_fallback else _UNTRUNCATED)
+        chosen = operator | asked
+        values: dict[str, Any] = {"repetition_penalty": 1.0} | (_UNTRUNCATED if self._has_truncation else _FALLBACK)
         values |= self._model
-        if not options.samples_by_default or (self._is_greedy and is_open and not operator.keys() & _FALLBACK):
+        if not options.samples_by_default or (self._is_greedy and not _truncates(chosen)):
             values["temperature"] = 0.0
-        values |= operator | asked
+        values |= chosen
+        uses_fallback = not (self._has_truncation or {"top_k", "top_p", "min_p"} <= chosen.keys() | self._model)
         if options.has_default_length and options.max_tokens is not None and self.max_new_tokens:
             values["max_tokens"] = max(min(options.max_tokens, self.max_new_tokens), options.min_tokens or 0)
         if options.min_tokens is None:
@@ -153,3 +153,7 @@ class GenerationSettings:
                 eta_cutoff=lib.EtaLogitsWarper,
             ),
         )
+
+
+def _truncates(settings: Mapping[str, float]) -> bool:
+    return settings.get("top_k", 0) > 0 or settings.get("top_p", 1) < 1 or settings.get("min_p", 0) > 0
