@@ -104,3 +104,16 @@ def test_a_request_that_cannot_fit_is_told_a_recipe_that_would():
     with pytest.raises(kvfold.CacheFullError, match="recipe q4 would fit"):
         kvfold.Cache(model, "f16", "300KiB").prefill(prompt, chunk_size=700)
     kvfold.Cache(model, "q4", "300KiB").prefill(prompt, chunk_size=700)
+
+
+@pytest.mark.parametrize("setting", [{"num_beams": 3}, {"guidance_scale": 3.0}])
+def test_a_way_to_decode_that_only_generate_has_is_refused_by_name(save, run, tmp_path, setting):
+    (name,), model = setting, build_model("llama")
+    model.generation_config.update(**setting)
+    with pytest.raises(kvfold.UnsupportedModelError, match=name):
+        kvfold.Engine(model)
+    folder, prompts = save(model), tmp_path / "prompts.txt"
+    prompts.write_text("5 6")
+    for command in (["generate", folder, "--prompt", "5"], ["batch", folder, prompts, "--output", tmp_path / "out"]):
+        status, output, errors = run(*command)
+        assert (status, output, name in errors) == (2, "", True)

@@ -17,6 +17,7 @@ from kvfold.evaluation.shared import SharedPrefill
 from kvfold.evaluation.verdict import Row, Verdict, verdict_on
 from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
+from kvfold.serving.defaults import check_decoding
 
 FULL = "full cache"
 _TIMED_STEPS = 32
@@ -61,6 +62,8 @@ def evaluate(
     context, steps = settings.context, settings.steps
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
     check_memory(contenders, model, ids[:1])
+    if "qa" in tasks:
+        check_decoding(model.generation_config)
     if "recall" in tasks:
         check_recall_fits(shared, ids[:, :context])
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-from kvfold.errors import InputError
+from kvfold.errors import InputError, UnsupportedModelError
 from kvfold.models.generation import eos_token_ids
 from kvfold.serving.options import OptionError, Options, check_number, checked_sampling
 from kvfold.serving.sampler import Processors
@@ -49,9 +49,23 @@ _PROCESSED = {
     "eta_cutoff": 0,
 }
 _TRUNCATIONS = {"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
+# Ways to decode that take more than one pass or row for a token, each with the value that turns it off.
+_UNSUPPORTED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "token_healing": False}
+_UNSUPPORTED_LISTS = "dola_layers", "force_words_ids", "constraints"
 
 APPLIED_SETTINGS = (*_BOUNDS, *_PROCESSED, "stop_strings")
 """The fields of a generation config that this module applies, so that `generate` must not apply them again."""
+
+
+def check_decoding(config: GenerationConfig | None) -> None:
+    """Refuses a checkpoint whose replies would be other than those of `generate()`."""
+    found = [name for name, off in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]
+    for name in found + [name for name in _UNSUPPORTED_LISTS if getattr(config, name, None)]:
+        raise UnsupportedModelError(
+            f"The model's generation settings have {name}={getattr(config, name)!r:.40}, and kvfold's engine and "
+            "commands decode only greedily or by sampling. Remove it from generation_config.json in a copy of the "
+            "model's folder, or from model.generation_config."
+        )
 
 
 class GenerationSettings:
@@ -60,6 +74,7 @@ class GenerationSettings:
     def __init__(
         self, config: GenerationConfig, eos_ids: list[int], vocabulary: int, sampling: Mapping[str, float]
     ) -> None:
+        check_decoding(config)
         self.eos_token_ids, self._vocabulary, self._sampling = eos_ids, vocabulary, sampling
         given = {name: value for name in APPLIED_SETTINGS if (value := getattr(config, name, None)) not in (None, [])}
         self._processed = {name: given[name] for name, off in _PROCESSED.items() if given.get(name, off) != off}

@@ -24,6 +24,7 @@ from kvfold.models.probe import name_of
 from kvfold.placement.directories import SpillDirs
 from kvfold.places import PathName, checked_path
 from kvfold.recipe import Recipe
+from kvfold.serving.defaults import check_decoding
 from kvfold.sizes import format_size, size_above
 from kvfold.text import sample_text
 from kvfold.tuning.candidates import Fitter
@@ -89,6 +90,8 @@ def run(
     model, tokens, total = shared.model, demands.context, max(round(demands.seconds), 1)
     steps = min(STEPS, tokens // 4)
     shared.empty(Recipe())  # refuses a model that kvfold cannot run
+    if questions:
+        check_decoding(model.generation_config)
     ids = passages(model, shared.tokenizer, sample_text() if text is None else text, 2, tokens, most=_MOST_PASSAGES)
     fitter = Fitter(model, tokens, steps, demands.max_bytes, shared.spill_dirs, shared.calibration)
     likely, others = fitter.keeping_all(disk=demands.disk)
