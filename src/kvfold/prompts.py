@@ -13,6 +13,7 @@ from kvfold.dates import parse_date
 from kvfold.errors import ContextLengthError, InputError
 from kvfold.tokenization.control import ControlTokens, texts_of
 from kvfold.tokenization.encoder import LONG_TEXT, Beginning, Encoder
+from kvfold.tokenization.message_fields import REASONING_FIELDS, fields_with_content
 from kvfold.tokenization.templates import ChatTemplate, Messages
 
 
@@ -80,6 +81,7 @@ class Prompts:
                 for message in prompt
             ):
                 self._check_far_too_long(prompt)
+                _check_fields(prompt, self._text.template)
                 return self.checked(self._text.encode_chat(prompt, enough)), False
         raise InputError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
 
@@ -163,6 +165,15 @@ class _Codec:
         if control.are_in(messages) or sum(map(control_ids.__contains__, ids)) > control.count(rendered):
             return encoder.encode_pieces(control.split(rendered, messages), control_ids, enough)
         return ids
+
+
+def _check_fields(messages: Messages, template: ChatTemplate) -> None:
+    """Refuses a field such as `images` that the template never mentions."""
+    known = {"role", "content", "name", "tool_call_id", *REASONING_FIELDS}
+    known |= {"tool_calls"} if template.is_mistral_common else set()
+    for name in dict.fromkeys(name for message in messages for name in fields_with_content(message)):
+        if name not in known and str(name) not in template.source:
+            raise InputError(f"A message has the field {name!r:.80}, which the model's chat template does not read.")
 
 
 def _joined(messages: Messages) -> str:

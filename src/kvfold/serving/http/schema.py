@@ -9,6 +9,7 @@ from kvfold.history import Message
 from kvfold.serving.http.errors import ApiError
 from kvfold.serving.http.parsing import parse_json
 from kvfold.serving.options import MOST_LOGPROBS, OptionError, Options, check_number
+from kvfold.tokenization.message_fields import REASONING_FIELDS, fields_with_content
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 20_000
@@ -137,29 +138,43 @@ class CompletionBody(Body):
 
 
 class ChatMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     role: Literal["system", "developer", "user", "assistant"]
     content: Any = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: str | None = None
+    thinking: str | None = None
+    refusal: str | None = None
     tool_calls: Any = None
     function_call: Any = None
 
     def plain(self, place: str) -> Message:
         if self.tool_calls or self.function_call:
             raise OptionError(place, f"{place} has a tool call, and tools are not supported.")
-        content = "" if self.content is None and self.role == "assistant" else self.content
+        _check_unused(self.model_extra or {}, place)
+        content = (self.refusal or "") if self.content is None and self.role == "assistant" else self.content
         if isinstance(content, list):
             content = "\n".join(_text_of(part, f"{place}.content") for part in content)
         if not isinstance(content, str):
             raise OptionError(f"{place}.content", f"{place}.content must be a text or a list of parts.")
         message = {"role": "system" if self.role == "developer" else self.role, "content": content}
-        optional = {"name": self.name, "reasoning_content": self.reasoning_content}
+        reasoning = next(filter(None, (getattr(self, name) for name in REASONING_FIELDS)), None)
+        optional = {"name": self.name, "reasoning_content": reasoning}
         return message | {key: value for key, value in optional.items() if value}
+
+
+def _check_unused(fields: dict[str, Any], place: str) -> None:
+    for name in fields_with_content(fields):
+        field = f"{place}.{name!a:.80}".replace("'", "")
+        raise OptionError(field, f"{field} is not supported, so the model would not see it. Remove it, or send text.")
 
 
 def _text_of(part: object, place: str) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if isinstance(part, dict) and kind in ("text", "refusal") and isinstance(text := part.get(kind), str):
+        _check_unused({name: value for name, value in part.items() if name != kind}, place)
         return text
     raise OptionError(place, f'{place} has a part of type {kind!r:.40}. Only {{"type": "text", "text": ...}} is taken.')
 
