@@ -16,6 +16,9 @@ from kvfold.tokenization.encoder import LONG_TEXT, Beginning, Encoder
 from kvfold.tokenization.message_fields import REASONING_FIELDS, fields_with_content
 from kvfold.tokenization.templates import ChatTemplate, Messages
 
+MOST_CHARACTERS_A_TOKEN = 10
+"""Of the context. Prose and code have 3 to 5, and only long runs of one character have more."""
+
 
 def vocabulary_of(model: PreTrainedModel) -> int:
     return len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
@@ -111,7 +114,13 @@ class Prompts:
     def _check_far_too_long(self, prompt: str | Messages) -> None:
         """Tokenising up to a limit of a million tokens takes seconds, and most such prompts are far beyond it."""
         if self.limit and sum(map(len, texts_of(prompt))) >= LONG_TEXT:
-            self._check_length(min(self._text.least_tokens(prompt), self.limit), is_partial=True)
+            text = self._text.rendered(prompt)
+            if len(text) > (most := max(MOST_CHARACTERS_A_TOKEN * self.limit, LONG_TEXT)):
+                raise ContextLengthError(
+                    f"The prompt has {len(text):,} characters, and the limit for the model's context of "
+                    f"{self.limit:,} tokens is {most:,}. Shorten it, or choose a model with a longer context."
+                )
+            self._check_length(min(self._text.least_tokens(text), self.limit), is_partial=True)
 
     def _check_length(self, length: int, *, is_partial: bool = False) -> None:
         if self.limit and length >= self.limit:
@@ -132,11 +141,15 @@ class _Codec:
     def _control(self) -> ControlTokens:
         return ControlTokens(self._tokenizer, self.template)
 
-    def least_tokens(self, prompt: str | Messages) -> int:
+    def rendered(self, prompt: str | Messages) -> str:
+        """About what would be tokenised. A template may leave text out."""
         _check_unicode(texts_of(prompt))
-        if not isinstance(prompt, str):  # a template may leave text out
-            prompt = self.template.render(prompt) if self.template.source else _joined(prompt)
-        return self._encoder.least_tokens(prompt)
+        if isinstance(prompt, str):
+            return prompt
+        return self.template.render(prompt) if self.template.source else _joined(prompt)
+
+    def least_tokens(self, text: str) -> int:
+        return self._encoder.least_tokens(text)
 
     def encode_raw(self, text: str, enough: float, *, add_special_tokens: bool) -> list[int]:
         _check_unicode([text])

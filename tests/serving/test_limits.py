@@ -61,6 +61,8 @@ def test_an_allowed_page_can_read_its_replies(serving):
     ("route", "body", "words"),
     [
         ("chat/completions", lambda: {"messages": [{"role": "user", "content": "12,345.67\n" * 730_000}]}, "context"),
+        ("completions", lambda: {"prompt": " " * 7_000_000 + "1" * 140_000}, "is 1,310,720"),
+        ("completions", lambda: {"prompt": "12,345.67\n" * 130_000}, "has over"),
         ("completions", lambda: {"prompt": "a" * 8_000_000}, "context"),
         ("completions", lambda: {"prompt": ["12,345.67\n" * 6000] * 100}, "limit for several"),
         ("completions", lambda: '{"prompt": [' + "[]," * 2_600_000 + "[]]}", "lists and objects"),
