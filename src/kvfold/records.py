@@ -12,6 +12,16 @@ from kvfold.tables import Columns, Malformed, table_records
 JSON_SUFFIXES = ".json", ".jsonl", ".ndjson"
 
 
+class WrittenFloat(float):
+    """A JSON number that prints as it was written: the prompt 1.10 is not 1.1."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+
 def suffix_of(path: Path) -> str:
     """The file's extension in lower case, without a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
@@ -48,8 +58,8 @@ def normalized_fields(record: dict[str, Any], normalize: Callable[[str], str]) -
 def json_records(text: str, *, keeps_numbers: bool) -> Iterator[tuple[int, object]]:
     """Yields objects that follow one another, on lines of their own or not, and in an array or not."""
     # Numbers stay as they were written: 1.50 is not the answer 1.5.
-    number = str if keeps_numbers else None
-    decoder = json.JSONDecoder(parse_float=number, parse_int=number, object_pairs_hook=unique_fields)
+    parse_float, parse_int = (str, str) if keeps_numbers else (WrittenFloat, int)
+    decoder = json.JSONDecoder(parse_float=parse_float, parse_int=parse_int, object_pairs_hook=unique_fields)
     between = re.compile(r"[\s,\[\]\ufeff]*" if text.lstrip().startswith("[") else r"[\s,\ufeff]*")
     position, counted, line = 0, 0, 1
     while (gap := between.match(text, position)) and (start := gap.end()) < len(text):

@@ -2,8 +2,9 @@
 
 import csv
 import itertools
+import operator
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kvfold.text import MAX_FILE_BYTES
@@ -37,6 +38,10 @@ class Columns:
     are_in: Callable[[list[str]], bool]
     description: str
     normalize: Callable[[str], str] = normalize_name
+    holds_text: bool = True
+    """False for a table of numbers, in which no separator can belong to a cell."""
+    verbatim: Collection[str] = ()
+    """The columns in which a space at either end counts, also without quotes."""
 
     def of(self, line: str, separator: str) -> list[str]:
         return [self.normalize(cell) for cell in line.split(separator)]
@@ -47,7 +52,8 @@ def table_records(
 ) -> Iterator[tuple[int, dict[str, str] | Malformed]]:
     """Yields each row with its line number. A row that is wrong by itself is given as what is wrong with it.
 
-    A column without a name of its own is called `column_N`, counting from 1.
+    A column without a name of its own is called `column_N`, counting from 1. A quoted cell is given as it is, and
+    any other without its padding.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     lines = text.split("\n")
@@ -56,21 +62,56 @@ def table_records(
         separator = "\t" if is_tsv else _NO_SEPARATOR  # in a table of one column, a comma is part of the text
     rows = _rows(lines, start, separator)
     header = [columns.normalize(name) for name in next(rows)[1]]
+    is_padded = f"{separator} " in lines[start].rstrip() or not columns.holds_text
     while header and not header[-1]:  # or a stray separator in a row would shift its cells unnoticed
         header.pop()
     if twice := [name for names in columns.names.values() for name in names if header.count(name) > 1]:
         raise Malformed(f"line {start + 1}: there are two columns named {twice[0]}")
-    _check_titles(lines[:start], separator, len(header))
+    # Any title can fill two cells, but only above numbers does an empty row tell it from a row.
+    if columns.holds_text or len(header) > 2 or lines[start - 1].strip(_FILLING):
+        _check_titles(lines[:start], separator, len(header))
     keys: dict[str, None] = {}
     for number, name in enumerate(header, 1):
         keys[name if name and name not in keys else f"column_{number}"] = None
     for line, cells in rows:
-        is_header = all(columns.normalize(cell) == name for cell, name in zip(cells, header, strict=False))
+        # Files that were joined repeat their header. In a single column, its word may as well be a row.
+        is_header = len(cells) >= len(header) > 1 and all(map(operator.eq, map(columns.normalize, cells), header))
         if any(cell.strip() for cell in cells[len(header) :]):
             remedy = f"Put quotes around text that contains {separator!r}"
             yield line, Malformed(f"it has {len(cells)} cells, and the header {len(header)}. {remedy}")
-        elif "".join(cells).strip() and not (is_header and len(cells) >= len(header)):
-            yield line, dict(zip(keys, itertools.chain(cells, itertools.repeat("")), strict=False))
+        elif is_header or not "".join(cells).strip():
+            continue
+        elif not is_padded and (place := _doubtful_cell(cells, header, separator, columns)):
+            doubt = f"it is ambiguous whether {cells[place].strip()!r:.40} is its {list(keys)[place]}, or goes on from"
+            remedy = f"Put quotes around text that contains {separator!r}, or remove the space after it"
+            yield line, Malformed(f"{doubt} the cell before. {remedy}")
+        else:
+            pairs = zip(keys, itertools.chain(cells, itertools.repeat("")), strict=False)
+            yield line, {key: _text_of(cell, is_padded, key in columns.verbatim) for key, cell in pairs}
+
+
+class _Quoted(str):
+    """A cell that was in quotes."""
+
+
+def _text_of(cell: str, is_padded: bool, is_verbatim: bool) -> str:
+    if isinstance(cell, _Quoted):
+        return str(cell)
+    if is_padded or not cell.strip():
+        return cell.strip()
+    # CSV writers do not quote indentation, and people put one space after a separator.
+    return cell if is_verbatim else cell.rstrip() if cell.startswith(("  ", "\t")) else cell.strip()
+
+
+def _doubtful_cell(cells: list[str], header: list[str], separator: str, columns: Columns) -> int | None:
+    """The place of a cell that may follow a sentence's comma, if the row would also be whole when read that way."""
+    for place, (before, cell) in enumerate(itertools.pairwise(cells), 1) if separator in ",;" else ():
+        is_bare = not isinstance(before, _Quoted) and not isinstance(cell, _Quoted)
+        if is_bare and before.strip() and re.match(r" \S", cell):
+            joined = zip(header, cells[:place] + cells[place + 1 :], strict=False)
+            if columns.are_in([name for name, text in joined if text.strip()]):
+                return place
+    return None
 
 
 def _find_header(lines: list[str], columns: Columns) -> tuple[int, str]:
@@ -93,15 +134,14 @@ def _find_header(lines: list[str], columns: Columns) -> tuple[int, str]:
 
 def _check_titles(lines: list[str], separator: str, width: int) -> None:
     """Refuses a line above the header that could be one of the rows."""
-    if width <= 2 and lines and not lines[-1].strip(_FILLING):
-        return  # any title can fill so few cells, and the empty row sets it apart
     for number, line in enumerate(lines, 1):
         # A separator with a space after it is a title's punctuation.
         cells = re.split(rf"{re.escape(separator)}(?! )", re.sub(r'"[^"]+"', "text", line))
-        if sum(bool(cell.strip()) for cell in cells) >= width and not line.startswith(("#", "sep=")):
+        is_row = line.strip(_FILLING) and sum(bool(cell.strip()) for cell in cells) >= width
+        if is_row and not line.startswith(("#", "sep=")):
             raise Malformed(
-                f"line {number}: it looks like a row, but the header is on line {len(lines) + 1}. "
-                "Move it below the header, or begin it with # if it is a title"
+                f"line {number}: it looks like a row, but line {len(lines) + 1} looks like the header, which is "
+                "ambiguous. Put the header first, or begin this line with # if it is a title"
             )
 
 
@@ -134,13 +174,29 @@ def _quoted_rows(lines: list[str], start: int, separator: str) -> Iterator[tuple
                     "several lines, or belong to the text of separate rows. Save the file as JSON Lines, or as CSV "
                     "from a spreadsheet"
                 )
-            yield begin + 1, cells
+            yield begin + 1, _as_written(cells, "\n".join(lines[begin:end]), separator)
             begin = end
     except csv.Error:
         raise _BadQuote(
             f"line {begin + 1}: a quote is not closed, or is followed by more text. Put quotes around the "
             "whole cell, and double those inside it"
         ) from None
+
+
+def _as_written(cells: list[str], record: str, separator: str) -> list[str]:
+    """Restores what `csv` forgets: which cells had quotes, and the spaces before the others."""
+    if '"' not in record:
+        return record.split(separator)
+    restored, position = [], 0
+    for cell in cells:
+        start = position
+        while record.startswith(" ", position):
+            position += 1
+        is_quoted = record.startswith('"', position)
+        position += len(cell) + (cell.count('"') + 2) * is_quoted
+        restored.append(_Quoted(cell) if is_quoted else record[start:position])
+        position += 1
+    return restored
 
 
 def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:

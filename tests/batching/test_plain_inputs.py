@@ -62,8 +62,17 @@ def test_a_job_answers_all_columns_as_it_would_the_messages(save, tmp_path, run)
         ("a.jsonl", '{"model": "m", "system": "Be", "messages": [{"role": "user", "content": "Hi"}]}', [["Be", "Hi"]]),
         ("a.json", '[{"prompt": "Hi"}, {"prompt": "Hi"}]', [["Hi"], ["Hi"]]),
         ("a", '{"prompt": "Hi"}', [["Hi"]]),
+        ("a.csv", "prompt\nSay hi\nPrompt\nSay ho", [["Say hi"], ["Prompt"], ["Say ho"]]),
+        ("a.csv", "# Mine\n\nprompt\nHi", [["Hi"]]),
+        ("a.csv", "id,prompt\n1,Hi\nid,prompt\n2, Ho ", [["Hi"], ["Ho"]]),
+        ("a.csv", 'id,prompt\n1," def f():\n  pass\n"\nb,    pass', [[" def f():\n  pass\n"], ["    pass"]]),
+        ("a.csv", "id, prompt, system\n1,  Hi, Be", [["Be", "Hi"]]),
+        ("a.csv", 'id,prompt,system\n1, "A ""b"", c", Be', [["Be", 'A "b", c']]),
+        ("a.txt", "Text, please\nHi", [["Text, please"], ["Hi"]]),
+        ("a.jsonl", '{"prompt": 1.10}\n{"prompt": 1e3, "top_p": 0.50}', [["1.10"], ["1e3"]]),
+        ("a.json", '[{"prompt": 1.10}]', [["1.10"]]),
     ],
-    ids=range(17),
+    ids=range(26),
 )
 def test_what_the_model_is_asked(tmp_path, name, text, expected):
     assert contents(read(tmp_path, name, text)) == expected
@@ -93,12 +102,26 @@ def test_columns_of_options(tmp_path):
         ("a.jsonl", '{"custom_id": "1", "system": "Be", "body": {"prompt": "Hi"}}', "in system "),
         ("a.jsonl", '{"prompt": "Hi", "prompt": "Ho"}', "two fields named prompt"),
         ("a.jsonl", '{"prompt": ["Hi", "Ho"]}', "must be text"),
+        ("a.csv", "Name a river\nName a sea\n\nQuestion\nName a hill", "line 1: .*ambiguous"),
+        ("a.csv", "1,Name a river\n\nid,prompt\n2,Hi", "line 1: .*ambiguous"),
+        ("a.csv", "id,prompt,system\n1,Name a river, a sea", "ambiguous whether 'a sea' is its system"),
+        ("a.csv", "prompt,stop\nHi, END", "ambiguous whether 'END' is its stop"),
+        ("a.txt", "question\tanswer\nWho?\tAnn", "in answer "),
+        ("a.txt", "Prompt,Tone of voice\nHi,kind", "in tone_of_voice "),
     ],
-    ids=range(15),
+    ids=range(21),
 )
 def test_what_would_be_dropped_is_refused(tmp_path, name, text, cause):
     with pytest.raises(kvfold.InputError, match=cause):
         read(tmp_path, name, text)
+
+
+@pytest.mark.parametrize(
+    ("row", "stop"), [('Hi,"\n"', "\n"), ('Hi," END"', " END"), ("Hi\t END ", " END "), ("Hi, ", None)]
+)
+def test_a_stop_keeps_its_spaces(tmp_path, row, stop):
+    (request,) = read(tmp_path, "a.csv", f"prompt{row[2]}stop\n{row}")
+    assert json.loads(request.body).get("stop") == stop
 
 
 def test_a_known_column_can_be_ignored_too(tmp_path):

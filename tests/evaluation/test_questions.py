@@ -107,8 +107,9 @@ def test_passages_with_titles_in_gzip(tmp_path):
         ("a,b,c\n1,2,3\n", "names the columns"),
         ("document,question,answer,Answer\n", "two columns named answer"),
         ("document,question,answer\n", "no questions"),
+        ("document,question,answer,notes\nParis is big, and old,What is big?,Paris", "line 2: it is ambiguous"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_malformed_row_is_reported_with_its_line(tmp_path, text, message):
     with pytest.raises(InputError, match=message):

@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
+from kvfold.records import WrittenFloat
 from kvfold.tables import Columns, Malformed, normalize_name
 
 ID_NAMES = "custom_id", "id"
@@ -20,6 +21,7 @@ _OPTIONS = (
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
     *("logprobs", "top_logprobs"),
 )
+_ANSWERS = "answer", "answers", "output", "response", "target", "label"
 _NAMES = {"id": ID_NAMES, "system": _SYSTEM, "user": _USER, "messages": ("messages",), "options": _OPTIONS}
 _KNOWN = {name for names in _NAMES.values() for name in names}
 
@@ -28,7 +30,7 @@ def has_prompt(names: Collection[str]) -> bool:
     return any(name in names for name in (*_ASKING, "messages"))
 
 
-COLUMNS = Columns(_NAMES, has_prompt, "prompt, and perhaps id and system")
+COLUMNS = Columns(_NAMES, has_prompt, "prompt, and perhaps id and system", verbatim=("stop",))
 
 
 def is_blank(value: object) -> bool:
@@ -46,9 +48,11 @@ def parsed_cells(row: dict[str, str]) -> dict[str, Any]:
     """Reads the cells of options and of `messages` as JSON. What is not JSON stays text, for the body's own checks."""
     fields: dict[str, Any] = {}
     for name, cell in row.items():
-        fields[name] = cell = cell.strip()
+        fields[name], cell = cell.strip() if name in (*ID_NAMES, "messages") else cell, cell.strip()
         if name == "stop" and not cell.startswith("["):
             continue
+        if name in _OPTIONS:
+            fields[name] = cell
         if name.endswith("_tokens") and re.fullmatch(r"[1-9]\d{0,2}([.,\s']\d{3})+", cell):
             cell = re.sub(r"\D", "", cell)  # a count has no decimals, so these mark thousands
         if name in _OPTIONS or name == "messages":
@@ -76,12 +80,16 @@ def body_of(fields: dict[str, Any]) -> dict[str, Any]:
 def _joined(fields: dict[str, Any], names: tuple[str, ...]) -> str:
     texts = {name: fields[name] for name in names if not is_blank(fields.get(name))}
     for name, text in texts.items():
-        if type(text) not in (str, int, float):
+        if type(text) not in (str, int, WrittenFloat):
             raise Malformed(f"its {name} must be text, not a {type(text).__name__}")
     return "\n\n".join(map(str, texts.values()))
 
 
 def looks_like_header(line: str) -> bool:
     """Whether a file of any name begins as a table does: with several names, of which one is a prompt's."""
-    names = [normalize_name(name) for name in re.split(r"[,;\t|]", line)]
-    return has_prompt(names) and len(_KNOWN.intersection(names)) > 1
+    names = [name for cell in re.split(r"[,;\t|]", line) if (name := normalize_name(cell))]
+    if not has_prompt(names) or len(names) < 2:
+        return False
+    # In a sentence, a space follows the comma.
+    are_names = all(re.fullmatch(r"[^\W_]+(_[^\W_]+){0,2}", name) for name in names) and not re.search("[,;] ", line)
+    return are_names or len({*_KNOWN, *_ANSWERS}.intersection(names)) > 1

@@ -10,7 +10,7 @@ from typing import Any
 
 from kvfold.batching import fields as plain
 from kvfold.errors import InputError
-from kvfold.records import JSON_SUFFIXES, json_records, normalized_fields, suffix_of, unique_fields
+from kvfold.records import JSON_SUFFIXES, WrittenFloat, json_records, normalized_fields, suffix_of, unique_fields
 from kvfold.tables import Malformed, NoHeader, normalize_name, table_records
 from kvfold.text import read_text
 
@@ -117,7 +117,8 @@ class _Reader:
                 return
         for number, line in lines:
             try:
-                yield self._from_record(number, json.loads(line, object_pairs_hook=unique_fields))
+                record = json.loads(line, parse_float=WrittenFloat, object_pairs_hook=unique_fields)
+                yield self._from_record(number, record)
             except RecursionError:
                 yield Request(number, None, line, problem="It is nested too deeply.")
             except Malformed as error:

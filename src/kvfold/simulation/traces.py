@@ -75,7 +75,9 @@ def _candidates(names: tuple[str, ...]) -> dict[str, list[str]]:
     return {role: names for role, names in found.items() if names}
 
 
-_HEADER = Columns(_NAMES, lambda names: _candidates(tuple(names)).keys() >= {"prompt", "output"}, _WANTED, _bare)
+_HEADER = Columns(
+    _NAMES, lambda names: _candidates(tuple(names)).keys() >= {"prompt", "output"}, _WANTED, _bare, holds_text=False
+)
 
 
 def read_trace(path: Path, most: int | None = None) -> Workload:
