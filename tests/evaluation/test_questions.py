@@ -43,6 +43,12 @@ def test_several_questions_and_several_right_answers(tmp_path):
     assert read(tmp_path, json.dumps(record)) == [Question("Text", "A?", ("a",)), Question("Text", "B?", ("b", "bee"))]
 
 
+def test_aliases_are_answers_and_notes_are_ignored(tmp_path):
+    record = {"context": "D", "question": "Q?", "answer": "a", "answer_aliases": ["b"], "doc_id": 1, "note_hint": "h"}
+    cells = ",context,question,answer,answer_aliases,Title\n0,D,Q?,a,['b'],T"
+    assert read(tmp_path, json.dumps(record)) == read(tmp_path, cells) == [Question("D", "Q?", ("a", "b"))]
+
+
 def table(*cells):
     csv.writer(text := io.StringIO()).writerows([("document", "question", "answer"), cells])
     return text.getvalue()
@@ -108,8 +114,10 @@ def test_passages_with_titles_in_gzip(tmp_path):
         ("document,question,answer,Answer\n", "two columns named answer"),
         ("document,question,answer\n", "no questions"),
         ("document,question,answer,notes\nParis is big, and old,What is big?,Paris", "line 2: it is ambiguous"),
+        *((json.dumps({**RECORDS[0], name: "x"}), f"field {name} would") for name in ("option_a", "choice1", "prompt")),
+        (json.dumps({"text": "D", "questions": ["A", "B"], "answers": ["a", "b"], "aliases": ["c"]}), "aliases"),
     ],
-    ids=range(21),
+    ids=range(25),
 )
 def test_a_malformed_row_is_reported_with_its_line(tmp_path, text, message):
     with pytest.raises(InputError, match=message):

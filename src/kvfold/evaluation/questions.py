@@ -19,8 +19,14 @@ _NAMES = {
     "answer": ("answer", "answers", "output", "outputs", "target", "responses"),
 }
 _TEXT_FIELDS = "text", "response_text"
-# Other fields are taken for notes, but without these the model would be asked something else.
-_CONTENT = {name for names in _NAMES.values() for name in names} | {"choices", "options", "system", "system_prompt"}
+_ALIASES = "answer_aliases", "aliases"
+# Any other field may be part of what the model should be asked.
+_NOTES = re.compile(
+    r"(_|notes?(_|$)|meta(data)?(_|$)).*|(.*_)?(u?u?id|idx|index|number|url|length|type|category|date)s?|no|qid"
+    r"|title|comments?|source|dataset|split|subset|task|topic|domain|tags|lang(uage)?|level|difficulty|licen[cs]e"
+    r"|evaluation|answer_start|answerable|is_impossible|supporting_facts|evidence|explanation|rationale"
+    r"|question_decomposition|nq_annotated_gold|unnamed:_0"
+)
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ITEM = rf"{_STRING}|-?\d[\d.]*+"
@@ -69,10 +75,12 @@ def _parts(fields: dict[str, Any], wanted: Collection[str]) -> list[Any]:
         raise Malformed(f"it has no {missing[0]}; its fields are {', '.join(fields) or 'none'}")
     used = [fields[roles[role]] for role in wanted]
     for name, value in fields.items():
-        if name.rstrip("_0123456789") in _CONTENT and value not in (None, "", [], *used):
+        is_row_number = name == "column_1" and str(value).isdigit()  # as pandas writes them
+        is_known = _NOTES.fullmatch(name) or is_row_number or (name in _ALIASES and "answer" in wanted)
+        if not is_known and value not in (None, "", [], {}, *used):
             raise Malformed(
-                f"the field {name} would not be used. Put its text into one of "
-                f"{', '.join(roles[role] for role in wanted)}, or remove it"
+                f"the field {name:.80} would not be used. Put its text into one of "
+                f"{', '.join(roles[role] for role in wanted)}, or remove it, or call it note_{name:.80}"
             )
     return used
 
@@ -85,7 +93,8 @@ def _questions_in(record: object, *, is_table: bool) -> list[Question]:
     asked = fields.get(roles.get("question", ""))
     if "answer" not in roles and isinstance(asked, list) and asked and all(isinstance(one, dict) for one in asked):
         document, _ = _parts(fields, ("document", "question"))  # each question holds its answers, as in SQuALITY
-        pairs = [_parts(normalized_fields(one, normalize_name), ("question", "answer")) for one in asked]
+        entries = [normalized_fields(one, normalize_name) for one in asked]
+        pairs = [_parts(entry, ("question", "answer")) for entry in entries]
     else:
         document, asked, answered = _parts(fields, _NAMES)
         if is_table:
@@ -97,9 +106,19 @@ def _questions_in(record: object, *, is_table: bool) -> list[Question]:
             raise Malformed("its list of questions is empty")
         if not isinstance(answered, list) or len(answered) != len(asked):
             raise Malformed(f"it has {len(asked)} questions, so it needs a list of as many answers")
-        pairs = [list(pair) for pair in zip(asked, answered, strict=True)]
+        pairs, entries = [list(pair) for pair in zip(asked, answered, strict=True)], [fields] * len(asked)
+        if len(asked) > 1 and _aliases(fields, is_table=is_table):
+            raise Malformed("it has several questions, and aliases for only one answer. List them with each answer")
     text = _document(document)
-    return [Question(text, _text(question, "question"), _answers(answer)) for question, answer in pairs]
+    return [
+        Question(text, _text(question, "question"), _answers(answer) + _aliases(entry, is_table=is_table))
+        for (question, answer), entry in zip(pairs, entries, strict=True)
+    ]
+
+
+def _aliases(fields: dict[str, Any], *, is_table: bool) -> tuple[str, ...]:
+    values = (_listed(fields[name], name) if is_table else fields[name] for name in _ALIASES if name in fields)
+    return tuple(alias for value in values if value for alias in _answers(value))
 
 
 def _listed(cell: str, column: str) -> object:
