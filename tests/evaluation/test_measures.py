@@ -67,6 +67,16 @@ def test_eval_reports_what_the_stock_model_gives(run, model_folder, tmp_path, mo
     assert "Answers, question visible (n = 2" in run("eval", folder, *options, "--task", "qa", "--qa-visible")[1]
 
 
+def test_a_document_past_the_context_is_cut_only_on_request(run, model_folder, tmp_path):
+    (path := tmp_path / "qa.csv").write_text(f"document,question,answer\nShort,Why?,So\n{'Long ' * 700},Why?,So")
+    options = "--task", "qa", "--context", 20, "--steps", 1, "--samples", 1, "--json"
+    for command in (["eval", *options], ["tune", "--context", 200, "--max-bytes", "1MiB"]):
+        status, _, errors = run(*command, model_folder, "--qa", path)
+        assert (status, "question 2" in errors, "--qa-truncate" in errors) == (2, True, True)
+    output = run("eval", model_folder, *options, "--qa", path, "--qa-truncate")[1]
+    assert json.loads(output)["results"][0]["qa"]["documents_cut"] == 1
+
+
 @pytest.mark.slow
 def test_recall_on_a_real_model_shows_what_eviction_loses(run):
     options = "--recipe", "streaming(keep=0.4)", "--task", "recall", "--context", 300, "--steps", 1, "--samples", 1

@@ -15,6 +15,7 @@ from kvfold.cli.options import (
     HtmlOption,
     JsonOption,
     ModelArgument,
+    QaTruncateOption,
     SpillOption,
     parse_context,
     read_calibration,
@@ -53,6 +54,7 @@ def evaluate(
     samples: Annotated[int, typer.Option(min=1, help="Passages. Each gives one recall trial at each depth.")] = 3,
     qa_limit: Annotated[int | None, typer.Option(min=1, help="Ask only the first questions of the file.")] = None,
     qa_visible: Annotated[bool, typer.Option("--qa-visible", help="Compress each document with its question.")] = False,
+    qa_truncate: QaTruncateOption = False,
     seed: Annotated[int, typer.Option(help="Chooses the pass keys.")] = 0,
     html: HtmlOption = None,
     calibration: CalibrationOption = None,
@@ -67,8 +69,9 @@ def evaluate(
     tasks = set(task or [Task.fidelity, Task.recall]) | ({Task.qa} if qa else set())
     if Task.qa in tasks and not qa:
         raise InputError("The qa task needs --qa FILE.")
-    if not qa and (qa_limit or qa_visible):
-        raise InputError(f"{'--qa-limit' if qa_limit else '--qa-visible'} needs --qa FILE.")
+    for option, value in {"--qa-limit": qa_limit, "--qa-visible": qa_visible, "--qa-truncate": qa_truncate}.items():
+        if value and not qa:
+            raise InputError(f"{option} needs --qa FILE.")
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
@@ -82,7 +85,7 @@ def evaluate(
 
     network, tokenizer = load(model, dtype.value, device)
     settings = suite.Settings(
-        wanted or fitting_context(network, _DEFAULT_CONTEXT, steps + 1), steps, samples, seed, qa_visible
+        wanted or fitting_context(network, _DEFAULT_CONTEXT, steps + 1), steps, samples, seed, qa_visible, qa_truncate
     )
     with ProgressBar("Evaluating") as progress:
         evaluation = suite.evaluate(

@@ -65,6 +65,9 @@ ContextOption = Annotated[str, typer.Option(metavar="N", help="The tokens of one
 RecipeOption = Annotated[str, typer.Option(help="How the cache stores tokens, such as f16, q8 or q4.")]
 StoreOption = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep caches here, and reuse them.")]
 HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a self-contained page.")]
+QaTruncateOption = Annotated[
+    bool, typer.Option("--qa-truncate", help="Cut off the end of a document that the context cannot hold.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

@@ -16,6 +16,7 @@ from kvfold.cli.options import (
     HtmlOption,
     JsonOption,
     ModelArgument,
+    QaTruncateOption,
     SpillOption,
     read_calibration,
 )
@@ -35,6 +36,7 @@ def tune(
         Path | None, typer.Option(metavar="FILE", help="Text like your own.  [default: Python's language reference]")
     ] = None,
     qa: Annotated[Path | None, typer.Option(metavar="FILE", help="Questions for the finalists to answer.")] = None,
+    qa_truncate: QaTruncateOption = False,
     max_kl: Annotated[float | None, typer.Option(help="The most that the winner may lose, in nats.")] = None,
     min_speed: Annotated[float, typer.Option(help="The least speed, as a multiple of the stock cache's.")] = 1.0,
     disk: Annotated[bool, typer.Option(help="Whether tokens may be offloaded.")] = True,
@@ -48,6 +50,8 @@ def tune(
 ) -> None:
     """Find the recipe that loses the least within a size, by measuring on your model and text."""
     demands = Demands.of(context, max_bytes, max_kl, min_speed, disk, minutes)
+    if qa_truncate and not qa:
+        raise InputError("--qa-truncate needs --qa FILE.")
     corpus, questions = read_text(text) if text else None, read_questions(qa) if qa else []
     if html:
         check_writable(html, inputs=[calibration, text, qa])
@@ -60,7 +64,7 @@ def tune(
 
     shared = SharedPrefill(*load(model, dtype.value, device), spill_dir, fitted)
     with ProgressBar("Searching") as progress:
-        found = tuner.run(shared, demands, corpus, questions, progress)
+        found = tuner.run(shared, demands, corpus, questions, progress, qa_truncate=qa_truncate)
     if as_json:
         print_json(dataclasses.asdict(found))
     else:

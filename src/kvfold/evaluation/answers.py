@@ -15,6 +15,7 @@ from kvfold.models.probe import context_length
 from kvfold.prompts import Prompts
 from kvfold.recipe import Recipe
 from kvfold.replies import generate_reply
+from kvfold.serving.defaults import check_decoding
 
 ANSWER_TOKENS = 32
 _INSTRUCTION = "Answer in a few words, from the text above."
@@ -61,6 +62,36 @@ def _greedy(shared: SharedPrefill, cache: Cache, prompt: list[int]) -> str:
     return reply.text.strip().partition("\n")[0]
 
 
+def _by_document(questions: list[Question]) -> dict[str, list[Question]]:
+    by_document = collections.defaultdict(list)
+    for question in questions:
+        by_document[question.document].append(question)
+    return by_document
+
+
+def _room(limit: int, endings: list[list[int]]) -> int:
+    if (room := limit - ANSWER_TOKENS - max(map(len, endings))) < 1:
+        raise ContextLengthError(f"A question leaves its document no room in the context of {limit:,} tokens.")
+    return room
+
+
+def check_questions(
+    shared: SharedPrefill, questions: list[Question], *, may_cut: bool, most: int | None = None
+) -> None:
+    """Refuses what `measure_answers` could not ask in full, before any work."""
+    check_decoding(shared.model.generation_config)
+    if not (limit := most or context_length(shared.model.config)):
+        return
+    for text, its_questions in _by_document(questions).items():
+        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+        if len(ids) > (room := _room(limit, endings)) and not may_cut:
+            raise ContextLengthError(
+                f"The document of question {questions.index(its_questions[0]) + 1}, which begins {text[:40]!r}, has "
+                f"{len(ids):,} tokens, and the context of {limit:,} leaves it {room:,}. Shorten it, or pass "
+                "--qa-truncate to cut off the end of such documents."
+            )
+
+
 def measure_answers(
     shared: SharedPrefill,
     recipes: list[Recipe],
@@ -71,18 +102,11 @@ def measure_answers(
     most: int | None = None,
 ) -> dict[Recipe, Answers]:
     """Each document is read once. One that `most` tokens, or the model's context, cannot hold loses its end."""
-    by_document = collections.defaultdict(list)
-    for question in questions:
-        by_document[question.document].append(question)
     scores: dict[Recipe, list[list[float]]] = {recipe: [] for recipe in recipes}
     limit, cut = most or context_length(shared.model.config), 0
-    for text, its_questions in by_document.items():
+    for text, its_questions in _by_document(questions).items():
         ids, endings = _split_prompts(shared.prompts, text, its_questions)
-        room = limit - ANSWER_TOKENS - max(map(len, endings)) if limit else len(ids)
-        if room < 1:
-            raise ContextLengthError(
-                f"A question leaves its document no room in the model's context of {limit:,} tokens."
-            )
+        room = _room(limit, endings) if limit else len(ids)
         cut += len(ids) > room
         document = shared.record(shared.as_row(ids[:room]))
         unasked = {} if visible else {recipe: shared.fill(recipe, document) for recipe in recipes}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.calibration.file import Calibrated
-from kvfold.evaluation.answers import measure_answers
+from kvfold.evaluation.answers import check_questions, measure_answers
 from kvfold.evaluation.bench import check_memory, compare, contenders_for, passages
 from kvfold.evaluation.fidelity import measure_fidelity
 from kvfold.evaluation.intervals import bootstrap
@@ -17,7 +17,6 @@ from kvfold.evaluation.shared import SharedPrefill
 from kvfold.evaluation.verdict import Row, Verdict, verdict_on
 from kvfold.placement.directories import SpillDirs
 from kvfold.recipe import Recipe
-from kvfold.serving.defaults import check_decoding
 
 FULL = "full cache"
 _TIMED_STEPS = 32
@@ -30,6 +29,7 @@ class Settings:
     samples: int
     seed: int = 0
     question_visible: bool = False
+    qa_truncate: bool = False
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def evaluate(
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
     check_memory(contenders, model, ids[:1])
     if "qa" in tasks:
-        check_decoding(model.generation_config)
+        check_questions(shared, questions, may_cut=settings.qa_truncate)
     if "recall" in tasks:
         check_recall_fits(shared, ids[:, :context])
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache.cache import Cache
 from kvfold.calibration.file import Calibrated, opened
 from kvfold.errors import CacheFullError, InputError
+from kvfold.evaluation.answers import check_questions
 from kvfold.evaluation.bench import passages, timed_pass
 from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.questions import Question, read_questions
@@ -24,7 +25,6 @@ from kvfold.models.probe import name_of
 from kvfold.placement.directories import SpillDirs
 from kvfold.places import PathName, checked_path
 from kvfold.recipe import Recipe
-from kvfold.serving.defaults import check_decoding
 from kvfold.sizes import format_size, size_above
 from kvfold.text import sample_text
 from kvfold.tuning.candidates import Fitter
@@ -47,6 +47,7 @@ def tune(
     tokenizer: PreTrainedTokenizerBase | None = None,
     text: str | None = None,
     qa: PathName | None = None,
+    qa_truncate: bool = False,
     max_kl: float | None = None,
     min_speed: float = 1.0,
     disk: bool = True,
@@ -61,6 +62,7 @@ def tune(
         model: A transformers decoder, with its `tokenizer`, or a hub id or folder.
         text: At least two contexts of it. By default, Python's language reference.
         qa: A file of questions, which the finalists also answer.
+        qa_truncate: Whether a document that `context` cannot hold loses its end, and is not refused.
         max_kl: The most that the winner may lose, in nats.
         min_speed: The least that it must decode at, as a multiple of the stock cache's speed.
         disk: Whether tokens may be offloaded.
@@ -76,7 +78,7 @@ def tune(
     if tokenizer is None:
         raise InputError("tune needs the model's tokenizer. Give it as tokenizer=, or give the model by its name.")
     shared = SharedPrefill(model, tokenizer, spill_dirs, opened(calibration))  # type: ignore[arg-type]
-    return run(shared, demands, text, questions, on_progress)
+    return run(shared, demands, text, questions, on_progress, qa_truncate=qa_truncate)
 
 
 @torch.no_grad()
@@ -86,12 +88,14 @@ def run(
     text: str | None,
     questions: list[Question],
     on_progress: Callable[[int, int], None],
+    *,
+    qa_truncate: bool = False,
 ) -> Tuning:
     model, tokens, total = shared.model, demands.context, max(round(demands.seconds), 1)
     steps = min(STEPS, tokens // 4)
     shared.empty(Recipe())  # refuses a model that kvfold cannot run
     if questions:
-        check_decoding(model.generation_config)
+        check_questions(shared, questions, may_cut=qa_truncate, most=tokens)
     ids = passages(model, shared.tokenizer, sample_text() if text is None else text, 2, tokens, most=_MOST_PASSAGES)
     fitter = Fitter(model, tokens, steps, demands.max_bytes, shared.spill_dirs, shared.calibration)
     likely, others = fitter.keeping_all(disk=demands.disk)
