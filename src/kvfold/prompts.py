@@ -167,6 +167,7 @@ class _Codec:
         _check_unicode(texts_of(messages))
         if template.is_mistral_common:
             return encoder.overflow(_joined(messages), enough) or template.encode_with_mistral_common(messages)
+        template.check_roles(messages)
         ids = encoder.encode(rendered := template.render(messages), enough)
         if isinstance(ids, Beginning):
             return ids

@@ -106,6 +106,14 @@ def test_mistrals_own_tokenizer(tmp_path):
         assert request.result().text == engine.tokenizer.decode(request.result().token_ids, skip_special_tokens=True)
 
 
+@pytest.mark.parametrize("roles", ["system user", "User", "user assistant tool", "user assistant system user"])
+def test_a_role_that_the_template_leaves_out_is_refused(model_folder, roles):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+    tokenizer.chat_template = "{% for m in messages if m.role in ('user', 'assistant') %}{{ m.content }}{% endfor %}:"
+    with pytest.raises(kvfold.InputError, match="leaves out the role"):
+        prompt_ids(model_folder, [{"role": role, "content": "Hi"} for role in roles.split()], tokenizer=tokenizer)
+
+
 def test_the_date_can_be_pinned(model_folder, tmp_path):
     shutil.copytree(model_folder, folder := tmp_path / "model")
     (folder / "chat_template.jinja").write_text("{{ strftime_now('%d %B %Y') }}: {{ messages[0].content }}")

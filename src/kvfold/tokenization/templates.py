@@ -40,6 +40,7 @@ class ChatTemplate:
         only = next(iter(self._named.values())) if len(self._named) == 1 else ""
         self.source: str = self._named.get("default", only)
         """The Jinja text, if there is one."""
+        self._dropped: dict[tuple[str, bool], bool] = {}
 
     @property
     def exists(self) -> bool:
@@ -66,6 +67,30 @@ class ChatTemplate:
                 messages, chat_template=source, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
             )
         )
+
+    def check_roles(self, messages: Messages) -> None:
+        """Refuses a message that the template would leave out, as many do with roles that they do not know."""
+        places = ((message["role"], index == 0) for index, message in enumerate(messages) if message["content"])
+        for role, is_first in dict.fromkeys(places):
+            if role == "assistant":  # a template may rewrite earlier replies on purpose
+                continue
+            if (role, is_first) not in self._dropped:
+                self._dropped[role, is_first] = self._drops(role, is_first)
+            if self._dropped[role, is_first]:
+                where = "" if is_first else " after the first message"
+                raise InputError(
+                    f"The model's chat template leaves out the role {role!r:.40}{where}. Put that text into a user's "
+                    "message."
+                )
+
+    def _drops(self, role: str, is_first: bool) -> bool:
+        before = [] if is_first or role == "user" else ["user", "assistant"]
+        earlier = [{"role": name, "content": "Hello"} for name in before]
+        later = [] if role in ("user", "tool") else [{"role": "user", "content": "Hello"}]
+        try:
+            return len({self.render([*earlier, {"role": role, "content": text}, *later]) for text in "ab"}) == 1
+        except InputError:  # the real chat may suit it better, and is refused if not
+            return False
 
     def encode_with_mistral_common(self, messages: Messages) -> list[int]:
         """That library encodes each message apart from the control tokens, so messages stay text."""
