@@ -108,8 +108,9 @@ def test_columns_of_options(tmp_path):
         ("a.csv", "prompt,stop\nHi, END", "ambiguous whether 'END' is its stop"),
         ("a.txt", "question\tanswer\nWho?\tAnn", "in answer "),
         ("a.txt", "Prompt,Tone of voice\nHi,kind", "in tone_of_voice "),
+        ("a.yaml", "- prompt: Hi\n  id: 1", "is a .yaml file"),
     ],
-    ids=range(21),
+    ids=range(22),
 )
 def test_what_would_be_dropped_is_refused(tmp_path, name, text, cause):
     with pytest.raises(kvfold.InputError, match=cause):

@@ -25,6 +25,7 @@ _SHAPES = 'It must be an object like {"prompt": "..."} or {"custom_id": "1", "bo
 _REQUEST_FIELD = r'"(custom_id|body|messages|prompt|question|instruction|input|text|query)"\s*:'
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _MOST_NAMED = 8
+_STRUCTURED_SUFFIXES = ".yaml", ".yml", ".toml", ".xml", ".html", ".htm", ".rtf"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,11 @@ def read_requests(path: Path, defaults: dict[str, Any], ignore_columns: Collecti
             found = list(reader.from_json(text))
         elif suffix in (".csv", ".tsv") or plain.looks_like_header(beginning.lstrip().partition("\n")[0]):
             found = list(reader.from_table(text, is_tsv=suffix == ".tsv"))
+        elif suffix in _STRUCTURED_SUFFIXES:
+            raise InputError(
+                f"{path} is a {suffix} file, whose lines are not prompts. Save it as JSON Lines or CSV, or as .txt "
+                "with a prompt on each line."
+            )
         else:
             found = [reader.from_fields(line, {"prompt": prompt}) for line, prompt in _lines(text)]
     except Malformed as error:
