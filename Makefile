@@ -4,11 +4,13 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # An editable install lists the package's files, so a new file needs a new install too.
 SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -not -name __pycache__)
+STUB := src/kvfold/kernels/_native.pyi
+STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module kvfold.kernels._native
 # Without bytecode, each process that a test starts spends many seconds on its imports.
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 
-.PHONY: demo test test-all lint format test-asan test-cross test-install test-floors gpu-check bench fixtures setup clean
+.PHONY: demo test test-all lint format stubs test-asan test-cross test-install test-floors gpu-check bench fixtures setup clean
 
 demo: setup
 	$(BIN)/python examples/demo.py
@@ -23,10 +25,14 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(STUBGEN) --output-file build/_native.pyi && diff build/_native.pyi $(STUB) # else run make stubs
 
 format: setup
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+stubs: setup
+	$(STUBGEN) --output-file $(STUB)
 
 test-asan:
 	tests/native/run asan

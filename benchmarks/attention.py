@@ -171,7 +171,7 @@ def linear(arguments: argparse.Namespace) -> None:
         rival = f"longformer(window={64 + tokens_for(16, slots)})"
         duel.add(recipe, duel.loss(recipe), f"`{rival}`", duel.loss(rival))
     for recipe in ("linear", "linear(layers=15)"):
-        ours, converted = duel.loss(recipe), duel.cache._blueprint.arrangement.readers[0].layers
+        ours, converted = duel.loss(recipe), duel.cache.state.blueprint.arrangement.readers[0].layers
         with mock.patch("kvfold.readers.setup.full_layers", return_value=list(converted)):
             theirs = duel.loss(f"longformer(window={64 + tokens_for(16)})")
         duel.add(recipe, ours, f"That window in the same {len(converted)} layers", theirs)
@@ -210,8 +210,8 @@ def routing(arguments: argparse.Namespace) -> None:
     def drawn(router: Tensor, hidden: Tensor) -> Tensor:
         return torch.rand(hidden.shape[:2], generator=random) - share
 
-    ours, layers = duel.loss("depth"), len(duel.cache._blueprint.arrangement.readers[0].layers)
-    share = (1 - duel.cache.stats().tokens_stored / LENGTH) * len(duel.cache._spec.layers) / layers
+    ours, layers = duel.loss("depth"), len(duel.cache.state.blueprint.arrangement.readers[0].layers)
+    share = (1 - duel.cache.stats().tokens_stored / LENGTH) * len(duel.cache.state.spec.layers) / layers
     for rival, choose in ((f"Random, at its rate of {share:.0%}", drawn), ("Random, at each layer's rate", shuffled)):
         with mock.patch.object(depth, "margins", choose):
             duel.add("depth", ours, rival, duel.loss("depth"))

@@ -21,7 +21,6 @@ from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.shared import SharedPrefill
 from kvfold.eviction import KVzip
 from kvfold.models.loading import load
-from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.sizes import format_size
 from kvfold.text import read_text
@@ -85,12 +84,12 @@ def judge(shared: SharedPrefill, ids: torch.Tensor, names: list[str]) -> dict[st
     for first in range(0, len(names), AT_ONCE):
         recipes = [Recipe(), *map(Recipe.parse, names[first : first + AT_ONCE])]
         owners = [Caches(shared.model, own, 0, None) for own in recipes]
-        contents = [shared.fill(own, recording, reuses_replay=True)._contents for own in recipes]
+        contents = [shared.fill(own, recording, reuses_replay=True).state.contents for own in recipes]
         total = 0
         for token in ids[-STEPS:].tolist():
-            segments = [packing.Segment(*own, [token]) for own in zip(owners, contents, strict=True)]
-            logits = packing.run(owners[0], segments, list(range(len(segments))))
-            contents = [segment.store() for segment in segments]
+            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, contents, strict=True)]
+            logits = owners[0].runner.forward(segments, list(range(len(segments))))
+            contents = [segment.commit() for segment in segments]
             total += bench.differences_between(logits[:1], logits[1:])[:, 0] / STEPS
         losses |= zip(names[first:], total.tolist(), strict=False)
     return losses

@@ -23,7 +23,6 @@ from kvfold.evaluation.machine import describe_machine
 from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.loading import load
 from kvfold.reporting import scale
-from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.text import read_text, sample_text
 
@@ -67,12 +66,12 @@ def losses(name: str, wanted: list[str], arguments: argparse.Namespace) -> dict[
     for ids in bench.passages(model, tokenizer, arguments.corpus, 2, CONTEXT + STEPS):
         recording = shared.record(ids[None, :CONTEXT])
         caches = [shared.fill(recipe, recording) for recipe in recipes]
-        ratios, contents = [cache.stats().ratio for cache in caches], [cache._contents for cache in caches]
+        ratios, contents = [cache.stats().ratio for cache in caches], [cache.state.contents for cache in caches]
         del recording, caches
         for token in ids[CONTEXT:].tolist():
-            segments = [packing.Segment(*own, [token]) for own in zip(owners, contents, strict=True)]
-            logits = packing.run(owners[0], segments, list(range(len(segments))))
-            contents = [segment.store() for segment in segments]
+            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, contents, strict=True)]
+            logits = owners[0].runner.forward(segments, list(range(len(segments))))
+            contents = [segment.commit() for segment in segments]
             differences.append(bench.differences_between(logits[:1], logits[1:])[:, 0])
     estimates = [bootstrap(own.view(-1, 16).tolist()) for own in torch.stack(differences).T.contiguous()]
     return {

@@ -44,7 +44,7 @@ RECIPES = [
 
 
 def workers(cache):
-    crew = cache._contents._depots[0].crew if isinstance(cache, Cache) else None
+    crew = cache.state.contents._depots[0].crew if isinstance(cache, Cache) else None
     return list(crew.workers.values()) if crew else []
 
 
@@ -62,8 +62,8 @@ def counters(cache):
 
 
 def spill_files(cache):
-    directories = [path.resolve() for path in cache._blueprint.directories] if isinstance(cache, Cache) else []
-    shelves = cache._contents.groups[0].keys.pool.shelves if directories else []
+    directories = [path.resolve() for path in cache.state.blueprint.directories] if isinstance(cache, Cache) else []
+    shelves = cache.state.contents.groups[0].keys.pool.shelves if directories else []
     links = [Path(f"/proc/self/fd/{shelf.backing.fileno()}") for shelf in shelves if shelf.backing.place == "file"]
     for process in processes(cache)[1:]:
         links += [link for link in Path(f"/proc/{process}/fd").iterdir() if link.readlink().parent in directories]
@@ -191,15 +191,17 @@ class Benchmarks:
             cache = Cache(model, recipe, spill_dirs=self.arguments.spill_dir)
             valid, quota = np.ones((1, chunk), bool), unlimited(1, True)
             for _ in range(length // chunk):
-                cache._contents.store(0, None, LayerTokens(*torch.randn(2, 1, layers, 8, chunk, 128)), valid, quota)
-                cache._contents.advance(valid, quota)
+                cache.state.contents.store(
+                    0, None, LayerTokens(*torch.randn(2, 1, layers, 8, chunk, 128)), valid, quota
+                )
+                cache.state.contents.advance(valid, quota)
             model(torch.ones(1, 1, dtype=torch.long), cache=cache)
             return cache
 
         def attend(cache):
             queries, (keys, values) = torch.randn(layers, 1, 32, 1, 128), torch.randn(2, 1, 8, 1, 128)
             began = time.perf_counter()
-            run = cache._contents.prepare(0, np.array([[0, 0, 1]]))
+            run = cache.state.contents.prepare(0, np.array([[0, 0, 1]]))
             for layer in range(layers):
                 run(layer, queries[layer], keys, values, scale=128**-0.5)
             return 1000 * (time.perf_counter() - began)

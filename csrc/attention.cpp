@@ -122,28 +122,25 @@ void Plan::list_queries(const Call& call, const Work& work) const {
 void Plan::attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     const size_t queries = work.queries;
-    kernel_.attend({scratch.queries.data(),
-                    work.queries,
-                    call.queries.kind,
-                    scratch.keys.data(),
-                    int(scratch.keys.size()),
-                    scratch.values.data(),
-                    first_key,
-                    keys_.width(),
-                    values_.width(),
-                    call.scale,
-                    call.softcap,
-                    scratch.scaled_queries.reserve(queries * query_width()),
-                    scratch.scores.reserve(queries * kScoreStride * (1 + is_latent_)),
-                    scratch.tiles.reserve(tile_floats(keys_, values_)),
-                    result.weighted,
-                    result.peak,
-                    result.total,
-                    nullptr,
-                    nullptr,
-                    Tally::sum,
-                    is_latent_,
-                    work.dilation});
+    kernel_.attend({.queries = scratch.queries.data(),
+                    .query_count = work.queries,
+                    .query_kind = call.queries.kind,
+                    .keys = scratch.keys.data(),
+                    .key_pieces = int(scratch.keys.size()),
+                    .values = scratch.values.data(),
+                    .first_key = first_key,
+                    .key_width = keys_.width(),
+                    .value_width = values_.width(),
+                    .scale = call.scale,
+                    .softcap = call.softcap,
+                    .scaled_queries = scratch.scaled_queries.reserve(queries * query_width()),
+                    .scores = scratch.scores.reserve(queries * kScoreStride * (1 + is_latent_)),
+                    .tiles = scratch.tiles.reserve(tile_floats(keys_, values_)),
+                    .weighted = result.weighted,
+                    .peak = result.peak,
+                    .total = result.total,
+                    .is_latent = is_latent_,
+                    .dilation = work.dilation});
 }
 
 // The listed pieces, which end with the last stored token or at the work's end, and the new tokens after them.

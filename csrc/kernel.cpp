@@ -1,7 +1,7 @@
 // Tiled attention with a running softmax, for one task. Compiled once for each instruction set.
+#include "activations.hpp"
 #include "checksum.hpp"
 #include "coded.hpp"
-#include "elements.hpp"
 #include "packed.hpp"
 #include "products.hpp"
 #include "summaries.hpp"
@@ -227,6 +227,14 @@ void attend(const Task& task) {
 } // namespace
 
 extern const Kernel KVFOLD_KERNEL;
-const Kernel KVFOLD_KERNEL{attend, scan_sketches, scan_boxes, add_weights, multiply, compute_row, are_intact};
+const Kernel KVFOLD_KERNEL{.attend = attend,
+                           .scan_sketches = scan_sketches,
+                           .scan_boxes = scan_boxes,
+                           .add_weights = add_weights,
+                           .multiply = multiply,
+                           .apply_gate = apply_gate,
+                           .apply_softcap = apply_softcap,
+                           .widen = widen,
+                           .are_intact = are_intact};
 
 } // namespace kvfold

@@ -221,9 +221,9 @@ constexpr int kFewRows = 12;   // with more queries, copying what they meet into
 constexpr int kFewInputs = 24; // the same, for the rows that a linear layer gets
 constexpr int kMaxFeatures = 1 << 20;
 
-// result = numbers times the transposed weights. `inputs` and `outputs` are multiples of kCodeBlock.
+// result = input times the transposed weights. `inputs` and `outputs` are multiples of kCodeBlock.
 struct Product {
-    const float* numbers;   // [rows, inputs]
+    const float* input;     // [rows, inputs]
     const uint8_t* weights; // [outputs, inputs]
     Kind kind;
     int32_t rows, inputs, outputs;
@@ -231,14 +231,7 @@ struct Product {
     int32_t result_stride;
 };
 
-enum class Operation : int32_t { copy, add, subtract, multiply, divide, silu, gelu_tanh, inverse_root, mean, linear };
-
-// Of an elementwise operation. Steps count numbers.
-struct Row {
-    float* result;
-    const float *left, *right;
-    int64_t result_step, left_step, right_step, count;
-};
+enum class Activation : int32_t { silu, gelu_tanh };
 
 // What is compiled once for each instruction set.
 struct Kernel {
@@ -249,7 +242,9 @@ struct Kernel {
     // every weight multiplied by what `peaks` now holds for its block.
     void (*add_weights)(const Scan&);
     void (*multiply)(const Product&);
-    void (*compute_row)(Operation, const Row&);
+    void (*apply_gate)(Activation, float* gate, const float* up, int64_t count); // gate = activation(gate) * up
+    void (*apply_softcap)(float cap, float* logits, int count);
+    void (*widen)(Kind, const uint8_t* row, int count, float* result);
     bool (*are_intact)(const Records&);
 };
 

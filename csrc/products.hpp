@@ -1,4 +1,4 @@
-// A linear layer with 16-bit weights and float32 arithmetic.
+// A linear layer with float32, float16 or bfloat16 weights, and float32 arithmetic.
 #pragma once
 
 #include "plain.hpp"
@@ -15,7 +15,7 @@ constexpr int kPrefetchBytes = 512;
 template <int Rows, class T> KVFOLD_INLINE void dot_streams(const Product& product, int row, int output) {
     const int64_t inputs = product.inputs, gap = product.outputs / kStreams;
     const T* weights = reinterpret_cast<const T*>(product.weights) + output * inputs;
-    const float* numbers = product.numbers + row * inputs;
+    const float* numbers = product.input + row * inputs;
     Floats sums[Rows][kStreams] = {};
     const auto add = [&](int64_t input) __attribute__((always_inline)) {
         KVFOLD_UNROLL
@@ -52,7 +52,7 @@ template <class T> void multiply_few(const Product product) {
 template <class T> void multiply_many(const Product& product) {
     alignas(64) float panel[kPanelInputs * kPanelOutputs];
     const int64_t stride = int64_t{sizeof(T)} * product.inputs;
-    const Matrix numbers{const_cast<float*>(product.numbers), product.inputs};
+    const Matrix numbers{const_cast<float*>(product.input), product.inputs};
     const Matrix result{product.result, product.result_stride};
     for (int output = 0; output < product.outputs; output += kPanelOutputs) {
         for (int input = 0; input < product.inputs; input += kPanelInputs) {
@@ -67,10 +67,14 @@ template <class T> void multiply_many(const Product& product) {
     }
 }
 
+template <class T> void multiply_as(const Product& product) {
+    product.rows <= kFewInputs ? multiply_few<T>(product) : multiply_many<T>(product);
+}
+
 void multiply(const Product& product) {
-    const bool is_half = product.kind == Kind::float16;
-    if (product.rows <= kFewInputs) is_half ? multiply_few<Half>(product) : multiply_few<BrainHalf>(product);
-    else is_half ? multiply_many<Half>(product) : multiply_many<BrainHalf>(product);
+    if (product.kind == Kind::float32) multiply_as<float>(product);
+    else if (product.kind == Kind::float16) multiply_as<Half>(product);
+    else multiply_as<BrainHalf>(product);
 }
 
 } // namespace

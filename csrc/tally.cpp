@@ -30,27 +30,24 @@ void tally_range(Kernel kernel, const Tables& keys, const TallyCall& call, const
         const size_t count = scratch.queries.size();
         Coldness is_cold{false};
         Fetcher(kernel, keys, call.latents, range.head, buffer, is_cold).stream({begin, end}, [&](Range tile) {
-            kernel.attend({scratch.queries.data(),
-                           int(count),
-                           Kind::float32,
-                           scratch.keys.data(),
-                           int(scratch.keys.size()),
-                           scratch.values.data(),
-                           tile.begin,
-                           keys.width(),
-                           latent_width,
-                           1.0f,
-                           call.softcap,
-                           scratch.scaled_queries.reserve(count * width),
-                           scratch.scores.reserve(2 * count * kScoreStride),
-                           scratch.tiles.reserve(2 * kPieceTokens * width),
-                           nullptr,
-                           nullptr,
-                           nullptr,
-                           call.output + range.head * call.columns,
-                           call.log_sum_exp + first_token * call.group,
-                           call.kind,
-                           call.latents != nullptr});
+            kernel.attend({.queries = scratch.queries.data(),
+                           .query_count = int(count),
+                           .query_kind = Kind::float32,
+                           .keys = scratch.keys.data(),
+                           .key_pieces = int(scratch.keys.size()),
+                           .values = scratch.values.data(),
+                           .first_key = tile.begin,
+                           .key_width = keys.width(),
+                           .value_width = latent_width,
+                           .scale = 1.0f,
+                           .softcap = call.softcap,
+                           .scaled_queries = scratch.scaled_queries.reserve(count * width),
+                           .scores = scratch.scores.reserve(2 * count * kScoreStride),
+                           .tiles = scratch.tiles.reserve(2 * kPieceTokens * width),
+                           .tally = call.output + range.head * call.columns,
+                           .log_sum_exp = call.log_sum_exp + first_token * call.group,
+                           .tally_kind = call.kind,
+                           .is_latent = call.latents != nullptr});
         });
     }
 }

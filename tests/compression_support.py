@@ -47,8 +47,8 @@ def filled(model, recipe, ids, calibration=None):
 
 def attended(cache, layer, side="keys"):
     """[KV heads, tokens, channels]: one layer of the first row, decoded in PyTorch."""
-    route = cache._blueprint.arrangement.routes[layer]
-    heads = cache._contents.groups[route.group]
+    route = cache.state.blueprint.arrangement.routes[layer]
+    heads = cache.state.contents.groups[route.group]
     tables = getattr(heads.plan(np.array([[0, 0, 1]])), side)
     numbers = route.place * route.shape.kv_heads + np.arange(route.shape.kv_heads)
     count = int(tables.lengths[numbers[0]])

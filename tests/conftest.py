@@ -42,7 +42,7 @@ def _repeatable(monkeypatch, tmp_path_factory):
     monkeypatch.setattr("kvfold.placement.directories.default_directory", lambda: spill)
     monkeypatch.delenv("KVFOLD_KERNEL", raising=False)
     # So that the tiny models' prompts are stored layer by layer, as those of real models are.
-    monkeypatch.setattr("kvfold.cache.driver._SHORT_PASS_BYTES", 64 << 10)
+    monkeypatch.setattr("kvfold.cache.forward_batch._SHORT_PASS_BYTES", 64 << 10)
     torch.manual_seed(0)
 
 

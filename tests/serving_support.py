@@ -11,7 +11,7 @@ from unittest import mock
 import torch
 from support import build_model, tokens
 
-from kvfold.serving import packing
+from kvfold.cache.model_runner import ModelRunner
 
 
 def prompts_of(*lengths, seed=0):
@@ -83,14 +83,14 @@ class Gate:
 @contextlib.contextmanager
 def gated(model):
     """It uses no hook, which an engine would take for a change of the model."""
-    gate, run = Gate(), packing.run
+    gate, forward = Gate(), ModelRunner.forward
 
-    def run_when_let(caches, *arguments, **options):
-        if caches.template._model is model:
+    def forward_when_let(runner, *arguments, **options):
+        if runner.model is model:
             gate()
-        return run(caches, *arguments, **options)
+        return forward(runner, *arguments, **options)
 
-    with mock.patch.object(packing, "run", run_when_let):
+    with mock.patch.object(ModelRunner, "forward", forward_when_let):
         try:
             yield gate
         finally:

@@ -150,7 +150,7 @@ def decoded(stream, head=0):
 
 def kept_positions(cache, row=0):
     """For each layer, each KV head's positions."""
-    contents, layers = cache._contents, []
+    contents, layers = cache.state.contents, []
     for group, place in (contents.places[layer] for layer in sorted(contents.places)):
         heads = contents.groups[group]
         spans = [

@@ -14,6 +14,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
+from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.errors import ContextLengthError, Error, InputError, UnsupportedModelError
 from kvfold.eviction import KVzip
 from kvfold.headroom import check_reply_fits
@@ -23,8 +24,6 @@ from kvfold.prompts import Prompts, vocabulary_of
 from kvfold.replies import generate_reply
 from kvfold.store.blocks import Blocks
 from kvfold.store.store import Store
-
-_QUESTION_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class Conversation:
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
-        endless = isinstance(cache, Cache) and cache._blueprint.is_endless
+        endless = isinstance(cache, Cache) and cache.state.blueprint.is_endless
         self._context_length = None if endless else self._spec.context_length
         self._tokenizer = tokenizer
         self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
@@ -137,7 +136,7 @@ class Conversation:
             reused = self._reuse_prefix(prompt, history)
             self._cached = prompt[:-1]
             self._prefill(prompt, history, reused, report_progress)
-            reply = generate_reply(
+            generated = generate_reply(
                 self._model,
                 self._tokenizer,
                 prompt,
@@ -156,10 +155,11 @@ class Conversation:
             if not isinstance(error, Error | _StoppedPrefill) or self.history.dropped != history.dropped:
                 self._empty_cache()
             raise
+        reply = generated.reply
         self.history = history.with_reply(reply.text, reply.reasoning_content or "")
         self._cached = (output := prompt + reply.token_ids)[:-1]
         self._put(output, history)
-        first, *later = reply.token_times
+        first, *later = generated.token_times
         return Reply(
             text=reply.text,
             reasoning_content=reply.reasoning_content or None,
@@ -223,8 +223,8 @@ class Conversation:
         """Leaves in the cache as much of the prompt as it or the store has."""
         held, cache = self._rewind_to(prompt), self.cache
         if not held and self._store and isinstance(cache, Cache):
-            options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache._blueprint.directories}
-            options["calibration"] = cache._blueprint.calibration
+            options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache.state.blueprint.directories}
+            options["calibration"] = cache.state.blueprint.calibration
             self.cache = self._store.open(self._model, cache.recipe, prompt, dropped=history.dropped_text, **options)
             held = self.cache.get_seq_length()
         self._cached = prompt[:held]
@@ -251,6 +251,8 @@ class Conversation:
 
     def _first_chunk(self, prompt: list[int]) -> int:
         """A model that changes its rotary frequencies past some length must see more than that in its first pass."""
+        if self._spec.has_dynamic_rope(len(prompt)):
+            return len(prompt)
         limit = self._spec.restart_length
         return limit + 1 if limit and self._spec.needs_restart and len(prompt) > limit else 0
 
@@ -263,13 +265,13 @@ class Conversation:
         if isinstance(cache, Cache):
             scorer, document = cache.recipe.scorer, end
             # Such a cache resumes only where it was stored, so it is stored before the question.
-            is_stateful = self._store is not None and not Blocks(cache._empty(1)).are_enough
+            is_stateful = self._store is not None and not Blocks(cache.state.empty(1)).are_enough
             reads_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
-            before_question = max(end - _QUESTION_TOKENS, self._first_chunk(prompt), 1)
+            before_question = max(end - QUESTION_TOKENS, self._first_chunk(prompt), 1)
             if isinstance(scorer, KVzip):
                 # It is meant to compress a document before the questions come, and must not cut those.
                 document = done or before_question
-            elif is_stateful and not reads_question and not done and before_question > _QUESTION_TOKENS:
+            elif is_stateful and not reads_question and not done and before_question > QUESTION_TOKENS:
                 document = before_question
             if document > done:
                 options: dict[str, Any] = {"chunk_size": self._chunk_tokens, "tokenizer": self._tokenizer}

@@ -16,7 +16,7 @@ from kvfold.sizes import format_size
 
 def check_reply_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
     """Raise CacheFullError, naming a recipe that would fit, unless the cache can hold a prompt and its reply."""
-    if cache._ladder:  # auto steps down by itself, and refuses a prompt that its last stage cannot hold
+    if cache.state.ladder:  # auto steps down by itself, and refuses a prompt that its last stage cannot hold
         return
     tokens = prompt_tokens + new_tokens - 1  # the last token of a reply is never read
     needed, free = predicted_bytes(cache, tokens), _free_bytes(cache) + cache.stats().bytes
@@ -30,7 +30,7 @@ def check_reply_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
     remedies += ", lower --max-new-tokens" * (predicted_bytes(cache, prompt_tokens) <= room)
     raise CacheFullError(
         f"With {prompt_tokens:,} prompt tokens and up to {new_tokens:,} new ones, the {cache.recipe} cache would take "
-        f"{format_size(needed)}, past {limit}. {advice(cache._spec, tokens, room, failed=cache.recipe)} "
+        f"{format_size(needed)}, past {limit}. {advice(cache.state.spec, tokens, room, failed=cache.recipe)} "
         f"{remedies}, or shorten the text."
     )
 
@@ -47,7 +47,11 @@ def check_comparison_fits(caches: Sequence[Cache], tokens: int, rows: int) -> No
 
 def predicted_bytes(cache: Cache, tokens: int, rows: int = 1) -> int:
     """Return the size that the cache would have after a prompt of this length, as its own admission predicts it."""
-    limits, contents, valid = Limits(cache.recipe, cache.max_bytes), cache._empty(rows), np.ones((rows, tokens), bool)
+    limits, contents, valid = (
+        Limits(cache.recipe, cache.max_bytes),
+        cache.state.empty(rows),
+        np.ones((rows, tokens), bool),
+    )
     quota = limits.quota(contents, np.full(rows, tokens), is_prompt=True)
     limits.place(contents, valid, 0)
     return limits.bytes_after(contents, valid, 0, quota)
@@ -56,7 +60,7 @@ def predicted_bytes(cache: Cache, tokens: int, rows: int = 1) -> int:
 def _free_bytes(cache: Cache) -> int:
     """Sum over the devices that hold layers. On a GPU, what PyTorch has reserved and does not use is free too."""
     total = 0
-    for device in set(cache._spec.devices):
+    for device in set(cache.state.spec.devices):
         total += free_memory(str(device))
         if device.type == "cuda":
             total += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

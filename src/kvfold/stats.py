@@ -1,6 +1,9 @@
 """What a cache, a store and an engine report about themselves."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+NATIVE, MODULES = "native", "transformers"
+"""The values of `decoder`."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,8 @@ class Stats:
     kernel: str
     recipe: str = ""
     """How the tokens are stored now: with `auto`, its stage."""
+    decoder: str = field(default="", compare=False)
+    """What ran the layers of the last pass: "native", or "transformers" for the model's own modules."""
 
     @property
     def ratio(self) -> float:
@@ -75,6 +80,8 @@ class EngineStats:
     kernel: str
     recipe: str = ""
     """How requests are stored now: with `auto`, its stage."""
+    decoder: str = ""
+    """What ran the layers of the last step: "native", or "transformers" for the model's own modules."""
 
     @property
     def ratio(self) -> float:

@@ -147,9 +147,9 @@ def test_other_families_route_alike_in_any_passes(family):
 
 def test_a_skipped_head_gives_a_scorer_no_attention():
     (cache := cache_of(f"h2o(budget=1000)+{DEJAVU}")).prefill(tokens(1, 100))
-    before = cache._contents.groups[0].totals.totals.view(6, -1).sum(1)
+    before = cache.state.contents.groups[0].totals.totals.view(6, -1).sum(1)
     feed(fitted()[0], cache, tokens(1, 1), 1)
-    added = cache._contents.groups[0].totals.totals.view(6, -1).sum(1) - before
+    added = cache.state.contents.groups[0].totals.totals.view(6, -1).sum(1) - before
     assert (added / added[0]).tolist() == pytest.approx([1, 0.5, 0.5, 0.5, 0.5, 1], abs=1e-3)
 
 

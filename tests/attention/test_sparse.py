@@ -121,7 +121,7 @@ def test_drafts_do_not_push_the_question_into_the_context():
     model, ids, recipe = fitted()[0], (tokens(1, 9) % 5 + 2).repeat(1, 20), "star(block=32, query=4)"
     cache = cache_of(recipe)
     generate(model, ids, new=12, cache=cache, prompt_lookup_num_tokens=10)
-    assert cache._contents.origin.plain[0] <= 180 - 4
+    assert cache.state.contents.origin.plain[0] <= 180 - 4
 
 
 @pytest.mark.parametrize("shared", [0, 10, 200])

@@ -11,6 +11,7 @@ from support import build_model, feed, kept_positions, tokens
 from torch.nn import functional
 
 from kvfold import Cache, Calibration, InputError, RecipeError
+from kvfold.cache.model_runner import observe
 from kvfold.readers.forms import LogLinear, Plain, Retention, level_of
 
 DECAY = torch.tensor([0.9, 0.99], dtype=torch.float64)
@@ -150,7 +151,7 @@ def test_the_state_sums_exactly_the_evicted_tokens_and_is_merged_by_weight():
     inner = functional.gelu(functional.gelu(keys @ fit["key_inner"]) @ fit["key_outer"])
     gone = torch.tensor([[own not in kept for own in range(200)] + [False] for kept in kept_positions(cache)[0]])
     features = (inner + inner @ fit["key_mixing"]).abs() * gone[..., None]
-    close(cache._contents.groups[0].residue.sums[:2], features.mT @ functional.pad(values, (0, 1), value=1), 2e-3)
+    close(cache.state.contents.groups[0].residue.sums[:2], features.mT @ functional.pad(values, (0, 1), value=1), 2e-3)
 
     with model.model.layers[0].self_attn.o_proj.register_forward_pre_hook(
         lambda _, given: seen.update(output=given[0])
@@ -158,7 +159,7 @@ def test_the_state_sums_exactly_the_evicted_tokens_and_is_merged_by_weight():
         feed(model, cache, ids[:, 200:], 1)
     layers = {}
     whole.crop(-1)
-    whole._observe(ids[:, 200:], layers.__setitem__)
+    observe(whole.state.model, whole.state.contents, ids[:, 200:], layers.__setitem__)
     scaled = layers[0].queries.view(2, 2, 1, 32)
     asking = functional.gelu(functional.gelu(scaled * math.sqrt(32) @ fit["query_inner"]) @ fit["query_outer"]).abs()
     weights = (scaled @ keys[:, None].mT).exp() * ~gone[:, None, None] + asking @ features[:, None].mT * fit[

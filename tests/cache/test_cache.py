@@ -28,7 +28,7 @@ def prefilled(model, recipe, count=200, **options):
 
 
 def pool_of(cache):
-    return cache._contents.groups[0].keys.pool
+    return cache.state.contents.groups[0].keys.pool
 
 
 def next_logits(model, cache):
@@ -75,7 +75,7 @@ def test_the_cap_raises_before_anything_changes(family, recipe):
 
     cache = prefilled(model, recipe, 10, max_bytes=prefilled(model, recipe, 20).stats().bytes)
     before, logits = cache.stats(), next_logits(model, cache)
-    with pytest.raises(kvfold.CacheFullError, match="Raise max_bytes"):
+    with pytest.raises(kvfold.CacheFullError, match="raise max_bytes"):
         feed(model, cache, tokens(1, 300), 300)
     assert cache.stats() == before
     assert torch.equal(next_logits(model, cache), logits)

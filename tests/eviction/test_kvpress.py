@@ -35,7 +35,7 @@ def test_kept_sets_equal_those_of_kvpress(model, recipe, kernel):
 
 
 def test_the_sums_of_h2o_are_observed_attention_before_its_division(model, kernel):
-    totals = prefilled(model, "h2o(keep=1)")._contents.groups[0].totals.totals[-1]
+    totals = prefilled(model, "h2o(keep=1)").state.contents.groups[0].totals.totals[-1]
     expected = torch.tensor(RECORDED["observed_attention_of_the_last_head"])
     torch.testing.assert_close((totals / torch.arange(320, 0, -1))[::4], expected, rtol=1e-3, atol=1e-7)
 

@@ -263,11 +263,11 @@ def test_16_bit_models_and_inference_mode(method, dtype):
 def test_survivors_are_never_encoded_again(stored_as):
     model, _ = model_pair("llama", num_hidden_layers=1, max_position_embeddings=8192)
     cache = read(model, f"h2o(budget=200)+{stored_as}", tokens(1, 300))
-    heads = cache._contents.groups[0]
+    heads = cache.state.contents.groups[0]
     packed = kept_positions(cache)[0][0][: heads.keys.packed[0]]
     first = [dict(zip(packed, decoded(side), strict=False)) for side in (heads.keys, heads.values)]
     feed(model, cache, tokens(1, 5000), [1] * 1000 + [25] * 160 if stored_as == "q4" else 25)
-    heads, positions = cache._contents.groups[0], np.array(kept_positions(cache)[0][0])
+    heads, positions = cache.state.contents.groups[0], np.array(kept_positions(cache)[0][0])
     survivors = np.flatnonzero(np.isin(positions, packed))
     assert 10 < len(survivors) < len(packed)
     for side, original in zip((heads.keys, heads.values), first, strict=True):

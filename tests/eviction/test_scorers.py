@@ -63,7 +63,7 @@ def test_totals_follow_their_tokens_through_a_sliding_window(pieces):
     ids, cache = tokens(1, 200), kvfold.Cache(model, "h2o(budget=500)")
     feed(model, cache, ids, pieces)
     weights = stock(ids, output_attentions=True).attentions[1][0, 2:]
-    totals = cache._contents.groups[0].totals.totals[-1]
+    totals = cache.state.contents.groups[0].totals.totals[-1]
     torch.testing.assert_close(totals[:149], weights.sum(1).mean(0)[-149:], atol=1e-4, rtol=1e-4)
     assert not totals[149:].any()
 
@@ -148,7 +148,8 @@ def test_kvzip_leaves_the_survivors_as_prefill_made_them_and_keeps_the_chat_open
     for head, positions in enumerate(own for layer in kept_positions(zipped) for own in layer):
         assert positions[:20] == list(range(20))
         assert torch.equal(
-            decoded(zipped._contents.groups[0].keys, head), decoded(whole._contents.groups[0].keys, head)[positions]
+            decoded(zipped.state.contents.groups[0].keys, head),
+            decoded(whole.state.contents.groups[0].keys, head)[positions],
         )
 
 

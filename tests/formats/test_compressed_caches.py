@@ -27,7 +27,7 @@ def test_kernels_attend_to_what_the_pages_decode_to(recipe, kernel):
         stock = DynamicCache()
         for layer in range(4):
             values = attended(cache, layer, "values")
-            for adapter in cache._blueprint.arrangement.routes[layer].adapters:
+            for adapter in cache.state.blueprint.arrangement.routes[layer].adapters:
                 values = values @ adapter.output
             stock.update(attended(cache, layer)[None], values[None], layer)
         found, expected = (model(ids[:, 330 : 330 + count], cache=own).logits for own in (cache.fork(), stock))
@@ -84,14 +84,14 @@ def test_with_many_bits_every_format_gives_the_stock_logits(family, settings):
 def test_pages_are_really_packed_and_sizes_are_foreseen(recipe, bits):
     model, calibration = prepared()
     cache = filled(model, recipe, tokens(1, 640), calibration)
-    before, contents = cache.stats(), cache._contents
+    before, contents = cache.stats(), cache.state.contents
     foreseen = contents.bytes_after(np.ones((1, 1280), bool), 1280)
     cache.prefill(tokens(1, 1280))
     after = cache.stats()
     assert 16 * (after.bytes - before.bytes) / (after.bytes_16bit - before.bytes_16bit) == pytest.approx(bits, rel=0.06)
-    assert after.bytes == foreseen <= cache._contents.most_bytes(1920, 1920)
+    assert after.bytes == foreseen <= cache.state.contents.most_bytes(1920, 1920)
     del contents
-    assert cache._contents.groups[0].keys.pool.used_bytes == after.bytes - cache._contents.bytes_beside_pages
+    assert cache.state.contents.groups[0].keys.pool.used_bytes == after.bytes - cache.state.contents.bytes_beside_pages
 
 
 @pytest.mark.parametrize("recipe", EVERY)

@@ -8,11 +8,11 @@ import warnings
 import pytest
 import torch
 from batch_support import PROMPTS, completion, place, replies, stock_replies
+from kvfold.cache.driver import Driver
 from support import STORED_RECIPES, build_model, feed, generate, left_padded, tokens
 
 import kvfold
 from kvfold.batching.placement import CacheSpeed
-from kvfold.cache.driver import Driver
 from kvfold.kernels import choice
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -123,7 +123,7 @@ def test_pinned_memory_fills_before_files(recipe, monkeypatch):
     (on_cpu, on_gpu), ids = pair(), tokens(1, 303)
     cache, pieces = kvfold.Cache(on_gpu, recipe), [300, 1, 2]
     assert_close(feed(on_gpu, cache, ids.to(GPU), pieces), feed(on_cpu, kvfold.Cache(on_cpu, recipe), ids, pieces))
-    assert {shelf.backing.place for shelf in cache._contents.groups[0].keys.pool.shelves} == {"host", "file"}
+    assert {shelf.backing.place for shelf in cache.state.contents.groups[0].keys.pool.shelves} == {"host", "file"}
 
 
 def test_a_model_over_two_gpus_has_a_pool_on_each():
@@ -137,7 +137,7 @@ def test_a_model_over_two_gpus_has_a_pool_on_each():
     dispatch_model(spread, places, skip_keys=spread._skip_keys_device_placement)
     cache, pieces = kvfold.Cache(spread, recipe := "snapkv(budget=150)+q4"), [200, 1, 1]
     assert_close(feed(spread, cache, ids.to(GPU), pieces), feed(on_cpu, kvfold.Cache(on_cpu, recipe), ids, pieces))
-    assert [str(heads.keys.pool.device) for heads in cache._contents.groups] == ["cuda:0", "cuda:1"]
+    assert [str(heads.keys.pool.device) for heads in cache.state.contents.groups] == ["cuda:0", "cuda:1"]
 
 
 @pytest.mark.parametrize(("recipe", "count"), [("q4", 1), ("exact", 200), ("h2o(budget=100)", 200), ("auto", 200)])

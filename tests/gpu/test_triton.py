@@ -188,7 +188,7 @@ def test_eviction_scores(recipe, reduction, softcap, tokens, is_latent):
 def test_chosen_and_far_tokens(family, recipe):
     cache = kvfold.Cache(build_model(family).to(DEVICE), recipe)
     cache.prefill(*left_padded([300, 140, 9]))
-    contents = cache._contents
+    contents = cache.state.contents
     heads = contents.groups[-1]
     options = {"layer": heads.layers - 1, "softcap": contents.shapes[-1].softcap}
     check(heads, [(0, 1, 1), (1, 0, 2), (2, 0, 1)], 3, 2, 2, **options)

@@ -79,7 +79,7 @@ def test_one_table_serves_the_layers_that_share_keys_and_values():
     (ids, mask), cache = left_padded([90, 33]), kvfold.Cache(model)
     found = generate(model, ids, mask, cache=cache, prefill_chunk_size=40)
     assert_same_generation(found, generate(stock, ids, mask), tolerance=5e-4)
-    assert len(cache._spec.layers) == 2
+    assert len(cache.state.spec.layers) == 2
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ int main() {
     for (int seed = 0; seed < 90; ++seed) check_files_and_selection(seed);
     for (int seed = 0; seed < 40; ++seed) check_coded_and_latent(seed);
     for (int seed = 0; seed < 24; ++seed) check_linear(seed);
-    for (int seed = 0; seed < 45; ++seed) check_tape(seed);
+    for (int seed = 0; seed < 16; ++seed) check_decoder(seed);
     check_refusal("a negative page", [](Case& c, Span&) { c.keys.table[0] = -1; });
     check_refusal("a slot past its slab", [](Case& c, Span&) { c.keys.table[0] += 1; });
     check_refusal("a slab past the pool", [](Case& c, Span&) { c.keys.table[0] = 2000 << kSlotBits; });

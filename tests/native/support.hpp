@@ -145,5 +145,5 @@ inline void record(bool ok, const std::string& what) {
 // In coded_test.cpp and reach_test.cpp.
 void check_coded_and_latent(int seed);
 void check_linear(int seed);
-void check_tape(int seed);
+void check_decoder(int seed);
 void check_files_and_selection(int seed);

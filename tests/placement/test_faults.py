@@ -33,7 +33,7 @@ def filled(recipe, directory, length=320):
 
 
 def worker_of(cache):
-    return cache._contents._depots[0].crew.workers[0].process.pid
+    return cache.state.contents._depots[0].crew.workers[0].process.pid
 
 
 def open_files(directory, process="self"):
@@ -132,7 +132,7 @@ def test_a_file_that_the_system_has_not_cached(recipe, tmp_path):
     ids = tokens(1, 31)
     expected, found = feed(model, cache.fork(), ids, [1, 30]), []
     for piece in ids.split([1, 30], dim=1):
-        for shelf in cache._contents.groups[0].keys.pool.shelves:
+        for shelf in cache.state.contents.groups[0].keys.pool.shelves:
             os.fsync(shelf.backing.fileno())
             os.posix_fadvise(shelf.backing.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         found.append(feed(model, cache, piece, 30))
@@ -142,7 +142,7 @@ def test_a_file_that_the_system_has_not_cached(recipe, tmp_path):
 @pytest.mark.parametrize(("blow", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "stopped answering")])
 def test_a_dead_or_frozen_worker(blow, message, tmp_path):
     model, cache = filled(NEAR, tmp_path)
-    cache._contents._depots[0].crew.workers[0].link._connection.settimeout(1.0)
+    cache.state.contents._depots[0].crew.workers[0].link._connection.settimeout(1.0)
     os.kill(process := worker_of(cache), blow)
     for _ in range(2):
         with pytest.raises(kvfold.SpillError, match=message):
@@ -206,12 +206,12 @@ for cache in caches:
 if not os.fork():
     for cache in caches:
         try:
-            cache._contents.groups[0].keys.pool.shelves[0].backing.check()
+            cache.state.contents.groups[0].keys.pool.shelves[0].backing.check()
         except kvfold.SpillError as error:
             print(error, flush=True)
     os._exit(0)
 os.wait()
-print(cache._contents._depots[0].crew.workers[0].process.pid, flush=True)
+print(cache.state.contents._depots[0].crew.workers[0].process.pid, flush=True)
 os.kill(os.getpid(), 9)
 """
     # The worker inherits standard error, so this returns only once the worker has closed that too.

@@ -9,7 +9,7 @@ from kvfold.placement.near import WorkerFile
 
 
 def workers(cache):
-    return list(cache._contents._depots[-1].crew.workers.values())
+    return list(cache.state.contents._depots[-1].crew.workers.values())
 
 
 def test_the_bytes_that_cross_in_a_step_do_not_grow_with_the_context(tmp_path):

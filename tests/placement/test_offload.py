@@ -39,7 +39,7 @@ def test_every_kernel_with_two_directories(kernel, placement, tmp_path):
     model, _ = model_pair("gemma2")
     cache = kvfold.Cache(model, placement.replace("400", "200"), spill_dirs=[tmp_path / "a", tmp_path / "b"])
     assert_same_logits(model, cache, kvfold.Cache(model), [300, 1, 1, 200, 3, *[1] * 12])
-    assert len(cache._contents.groups[1].keys.pool.shelves) == 2
+    assert len(cache.state.contents.groups[1].keys.pool.shelves) == 2
 
 
 @pytest.mark.sampled
@@ -78,7 +78,7 @@ def test_resident_holds_with_a_cache_ten_times_as_large(family):
     stats = cache.stats()
     assert 190 << 10 < stats.bytes <= stats.peak_bytes <= 300 << 10
     assert stats.offloaded_bytes > 10 * (300 << 10)
-    assert cache._contents.groups[0].keys.pool.used_bytes < stats.bytes
+    assert cache.state.contents.groups[0].keys.pool.used_bytes < stats.bytes
     torch.testing.assert_close(found, feed(stock, None, ids, 6400), atol=1e-4, rtol=0)
 
 
@@ -98,7 +98,7 @@ def test_a_cache_that_fits_opens_no_file():
     cache = kvfold.Cache(model, "offload")
     feed(model, cache, tokens(1, 500), 500)
     assert cache.stats().offloaded_bytes == 0
-    assert not cache._contents.groups[0].keys.pool.shelves
+    assert not cache.state.contents.groups[0].keys.pool.shelves
 
 
 def test_max_bytes_lowers_resident_also_later():
@@ -142,7 +142,7 @@ def test_forks_in_threads_share_a_file_and_free_their_part(placement):
     model, stock = model_pair("llama")
     document, ids = kvfold.Cache(model, placement), tokens(1, 500)
     document.prefill(ids)
-    pool = document._contents.groups[0].keys.pool
+    pool = document.state.contents.groups[0].keys.pool
     used = [slab.used for slab in pool.shelves[0].sides]
 
     def ask(seed):
@@ -174,7 +174,7 @@ def test_an_accelerators_ram_fills_before_its_files(recipe, monkeypatch):
     monkeypatch.setattr(depot, "host_bytes_for", lambda device: 40_000)
     cache = kvfold.Cache(model, recipe)
     assert_same_logits(model, cache, other, [400, 100, 1, 1], atol=0)
-    assert [shelf.backing.place for shelf in cache._contents.groups[0].keys.pool.shelves] == ["host", "file"]
+    assert [shelf.backing.place for shelf in cache.state.contents.groups[0].keys.pool.shelves] == ["host", "file"]
 
 
 def test_a_full_shelf_is_followed_by_another(monkeypatch):
@@ -183,7 +183,7 @@ def test_a_full_shelf_is_followed_by_another(monkeypatch):
     for placement in ("offload(resident=0)", "offload(near=true)"):
         cache = kvfold.Cache(model, placement)
         assert_same_logits(model, cache, kvfold.Cache(model))
-        assert len(cache._contents.groups[0].keys.pool.shelves) > 2
+        assert len(cache.state.contents.groups[0].keys.pool.shelves) > 2
 
 
 @pytest.mark.sampled(every=2)
@@ -202,7 +202,7 @@ def test_random_use_stays_within_max_bytes_and_leaks_nothing(seed):
     scorer = random.choice(["", "", "+h2o(budget=150)+adakv"])
     cache, rows = kvfold.Cache(model, f"{placement[seed % 5]}+{stored_as}{scorer}"), 1
     cache.prefill(tokens(1, 2))
-    pool = cache._contents.groups[0].keys.pool
+    pool = cache.state.contents.groups[0].keys.pool
     for _ in range(40):
         action, before = random.random(), cache.stats()
         cache.max_bytes = None

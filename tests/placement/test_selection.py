@@ -219,7 +219,7 @@ def test_recall_holds_a_twelfth_of_a_long_text_and_obeys_max_bytes():
     stats = cache.stats()
     assert stats.ratio > 12
     assert 0.98 < stats.offloaded_bytes / stats.bytes_16bit < 1
-    assert cache._contents.groups[0].keys.pool.used_bytes < stats.bytes
+    assert cache.state.contents.groups[0].keys.pool.used_bytes < stats.bytes
     cache.max_bytes = stats.bytes + 4000
     feed(model, cache, tokens(1, 5), 1)
     with pytest.raises(kvfold.CacheFullError):

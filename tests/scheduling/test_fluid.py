@@ -142,7 +142,7 @@ def test_a_footprint_is_near_the_real_size(recipe):
     cache, footprint = Cache(model, recipe), Caches(model, Recipe.parse(recipe), 512, None).footprint
     with torch.inference_mode():
         model(tokens(900)[None], cache=cache)
-    buffers = sum(heads.spiller.buffer_bytes for heads in cache._contents.groups if heads.spiller)
+    buffers = sum(heads.spiller.buffer_bytes for heads in cache.state.contents.groups if heads.spiller)
     assert footprint.paged_size(footprint.keeping(900)[0]) == pytest.approx(cache.stats().bytes - buffers, rel=0.25)
 
 

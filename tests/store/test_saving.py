@@ -105,7 +105,7 @@ def test_the_file_is_private_safetensors_without_cropped_tokens(path):
     with safetensors.safe_open(path, "pt") as file:
         assert file.metadata()["version"] == "2"
         keys = file.get_tensor("0.keys.pages").view(torch.float32).view(2, 128, 32)
-    assert torch.equal(keys[1, :100], decoded(cache._contents.groups[0].keys, 1))
+    assert torch.equal(keys[1, :100], decoded(cache.state.contents.groups[0].keys, 1))
 
 
 def test_what_cannot_be_loaded_or_saved_says_why(path):
@@ -245,7 +245,7 @@ def test_a_shift_gives_the_first_layer_the_keys_of_the_kept_text(recipe, error, 
     for side in ("keys", "values"):
         first, later = (
             [decoded(getattr(heads, side), numbers[-1]) for _, heads, numbers in pair]
-            for pair in zip(cache._contents.layers(), fresh._contents.layers(), strict=True)
+            for pair in zip(cache.state.contents.layers(), fresh.state.contents.layers(), strict=True)
         )
         torch.testing.assert_close(*first, atol=error, rtol=0)
         assert family != "llama" or not torch.allclose(*later, atol=0.1)

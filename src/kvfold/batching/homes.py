@@ -84,7 +84,7 @@ class Homes:
         self.is_cold = drops_pages
         """Whether the system's cache is unlikely to hold the files."""
         self.heap_limit = sys.maxsize
-        self._on_cpu = blueprint = caches.template._blueprint
+        self._on_cpu = blueprint = caches.blueprint
         self.tiers, self._thread = [Tier.ram, Tier.disk], ThreadPoolExecutor(1, "kvfold-cache")
         if (spec := blueprint.spec).is_on_gpu:
             # Latent attention would need its layers' weights on the CPU too.
@@ -92,20 +92,16 @@ class Homes:
             layers = {layer: dataclasses.replace(own, device=CPU) for layer, own in spec.layers.items()}
             if not spec.latents:
                 on_cpu = dataclasses.replace(spec, layers=layers)
-                self._on_cpu = Blueprint.of(caches.template._model, caches.recipe, None, blueprint.calibration, on_cpu)
+                self._on_cpu = Blueprint.of(caches.model, caches.recipe, None, blueprint.calibration, on_cpu)
 
     def caches_in(self, tier: Tier) -> Caches:
         """With pools of their own."""
-        other, blueprint = copy.copy(self.caches), self._on_cpu
-        other.template = self.caches.template.fork()
-        if tier == Tier.device:
-            other.renew()
-            return other
-        homes = blueprint.make_homes()
-        if tier == Tier.disk:
+        other, homes = copy.copy(self.caches), None
+        if tier != Tier.device:
+            other.blueprint, homes = self._on_cpu, self._on_cpu.make_homes()
+        if homes and tier == Tier.disk:
             homes = {key: (FilePool(self.directories), depot) for key, (_, depot) in homes.items()}
-        other.template._blueprint = dataclasses.replace(blueprint, homes=homes)
-        other.pools = [pool for pool, _ in homes.values()]
+        other.renew(homes)
         return other
 
     def fetch(self, contents: Contents, layer: int) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from kvfold.batching.homes import Homes, Parking
 from kvfold.batching.placement import CacheSpeed, Curve, Sizes, Speeds, Tier, Workload
-from kvfold.batching.schedule import Segment
+from kvfold.batching.schedule import attend_where_cached, begin
 from kvfold.batching.streamed import LayerCall, StreamedModel
 from kvfold.cache.contents import Contents
 from kvfold.devices.copies import synchronize
@@ -30,7 +30,7 @@ _SAMPLING_SECONDS = 2e-4
 
 def sizes_of(caches: Caches, work: Workload, model: StreamedModel | None, fixed_ram: int) -> Sizes:
     """Without a streamed model, only those of the work itself."""
-    whole, empty = find_models(caches.template._model)[0], caches.empty()
+    whole, empty = find_models(caches.model)[0], caches.empty()
     (vocabulary, width), size = whole.get_input_embeddings().weight.shape, whole.dtype.itemsize  # type: ignore[misc]
     ends = whole.get_input_embeddings(), whole.get_output_embeddings()
     inner = (module for module in whole.modules() if module not in ends and not isinstance(module, torch.nn.Embedding))
@@ -155,7 +155,7 @@ class _CacheTrial:
     def __init__(self, homes: Homes, tier: Tier, device: torch.device) -> None:
         self._homes, self._tier, self._device = homes, tier, device
         self.caches = homes.caches_in(Tier.device if tier == Tier.device else Tier.disk)
-        self.spec = self.caches.template._blueprint.spec
+        self.spec = self.caches.blueprint.spec
 
     def _release(self, *, ends_step: bool = False) -> None:
         if self._tier == Tier.disk:
@@ -169,7 +169,7 @@ class _CacheTrial:
             torch.randn(rows, shape.kv_heads * group, tokens, width).to(self._device, getattr(torch, head.dtype))
             for group, width in sizes
         )
-        return AttentionCall(layer, self.caches.template._model, queries, keys, values, None, {})
+        return AttentionCall(layer, self.caches.model, queries, keys, values, None, {})
 
     def run(self, contents: Contents, tokens: int, prompt: int | None = None) -> tuple[Contents, float]:
         rows = contents.timeline.rows
@@ -177,14 +177,14 @@ class _CacheTrial:
             shape: self._call(layer, rows, tokens)
             for shape, layer in {own: layer for layer, own in self.spec.layers.items()}.items()
         }
-        began, segment = time.perf_counter(), Segment(self.caches, contents, [1] * rows * tokens, prompt)
+        began, segment = time.perf_counter(), begin(self.caches, contents, [1] * rows * tokens, prompt)
         for layer, shape in self.spec.layers.items():
             if self._tier == Tier.disk:
                 self._homes.fetch(segment.contents, layer + 1)
             for _ in range(self.spec.readers[layer]):
-                segment.attend(dataclasses.replace(calls[shape], layer=layer), 0)
+                attend_where_cached(segment, dataclasses.replace(calls[shape], layer=layer))
             self._release()
-        stored = segment.store_by_layer(self._release)
+        stored = segment.commit(self._release)
         self._release(ends_step=prompt is None)
         synchronize(self._device)
         return stored, time.perf_counter() - began

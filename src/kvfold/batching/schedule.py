@@ -17,55 +17,49 @@ from kvfold.batching.placement import Placement, Tier
 from kvfold.batching.skeleton import refusal
 from kvfold.batching.streamed import StreamedModel
 from kvfold.cache.contents import Contents
+from kvfold.cache.forward_batch import ForwardBatch
+from kvfold.cache.model_runner import PackedCache
 from kvfold.errors import Error
 from kvfold.models.routing import AttentionCall
 from kvfold.recipe import Recipe
-from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.serving.residents import Residents
+from kvfold.serving.sampler import argmax_rows
 from kvfold.serving.sequence import Sequence
 
 
-class Segment(packing.Segment):
-    """It holds no more than a layer of a prompt unpacked, and attends on its cache's device."""
+def begin(caches: Caches, contents: Contents, token_ids: list[int], prompt: int | None = None) -> ForwardBatch:
+    """Begin and plan a batch that holds no more than one layer of a prompt unpacked."""
+    batch = caches.begin(contents, token_ids, prompt, deferred=1 if prompt is None else 0)
+    batch.plan()
+    return batch
 
-    def _deferred(self, contents: Contents, count: int, prompt: int | None) -> int:
-        return count if prompt is None else 0
 
-    @property
-    def contents(self) -> Contents:
-        return self._intake.contents
+def attend_where_cached(batch: ForwardBatch, call: AttentionCall) -> Tensor:
+    """Attend on the cache's device, which need not be the model's."""
+    if (device := batch.contents.blueprint.spec.layers[call.layer].device) == call.keys.device:
+        return batch.attend(call)
+    queries, keys, values = (tensor.to(device) for tensor in (call.queries, call.keys, call.values))
+    options = {
+        name: value.to(device) if isinstance(value, Tensor) else value
+        for name, value in call.options.items()
+        if name != "position_ids"
+    }
+    moved = dataclasses.replace(call, queries=queries, keys=keys, values=values, options=options)
+    return batch.attend(moved).to(call.keys.device)
 
-    def attend(self, call: AttentionCall, begin: int) -> Tensor:
-        if (device := self.contents.blueprint.spec.layers[call.layer].device) == call.keys.device:
-            return super().attend(call, begin)
-        count, rows = len(self.ids), self._rows
-        is_whole = self._is_apart or call.keys.shape[::2] == (rows, count // rows)
-        queries, keys, values = (
-            (own if is_whole else own.narrow(2, begin, count)).to(device)
-            for own in (call.queries, call.keys, call.values)
-        )
-        options = {
-            name: own.to(device) if isinstance(own, Tensor) else own
-            for name, own in call.options.items()
-            if name != "position_ids"
-        }
-        moved = dataclasses.replace(call, queries=queries, keys=keys, values=values, options=options)
-        return super().attend(moved, 0).to(call.keys.device)
 
-    def store_by_layer(self, after_layer: Callable[[], None]) -> Contents:
-        contents, pending = self._intake.finish()
-        if pending:
-            contents.store_pending(pending, self._quota, after_layer)
-        return contents
+class _TieredCache(PackedCache):
+    def attend_batch(self, batch: ForwardBatch, call: AttentionCall) -> Tensor:
+        return attend_where_cached(batch, call)
 
 
 @dataclass
 class Pass:
-    """Segments that go through the model's layers together."""
+    """Batches that go through the model's layers together."""
 
     caches: Caches
-    segments: list[Segment]
+    segments: list[ForwardBatch]
     wanted: list[int]
     """The tokens whose logits are."""
     parking: Parking
@@ -75,8 +69,7 @@ def run_layers(model: StreamedModel, homes: Homes, passes: list[Pass]) -> Tensor
     """The last layer's output for the wanted tokens. Each layer's weights are read once."""
     calls, outputs = [], []
     for own in passes:
-        rows = own.segments[0]._rows if own.caches.template._blueprint.runs_apart else 1
-        hidden, by_layer = model.begin(packing.inputs_of(own.caches, own.segments, rows))
+        hidden, by_layer = model.begin(own.caches.runner.model_inputs(own.segments, cache_type=_TieredCache))
         own.parking.put(hidden)
         calls.append(by_layer)
     for layer in range(model.layer_count):
@@ -97,8 +90,8 @@ def run_layers(model: StreamedModel, homes: Homes, passes: list[Pass]) -> Tensor
 def check_schedule(model: StreamedModel, homes: Homes) -> None:
     """Refuses a model that does something between its layers, or minds where a token lies in a row."""
     (text, expected), caches = model.trial, Caches(model.model, Recipe(), 0, None)
-    texts = [text] if caches.template._blueprint.runs_apart else [[8, 9, 2] * 3, text]
-    segments = [Segment(caches, caches.empty(), own, len(own)) for own in texts]
+    texts = [text] if caches.blueprint.runs_apart else [[8, 9, 2] * 3, text]
+    segments = [begin(caches, caches.empty(), own, len(own)) for own in texts]
     trial = Pass(caches, segments, [sum(map(len, texts)) - 1], Parking(Tier.device, []))
     try:
         found = model.logits(run_layers(model, homes, [trial]))[0]
@@ -144,19 +137,19 @@ class Schedule:
             batch.reserved[sequence], batch.free_bytes, sequence.unread = size, batch.free_bytes - size, sequence.prompt
             batch.residents.add(sequence, batch.caches.empty())
 
-    def _plan(self, batch: _MicroBatch) -> list[tuple[Segment, list[Sequence]]]:
+    def _plan(self, batch: _MicroBatch) -> list[tuple[ForwardBatch, list[Sequence]]]:
         residents, caches = batch.residents, batch.caches
         residents.arrange([own for own in batch.reserved if not own.unread])
         planned, left = [], self._placement.tokens - len(residents.rows)
         if residents.batch:
             planned.append(
-                (Segment(caches, residents.batch, [own.ids[-1] for own in residents.rows]), list(residents.rows))
+                (begin(caches, residents.batch, [own.ids[-1] for own in residents.rows]), list(residents.rows))
             )
         for own in residents.reading:
             assert own.contents is not None
             if (count := min(own.unread, left)) > 0:
                 planned.append(
-                    (Segment(caches, own.contents, own.ids[own.cached : own.cached + count], own.prompt), [own])
+                    (begin(caches, own.contents, own.ids[own.cached : own.cached + count], own.prompt), [own])
                 )
                 left -= count
         return planned
@@ -170,12 +163,12 @@ class Schedule:
             return False
         passes, spans, total = [], {}, 0
         for batch, planned in plans:
-            for together in [[own] for own in planned] if batch.caches.template._blueprint.runs_apart else [planned]:
+            for together in [[own] for own in planned] if batch.caches.blueprint.runs_apart else [planned]:
                 wanted: list[int] = []
                 end = 0
                 for segment, owners in together:
                     for own in owners:
-                        end += (count := len(segment.ids) // len(owners))
+                        end += (count := len(segment.token_ids) // len(owners))
                         kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
                         wanted += range(end - kept, end)
                         spans[own] = count, range(total, total := total + kept)
@@ -195,10 +188,10 @@ class Schedule:
         self.steps += 1
         return True
 
-    def _store(self, batch: _MicroBatch, planned: list[tuple[Segment, list[Sequence]]]) -> None:
+    def _store(self, batch: _MicroBatch, planned: list[tuple[ForwardBatch, list[Sequence]]]) -> None:
         while planned:
             segment, owners = planned.pop(0)
-            contents = segment.store_by_layer(lambda: self._homes.release(batch.caches))
+            contents = segment.commit(lambda: self._homes.release(batch.caches))
             if owners[0].contents:
                 owners[0].contents = contents
             else:
@@ -224,16 +217,12 @@ class Schedule:
 
 
 def _use(sequence: Sequence, logits: Tensor) -> bool:
-    """Those of the last tokens in its cache. Returns whether it has ended."""
-    peaks, likeliest = (own.tolist() for own in logits.max(1))
-    if not all(map(math.isfinite, peaks)):
-        sequence.request._publish(
-            outcome=Error("The model gave logits that are not finite. Try another dtype or recipe.")
-        )
+    """Take the logits of the last tokens in its cache. Return whether it has ended."""
+    try:
+        reason = sequence.advance(logits, argmax_rows(logits))
+    except Error as error:
+        sequence.request._publish(outcome=error)
         return True
-    if sequence.lacks_prompt_logprobs:
-        sequence.score_prompt(logits)
-    if sequence.cached == len(sequence.ids) and (reason := sequence.generate(logits[-1], likeliest[-1])):
+    if reason:
         sequence.end(reason)
-        return True
-    return False
+    return bool(reason)

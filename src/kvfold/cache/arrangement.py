@@ -57,14 +57,14 @@ class Route:
     rotary: Rotary | None
     """The model's, if the cache has to undo it."""
 
-    @functools.cached_property
-    def plain_shape(self) -> tuple[int, int, int] | None:
-        """The KV heads and the two widths, if the kernel takes the model's float32 tensors as they are."""
-        shape, head = self.shape, self.shape.head
-        is_changed = self.adapters or self.rotary or shape.is_latent or len(self.stored_with) > 1
-        if is_changed or head.dtype != "float32" or tuple(head.padded_widths) != (head.key_width, head.value_width):
-            return None
-        return shape.kv_heads, head.key_width, head.value_width
+    @property
+    def is_direct(self) -> bool:
+        """Whether the kernel and the pages take the model's keys and values as they are."""
+        head = self.shape.head
+        is_changed = self.adapters or self.rotary or self.shape.is_latent or self.spans_heads
+        return (
+            not is_changed and len(self.stored_with) == 1 and head.padded_widths == (head.key_width, head.value_width)
+        )
 
     def as_stored(self, layers: list[LayerTokens]) -> LayerTokens:
         if len(layers) > 1:
@@ -106,6 +106,10 @@ class Arrangement:
     @functools.cached_property
     def adapters(self) -> list[Adapter]:
         return [adapter for route in self.routes.values() for adapter in route.adapters]
+
+    @functools.cached_property
+    def is_direct(self) -> bool:
+        return all(route.is_direct for route in self.routes.values())
 
     def readers_of(self, group: Group) -> list[Reader]:
         return [reader for reader in self.readers if group.layers[0] in reader.layers]

@@ -20,6 +20,7 @@ from kvfold.kernels.choice import available_kernels, choose_kernel, kernel_for
 from kvfold.kernels.plan import Kernel
 from kvfold.kernels.reference import REFERENCE
 from kvfold.models.inputs import Projection
+from kvfold.models.native_forward import install_native_forward
 from kvfold.models.probe import ModelSpec, describe
 from kvfold.models.rotary import Rotary, find_rotaries
 from kvfold.pages.coded import CodedHeads
@@ -93,6 +94,8 @@ class Blueprint:
             blueprint.rotaries.update(find_rotaries(model, or_none=True))
         for group in arrangement.groups:
             blueprint.kernel_of(group)  # so that a slow one is reported now
+        if blueprint.native_kernel:
+            install_native_forward(model, blueprint.native_kernel)
         return blueprint
 
     def kernel_of(self, group: Group) -> Kernel:
@@ -109,7 +112,20 @@ class Blueprint:
     def kernel_name(self) -> str:
         return "+".join(sorted({kernel.name for kernel in self.group_kernels}))
 
-    @property
+    @functools.cached_property
+    def native_kernel(self) -> str | None:
+        """The kernel for the native decoder, or None if the recipe or the dtype needs the model's own modules."""
+        shapes = self.spec.layers.values()
+        if self.recipe.routing or self.projections or any(shape.head.dtype != "float32" for shape in shapes):
+            return None
+        kernel, *others = self.kernels.values()
+        return kernel.name if kernel.multiply and not others else None
+
+    def is_for(self, first_attention: torch.nn.Module, layers: int) -> bool:
+        """Whether it was made for the model that has this first attention module, and this many layers."""
+        return first_attention is self.spec.first_attention() and layers == len(self.spec.layers)
+
+    @functools.cached_property
     def needs_queries(self) -> bool:
         scorer = self.recipe.scorer
         return scorer.needs.queries if scorer else isinstance(self.recipe.format, ZipCache)

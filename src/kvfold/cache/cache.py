@@ -1,8 +1,6 @@
 """`kvfold.Cache`."""
 
-import contextlib
 import dataclasses
-import math
 from collections.abc import Callable, Sequence
 from typing import NoReturn, Self
 
@@ -12,19 +10,20 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache import saving
+from kvfold.cache.adapter import CacheAdapter
 from kvfold.cache.alignment import align, checked_input
 from kvfold.cache.blueprint import Blueprint
 from kvfold.cache.contents import Contents
 from kvfold.cache.ladder import Ladder
 from kvfold.cache.limits import Limits
-from kvfold.cache.replay import find_requests
+from kvfold.cache.replay import compress_by_replay, find_requests
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
+from kvfold.cache.state import CacheState
 from kvfold.cache.timeline import LIVE
-from kvfold.cache.tracking import TrackingCache
 from kvfold.calibration.file import Calibrated
 from kvfold.devices.memory import DeviceFullError
-from kvfold.errors import CacheFullError, InputError, RecipeError, SpillError
+from kvfold.errors import InputError, RecipeError, SpillError
 from kvfold.eviction import KVzip
 from kvfold.models.fingerprint import identify
 from kvfold.models.hooks import install_hooks
@@ -42,7 +41,7 @@ from kvfold.stats import Stats
 _CHUNK_SIZE = 2048
 
 
-class Cache(TrackingCache):
+class Cache(CacheAdapter):
     """A packed, paged KV cache for `model.generate(..., cache=cache)` and `model(..., cache=cache)`.
 
     Args:
@@ -71,63 +70,48 @@ class Cache(TrackingCache):
     ) -> None:
         ladder = Ladder.of(model, recipe := Recipe.parse(recipe), spill_dirs)
         blueprint = ladder.stages[0] if ladder else Blueprint.of(model, recipe, spill_dirs, calibration)
-        super().__init__(model, blueprint, ladder)
-        self.max_bytes, self._per_prompt = max_bytes, per_prompt
-        embedder = self._spec.embedder()
+        super().__init__(CacheState(model, blueprint, ladder), per_prompt=per_prompt)
+        self.max_bytes = max_bytes
+        embedder = self.state.spec.embedder()
         assert embedder is not None
         install_hooks(find_models(model)[0], embedder)
-        self._salt = ""  # a digest, from a store
 
     @property
     def recipe(self) -> Recipe:
-        return (self._ladder or self._blueprint).recipe
+        return (self.state.ladder or self.state.blueprint).recipe
 
     @property
     def max_bytes(self) -> int | None:
         """The cap in bytes. It can be changed, and then applies from the next pass."""
-        return self._limits.max_bytes
+        return self.state.limits.max_bytes
 
     @max_bytes.setter
     def max_bytes(self, size: int | str | None) -> None:
-        if self._ladder and size is None:
+        if self.state.ladder and size is None:
             raise RecipeError("auto needs a size to stay within. Give max_bytes, or --max-bytes, such as 64MiB.")
-        limits = Limits(self._blueprint.recipe, None if size is None else parse_size(size, "max_bytes"))
-        limits.check_feasible(self._contents)
-        self._limits = limits
+        limits = Limits(self.state.blueprint.recipe, None if size is None else parse_size(size, "max_bytes"))
+        limits.check_feasible(self.state.contents)
+        self.state.limits = limits
 
     def stats(self) -> Stats:
-        contents, pending = self._contents, self._pending
+        contents, pending = self.state.contents, self.state.pending
         waiting = pending.valid.sum(1) if pending else np.zeros(1, np.int64)
         return Stats(
             tokens_seen=self.get_seq_length(),
             tokens_stored=contents.tokens_stored() + float(waiting.mean()),
-            bytes=self._bytes,
-            peak_bytes=self._peak_bytes,
+            bytes=self.state.nbytes,
+            peak_bytes=self.state.peak_bytes,
             offloaded_bytes=contents.offloaded_bytes,
             bytes_16bit=contents.bytes_16bit(contents.timeline.live_counts + waiting),
-            kernel=self._blueprint.kernel_name,
-            recipe=str(self._blueprint.recipe),
+            kernel=self.state.blueprint.kernel_name,
+            recipe=str(self.state.blueprint.recipe),
+            decoder=self.state.decoder_name,
         )
-
-    def _expect(self, rows: int, tokens: int) -> None:
-        """For an empty cache: with `auto`, goes to the stage that such a prompt will need."""
-        if self._ladder:
-            with contextlib.suppress(CacheFullError):  # the pass will say so
-                prompt = np.ones((rows, tokens), bool)
-                self._stand_at(self._ladder.choose(self._empty(rows), prompt, 0, self.max_bytes or 0))
-            self._contents = self._empty(1)
-
-    def _settled(self) -> Contents:
-        """A copy with all tokens in its pages, which does not change when this cache does."""
-        self._contents.wait_for(None)
-        other = self.fork()
-        other._store_pending()
-        return other._contents
 
     def save(self, path: PathName) -> None:
         """Writes the whole cache to one safetensors file, which only its owner can read."""
         file = checked_path(path, "The file")
-        saving.save(self._model, self.recipe, self._settled(), self.max_bytes, self._salt, file)
+        saving.save(self.state.model, self.recipe, self.state.snapshot(), self.max_bytes, self.state.salt, file)
 
     @classmethod
     def load(
@@ -145,26 +129,27 @@ class Cache(TrackingCache):
             saved = saving.open_saved(model, identity, checked_path(path, "The file"))
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
             cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs, calibration=calibration)
-            if cache._ladder:
+            state = cache.state
+            if state.ladder:
                 name = saved.field("stage", str)
-                stages = [own for own in cache._ladder.stages if own.recipe == Recipe.parse(name)]
+                stages = [stage for stage in state.ladder.stages if stage.recipe == Recipe.parse(name)]
                 saved.require(stages, "its stage is not one of auto's")
-                cache._stand_at(stages[0])
-                cache._contents = cache._empty(1)
-            if saved.about.get("calibration", "") != cache._blueprint.calibration_digest:
+                state.set_level(stages[0])
+                state.contents = state.empty(1)
+            if saved.about.get("calibration", "") != state.blueprint.calibration_digest:
                 raise InputError(f"{path} was coded with another calibration, and can be read only with that one.")
             saved.require(
-                saved.about.get("layouts") == describe_layouts(cache._contents), "its layouts are not its recipe's"
+                saved.about.get("layouts") == describe_layouts(state.contents), "its layouts are not its recipe's"
             )
-            contents = cache._empty(check_rows(cache._blueprint, saved), saved.field("tokens", int, most=MAX_TOKENS))
+            contents = state.empty(check_rows(state.blueprint, saved), saved.field("tokens", int, most=MAX_TOKENS))
             import_state(contents, saved)
             contents.origin = saving.restored_origin(contents, saved, identity)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        if cache._ladder and contents.nbytes > (cache.max_bytes or 0):
-            contents = cache._stepped_down(cache._ladder, contents, np.ones((contents.timeline.rows, 0), bool))
-        cache._adopt(contents)
-        cache._salt = saved.field("salt", str)
+        if state.ladder and contents.nbytes > (cache.max_bytes or 0):
+            contents = state.downgraded(state.ladder, contents, np.ones((contents.timeline.rows, 0), bool))
+        state.adopt(contents)
+        state.salt = saved.field("salt", str)
         return cache
 
     @torch.no_grad()
@@ -173,9 +158,15 @@ class Cache(TrackingCache):
 
         Go on with ids from which the same tokens are cut. The result is close to reading those afresh, and not equal.
         """
-        contents = self._settled()
-        self._adopt(
-            shifted(self._model, contents, self._empty(contents.timeline.rows, contents.timeline.length), first, count)
+        contents = self.state.snapshot()
+        self.state.adopt(
+            shifted(
+                self.state.model,
+                contents,
+                self.state.empty(contents.timeline.rows, contents.timeline.length),
+                first,
+                count,
+            )
         )
 
     @torch.no_grad()
@@ -192,53 +183,56 @@ class Cache(TrackingCache):
 
         `attention_mask` covers only `input_ids`. `tokenizer` is for `kvzip`, which otherwise loads the model's own.
         """
-        whole = find_models(self._model)[0]
+        whole = find_models(self.state.model)[0]
         ids, valid = checked_input(input_ids, attention_mask, chunk_size, whole)
-        self.record_past = False
-        self._store_pending()
+        self.state.is_speculative = False
+        self.state.store_pending()
         if not isinstance(self.recipe.scorer, KVzip):
-            self._read(ids, valid, chunk_size, on_progress)
+            self.feed(ids, valid, chunk_size, on_progress)
             return
-        uncut = self._fork_for_zip()
-        uncut._read(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
-        uncut._zip(ids, valid, self._limits, find_requests(whole.name_or_path or "", tokenizer))
+        uncut, requests = self.fork_for_replay(), find_requests(whole.name_or_path or "", tokenizer)
+        uncut.feed(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
+        compress_by_replay(self.state.model, uncut.state.contents, ids, valid, self.state.limits, requests)
         on_progress(3 * ids.shape[1], 3 * ids.shape[1])
-        self._take_over(uncut)
+        self.state.take_over(uncut.state)
 
     @torch.no_grad()
-    def _read_part(self, input_ids: Sequence[int], prompt: int) -> None:
-        """The next tokens of a prompt of this length."""
-        ids, valid = checked_input(input_ids, None, _CHUNK_SIZE, find_models(self._model)[0])
-        self._read(ids, valid, _CHUNK_SIZE, lambda done, total: None, prompt - self.get_seq_length() - len(input_ids))
-
-    def _read(
-        self, ids: Tensor, valid: Mask, chunk_size: int, on_progress: Callable[[int, int], None], following: int = 0
+    def feed(
+        self,
+        ids: Tensor,
+        valid: Mask,
+        chunk_size: int = _CHUNK_SIZE,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+        following: int = 0,
     ) -> None:
-        contents, _ = align(self._contents, NewTokens(len(ids), ids.shape[1], None), None)
-        held, seen, spec = contents.timeline.live_counts, contents.timeline.length, self._spec
-        if not self._blueprint.is_endless:
-            self._check_context(contents, valid)
+        """Run checked ids through the model in chunks. `following` more tokens of the same prompt come later."""
+        state, spec = self.state, self.state.spec
+        contents, _ = align(state.contents, NewTokens(len(ids), ids.shape[1], None), None)
+        held, seen = contents.timeline.live_counts, contents.timeline.length
+        if not state.blueprint.is_endless:
+            state.check_context(contents, valid)
         mask = torch.from_numpy(np.hstack([contents.timeline.all_marks() == LIVE, valid])).to(ids.device)
         positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
-        self._prompt_lengths = held + valid.sum(1) + following
-        # A `longrope` model would prefill the earlier chunks again when one crosses its original length.
-        limit = spec.restart_length if spec.needs_restart and spec.restart_length else math.inf
-        least = int((positions.amax(0) < limit).sum()) + 1 if positions.max() >= limit else 0
+        state.prompt_lengths = held + valid.sum(1) + following
+        # A chunk with other rotary frequencies than those before it would have them prefilled again.
+        first_chunk = 0
+        if spec.rotary_limit and positions.max() >= spec.rotary_limit:
+            first_chunk = int((positions.amax(0) < spec.rotary_limit).sum()) + 1 if spec.needs_restart else ids.shape[1]
         try:
             done = 0
             while done < ids.shape[1]:
                 on_progress(done, ids.shape[1])
-                size = chunk_size
-                if self._blueprint.is_endless and spec.context_length:
-                    size = min(size, max(spec.context_length - self._contents.longest_head, 2))
-                chunk = slice(done, done := min(ids.shape[1], max(done + size, least)))
+                size, state.is_model_checked = chunk_size, done > 0
+                if state.blueprint.is_endless and spec.context_length:
+                    size = min(size, max(spec.context_length - state.contents.longest_head, 2))
+                chunk = slice(done, done := min(ids.shape[1], max(done + size, first_chunk)))
                 inputs = {"attention_mask": mask[:, : seen + done], "position_ids": positions[:, chunk]}
-                self._model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
+                state.model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
             on_progress(done, done)
         except torch.OutOfMemoryError as error:  # in the model's own layers too
             raise DeviceFullError from error
         finally:
-            self._prompt_lengths = None
+            state.prompt_lengths, state.is_model_checked = None, False
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` removes the last n tokens."""
@@ -246,48 +240,48 @@ class Cache(TrackingCache):
         if not 0 <= count <= seen:
             raise InputError(f"crop() takes minus the number of tokens to remove, from -{seen} to 0, not {-count}.")
         if count and count == seen:
-            self._replace(Contents(self._blueprint, rows=1))
+            self.state.replace(Contents(self.state.blueprint, rows=1))
             return
-        waiting = self._pending.valid.shape[1] if self._pending else 0
+        waiting = self.state.pending.valid.shape[1] if self.state.pending else 0
         if count > waiting:
-            cropped = self._contents.fork()
+            cropped = self.state.contents.fork()
             cropped.crop(count - waiting)
-            self._replace(cropped)
-        elif self._pending:
-            whole, self._pending = self._pending, self._pending.first(waiting - count)
+            self.state.replace(cropped)
+        elif self.state.pending:
+            whole, self.state.pending = self.state.pending, self.state.pending.first(waiting - count)
             try:
-                self._store_pending()
+                self.state.store_pending()
             except (InputError, SpillError, torch.OutOfMemoryError):
-                self._pending = whole
+                self.state.pending = whole
                 raise
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keeps these rows of the batch, in this order. Repeated rows share their pages."""
         if not self.get_seq_length():
             return
-        self._store_pending()
-        wanted, rows = torch.as_tensor(indices).cpu().numpy(), self._contents.timeline.rows
+        self.state.store_pending()
+        wanted, rows = torch.as_tensor(indices).cpu().numpy(), self.state.contents.timeline.rows
         try:
             chosen = np.arange(rows)[wanted].reshape(-1)
         except IndexError:
             chosen = np.arange(0)
         if not len(chosen):
             raise InputError(f"Choose at least one of the cache's {rows} rows, and no others; got {wanted.tolist()}.")
-        selected = self._contents.select(chosen)
-        self._replace(self._limits.make_room(selected, 0, selected.timeline.nbytes))
+        selected = self.state.contents.select(chosen)
+        self.state.replace(self.state.limits.make_room(selected, 0, selected.timeline.nbytes))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
         # Which beam's tokens a row has from here on, the search's output does not say.
-        origin = self._contents.origin.plain_up_to(self._contents.timeline.live_counts)
-        self._contents.origin = dataclasses.replace(origin, has_beams=True)
+        origin = self.state.contents.origin.plain_up_to(self.state.contents.timeline.live_counts)
+        self.state.contents.origin = dataclasses.replace(origin, has_beams=True)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self._contents.timeline.rows).repeat_interleave(max(repeats, 0)))
+        self.batch_select_indices(torch.arange(self.state.contents.timeline.rows).repeat_interleave(max(repeats, 0)))
 
     @property
     def batch_size(self) -> int:
-        return self._contents.timeline.rows if self.get_seq_length() else -1
+        return self.state.contents.timeline.rows if self.get_seq_length() else -1
 
     @property
     def is_initialized(self) -> bool:
@@ -295,7 +289,7 @@ class Cache(TrackingCache):
 
     def __bool__(self) -> bool:
         # Phi-3's generate() replaces a truthy cache when the text passes a set length. We prefill again ourselves.
-        return self._spec.restart_length is None or self.get_seq_length() > self._spec.restart_length
+        return self.state.spec.restart_length is None or self.get_seq_length() > self.state.spec.restart_length
 
     def __copy__(self) -> Self:
         return self.fork()
@@ -307,4 +301,4 @@ class Cache(TrackingCache):
         raise InputError("A kvfold cache cannot be pickled. To copy it, call fork().")
 
     def __repr__(self) -> str:
-        return f"<kvfold.Cache {self.recipe}: {self.get_seq_length()} tokens in {format_size(self._bytes)}>"
+        return f"<kvfold.Cache {self.recipe}: {self.get_seq_length()} tokens in {format_size(self.state.nbytes)}>"

@@ -51,6 +51,7 @@ class Contents:
         self.origin = Origin.of_rows(rows)
         self.wait_for: Callable[[int | None], None] = lambda layer: None
         """Until a store has filled in this layer's pages, or with None all of them."""
+        self.is_loading: Callable[[], bool] = lambda: False
         self.is_intact = True
 
     def layers(self) -> Iterator[tuple[int, Heads, Indices]]:

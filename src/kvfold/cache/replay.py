@@ -12,13 +12,19 @@ from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from kvfold.cache.contents import Contents
-from kvfold.cache.tokens import LayerTokens, Observer
+from kvfold.cache.limits import Limits
+from kvfold.cache.model_runner import observe
+from kvfold.cache.timeline import LIVE
+from kvfold.cache.token_log import are_ids
+from kvfold.cache.tokens import LayerTokens
 from kvfold.errors import ContextLengthError
 from kvfold.eviction import KVzip
+from kvfold.eviction.budget import Quota
 from kvfold.eviction.evictor import EvictingHeads
 from kvfold.eviction.view import stage
 from kvfold.kernels.plan import Plan, Queries
-from kvfold.pages.indexing import on_device, ranges
+from kvfold.models.probe import find_models
+from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.tokenization.templates import ChatTemplate
 
 _REQUESTS = (
@@ -26,6 +32,11 @@ _REQUESTS = (
     "\n\nRepeat the part of the previous context exactly, starting with",
 )
 _CUE_TOKENS = 8
+_PROTECTED_SCORE = 2  # above any attention weight
+
+# kvzip is meant for documents. It spares a prompt's last tokens, and lets short turns gather.
+QUESTION_TOKENS = 64
+LEAST_REPLAYED_TOKENS = 128
 
 
 @dataclass(frozen=True)
@@ -65,10 +76,76 @@ def _requests_by_name(name: str) -> Requests:
         return Requests()
 
 
+def unreplayed_tokens(contents: Contents) -> Indices:
+    """Return each row's tokens since its last cut. They are those whose positions are not written down."""
+    counts = [
+        heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)
+        for heads in contents.groups
+    ]
+    return np.asarray(np.min([count.reshape(contents.timeline.rows, -1).min(1) for count in counts], axis=0))
+
+
+def compress_latest(model: torch.nn.Module, contents: Contents, limits: Limits) -> None:
+    """Cut the tokens since the last cut, in place, but for a question at their end."""
+    whole = find_models(model)[0]
+    keys, live = contents.origin.token_keys(contents.timeline.length), contents.timeline.all_marks() == LIVE
+    is_latest = live[:, ::-1].cumsum(1)[:, ::-1] <= unreplayed_tokens(contents)[:, None]
+    ids = torch.from_numpy(np.where(are_ids(keys), keys, 0)).to(whole.device)
+    valid, requests = live & is_latest & are_ids(keys), find_requests(whole.name_or_path or "", None)
+    compress_by_replay(model, contents, ids, valid, limits, requests, question_tokens=QUESTION_TOKENS)
+
+
+@torch.no_grad()
+def compress_by_replay(
+    model: torch.nn.Module,
+    contents: Contents,
+    ids: Tensor,
+    valid: Mask,
+    limits: Limits,
+    requests: Requests,
+    replays: dict[int, list[Tensor]] | None = None,
+    *,
+    question_tokens: int = 0,
+) -> None:
+    """Cut the `valid` tokens, which are each row's last, in place. `replays` remembers each row's scores.
+
+    The last `question_tokens` stay, as far as they take no more than half of the share.
+    """
+    scorer, lengths = contents.blueprint.recipe.scorer, contents.timeline.live_counts
+    assert isinstance(scorer, KVzip)
+    quota = limits.scorer_quota(scorer, contents, lengths, is_prompt=True, set_aside=contents.timeline.nbytes)
+    # Earlier text has no scores left to compete with, so it stays, and the new text gets a share of its own.
+    added = valid.sum(1)
+    earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in contents.groups], axis=0) - added
+    new_share = quota.budgets * added / np.maximum(lengths, 1)
+    with_share = np.maximum(earlier, 0) + new_share
+    quota = Quota(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
+    for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
+        # The row's fork is gone before the cut, so that the pages are cut in place.
+        scores = (replays or {}).get(row) or replay_scores(
+            model, scorer, contents.select(np.array([row])), ids[row, valid[row].tolist()], requests
+        )
+        if replays is not None:
+            replays[row] = scores
+        for heads, group_scores in zip(contents.groups, scores, strict=True):
+            assert isinstance(heads, EvictingHeads)
+            if spared := int(min(question_tokens, new_share[row] / 2)):
+                group_scores[:, -spared:] = _PROTECTED_SCORE
+            heads.cut_by_replay(row, group_scores, quota)
+
+
 def replay_scores(
-    scorer: KVzip, contents: Contents, observe: Callable[[Tensor, Observer], object], ids: Tensor, requests: Requests
+    model: torch.nn.Module,
+    scorer: KVzip,
+    contents: Contents,
+    ids: Tensor,
+    requests: Requests,
+    on_layer: Callable[[int], None] = lambda tokens: None,
 ) -> list[Tensor]:
-    """For each group of a single row, [heads, positions]. `ids` are the row's last tokens; the others come first."""
+    """Return [heads, positions] for each group of a single row. `ids` are the row's last tokens.
+
+    `on_layer` is called after each layer of each pass, with the pass's length.
+    """
     groups = [heads for heads in contents.groups if isinstance(heads, EvictingHeads)]
     seen, text = int(groups[0].seen[0]), ids.tolist()
     if tuple(text[: len(requests.opening)]) == requests.opening:
@@ -76,11 +153,12 @@ def replay_scores(
     start = seen - len(text)
     scores = [torch.zeros(len(heads.seen), seen, dtype=torch.float32, device=heads.shape.device) for heads in groups]
     for group_scores in scores:
-        group_scores[:, :start] = 2  # above any attention weight
+        group_scores[:, :start] = _PROTECTED_SCORE
 
     def score_layer(chunk: range, layer: int, tokens: LayerTokens) -> None:
         group, place = contents.places[layer]
         _score_chunk(groups[group], place, tokens, min(scorer.sinks, chunk.start), chunk, scores[group])
+        on_layer(tokens.keys.shape[3])
 
     size, limit = scorer.chunk, contents.blueprint.spec.context_length
     if limit:
@@ -95,7 +173,8 @@ def replay_scores(
         repeated = text[first : first + size]
         request = [*requests.later, *text[first - min(_CUE_TOKENS, size) : first]] if first else requests.first
         chunk = range(start + first, start + first + len(repeated))
-        observe(ids.new_tensor([[*request, *requests.handover, *repeated]]), functools.partial(score_layer, chunk))
+        replayed = ids.new_tensor([[*request, *requests.handover, *repeated]])
+        observe(model, contents, replayed, functools.partial(score_layer, chunk))
     return scores
 
 

@@ -56,7 +56,7 @@ class _Recorder(RoutedCache):
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return next(iter(self._past.values()))[0].shape[2] if self._past else 0
 
-    def _attend(self, call: AttentionCall) -> Tensor:
+    def attend(self, call: AttentionCall) -> Tensor:
         if call.layer not in self.calls:
             is_leaf = torch.is_grad_enabled() and not self._past
             self.calls[call.layer] = call
@@ -107,7 +107,7 @@ def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random
                 own.requires_grad_()
             positions = torch.arange(split, len(ids), device=ids.device)[None]
             later = _Recorder(spec, recorder.tokens)
-            later._states = RecurrentPass(recorder._states.without(0), len(ids) - split, is_stepwise=spec.scan_forgets)
+            later.recurrent = RecurrentPass(recorder._states.without(0), len(ids) - split, is_stepwise=spec.scan_forgets)
             logits = model(ids[None, split:], position_ids=positions, cache=later, use_cache=True).logits
             chances = logits[0].detach().float().softmax(-1).cpu()
             labels, end = torch.multinomial(chances, 1, generator=random)[:, 0].to(ids.device), -_NEAR_TOKENS

@@ -151,7 +151,7 @@ def _evictions(study: Study, policy: Recipe, passage: Tensor) -> dict[int, Tenso
     for chunk, following in itertools.pairwise(chunks):
         cache.prefill(chunk, chunk_size=len(chunk), tokenizer=study.tokenizer)
         seen = cache.get_seq_length()
-        for layer, heads, numbers in cache._contents.layers():
+        for layer, heads, numbers in cache.state.contents.layers():
             for own, head in zip(found[layer], numbers.tolist(), strict=True):
                 indices = np.arange(heads.keys.start[head], heads.keys.length[head])
                 own[heads.positions(np.full_like(indices, head), indices)] = seen + len(following)

@@ -59,7 +59,7 @@ def _split_prompts(prompts: Prompts, document: str, questions: list[Question]) -
 def _greedy(shared: SharedPrefill, cache: Cache, prompt: list[int]) -> str:
     is_chat = shared.prompts.has_template
     reply = generate_reply(shared.model, shared.tokenizer, prompt, cache, max_new_tokens=ANSWER_TOKENS, is_chat=is_chat)
-    return reply.text.strip().partition("\n")[0]
+    return reply.reply.text.strip().partition("\n")[0]
 
 
 def _by_document(questions: list[Question]) -> dict[str, list[Question]]:

@@ -16,7 +16,8 @@ from kvfold.adapters.linear import Linear
 from kvfold.attention import DejaVu, Depth
 from kvfold.cache.arrangement import Route
 from kvfold.cache.cache import Cache
-from kvfold.cache.replay import Requests
+from kvfold.cache.model_runner import observe
+from kvfold.cache.replay import Requests, compress_by_replay
 from kvfold.cache.tokens import LayerTokens
 from kvfold.calibration.file import Calibrated
 from kvfold.eviction import KVzip
@@ -76,8 +77,7 @@ class SharedPrefill:
     def record(self, ids: Tensor, after: Recording | None = None) -> Recording:
         layers: dict[int, LayerTokens] = {}
         cache = self.fill(Recipe(), after) if after else self.empty(Recipe())
-        cache._observe(ids, layers.__setitem__)
-        states = cache._states.without(0)
+        _, states = observe(self.model, cache.state.contents, ids, layers.__setitem__)
         if after is None:
             return Recording(ids, layers, states)
         joined = {layer: LayerTokens.join([after.layers[layer], tokens]) for layer, tokens in layers.items()}
@@ -89,7 +89,7 @@ class SharedPrefill:
         With `reuses_replay`, kvzip takes the scores of an earlier replay, which may have read another format.
         """
         cache = self.empty(recipe)
-        blueprint = cache._blueprint
+        blueprint = cache.state.blueprint
         changes_basis = recipe.smooth or recipe.rotate or isinstance(recipe.format, Mixed)
         # These need what a recording lacks: inputs, the loss in the prompt itself, or queries in another basis.
         if (
@@ -103,12 +103,13 @@ class SharedPrefill:
             return cache
         routes = blueprint.arrangement.routes
         layers = recording.layers.items()
-        cache._take(
+        cache.state.fill(
             {layer: _adapted(own, routes[layer]) if changes_basis else own for layer, own in layers}, recording.states
         )
         if isinstance(recipe.scorer, KVzip):
             valid, replays = np.ones(recording.ids.shape, bool), recording.replays if reuses_replay else None
-            cache._zip(recording.ids, valid, cache._limits, Requests.of(self.tokenizer), replays)
+            state, requests = cache.state, Requests.of(self.tokenizer)
+            compress_by_replay(self.model, state.contents, recording.ids, valid, state.limits, requests, replays)
         return cache
 
     @torch.no_grad()
@@ -122,5 +123,6 @@ class SharedPrefill:
             steps = torch.cat([prompt[:, -1:], answer[:, :-1]], dim=1).split(1, dim=1)
             found = (self.model(token, cache=cache, use_cache=True).logits.argmax(-1) for token in steps)
             return all(map(torch.equal, found, answer.split(1, dim=1)))
-        logits = cache._observe(torch.cat([prompt, answer[:, :-1]], dim=1), last_logits=answer.shape[1])
+        ids = torch.cat([prompt, answer[:, :-1]], dim=1)
+        logits, _ = observe(self.model, cache.state.contents, ids, lambda layer, tokens: None, answer.shape[1])
         return torch.equal(logits.argmax(-1), answer)

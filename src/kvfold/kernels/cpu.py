@@ -2,6 +2,8 @@
 
 import functools
 import math
+import weakref
+from typing import Any
 
 import numpy as np
 import torch  # before the native module, which must find PyTorch's OpenMP runtime already loaded
@@ -9,56 +11,60 @@ from torch import Tensor
 
 from kvfold.errors import SpillError
 from kvfold.kernels import _native
-from kvfold.kernels.descriptors import NO_SLAB, in_memory, on_shelf
-from kvfold.kernels.plan import Kernel, Plan, Queries, Reduction, Sparsity, Tape
+from kvfold.kernels.descriptors import native_format, offloaded_slab
+from kvfold.kernels.plan import Kernel, NativeAttend, Plan, Queries, Reduction, Sparsity
 from kvfold.pages.indexing import Indices
+from kvfold.pages.pool import Pool
 from kvfold.pages.shelf import FarSlab
 from kvfold.pages.slab import Slab
 from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
 from kvfold.placement.checksums import CheckedFile
 
-THREADED: bool = _native.THREADED
+THREADED = _native.is_threaded()
 
-_export = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
-_SUMMARIES = {"sketch": 0, "boxes": 1}
-_REDUCTIONS = {"sum": 0, "max": 1, "votes": 2}
+_resident_slabs: weakref.WeakKeyDictionary[Slab, _native.Slab] = weakref.WeakKeyDictionary()
 
 
 def kernels() -> list[Kernel]:
-    """Those that this CPU can run, fastest first."""
+    """Return those that this CPU can run, fastest first."""
     return [
         Kernel(
             name,
-            functools.partial(_Native, name),
+            functools.partial(_CpuAttend, name),
             functools.partial(_tally, name),
             None if name == "cpu-portable" else functools.partial(_multiply, name),
             is_sparse=True,
-            tape=functools.partial(_native.Tape, name),
         )
         for name in _native.kernel_names()
     ]
 
 
-class _Native:
+def export(tensor: Tensor) -> Any:
+    """Return a capsule that the native module takes in place of an array. NumPy has no bfloat16."""
+    return torch.utils.dlpack.to_dlpack(tensor if tensor.stride(-1) == 1 else tensor.contiguous())  # type: ignore[attr-defined]
+
+
+def spill_error(error: OSError) -> SpillError:
+    return SpillError(f"Cannot read the cache's spill file: {error}. Call reset(), or use a new cache.")
+
+
+class _CpuAttend(NativeAttend):
     def __init__(self, name: str, plan: Plan) -> None:
-        keys, values = plan.keys, plan.values
-        self._pool = keys.pool  # whose files must stay open
-        self._plan = _native.Plan(
-            name,
-            _slabs(keys),
-            *(keys.pages, keys.spans, keys.width),
-            *(values.pages, values.spans, values.width),
-            plan.sequences,
-            plan.layers,
-            plan.kv_heads,
-            plan.window,
-            plan.first_visible,
-            np.empty(plan.buffer_bytes, np.uint8),
-            plan.summaries and _index(plan.summaries),
-            False,
-            *(_programs(keys), _programs(values)),
-            plan.is_latent,
+        self._pool = plan.keys.pool  # whose files must stay open
+        self.native_plan = _native.Plan(
+            kernel=name,
+            slabs=_slabs(self._pool),
+            keys=_tables(plan.keys),
+            values=_tables(plan.values),
+            sequences=plan.sequences,
+            layers=plan.layers,
+            kv_heads=plan.kv_heads,
+            window=plan.window,
+            first_visible=plan.first_visible,
+            fetch_buffer=np.empty(plan.buffer_bytes, np.uint8) if plan.buffer_bytes else None,
+            index=_index(plan.summaries) if plan.summaries else None,
+            is_latent=plan.is_latent,
         )
 
     def __call__(
@@ -79,28 +85,22 @@ class _Native:
         log_sum_exp = np.empty((rows, tokens, heads), np.float32)
         log_sum_exp.fill(-math.inf)
         try:
-            self._plan.run(
+            self.native_plan.run(
                 layer,
-                _capsule(queries),
-                _capsule(keys),
-                _capsule(values),
-                scale,
-                softcap,
-                None if sink_logits is None else _capsule(sink_logits.float()),
-                output,
-                log_sum_exp,
-                torch.get_num_threads(),
-                sparsity and _pattern(sparsity),
+                export(queries),
+                export(keys),
+                export(values),
+                scale=scale,
+                softcap=softcap,
+                sink_logits=None if sink_logits is None else export(sink_logits.float()),
+                output=output,
+                log_sum_exp=log_sum_exp,
+                threads=torch.get_num_threads(),
+                sparsity=_sparsity(sparsity) if sparsity else None,
             )
         except _native.ReadError as error:
-            raise _unreadable(error) from None
+            raise spill_error(error) from None
         return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
-
-    def play(self, tape: Tape, layer: int, is_packed: bool, buffers: list[int]) -> None:
-        try:
-            self._plan.play(tape, layer, is_packed, buffers, torch.get_num_threads())
-        except _native.ReadError as error:
-            raise _unreadable(error) from None
 
 
 def _tally(
@@ -115,75 +115,93 @@ def _tally(
     output = np.zeros((len(keys.spans), keys.lengths.max()), np.float32)
     try:
         _native.tally(
-            name,
-            _slabs(keys),
-            keys.pages,
-            keys.spans,
-            queries.vectors.contiguous().numpy(),
-            queries.log_sum_exp.contiguous().numpy(),
-            visible.astype(np.int32),
-            softcap,
-            _REDUCTIONS[reduction],
-            output,
-            torch.get_num_threads(),
-            latents and (latents.pages, latents.spans, latents.width),
+            kernel=name,
+            slabs=_slabs(keys.pool),
+            keys=_tables(keys),
+            latents=_tables(latents) if latents else None,
+            queries=queries.vectors.contiguous().numpy(),
+            log_sum_exp=queries.log_sum_exp.contiguous().numpy(),
+            visible=visible.astype(np.int32),
+            softcap=softcap,
+            reduction=_native.Reduction[reduction],
+            output=output,
+            threads=torch.get_num_threads(),
         )
     except _native.ReadError as error:
-        raise _unreadable(error) from None
+        raise spill_error(error) from None
     return torch.from_numpy(output)
 
 
-def _multiply(name: str, numbers: Tensor, weight: Tensor) -> Tensor:
-    result = numbers.new_empty((*numbers.shape[:-1], weight.shape[0]))
-    _native.linear(
-        name, _export(numbers.contiguous()), _export(weight.contiguous()), _export(result), torch.get_num_threads()
-    )
+def _multiply(name: str, input: Tensor, weight: Tensor) -> Tensor:
+    result = input.new_empty((*input.shape[:-1], weight.shape[0]))
+    if result.numel():
+        arrays = export(input.contiguous()), export(weight.contiguous()), export(result)
+        _native.linear(name, *arrays, torch.get_num_threads())
     return result
 
 
-def _unreadable(error: OSError) -> SpillError:
-    return SpillError(f"Cannot read the cache's spill file: {error}. Call reset(), or use a new cache.")
+def _slabs(pool: Pool) -> list[_native.Slab | None]:
+    return [_slab(slab) if slab else None for slab in pool.slabs]
 
 
-def _slabs(tables: Tables) -> list[object]:
-    return [_describe(slab) if slab else NO_SLAB for slab in tables.pool.slabs]
+def _slab(slab: Slab | FarSlab) -> _native.Slab:
+    if isinstance(slab, FarSlab):
+        file = slab.backing if isinstance(slab.backing, CheckedFile) else None
+        return offloaded_slab(slab.page, len(slab.references), file, slab.block.nbytes, slab.block.by_token)
+    if (described := _resident_slabs.get(slab)) is None:
+        described = _resident_slabs[slab] = _native.Slab.in_memory(native_format(slab.page), slab.array)
+    return described
 
 
-def _describe(slab: Slab | FarSlab) -> object:
-    if isinstance(slab, Slab):
-        return in_memory(slab.page, slab.array)
-    file = slab.backing if isinstance(slab.backing, CheckedFile) else None
-    return on_shelf(slab.page, len(slab.references), file, slab.block.nbytes, slab.block.by_token)
-
-
-def _programs(tables: Tables) -> object:
+def _tables(tables: Tables) -> _native.Tables:
     if not (coding := tables.coding):
-        return None
-    own = coding.programs
-    return own.steps, own.heads, own.book, own.row_width, own.header_bytes, coding.headers, coding.turns
-
-
-def _pattern(sparsity: Sparsity) -> object:
-    bands = (np.ascontiguousarray(own, np.int32) for own in (sparsity.first, sparsity.opening))
-    masks = (
-        None if own is None else np.ascontiguousarray(own).view(np.uint8) for own in (sparsity.asking, sparsity.blocks)
+        return _native.Tables(pages=tables.pages, spans=tables.spans, width=tables.width)
+    programs = coding.programs
+    native_coding = _native.Coding(
+        steps=programs.steps,
+        programs=programs.heads,
+        book=programs.book,
+        row_width=programs.row_width,
+        header_bytes=programs.header_bytes,
+        headers=coding.headers,
+        turns=coding.turns,
     )
-    own = sparsity.columns
-    columns = own and (np.ascontiguousarray(own.indices, np.int32), own.keys.numpy(), own.values.numpy())
-    return *bands, sparsity.dilation, *masks, columns
+    return _native.Tables(pages=tables.pages, spans=tables.spans, width=tables.width, coding=native_coding)
 
 
-def _index(summaries: Summaries) -> object:
+def _sparsity(sparsity: Sparsity) -> _native.Sparsity:
+    asking, blocks = (
+        None if mask is None else np.ascontiguousarray(mask).view(np.uint8)
+        for mask in (sparsity.asking, sparsity.blocks)
+    )
+    native_columns = None
+    if columns := sparsity.columns:
+        indices = np.ascontiguousarray(columns.indices, np.int32)
+        native_columns = _native.Columns(indices=indices, keys=columns.keys.numpy(), values=columns.values.numpy())
+    return _native.Sparsity(
+        first=np.ascontiguousarray(sparsity.first, np.int32),
+        opening=np.ascontiguousarray(sparsity.opening, np.int32),
+        dilation=sparsity.dilation,
+        asking=asking,
+        blocks=blocks,
+        columns=native_columns,
+    )
+
+
+def _index(summaries: Summaries) -> _native.PageIndex:
     rule = summaries.rule
-    return (
-        (_SUMMARIES[rule.summary], rule.bits, summaries.keys.tokens, rule.entry_tokens, rule.top),
-        summaries.table,
-        summaries.covered,
-        np.empty(summaries.scratch_bytes, np.uint8),
-        summaries.kept_tokens,
-        summaries.kept_records,
+    native_rule = _native.SelectionRule(
+        summary=_native.Summary[rule.summary],
+        bits=rule.bits,
+        page_tokens=summaries.keys.tokens,
+        entry_tokens=rule.entry_tokens,
+        top=rule.top,
     )
-
-
-def _capsule(tensor: Tensor) -> object:
-    return _export(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+    return _native.PageIndex(
+        rule=native_rule,
+        pages=summaries.table,
+        covered=summaries.covered,
+        scratch=np.empty(summaries.scratch_bytes, np.uint8),
+        kept_tokens=summaries.kept_tokens,
+        kept_records=summaries.kept_records,
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -57,6 +57,12 @@ class Attend(Protocol):
         It returns the float32 output, [rows, tokens, query heads, value width], and its
         log-sum-exp, [rows, tokens, query heads]. Outside every sequence these are 0 and minus infinity.
         """
+
+
+class NativeAttend:
+    """An `Attend` that the native decoder can call itself, with no Python between two layers."""
+
+    native_plan: Any
 
 
 @dataclass(frozen=True)
@@ -142,18 +148,6 @@ class Tally(Protocol):
         """
 
 
-class Tape(Protocol):
-    """A decoder layer's operations, as `csrc/tape.hpp` describes them."""
-
-    def play(self, is_after: bool, buffers: list[int], threads: int) -> None:
-        """Those before attention or those after it, on the buffers at these addresses."""
-
-
-PlayThrough = Callable[[Tape, int, bool, list[int]], None]
-"""What an `Attend` may have as `play`: both halves of a tape, with its own attention for a layer between them. The flag
-makes a row of each token of the tape's one row."""
-
-
 @dataclass(frozen=True)
 class Kernel:
     name: str
@@ -161,12 +155,10 @@ class Kernel:
     """Checks a plan, once a step. The result is valid for a layer until that layer's heads change."""
     tally: Tally
     multiply: Callable[[Tensor, Tensor], Tensor] | None = None
-    """A linear layer of float32 input and 16-bit weights, where that beats PyTorch's float32."""
+    """A linear layer of float32 input and 16-bit weights, where that beats PyTorch. The native decoder needs it."""
     write: Writer | None = None
     """Takes the place of the codec in PyTorch."""
     reads: Callable[[Layouts], bool] = lambda layouts: True
     """Whether it can attend to such pages."""
     is_sparse: bool = False
     """Whether it prepares a `SparseAttend`."""
-    tape: Callable[[Indices, Indices, float, float, list[int]], Tape] | None = None
-    """From the instructions, the pause, attention's scale and soft cap, and the bytes of the buffers."""

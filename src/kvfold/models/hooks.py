@@ -31,23 +31,23 @@ _PER_TOKEN_ARGUMENTS = ("attention_mask", "position_ids", "inputs_embeds", "toke
 
 class TokenAwareCache(RoutedCache, ABC):
     @abstractmethod
-    def _before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
+    def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
         """Takes the token keys [batch, tokens] of a pass, and returns the arguments to run it with."""
 
     @abstractmethod
-    def _after_forward(self, output: Any) -> Any:
+    def after_forward(self, output: Any) -> Any:
         """Called on the cache in those arguments, and returns the output that the caller gets."""
 
     @abstractmethod
-    def _for_generation(self) -> "TokenAwareCache":
+    def for_generation(self) -> "TokenAwareCache":
         """The cache that one `generate` call uses."""
 
     @abstractmethod
-    def _keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
+    def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
         """Drops what the prompt does not begin with, and all past `reusable` tokens."""
 
     @abstractmethod
-    def _reading_prompt(self, tokens: int) -> AbstractContextManager["TokenAwareCache"]:
+    def prefilling(self, tokens: int) -> AbstractContextManager["TokenAwareCache"]:
         """Gives the cache that `generate` prefills so many new tokens into, in one pass or several."""
 
 
@@ -99,13 +99,13 @@ def _before_forward(module: torch.nn.Module, positional: tuple[Any, ...], named:
     if "use_cache" in arguments:
         arguments["use_cache"] = True
     keys = _token_keys(module, arguments.get("input_ids"), arguments)
-    return (), arguments if keys is None else cache._before_forward(keys, arguments)
+    return (), arguments if keys is None else cache.before_forward(keys, arguments)
 
 
 def _after_forward(module: torch.nn.Module, positional: tuple[Any, ...], named: Arguments, output: Any) -> Any:
     if torch.compiler.is_compiling() or not isinstance(cache := cache_among(positional, named), TokenAwareCache):
         return None
-    return cache._after_forward(output)
+    return cache.after_forward(output)
 
 
 class _Override:
@@ -134,7 +134,7 @@ def _prepare_cache(
     if isinstance(cache := model_kwargs.get("cache"), TokenAwareCache):
         # A checkpoint's settings may turn caching off, or name another cache. This is the call's own copy of them.
         generation_config.use_cache, generation_config.cache_implementation = True, None
-        model_kwargs["cache"] = cache._for_generation()
+        model_kwargs["cache"] = cache.for_generation()
     return stock(generation_config, model_kwargs, *positional, **named)
 
 
@@ -155,8 +155,8 @@ def _prefill(
     # With a longer mask, the input is only the new tokens.
     if cache.get_seq_length() and length == count and (keys := _token_keys(model, input_ids, model_kwargs)) is not None:
         shown = np.ones(keys.shape, bool) if mask is None else mask.cpu().numpy() != 0
-        cache._keep_common_prefix(keys, shown, _before_media(model, keys, cache.get_seq_length(), model_kwargs))
-    with cache._reading_prompt(length - cache.get_seq_length()) as target:
+        cache.keep_common_prefix(keys, shown, _before_media(model, keys, cache.get_seq_length(), model_kwargs))
+    with cache.prefilling(length - cache.get_seq_length()) as target:
         model_kwargs["cache"] = target
         outputs = stock(input_ids, generation_config, model_kwargs, *positional, **named)
     model_kwargs["cache"] = outputs["cache"] = cache

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 from kvfold.errors import InputError, RecipeError
+from kvfold.models.forward_context import forward_context
 from kvfold.models.probe import describe, find_models, watch
 from kvfold.models.routing import AttentionCall, RoutedCache, cache_among
 
@@ -23,13 +24,13 @@ class _Stopper(RoutedCache):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise _Reached(key_states, value_states)
 
-    def _attend(self, call: AttentionCall) -> NoReturn:
+    def attend(self, call: AttentionCall) -> NoReturn:
         raise AssertionError("update() does not return")
 
 
 def _note_inputs(module: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if (cache := cache_among(arguments, options)) is not None:
-        vars(cache)["_module_inputs"] = arguments, options
+    if cache_among(arguments, options) is not None:
+        forward_context.module_inputs = arguments, options
 
 
 def _per_token(leaf: object, tokens: int) -> bool:

@@ -27,7 +27,6 @@ from kvfold.errors import Error, InputError, UnsupportedModelError
 from kvfold.models.fingerprint import seal
 from kvfold.models.generation import adopt_eos_tokens
 from kvfold.models.narrow import narrow_weights, narrowable_weights
-from kvfold.models.playback import record_layers
 from kvfold.models.weight_files import LazyTensor, open_tensors
 from kvfold.sizes import format_size
 from kvfold.tokenization.templates import adopt_chat_template
@@ -118,7 +117,6 @@ def load_weights(name: str, dtype: str, device: torch.device) -> PreTrainedModel
             ) from None
     elif chosen == torch.float32:
         narrow_weights(model)
-        record_layers(model)
     loaded: PreTrainedModel = model
     return loaded
 

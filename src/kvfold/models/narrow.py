@@ -1,10 +1,8 @@
 """Holds a float32 model's matrices in the 16 bits that they came in, which halves what a decode step reads."""
 
-import contextlib
-import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -19,8 +17,6 @@ HALVES = torch.bfloat16, torch.float16
 _BLOCK = 16
 _MOST_FEATURES = 1 << 20
 _NOTICEABLE_SHARE = 0.1  # of the weights
-
-_this_thread = threading.local()
 
 Slot = tuple[torch.nn.Module, str]
 
@@ -45,19 +41,8 @@ class NarrowLinear(torch.nn.Linear):
         )
         if not is_native:
             return functional.linear(input, weight.to(input.dtype), bias)
-        wrapper = vars(_this_thread).get("wrapper")
-        output: Tensor = wrapper(self.multiply, input, weight) if wrapper else self.multiply(input, weight)
+        output = self.multiply(input, weight)
         return output if bias is None else output.add_(bias)
-
-
-@contextlib.contextmanager
-def multiplying_with(wrapper: Callable[..., Tensor]) -> Iterator[None]:
-    """It gets this thread's native products, which PyTorch's dispatcher never sees: the function and its operands."""
-    _this_thread.wrapper = wrapper
-    try:
-        yield
-    finally:
-        del _this_thread.wrapper
 
 
 def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from kvfold.errors import UnsupportedModelError
 from kvfold.models.configs import rope_settings, scaled_length
 from kvfold.models.latent import check_absorbable
 from kvfold.models.recurrent import RecurrentPass, States, StateShape
-from kvfold.models.routing import MASK_DTYPE, AttentionCall, RoutedCache, bracket, eager_attention, route
+from kvfold.models.routing import MASK_DTYPE, AttentionCall, RoutedCache, eager_attention, hook_decoder, route
 from kvfold.pages.layout import MAX_WIDTH, HeadShape
 
 _RECURRENT_LAYERS = {"linear_attention", "conv"}
@@ -81,6 +81,10 @@ class ModelSpec:
         """Whether a pass that reaches this length gets a `longrope` model's long frequencies."""
         return self.needs_restart and length > (self.rotary_limit or length)
 
+    def has_dynamic_rope(self, length: int) -> bool:
+        """Whether a pass that reaches this length gets rotary frequencies that no other length has."""
+        return not self.needs_restart and length > (self.rotary_limit or length)
+
     @cached_property
     def state_bytes(self) -> int:
         """For each row."""
@@ -115,8 +119,7 @@ def describe(model: object) -> ModelSpec:
         except BaseException:
             decoder.set_attn_implementation(before)
             raise
-    if _specs[whole][1].states:
-        bracket(decoder.base_model)
+    hook_decoder(find_decoder(whole))
     return _specs[whole][1]
 
 
@@ -131,6 +134,12 @@ def find_models(model: object) -> tuple[PreTrainedModel, PreTrainedModel]:
         )
     text_config = models[0].config.get_text_config(decoder=True)
     return models[0], next((inner for inner in models if inner.config is text_config), models[0])
+
+
+def find_decoder(model: object) -> Any:
+    """Return the module that calls the text decoder's layers."""
+    base = find_models(model)[1].base_model
+    return getattr(base, "decoder", base)
 
 
 def name_of(model: torch.nn.Module) -> str:
@@ -168,7 +177,7 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         ids = torch.ones(1, _PROBE_TOKENS, dtype=torch.long, device=model.device)
         with _noting_embedders(model) as embedders:
             watcher = _watched(model, len(kinds), RecurrentPass({}), input_ids=ids)
-        calls, states = watcher.calls, watcher._states.without(0)
+        calls, states = watcher.calls, watcher.recurrent.without(0)
         layers = _layer_shapes(calls)
         recurrent = {index for index, kind in enumerate(kinds) if kind in _RECURRENT_LAYERS | _HYBRID_LAYERS}
         if recurrent != {int(name.partition(".")[0]) for name in states} or any(
@@ -247,7 +256,7 @@ def watch(model: PreTrainedModel, layers: int, **inputs: Tensor) -> list[Attenti
 
 def _watched(model: PreTrainedModel, layers: int, states: RecurrentPass, **inputs: Tensor) -> "_Watcher":
     watcher = _Watcher(layers)
-    watcher._states = states
+    watcher.recurrent = states
     modes = [(module, module.training) for module in model.modules()]
     try:
         for module, _ in modes:
@@ -274,14 +283,14 @@ class _Watcher(RoutedCache):
     def update(
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
-        if self._announced is None:
+        if self.announced is None:
             raise UnsupportedModelError("it builds its attention mask itself")
         if layer_idx in self.cached:
             raise UnsupportedModelError("it caches a layer twice in one pass")
         self.cached[layer_idx] = value_states
         return super().update(key_states, value_states, layer_idx)
 
-    def _attend(self, call: AttentionCall) -> Tensor:
+    def attend(self, call: AttentionCall) -> Tensor:
         if not call.expanded and call.values is not self.cached[call.layer]:
             raise UnsupportedModelError("it changes the cached values before attention")
         self.calls.append(call)

@@ -6,23 +6,25 @@ ordinary cache, and goes to the implementation that the model had before.
 """
 
 import functools
-import threading
 import warnings
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 from transformers.cache_utils import CacheLayerMixin
 from transformers.masking_utils import causal_mask_function
 
 from kvfold.errors import InputError, UnsupportedModelError
-from kvfold.kernels.plan import Tape
+from kvfold.kernels.plan import NativeAttend
+from kvfold.models.forward_context import ModuleInputs, ModuleOverrides, forward_context
 from kvfold.models.recurrent import RecurrentPass
 
 # transformers gives special handling to any name that contains "sdpa".
@@ -32,7 +34,6 @@ MASK_DTYPE = torch.int32
 """Our masks are placeholders that hold their window. No stock mask has this type."""
 
 _STOCK_ATTENTION, _STOCK_MASKS = AttentionInterface(), AttentionMaskInterface()
-_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class AttentionCall:
     values: Tensor
     mask: Any
     options: dict[str, Any]
-    inputs: tuple[tuple[Any, ...], dict[str, Any]] | None = None
+    inputs: ModuleInputs | None = None
     """What the attention module itself was called with, if `inputs.py` listens to it."""
     expanded: tuple[Tensor, Tensor] | None = None
     """In latent attention, `keys` are the rotary ones and `values` the latents. The model made these of them."""
@@ -88,26 +89,34 @@ class AttentionCall:
             raise InputError("kvfold never forms the attention weights. Use an ordinary cache for output_attentions.")
 
 
-View = tuple[tuple[int, ...], tuple[int, ...], int]
-"""A shape, strides and an offset, as `as_strided` takes them."""
+@dataclass
+class LayerGroup:
+    """Layers that the native decoder attends in by itself, and the arrays that it fills with their new tokens.
+
+    Each is float32 [rows, layers, heads, tokens, ...].
+    """
+
+    attend: NativeAttend
+    layers: list[int]
+    keys: NDArray[np.float32]
+    values: NDArray[np.float32]
+    queries: NDArray[np.float32] | None = None
+    log_sum_exp: NDArray[np.float32] | None = None
 
 
-@dataclass(frozen=True)
-class TapedLayer:
-    """A decoder layer that a kernel can run whole, attention and all."""
+@dataclass
+class Segment:
+    """One KV cache's tokens in a call of the native decoder. It has either `groups` for all layers, or `attend`."""
 
-    tape: Tape
-    layer: int
-    scale: float
     rows: int
-    head_shape: tuple[int, int, int]
-    """The KV heads, and the widths of keys and of values."""
-    views: tuple[View, ...]
-    """Where it leaves the queries, the keys, the values and the log-sum-exp, each [rows, heads, tokens, ...]."""
+    tokens: int
+    groups: Sequence[LayerGroup] = ()
+    attend: Callable[[AttentionCall], Tensor] | None = None
+    positions: Tensor | None = None
+    """The position ids for `attend`'s calls."""
 
 
-Shortcut = Callable[[list[int]], None]
-"""Runs such a layer on the buffers at these addresses. It changes nothing in the cache."""
+NativeRun = Callable[[list[Segment]], Any]
 
 
 class _TaggedLength(int):
@@ -117,69 +126,64 @@ class _TaggedLength(int):
 class RoutedCache(transformers.Cache, ABC):
     """A transformers cache that does the attention itself."""
 
-    record_past = False
-
     def __init__(self, windows: list[int], *, may_be_latent: bool = False) -> None:
         super().__init__(layers=[_Layer(window) for window in windows])
         self._may_be_latent = may_be_latent
-        self._announced: NewTokens | None = None
-        self._states = RecurrentPass({})
+        self.announced: NewTokens | None = None
+        self.recurrent = RecurrentPass({})
 
     @abstractmethod
-    def _attend(self, call: AttentionCall) -> Tensor:
-        """[rows, tokens, query heads, value width]"""
+    def attend(self, call: AttentionCall) -> Tensor:
+        """Return [rows, tokens, query heads, value head_dim]."""
 
-    def _announce(self, tokens: NewTokens) -> None:
+    def announce(self, tokens: NewTokens) -> None:
         """Called before the first layer of each forward pass, once for each kind of mask."""
-        self._announced = tokens
+        self.announced = tokens
 
-    def _enter(self, positions: Tensor | None) -> None:
-        """Called before a decoder that is `bracketed`."""
+    def enter_decoder(self, positions: Tensor | None) -> None:
+        """Called before the decoder."""
 
-    def _leave(self) -> None:
-        """Called after it."""
+    def leave_decoder(self) -> None:
+        """Called after the decoder, unless it has failed."""
 
-    def _overrides(self) -> dict[torch.nn.Module, Callable[..., Any]]:
+    def module_overrides(self) -> ModuleOverrides:
         """For the pass under way: see `steering.py`."""
         return {}
 
-    def _takes_tapes(self) -> bool:
-        """Whether, in the pass under way, it needs nothing of a layer but its call of attention: see `playback.py`."""
-        return False
-
-    def _shortcut(self, layer: TapedLayer) -> Shortcut | None:
-        """In place of `_attend`, if the layer's attention is plain."""
+    @property
+    def native_kernel(self) -> str | None:
+        """The kernel for the native decoder, or None if this pass needs the model's own modules."""
         return None
 
-    def _accept(self, layer: TapedLayer, kept: Tensor, place: int) -> None:
-        """Takes the tokens that a shortcut has left in this row of the buffer."""
+    def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
+        """Take an announced pass through `run` and return its result, or None if the cache is another model's."""
 
-    def _recurrent(self) -> RecurrentPass:
-        return self._states
+    def recurrent_pass(self) -> RecurrentPass:
+        return self.recurrent
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._recurrent().read(f"{layer_idx}.conv.{state_idx}")
+        return self.recurrent_pass().read(f"{layer_idx}.conv.{state_idx}")
 
     def update_conv_state(self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any) -> Tensor:
         size = kwargs.get("conv_kernel_size") or conv_states.shape[-1]
-        return self._recurrent().convolve(f"{layer_idx}.conv.{state_idx}", conv_states, size)
+        return self.recurrent_pass().convolve(f"{layer_idx}.conv.{state_idx}", conv_states, size)
 
     def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
-        return self._recurrent().read(f"{layer_idx}.recurrent.{state_idx}")
+        return self.recurrent_pass().read(f"{layer_idx}.recurrent.{state_idx}")
 
     def update_recurrent_state(
         self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
     ) -> Tensor:
-        return self._recurrent().write(f"{layer_idx}.recurrent.{state_idx}", recurrent_states)
+        return self.recurrent_pass().write(f"{layer_idx}.recurrent.{state_idx}", recurrent_states)
 
     def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
-        return self._recurrent().steps_wanted
+        return self.recurrent_pass().steps_wanted
 
     def is_recording_past(self, layer_idx: int = 0) -> bool:
-        return self.record_past
+        return False
 
     def has_previous_state(self, layer_idx: int | None = None, state_idx: int | None = None) -> bool:
-        return self._recurrent().has_begun
+        return self.recurrent_pass().has_begun
 
     def increase_count(self, layer_idx: int, state_idx: int) -> None:
         """The cache counts its tokens itself."""
@@ -195,14 +199,14 @@ class RoutedCache(transformers.Cache, ABC):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """Stores nothing yet: the tokens are stored once they have been attended to."""
-        if self._announced is None:
+        if self.announced is None:
             raise InputError(
                 "This forward pass does not go through kvfold's attention. Use the cache with the model that it was "
                 "built for, give a 2-D attention_mask or none, and build a new cache after set_attn_implementation()."
             )
         setattr(key_states, _TAG, (self, layer_idx))
         if self._may_be_latent:  # then the model expands these, and the tag is lost
-            _this_thread.latent = weakref.ref(self), layer_idx, key_states, value_states
+            forward_context.latent = weakref.ref(self), layer_idx, key_states, value_states
         return key_states, value_states
 
 
@@ -248,25 +252,36 @@ def route(model: PreTrainedModel) -> str:
     return before
 
 
-def bracket(decoder: torch.nn.Module) -> None:
-    """A hybrid's pass neither begins nor ends with attention. These hooks do nothing for other caches."""
+def is_routed(decoder: PreTrainedModel) -> bool:
+    return decoder.config._attn_implementation in _NAMES.values()
+
+
+def hook_decoder(decoder: torch.nn.Module) -> None:
+    """Keep the forward context for the length of each pass. The hooks do nothing for other caches."""
     if _before_decoder not in decoder._forward_pre_hooks.values():
         decoder.register_forward_pre_hook(_before_decoder, with_kwargs=True)
-        decoder.register_forward_hook(_after_decoder, with_kwargs=True)
+        decoder.register_forward_hook(_after_decoder, with_kwargs=True, always_call=True)
 
 
 def cache_among(arguments: tuple[Any, ...], options: dict[str, Any]) -> RoutedCache | None:
-    return next((own for own in (*arguments, *options.values()) if isinstance(own, RoutedCache)), None)
+    if isinstance(cache := options.get("cache"), RoutedCache):
+        return cache
+    return next((value for value in (*arguments, *options.values()) if isinstance(value, RoutedCache)), None)
 
 
 def _before_decoder(decoder: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if (cache := cache_among(arguments, options)) is not None:
-        cache._enter(options.get("position_ids"))
+    if not torch.compiler.is_compiling() and (cache := cache_among(arguments, options)) is not None:
+        forward_context.cache, forward_context.overrides = cache, None
+        cache.enter_decoder(options.get("position_ids"))
 
 
-def _after_decoder(decoder: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], _: object) -> None:
-    if (cache := cache_among(arguments, options)) is not None:
-        cache._leave()
+def _after_decoder(
+    decoder: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: object
+) -> None:
+    if not torch.compiler.is_compiling() and (cache := cache_among(arguments, options)) is not None:
+        forward_context.clear()
+        if output is not None:
+            cache.leave_decoder()
 
 
 def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
@@ -280,17 +295,17 @@ def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
 def _attention(
     stock: str, module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> Any:
-    latent = None if torch.compiler.is_compiling() else vars(_this_thread).pop("latent", None)
+    latent = None if torch.compiler.is_compiling() else vars(forward_context).pop("latent", None)
     if source := getattr(key, _TAG, None):
         cache, layer = source
-        inputs = vars(cache).pop("_module_inputs", None)
-        return cache._attend(AttentionCall(layer, module, query, key, value, attention_mask, options, inputs)), None
+        inputs = vars(forward_context).pop("module_inputs", None)
+        return cache.attend(AttentionCall(layer, module, query, key, value, attention_mask, options, inputs)), None
     if getattr(attention_mask, "dtype", None) == MASK_DTYPE:
         if not latent or not hasattr(module, "kv_b_proj"):
             raise UnsupportedModelError("it changes the cached keys before attention")
         reference, layer, latents, rotary = latent
         call = AttentionCall(layer, module, query, rotary, latents, attention_mask, options, None, (key, value))
-        return reference()._attend(call), None
+        return reference().attend(call), None
     implementation = eager_attention(type(module).forward) if stock == "eager" else _STOCK_ATTENTION[stock]
     assert implementation is not None, "the probe refuses a model whose eager attention cannot be found"
     return implementation(module, query, key, value, attention_mask, **options)
@@ -305,7 +320,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
     is_unused = arguments.get("local_size") == 0  # Qwen2-MoE makes a sliding mask even if no layer slides
     if count > 1 and pattern is not causal_mask_function and not is_unused:
         _check_pattern(pattern, rows, torch.arange(length - count, length, device=device), window)
-    length.cache._announce(NewTokens(rows, count, arguments.get("attention_mask")))
+    length.cache.announce(NewTokens(rows, count, arguments.get("attention_mask")))
     return torch.full((rows, 1, count, 1), window, dtype=MASK_DTYPE, device=device)
 
 

@@ -1,7 +1,6 @@
 """Lets a cache take over some of a model's modules for its own passes. For any other pass they are as they were."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,19 +10,14 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from kvfold.errors import RecipeError
+from kvfold.models.forward_context import forward_context
 from kvfold.models.inputs import listening
 from kvfold.models.narrow import NarrowLinear
 from kvfold.models.probe import LayerShape, describe, find_models, watch
-from kvfold.models.routing import cache_among
-
-Overrides = dict[torch.nn.Module, Callable[..., Any]]
-"""Each is called with the module's own `forward`, and then its arguments."""
 
 _HEADS = (("q_proj", "o_proj"), ("q_proj", "out_proj"), ("q_proj", "dense"))
 _NEURONS = (("gate_proj", "up_proj", "down_proj"), ("up_proj", "down_proj"), ("fc1", "fc2"))
 _TRIAL_TOKENS = 5
-
-_this_thread = threading.local()
 
 
 @dataclass(frozen=True)
@@ -89,44 +83,31 @@ def hidden_states(arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
     return options.get("hidden_states", arguments[0] if arguments else None)
 
 
-def attach(model: torch.nn.Module, modules: Iterable[torch.nn.Module]) -> None:
-    decoder = find_models(model)[1].base_model
-    decoder = getattr(decoder, "decoder", decoder)
-    if _begin not in decoder._forward_pre_hooks.values():
-        decoder.register_forward_pre_hook(_begin, with_kwargs=True)
-        decoder.register_forward_hook(_end, always_call=True)
+def attach(modules: Iterable[torch.nn.Module]) -> None:
+    """Let a cache's `module_overrides` replace these modules' `forward`."""
     for module in modules:
         if getattr(module.forward, "func", None) is not _forward:
             vars(module)["forward"] = functools.partial(_forward, module, module.forward)
 
 
-def is_own(forward: object) -> bool:
-    """Whether what stands in a module's attributes for its `forward` is nothing, or only `attach`'s."""
-    return forward is None or (
-        isinstance(forward, functools.partial)
-        and forward.func is _forward
-        and getattr(forward.args[1], "__func__", None) is type(forward.args[0]).forward
-    )
+class PassiveForward:
+    """Stands in a module's attributes for its `forward`, and gives the same result."""
 
 
-def _begin(decoder: torch.nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    if not torch.compiler.is_compiling():
-        cache = cache_among(arguments, options)
-        _this_thread.cache, _this_thread.overrides = cache, None
+def is_passive(forward: object) -> bool:
+    """Whether what stands in a module's attributes for its `forward`, if anything, leaves plain passes as they are."""
+    if isinstance(forward, functools.partial) and forward.func is _forward:
+        return getattr(forward.args[1], "__func__", None) is type(forward.args[0]).forward
+    return forward is None or isinstance(forward, PassiveForward)
 
 
-def _end(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        vars(_this_thread).clear()
-
-
-def _forward(module: torch.nn.Module, own: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    if torch.compiler.is_compiling() or (cache := vars(_this_thread).get("cache")) is None:
-        return own(*arguments, **options)
-    if _this_thread.overrides is None:  # by now the cache has begun its pass
-        _this_thread.overrides = cache._overrides()
-    override = _this_thread.overrides.get(module)
-    return override(own, *arguments, **options) if override else own(*arguments, **options)
+def _forward(module: torch.nn.Module, stock: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
+    if torch.compiler.is_compiling() or (cache := forward_context.cache) is None:
+        return stock(*arguments, **options)
+    if forward_context.overrides is None:  # by now the cache has begun its pass
+        forward_context.overrides = cache.module_overrides()
+    override = forward_context.overrides.get(module)
+    return override(stock, *arguments, **options) if override else stock(*arguments, **options)
 
 
 def on_some_tokens(

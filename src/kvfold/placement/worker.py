@@ -16,7 +16,7 @@ import numpy as np
 
 from kvfold.errors import SpillError
 from kvfold.kernels import _native
-from kvfold.kernels.descriptors import NO_SLAB, on_shelf
+from kvfold.kernels.descriptors import offloaded_slab
 from kvfold.pages.layout import PageFormat
 from kvfold.placement.checksums import CheckedFile
 from kvfold.placement.wire import BEAT_SECONDS, Arrays, Link, resized
@@ -59,23 +59,38 @@ class Shard:
         )
         output = np.zeros((rows, tokens, heads, width), np.float32)
         log_sum_exp = np.full((rows, tokens, heads), -math.inf, np.float32)
-        options = call["scale"], call["softcap"], None, output, log_sum_exp, call["threads"]
-        native.run(call["layer"], queries, keys, values, *options)
+        options = {name: call[name] for name in ("scale", "softcap", "threads")}
+        native.run(
+            call["layer"], queries, keys, values, sink_logits=None, output=output, log_sum_exp=log_sum_exp, **options
+        )
         return {"output": output, "log_sum_exp": log_sum_exp}
 
     def _plan(self, arrays: Arrays, group: int, **plan: Any) -> _native.Plan:
-        sides: list[object] = []
+        sides = []
         for side, shape, width in zip(("keys", "values"), plan["shapes"], plan["widths"], strict=True):
             table = self._tables[group, side] = resized(self._tables[group, side], *shape)
             cells, pages = arrays[f"{side} changes"]
             table.flat[cells] = pages
-            sides += [table.reshape(-1), arrays[f"{side} spans"], width]
-        slabs = [self._describe(*slab) if slab else NO_SLAB for slab in plan["slabs"]]
-        options = arrays["sequences"], *plan["counts"], arrays.get("first_visible"), self._buffer, None, True
-        return _native.Plan(self._kernel, slabs, *sides, *options)
+            sides.append(_native.Tables(pages=table.reshape(-1), spans=arrays[f"{side} spans"], width=width))
+        layers, kv_heads, window = plan["counts"]
+        return _native.Plan(
+            kernel=self._kernel,
+            slabs=[self._describe(*slab) if slab else None for slab in plan["slabs"]],
+            keys=sides[0],
+            values=sides[1],
+            sequences=arrays["sequences"],
+            layers=layers,
+            kv_heads=kv_heads,
+            window=window,
+            first_visible=arrays.get("first_visible"),
+            fetch_buffer=self._buffer,
+            stored_only=True,
+        )
 
-    def _describe(self, page: list[Any], count: int, file: int | None, block_bytes: int, by_token: bool) -> object:
-        return on_shelf(
+    def _describe(
+        self, page: list[Any], count: int, file: int | None, block_bytes: int, by_token: bool
+    ) -> _native.Slab:
+        return offloaded_slab(
             PageFormat(*page), count, None if file is None else self._files.get(file), block_bytes, by_token
         )
 

@@ -8,14 +8,14 @@ import numpy as np
 from torch import Tensor
 
 from kvfold.kernels.plan import SparseAttend
-from kvfold.models.steering import Overrides
+from kvfold.models.forward_context import ModuleOverrides
 from kvfold.pages.heads import Heads
 from kvfold.pages.indexing import Indices
 from kvfold.pages.pool import Pool
 
 if TYPE_CHECKING:
     from kvfold.cache.arrangement import Group
-    from kvfold.cache.forward import ForwardPass
+    from kvfold.cache.forward_batch import ForwardBatch
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Reader:
     def wrap(self, attend: SparseAttend, step: Step) -> SparseAttend:
         return attend
 
-    def overrides(self, this: "ForwardPass", *, is_decoding: bool) -> Overrides:
+    def overrides(self, batch: "ForwardBatch", *, is_decoding: bool) -> ModuleOverrides:
         """What the model's modules do instead of their own `forward`, during one pass."""
         return {}
 

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from kvfold.attention import DejaVu
+from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.narrow import product
-from kvfold.models.steering import Overrides, Units
+from kvfold.models.steering import Units
 from kvfold.readers.base import Reader
 
 if TYPE_CHECKING:
-    from kvfold.cache.forward import ForwardPass
+    from kvfold.cache.forward_batch import ForwardBatch
 
 _NEURON_STEP = 16  # that the native product takes
 
@@ -81,13 +82,13 @@ class DejaVuReader(Reader):
         # All the full layers, so that they stay one group and an allocator sees them together.
         self.layers, self.is_sparse = full, any(kind == "heads" for _, kind, *_ in self._sparse)
 
-    def overrides(self, this: "ForwardPass", *, is_decoding: bool) -> Overrides:
+    def overrides(self, batch: "ForwardBatch", *, is_decoding: bool) -> ModuleOverrides:
         def tell(layer: int, heads: int, chosen: Tensor) -> None:
             asking = np.zeros((len(chosen), heads), bool)
             np.put_along_axis(asking, chosen.cpu().numpy(), True, axis=1)
-            this.ask_only(layer, asking)
+            batch.select_heads(layer, asking)
 
-        found: Overrides = {}
+        found: ModuleOverrides = {}
         for layer, kind, units, predictor, count in self._sparse if is_decoding else ():
             choice = _Choice(
                 units, predictor, count, functools.partial(tell, layer, units.count) if kind == "heads" else None

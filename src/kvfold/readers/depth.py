@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.models.steering import Overrides, hidden_states, on_some_tokens
+from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.steering import hidden_states, on_some_tokens
 from kvfold.pages.heads import Arrivals, Heads
 from kvfold.pages.indexing import Indices, Mask, on_device, ranges
 from kvfold.pages.pool import Pool
@@ -16,7 +17,7 @@ from kvfold.readers.base import Reader
 
 if TYPE_CHECKING:
     from kvfold.cache.arrangement import Group
-    from kvfold.cache.forward import ForwardPass
+    from kvfold.cache.forward_batch import ForwardBatch
 
 ALWAYS_ROUTED = 4  # the first tokens, which are attention sinks
 
@@ -56,13 +57,13 @@ class DepthReader(Reader):
     def make_heads(self, pool: Pool, group: "Group", rows: int) -> Heads:
         return RoutedHeads(pool, group.layouts, sequences=rows, layers=len(group.layers), kv_heads=group.shape.kv_heads)
 
-    def overrides(self, this: "ForwardPass", *, is_decoding: bool) -> Overrides:
+    def overrides(self, batch: "ForwardBatch", *, is_decoding: bool) -> ModuleOverrides:
         def route(layer: int, router: Tensor, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             hidden = hidden_states(arguments, options)
             wanted = (margins(router, hidden.detach()) >= 0).cpu().numpy() | (
-                this.positions[:, 0].numpy() < ALWAYS_ROUTED
+                batch.positions[:, 0].numpy() < ALWAYS_ROUTED
             )
-            order = this.route(layer, wanted)
+            order = batch.select_tokens(layer, wanted)
             return on_some_tokens(forward, arguments, options, order)
 
         return {module: functools.partial(route, layer, router) for layer, (module, router) in self._routers.items()}

@@ -91,7 +91,7 @@ def _reader(model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, part: Part,
     assert isinstance(part, Depth)
     layers = steering.find_layers(model, part.name, routed_layers(spec))
     routers = {layer: (own.attention, fitted(layer, "router", own.width + 1)) for layer, own in layers.items()}
-    steering.attach(model, [module for module, _ in routers.values()])
+    steering.attach([module for module, _ in routers.values()])
     return DepthReader(routers if part.skip else {})
 
 
@@ -115,5 +115,5 @@ def _dejavu(model: torch.nn.Module, spec: ModelSpec, part: DejaVu, fitted: Fitte
                     fitted(layer, f"{kind}_bias", units.count),
                 )
                 found[layer, kind] = units, Predictor(inner, outer, bias)
-    steering.attach(model, [module for units, _ in found.values() for module in (*units.makers, units.taker)])
+    steering.attach([module for units, _ in found.values() for module in (*units.makers, units.taker)])
     return DejaVuReader(part, found, frozenset(full_layers(spec)))

@@ -9,9 +9,12 @@ import numpy as np
 import torch
 
 from kvfold.attention import Star
-from kvfold.cache.cache import Cache
+from kvfold.cache.blueprint import Blueprint, Homes
 from kvfold.cache.contents import Contents
+from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.limits import Limits
+from kvfold.cache.model_runner import ModelRunner
+from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.calibration.file import Calibrated
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
@@ -24,7 +27,6 @@ from kvfold.scheduling.footprint import Footprint, HeadGroup, check_sized
 from kvfold.store.blocks import Blocks
 
 _ENDLESS_TOKENS = 1 << 20
-_QUESTION_TOKENS = 64
 
 
 class Caches:
@@ -43,10 +45,12 @@ class Caches:
         """`whole_context` is for a runner that keeps requests apart by `long_from`, and restarts them there."""
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
         check_sized(recipe)
-        self.template = Cache(model, recipe, spill_dirs=spill_dirs, calibration=calibration)
-        self._sizer = self.template._contents  # empty for good, and in a pool of its own
+        self.model, self.blueprint = model, Blueprint.of(model, recipe, spill_dirs, calibration)
+        self.runner = ModelRunner(model, self.blueprint)
+        self._sizer = Contents(self.blueprint, rows=1)  # empty for good, and in a pool of its own
+        self.limits.check_feasible(self._sizer)
         self.renew()
-        spec, shape = self.template._spec, Blocks(self._sizer)
+        spec, shape = self.blueprint.spec, Blocks(self._sizer)
         shapes = Counter((layer.head, layer.window, layer.kv_heads) for layer in spec.layers.values())
         self.heads = tuple(HeadGroup(layers * alike[-1], *alike) for alike, layers in shapes.items())
         self.footprint = Footprint.of(recipe, self.heads, fixed=spec.state_bytes)
@@ -65,18 +69,29 @@ class Caches:
             self.context_length = min(self.context_length, spec.rotary_limit)
         self.longest = self.context_length
         """Of a prompt with its reply."""
-        if scorer and scorer.budget and self.template._blueprint.is_endless:
+        if scorer and scorer.budget and self.blueprint.is_endless:
             most_slots = scorer.budget + scorer.slack_for(scorer.budget) + chunk_tokens
             self.longest = _ENDLESS_TOKENS if most_slots <= self.context_length else self.context_length
 
-    def renew(self) -> None:
-        """Begins new pools, spill files and workers."""
-        blueprint = self.template._blueprint
-        self.template._blueprint = dataclasses.replace(blueprint, homes=(homes := blueprint.make_homes()))
+    def renew(self, homes: Homes | None = None) -> None:
+        """Begin new pools, spill files and workers, or move to the given ones."""
+        homes = homes or self.blueprint.make_homes()
+        self.blueprint = dataclasses.replace(self.blueprint, homes=homes)
         self.pools: list[Pool] = [pool for pool, _ in homes.values()]
 
     def empty(self, tokens: int = 0) -> Contents:
-        return self.template._empty(1, tokens)
+        """Return a cache of one row, which spills as it must once it has this many tokens."""
+        contents = Contents(self.blueprint, rows=1)
+        self.limits.place_loaded(contents, tokens)
+        return contents
+
+    def begin(
+        self, contents: Contents, token_ids: list[int], prompt: int | None = None, deferred: int | None = None
+    ) -> ForwardBatch:
+        """Begin a pass with a token for each row, or with a chunk of one prompt of `prompt` tokens."""
+        valid, quota = self.prepare(contents, len(token_ids) // contents.timeline.rows, prompt)
+        lengths = None if prompt is None else np.array([prompt])
+        return ForwardBatch(contents, valid, quota, token_ids=token_ids, prompt_lengths=lengths, deferred=deferred)
 
     def prefilled(self, known: int) -> int:
         """How many of a request's tokens are read as a prompt.
@@ -93,7 +108,7 @@ class Caches:
         """
         if not isinstance(self.recipe.scorer, KVzip):
             return 0
-        return max(prompt - 1 - _QUESTION_TOKENS, hit + 1 if hit else 0)
+        return max(prompt - 1 - QUESTION_TOKENS, hit + 1 if hit else 0)
 
     def cut_point(self, contents: Contents, tokens: int, prompt: int) -> int:
         """The most tokens, up to these, that a fork of the contents can be cropped to with nothing packed twice."""

@@ -59,7 +59,7 @@ class Door:
             longest = longest if longest == most else max(longest, stage.longest_reply(prompt, self.capacity, most))
         if longest < (least := max(least, asked is None)):
             remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
-            fitting = advice(caches.template._spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
+            fitting = advice(caches.blueprint.spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
             raise CacheFullError(
                 f"A prompt of {prompt:,} tokens with a reply of {least:,} needs "
                 f"{format_size(self.most_bytes(prompt, least))} with {self._recipe}, and all the KV memory is "

@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import time
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
@@ -27,7 +26,6 @@ from kvfold.recipe import Recipe
 from kvfold.scheduling.policies import POLICIES
 from kvfold.scheduling.policy import Surroundings
 from kvfold.scheduling.settings import DEFAULT_POLICY, checked_policy
-from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.serving.capacity import default_capacity
 from kvfold.serving.door import Door, Predictor
@@ -42,6 +40,7 @@ from kvfold.serving.sequence import Sequence
 from kvfold.serving.settings import SWAP_BYTES
 from kvfold.serving.stages import Stages
 from kvfold.serving.swap import Swap
+from kvfold.serving.trials import check_packing, measure_costs
 from kvfold.sizes import format_size, parse_size
 from kvfold.stats import EngineStats
 from kvfold.store.store import Store
@@ -49,7 +48,6 @@ from kvfold.store.store import Store
 Prompt = str | Tensor | Listing[int] | Listing[Mapping[str, Any]]
 
 _PREEMPTIONS = ("auto", "recompute", "swap")
-_TRIAL_TOKENS = 16
 _LONGEST_CHUNK = 4096  # bounds the activations of policies that read prompts whole
 _MAX_WAIT_S = 5.0
 
@@ -154,7 +152,7 @@ class Engine:
                 f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
                 f"{format_size(least)} with this model and {recipe}."
             )
-        packing.check_packing(model)
+        check_packing(model)
 
         self._loop = loop = Loop()
         swap = None if auto else _open_swap(caches, spill_dirs, swap_bytes, is_needed=preemption == "swap")
@@ -177,7 +175,7 @@ class Engine:
             swap_bytes=swap_bytes,
             replay_requests=requests,
         )
-        _measure_costs(memory, swap)
+        measure_costs(memory, swap)
         surroundings = Surroundings(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
         loop.start(Runner(memory, POLICIES[settings.name](memory, settings, surroundings), stages, watch, build))
         self._finalizer = weakref.finalize(self, loop.close, 0)
@@ -239,17 +237,3 @@ def _open_swap(caches: Caches, spill_dirs: SpillDirs, swap_bytes: int, *, is_nee
             raise
         warnings.warn(f"{error} Preempted requests will be computed again.", RuntimeWarning, stacklevel=3)
         return None
-
-
-@torch.inference_mode()
-def _measure_costs(memory: PoolMemory, swap: Swap | None) -> None:
-    """A first estimate of each way to preempt. Real steps and swaps then take over."""
-    caches, contents = memory.caches, memory.caches.empty()
-    count = min(_TRIAL_TOKENS, caches.context_length - 1)
-    for rate, ids, prompt in ((memory.prefill_rate, [1] * count, count), (memory.decode_rate, [1], None)):
-        began = time.perf_counter()
-        packing.run(caches, [segment := packing.Segment(caches, contents, ids, prompt)], [0])
-        contents = segment.store()
-        rate.add(time.perf_counter() - began, len(ids))
-    if swap:
-        swap.calibrate(contents)

@@ -83,7 +83,7 @@ class Lookups:
 
     def change_model(self, caches: Caches, identity: ModelIdentity | None) -> None:
         """The waiting requests' lookups are the caller's to abandon."""
-        self._caches, self._addresses = caches, Addresses(caches.template, "", identity)
+        self._caches, self._addresses = caches, Addresses(caches.model, caches.empty(), "", identity)
         self._hinted: list[Sequence] = []
         self._chains: dict[Sequence, Chain] = {}
 
@@ -151,7 +151,7 @@ class Lookups:
         if found is None:  # it has just been abandoned
             return
         began = time.perf_counter()
-        loaded, lookup.tier = self._store._load(self._caches.template, found, 1)
+        loaded, lookup.tier = self._store._load(lambda _, tokens: self._caches.empty(tokens), found, 1)
         if loaded and loaded.timeline.length >= _LEAST_TIMED_TOKENS:
             self.rate.add(time.perf_counter() - began, loaded.timeline.length)
         lookup.loaded = loaded

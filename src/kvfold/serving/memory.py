@@ -173,7 +173,7 @@ class PoolMemory:
 
     def first_pass_tokens(self, job: Sequence) -> int:
         """How far a pass must reach for a long text's frequencies, where no filler can lie beside it."""
-        return self.caches.long_from if job in self.long and self.caches.template._blueprint.runs_apart else 0
+        return self.caches.long_from if job in self.long and self.caches.blueprint.runs_apart else 0
 
     def _would_outgrow(self, job: Sequence, contents: Contents) -> bool:
         """With no prompt left to read, nothing cuts an earlier reply to the share that the request was accepted for."""

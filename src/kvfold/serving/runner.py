@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 import time
 import weakref
 from collections import Counter
@@ -11,6 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.ladder import move_tokens
 from kvfold.errors import CacheFullError, ContextLengthError, Error, SpillError
 from kvfold.models.probe import find_models
@@ -18,12 +18,11 @@ from kvfold.pages.layout import PAGE_TOKENS
 from kvfold.prompts import vocabulary_of
 from kvfold.scheduling.jobs import Batch
 from kvfold.scheduling.policy import Policy
-from kvfold.serving import packing
 from kvfold.serving.caches import Caches
 from kvfold.serving.failures import forget_frames, log_failure
 from kvfold.serving.memory import PoolMemory
 from kvfold.serving.model_watch import Change, ModelWatch
-from kvfold.serving.packing import Segment
+from kvfold.serving.sampler import argmax_rows, check_finite
 from kvfold.serving.sequence import Sequence
 from kvfold.serving.stages import Stages
 from kvfold.serving.step_times import StepTimes
@@ -47,7 +46,7 @@ class Runner:
         self.memory, self.policy, self._stages, self._watch, self._rebuild = memory, policy, stages, watch, rebuild
         self._is_outdated = False
         self._restarts: weakref.WeakKeyDictionary[Sequence, Counter[int]] = weakref.WeakKeyDictionary()
-        self._vocabulary = vocabulary_of(find_models(memory.caches.template._model)[0])
+        self._vocabulary = vocabulary_of(find_models(memory.caches.model)[0])
         self._caches, self._residents = memory.caches, memory.residents
         self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
         self.on_batch: Callable[[Batch[Sequence]], None] = lambda batch: None
@@ -98,6 +97,8 @@ class Runner:
         memory, policy = self.memory, self.policy
         try:
             change = self._watch.check(is_thorough=is_thorough)
+            if is_thorough or change is not Change.NONE:
+                self._caches.runner.refresh()
             if change is Change.NONE and not self._is_outdated:
                 return
             self._is_outdated |= change is Change.MODEL
@@ -179,6 +180,7 @@ class Runner:
         if (caches := stages.choose(before, policy.running, waiting, may_rise=may_rise)) is before:
             return
         self._caches = caches
+        caches.runner.refresh()
         memory.change_caches(caches)
         policy.surroundings = dataclasses.replace(policy.surroundings, footprint=caches.footprint)
         self._residents.set_apart(policy.running)
@@ -234,16 +236,16 @@ class Runner:
         began, caches, residents = time.perf_counter(), self._caches, self._residents
         residents.arrange(batch.decodes)
         members = [(own, 1) for own in residents.rows] + self._chunks(batch)
-        segments = []
+        batches = []
         if residents.batch:
-            segments.append(Segment(caches, residents.batch, [own.ids[own.cached] for own in residents.rows]))
+            batches.append(caches.begin(residents.batch, [own.ids[own.cached] for own in residents.rows]))
         for own, count in members[len(residents.rows) :]:
             assert own.contents is not None
             ids = own.ids[own.cached : own.cached + count]
-            segments.append(Segment(caches, own.contents, ids, own.cached + own.unread))
+            batches.append(caches.begin(own.contents, ids, own.cached + own.unread))
             # kvzip may yet cut what the last chunk has stored.
             if own.outgoing and count == own.unread and not caches.zipped(own.prompt, own.hit):
-                segments[-1].tell_of_layers(own.outgoing.send_layer)
+                batches[-1].on_layer_stored = own.outgoing.send_layer
         wanted: list[int] = []
         spans, end = [], 0
         for own, count in members:
@@ -251,23 +253,21 @@ class Runner:
             kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
             spans.append(slice(len(wanted), len(wanted) + kept))
             wanted += range(end - kept, end)
-        logits = packing.run(caches, segments, wanted, is_long=members[0][0] in self.memory.long)
+        logits = caches.runner.forward(batches, wanted, caches.long_from if members[0][0] in self.memory.long else 0)
 
-        # Only now does anything change, and a failure from here on is that of one segment.
-        failed = self._store(segments, list(batch.chunks))
+        # Only now does anything change, and a failure from here on is that of one batch.
+        failed = self._commit(batches, list(batch.chunks))
         rate = self.memory.prefill_rate if batch.chunks else self.memory.decode_rate
         rate.add(time.perf_counter() - began, end)
         self.step_times.add(len(batch.decodes), end - len(batch.decodes), time.perf_counter() - began)
         self._counts["steps"] += 1
-        peaks, likeliest = (part.tolist() for part in logits.max(1))
+        argmaxes = argmax_rows(logits)
         outcomes: dict[Sequence, str | Exception] = {}
         for (own, count), span in zip(members, spans, strict=True):
             try:
                 if own in failed:
                     continue
-                if not all(map(math.isfinite, peaks[span])):
-                    raise Error("The model gave logits that are not finite. Try another dtype or recipe.")
-                if reason := self._advance(own, count, logits[span], likeliest[span]):
+                if reason := self._advance(own, count, logits[span], argmaxes[span]):
                     outcomes[own] = reason
             except Exception as error:
                 forget_frames(error)
@@ -298,13 +298,13 @@ class Runner:
             chunks.append((sequence, max(min(counts), self.memory.first_pass_tokens(sequence) - sequence.cached)))
         return chunks
 
-    def _store(self, segments: list[Segment], readers: list[Sequence]) -> set[Sequence]:
+    def _commit(self, batches: list[ForwardBatch], readers: list[Sequence]) -> set[Sequence]:
         """Returns those for which it failed."""
         residents, failed = self._residents, set()
         owners = [list(residents.rows)] * bool(residents.rows) + [[reader] for reader in readers]
         for own in owners:
             try:
-                contents = segments.pop(0).store()
+                contents = batches.pop(0).commit()
             except Exception as error:
                 forget_frames(error)
                 failed.update(own)
@@ -316,29 +316,27 @@ class Runner:
                 residents.batch = contents
         return failed
 
-    def _advance(self, sequence: Sequence, count: int, logits: Tensor, likeliest: list[int]) -> str | None:
+    def _advance(self, sequence: Sequence, count: int, logits: Tensor, argmaxes: list[int]) -> str | None:
         before, was_reading = sequence.cached, sequence.unread > 0
         sequence.cached, sequence.unread = before + count, max(sequence.unread - count, 0)
         self._counts["recomputed"] += max(min(sequence.cached, sequence.furthest) - before, 0)
         if sequence.cached > sequence.furthest:
             self._counts["read"] += max(min(sequence.cached, sequence.prompt) - max(before, sequence.furthest), 0)
             sequence.furthest, sequence.is_suspect = sequence.cached, False
-        if sequence.lacks_prompt_logprobs:
-            sequence.score_prompt(logits)
         is_cut_here = was_reading and sequence.cached == self._caches.zipped(sequence.prompt, sequence.hit)
+        check_finite(argmaxes)
         if was_reading and not (is_cut_here and self.memory.zipping.add(sequence)):
             self._offer_prompt(sequence)
-        if sequence.cached < len(sequence.ids):
-            return None
-        now = time.monotonic()
-        if sequence.first_token_at is None:
-            sequence.first_token_at = now
-            self.on_latency("first_token", now - sequence.arrival)
-        else:
-            self.on_latency("between_tokens", now - sequence.last_token_at)
-        sequence.last_token_at = now
-        self._counts["generated"] += sequence.max_output > 0
-        return sequence.generate(logits[-1], likeliest[-1])
+        if sequence.cached == len(sequence.ids):
+            now = time.monotonic()
+            if sequence.first_token_at is None:
+                sequence.first_token_at = now
+                self.on_latency("first_token", now - sequence.arrival)
+            else:
+                self.on_latency("between_tokens", now - sequence.last_token_at)
+            sequence.last_token_at = now
+            self._counts["generated"] += sequence.max_output > 0
+        return sequence.advance(logits, argmaxes)
 
     def _offer_prompt(self, sequence: Sequence) -> None:
         if not sequence.output and (not sequence.unread or sequence.cached == sequence.checkpoint):
@@ -430,6 +428,7 @@ class Runner:
             hits={"pool": 0, **memory.hits},
             preemptions=dict(memory.preemptions),
             finished=dict(self._finished),
-            kernel=self._caches.template._blueprint.kernel_name,
+            kernel=self._caches.blueprint.kernel_name,
             recipe=str(self._caches.recipe),
+            decoder=self._caches.runner.decoder_name,
         )

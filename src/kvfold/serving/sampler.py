@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvfold.errors import Error
 from kvfold.serving.options import Options
 from kvfold.serving.request import Logprob
 
@@ -48,13 +49,6 @@ class Sampler:
         self._ids = None if self._processors == Processors() else torch.tensor([prompt])
         self._bias: tuple[Tensor, Tensor] | None = None
         self._generated = 0
-
-    @property
-    def is_argmax(self) -> bool:
-        """Whether it always takes the likeliest token of the logits as they are."""
-        options = self._options
-        biases = options.presence_penalty or options.frequency_penalty or options.logit_bias or self._min_tokens
-        return self._temperature < _LEAST_TEMPERATURE and self._seen is None and self._ids is None and not biases
 
     def choose(self, logits: Tensor, likeliest: int | None = None) -> int:
         adjusted = self._adjusted(logits if self._ids is None else logits.cpu())
@@ -117,6 +111,22 @@ class Sampler:
         # Above 0 and at most the total, so that it never lands on a token with no chance.
         place = int(torch.searchsorted(bounds, (1 - self._random.random()) * bounds[-1]))
         return place if ids is None else int(ids[place])
+
+
+def argmax_rows(logits: Tensor) -> list[int]:
+    """Return each row's likeliest token, or -1 where its logits are not finite."""
+    if logits.is_cpu:  # NumPy is several times faster at this
+        array = logits.numpy()
+        tokens = array.argmax(1).tolist()
+        peaks = [array[row, token] for row, token in enumerate(tokens)]
+    else:
+        peaks, tokens = (part.tolist() for part in logits.max(1))
+    return [token if math.isfinite(peak) else -1 for token, peak in zip(tokens, peaks, strict=True)]
+
+
+def check_finite(argmaxes: list[int]) -> None:
+    if -1 in argmaxes:
+        raise Error("The model gave logits that are not finite. Try another dtype or recipe.")
 
 
 def logprobs_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:

@@ -15,7 +15,7 @@ from kvfold.serving.defaults import GenerationSettings
 from kvfold.serving.detokenizer import ReplyDecoder, ReplyFormat
 from kvfold.serving.options import Options
 from kvfold.serving.request import Delta, Logprob, Reply, Request
-from kvfold.serving.sampler import Sampler, logprobs_of
+from kvfold.serving.sampler import Sampler, check_finite, logprobs_of
 from kvfold.store.addresses import digest_of
 
 if TYPE_CHECKING:
@@ -75,7 +75,17 @@ class Sequence(Job):
     def lacks_prompt_logprobs(self) -> bool:
         return self.options.prompt_logprobs and len(self.request._prompt_logprobs) < self.prompt - 1
 
-    def score_prompt(self, logits: Tensor) -> None:
+    def advance(self, logits: Tensor, argmaxes: list[int]) -> str | None:
+        """Take the logits of the last tokens in its cache, and `argmax_rows` of them. Return any reason to finish.
+
+        Every way of generating calls this after each pass: the engine, batch jobs and the commands.
+        """
+        check_finite(argmaxes)
+        if self.lacks_prompt_logprobs:
+            self._score_prompt(logits)
+        return self._generate(logits[-1], argmaxes[-1]) if self.cached == len(self.ids) else None
+
+    def _score_prompt(self, logits: Tensor) -> None:
         """From the logits of the last tokens in its cache."""
         scored, first = self.request._prompt_logprobs, self.cached - len(logits)
         begin, end = len(scored), min(self.cached, self.prompt - 1)
@@ -83,7 +93,7 @@ class Sequence(Job):
             own = logits[begin - first : end - first]
             scored += logprobs_of(own, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
 
-    def generate(self, logits: Tensor, likeliest: int) -> str | None:
+    def _generate(self, logits: Tensor, likeliest: int) -> str | None:
         """Adds a token to the reply, and returns the reason if that ends it."""
         if not self.max_output:
             return "length"

@@ -7,13 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.replay import Requests, replay_scores
-from kvfold.cache.tokens import LayerTokens, Observer
+from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, Requests, compress_by_replay, replay_scores, unreplayed_tokens
 from kvfold.eviction import KVzip
 from kvfold.serving.caches import Caches
 from kvfold.serving.sequence import Sequence
-
-_LEAST_ZIPPED = 128  # of a later turn; fewer wait for the next
 
 
 class _Stopped(Exception):
@@ -84,12 +81,8 @@ class Zipping:
     def add(self, sequence: Sequence) -> bool:
         """Returns False if too little has gathered since the last cut."""
         assert sequence.contents is not None
-        # The tokens since the last cut are those whose positions have not been written down.
-        uncut = min(
-            int((heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)).min())
-            for heads in sequence.contents.groups
-        )
-        if not sequence.hit or uncut >= _LEAST_ZIPPED:
+        uncut = int(unreplayed_tokens(sequence.contents)[0])
+        if not sequence.hit or uncut >= LEAST_REPLAYED_TOKENS:
             self.due[sequence] = uncut
         return sequence in self.due
 
@@ -113,24 +106,17 @@ class Zipping:
             if (scores := self._current[1].scores) is None:
                 return False
         self.remove(sequence)
-        cache = caches.template.fork()
-        cache._contents = sequence.contents
-        cache._zip(ids, np.ones(ids.shape, bool), caches.limits, self._requests, {0: scores} if scores else None)
+        valid, replays = np.ones(ids.shape, bool), {0: scores} if scores else None
+        compress_by_replay(caches.model, sequence.contents, ids, valid, caches.limits, self._requests, replays)
         return True
 
     def _begin(self, sequence: Sequence, caches: Caches, scorer: KVzip, ids: Tensor) -> _Replay:
         assert sequence.contents is not None
-        cache = caches.template.fork()
-        cache._contents, layers = sequence.contents.fork(), len(sequence.contents.places)
+        contents, layers = sequence.contents.fork(), len(sequence.contents.places)
 
         def work(spend: Callable[[float], None]) -> list[Tensor]:
-            def observe(replayed: Tensor, observer: Observer) -> None:
-                def after_layer(layer: int, tokens: LayerTokens) -> None:
-                    observer(layer, tokens)
-                    spend(replayed.shape[1] / layers)
-
-                cache._observe(replayed, after_layer)
-
-            return replay_scores(scorer, cache._contents, observe, ids[0], self._requests)
+            return replay_scores(
+                caches.model, scorer, contents, ids[0], self._requests, lambda tokens: spend(tokens / layers)
+            )
 
         return _Replay(work)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from kvfold.attention import Star
-from kvfold.cache.cache import Cache
+from kvfold.cache.contents import Contents
+from kvfold.cache.limits import Limits
 from kvfold.cache.snapshot import describe_layouts
 from kvfold.errors import InputError
 from kvfold.models.fingerprint import ModelIdentity, fingerprint
@@ -52,17 +53,24 @@ def digest_of(text: Salt, name: str) -> str:
 class Addresses:
     """For one model, recipe and salt."""
 
-    def __init__(self, cache: Cache, salt: str, identity: ModelIdentity | None = None) -> None:
-        recipe, whole = cache._blueprint.recipe, find_models(cache._model)[0]
-        self._spec, self._config, self.shape = cache._spec, whole.config, Blocks(cache._empty(1))
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        empty: Contents,
+        salt: str,
+        identity: ModelIdentity | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        """`empty` is a cache of one row with no tokens. `limits` matter where `max_bytes` sets a scorer's budget."""
+        blueprint, whole = empty.blueprint, find_models(model)[0]
+        recipe, self._spec, self._config, self.shape = blueprint.recipe, blueprint.spec, whole.config, Blocks(empty)
         # Where pages lie changes none of them, and the layouts say the rest.
         parts = [part for part in recipe._parts if not isinstance(part, Offload)]
-        budget = cache.max_bytes if cache._limits.sets_budget else None
         self._settings = [
-            fingerprint(cache._model, identity),
-            Recipe(*parts)._resolved() + cache._blueprint.calibration_digest,
+            fingerprint(model, identity),
+            Recipe(*parts)._resolved() + blueprint.calibration_digest,
             describe_layouts(self.shape.contents),
-            budget,
+            limits.max_bytes if limits and limits.sets_budget else None,
             salt,
         ]
         self._star = recipe.pattern if isinstance(recipe.pattern, Star) else None

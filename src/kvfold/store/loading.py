@@ -152,7 +152,7 @@ class Loader:
                 self._tiers.discard(block.level, block.entry.key)
                 raise
 
-        contents.wait_for = arrival.wait_for
+        contents.wait_for, contents.is_loading = arrival.wait_for, arrival.is_loading
         self.thread = threading.Thread(target=fill, name="kvfold-load")
         self.thread.start()
         return contents
@@ -173,6 +173,9 @@ class Arrival:
         with self._changed:
             self._is_whole = len(self._layers) == layers
             self._changed.notify_all()
+
+    def is_loading(self) -> bool:
+        return self._is_whole is None
 
     def wait_for(self, layer: int | None) -> None:
         """None is all of them."""

@@ -20,6 +20,7 @@ from kvfold.cache.token_log import TokenLog, are_ids
 from kvfold.calibration.file import Calibrated
 from kvfold.errors import InputError, StoreWarning
 from kvfold.models.fingerprint import ModelIdentity, identify
+from kvfold.models.probe import find_models
 from kvfold.parts import Part
 from kvfold.placement.directories import SpillDirs
 from kvfold.places import PathName, cache_directory, checked_path
@@ -118,9 +119,9 @@ class Store:
         self._check_open()
         rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
         cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs, calibration=calibration)
-        cache._expect(*rows.shape)
+        cache.state.expect_prompt(*rows.shape)
         identity = identify(model)
-        addresses, differing = Addresses(cache, own_salt, identity), np.flatnonzero((rows != rows[0]).any(0))
+        addresses, differing = _addresses(cache, own_salt, identity), np.flatnonzero((rows != rows[0]).any(0))
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
         matches = [
@@ -132,10 +133,10 @@ class Store:
         if isinstance(best.chain, StarChain) and least == 1 and best is matches[0]:
             matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
             best = matches[0]
-        contents, tier = self._load(cache, best, least, by_layer=by_layer)
+        contents, tier = self._load(cache.state.empty, best, least, by_layer=by_layer)
         if contents:
             _adopt(cache, contents, ids, identity, is_shifted=best is not matches[0])
-        cache._salt = own_salt
+        cache.state.salt = own_salt
         self._count(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
         return cache
 
@@ -150,12 +151,13 @@ class Store:
             end = chain.tokens_in(later[0]) + addresses.shape.most_waiting
             if not found.tokens < end < chain.tokens_in(later[-1]):
                 break
-            cache, (contents, _) = empty.fork(), self._load(empty, found, 1)
+            cache, (contents, _) = empty.fork(), self._load(empty.state.empty, found, 1)
             if contents:
                 _adopt(cache, contents, chain.ids, identity, is_shifted=False)
             begin = cache.get_seq_length()
-            cache._read_part(chain.ids[begin:end].tolist(), length)
-            self._put_row(addresses, cache._settled(), chain.ids[:end], length, "")
+            gap = torch.tensor(chain.ids[None, begin:end], device=find_models(cache.state.model)[0].device)
+            cache.feed(gap, np.ones(gap.shape, bool), following=length - begin - gap.shape[1])
+            self._put_row(addresses, cache.state.snapshot(), chain.ids[:end], length, "")
             computed, before, found = computed + end - begin, found, self._match(addresses, chain.ids, length, "")
             if found.tokens <= before.tokens:
                 break
@@ -163,7 +165,7 @@ class Store:
 
     def _load(
         self,
-        like: Cache,
+        make_empty: Callable[[int, int], Contents],
         found: Match,
         least: int,
         is_abandoned: Callable[[], bool] = lambda: False,
@@ -171,7 +173,7 @@ class Store:
         by_layer: bool = False,
     ) -> tuple[Contents | None, str]:
         """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
-        loader, contents = Loader(self._tiers, found, functools.partial(like._empty, 1), is_abandoned), None
+        loader, contents = Loader(self._tiers, found, functools.partial(make_empty, 1), is_abandoned), None
         if found.tokens >= least:
             contents = loader.load_by_layer() if by_layer else loader.load()
         if loader.thread:
@@ -206,21 +208,21 @@ class Store:
         if not isinstance(cache, Cache):
             raise InputError(f"put() takes a kvfold.Cache, not {type(cache).__name__}.")
         rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
-        if own_salt and cache._salt not in ("", own_salt):
+        if own_salt and cache.state.salt not in ("", own_salt):
             raise InputError("This cache was opened with another salt.")
-        contents = cache._settled()
+        contents = cache.state.snapshot()
         if not contents.timeline.length:
             return
         _check_ids(contents, rows)
         cut = digest_of(dropped, "dropped") if contents.origin.is_shifted else ""
         if contents.origin.is_shifted and not cut:
             raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
-        identity = unchanged_identity(cache._model, contents)
+        identity = unchanged_identity(cache.state.model, contents)
         if identity != contents.origin.model:
             message = "The model's hooks, or the values they use, changed after this cache began. It is not stored."
             warnings.warn(message, StoreWarning, stacklevel=2)
             return
-        addresses = Addresses(cache, own_salt or cache._salt, identity)
+        addresses = _addresses(cache, own_salt or cache.state.salt, identity)
         marks = contents.timeline.all_marks()
         for index, ids in enumerate(rows):
             row = index * len(marks) // len(rows)
@@ -280,8 +282,8 @@ class Store:
         )
         texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
         cache = Cache(model, recipe, max_bytes, calibration=calibration)
-        cache._expect(1, len(texts[0]) if texts else 1)
-        addresses = Addresses(cache, digest_of(salt, "salt"))
+        cache.state.expect_prompt(1, len(texts[0]) if texts else 1)
+        addresses = _addresses(cache, digest_of(salt, "salt"))
         self._expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
 
     def _expect(self, chains: list[Chain], shape: Blocks) -> None:
@@ -339,6 +341,10 @@ class Store:
         self.close()
 
 
+def _addresses(cache: Cache, salt: str, identity: ModelIdentity | None = None) -> Addresses:
+    return Addresses(cache.state.model, cache.state.empty(1), salt, identity, cache.state.limits)
+
+
 def _adopt(cache: Cache, contents: Contents, ids: Ids, identity: ModelIdentity, *, is_shifted: bool) -> None:
     """Gives a cache the loaded contents, which hold the first of these ids."""
     length = contents.timeline.length
@@ -347,9 +353,9 @@ def _adopt(cache: Cache, contents: Contents, ids: Ids, identity: ModelIdentity, 
         tokens=TokenLog.of(ids[None, :length].copy()),
         model=identity,
         is_shifted=is_shifted,
-        has_long_rope=cache._spec.has_long_rope(length),
+        has_long_rope=cache.state.spec.has_long_rope(length),
     )
-    cache._adopt(contents)
+    cache.state.adopt(contents)
 
 
 def _check_ids(contents: Contents, ids: Ids) -> None:

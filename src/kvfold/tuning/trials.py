@@ -88,7 +88,7 @@ def turns(model: PreTrainedModel, cache: Cache, following: Tensor, record: Recor
             own, taken = timed_pass(model, token, cache)
             logits.append(own)
             seconds += taken
-            record.bytes = max(record.bytes, cache._bytes)
+            record.bytes = max(record.bytes, cache.state.nbytes)
         stats = cache.stats()
         record.offloaded_bytes, record.bytes_16bit = stats.offloaded_bytes, stats.bytes_16bit
         yield torch.cat(logits), seconds

@@ -152,7 +152,7 @@ def _check_time(shared: SharedPrefill, ids: Tensor, demands: Demands) -> None:
 
 
 def _exact_bytes(shared: SharedPrefill, tokens: int) -> int:
-    return shared.empty(Recipe())._contents.bytes_after(np.ones((1, tokens), bool), tokens)
+    return shared.empty(Recipe()).state.contents.bytes_after(np.ones((1, tokens), bool), tokens)
 
 
 def _problem(search: Search, demands: Demands, exact_bytes: int) -> str:

@@ -1,0 +1,234 @@
+"""Answers transformers' callbacks for a `kvfold.Cache`, by taking a `ForwardBatch` through its four steps."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from kvfold.cache.forward_batch import ForwardBatch
+from kvfold.cache.limits import Limits
+from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, QUESTION_TOKENS, compress_latest, unreplayed_tokens
+from kvfold.cache.restart import last_tokens, whole_text_arguments
+from kvfold.cache.state import CacheState
+from kvfold.cache.token_log import are_ids
+from kvfold.devices.memory import DeviceFullError
+from kvfold.errors import InputError, RecipeError
+from kvfold.eviction import KVzip
+from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.hooks import Arguments, TokenAwareCache
+from kvfold.models.recurrent import RecurrentPass
+from kvfold.models.routing import AttentionCall, NativeRun, NewTokens
+from kvfold.pages.indexing import Indices, Mask
+from kvfold.stats import MODULES, NATIVE
+
+_FOREIGN = "This cache was built for another model. Build a new cache for this one."
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """A fork runs this pass in its parent's place, so that the parent changes only if all goes well."""
+
+    parent: "CacheAdapter"
+    new_tokens: int
+    replays: bool
+
+
+class CacheAdapter(TokenAwareCache):
+    """On transformers' modules a pass begins at its first attention, the first place that sees its position ids."""
+
+    def __init__(self, state: CacheState, *, per_prompt: bool) -> None:
+        super().__init__(state.spec.windows, may_be_latent=bool(state.spec.latents))
+        self.state, self._per_prompt = state, per_prompt
+        self.stand_in: StandIn | None = None
+        self.replays_later = False
+        """Whether it is a fork that gathers a prompt's chunks for kvzip."""
+        self._batch: ForwardBatch | None = None
+        self._positions: Tensor | None = None
+
+    def reset(self) -> None:
+        """Empty the cache and free its pages."""
+        self._forget_pass()
+        self.state.reset()
+
+    def fork(self) -> Self:
+        """Return an independent cache with the same tokens. The two share their pages until one writes to them."""
+        other = object.__new__(type(self))
+        layers = [copy.copy(layer) for layer in self.layers]
+        vars(other).update(
+            vars(self), state=self.state.fork(), layers=layers, _batch=None, announced=None, stand_in=None
+        )
+        return other
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.state.length
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """From now on, each pass waits unpacked for its `crop`. A pass that gets none ends that."""
+        state = self.state
+        state.store_pending()
+        state.is_speculative, state.expected_drafts = True, kwargs.get("recurrent_states_to_keep")
+        state.starts_assisted = state.expected_drafts is not None
+
+    def is_recording_past(self, layer_idx: int = 0) -> bool:
+        return self.state.is_speculative
+
+    # One forward pass
+
+    @property
+    def native_kernel(self) -> str | None:
+        return self.state.blueprint.native_kernel
+
+    def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
+        if not self.state.blueprint.is_for(first_attention, layers):
+            return None
+        try:
+            batch = self._begin(positions)
+            output = run([batch.native_segment(positions)])
+            self._commit(batch, NATIVE)
+        finally:
+            self._forget_pass()
+        return output
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        try:
+            if self._batch is None or not self._batch.has_attended:
+                if call.module is not self.state.spec.first_attention():
+                    raise InputError(_FOREIGN)
+                call.check()
+            batch = self._batch or self._begin(call.positions)
+            output = batch.attend(call)
+            if batch.is_complete and not self.state.spec.states:  # a hybrid's later layers may still change theirs
+                self._commit(batch, MODULES)
+        except BaseException as error:
+            self._forget_pass()
+            is_unexplained = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, DeviceFullError)
+            if is_unexplained and self.state.contents.is_intact:
+                raise DeviceFullError from error
+            raise
+        return output
+
+    def _begin(self, positions: Tensor | None) -> ForwardBatch:
+        assert self.announced is not None, "update() refuses a pass that was not announced"
+        batch = self.state.begin(self.announced, positions)
+        batch.plan()
+        self._batch = batch
+        return batch
+
+    def _commit(self, batch: ForwardBatch, decoder_name: str) -> None:
+        self._forget_pass()
+        self.state.commit(batch)
+        self.state.decoder_name = decoder_name
+
+    def _forget_pass(self) -> None:
+        self._batch = self.announced = self._positions = None
+
+    def announce(self, tokens: NewTokens) -> None:
+        self.announced, self._batch = tokens, None  # of a pass that failed halfway
+
+    def enter_decoder(self, positions: Tensor | None) -> None:
+        if self.state.spec.states:  # a hybrid's pass neither begins nor ends with attention
+            self._forget_pass()
+            self._positions = positions
+
+    def leave_decoder(self) -> None:
+        if self._batch and self._batch.is_complete:
+            self._commit(self._batch, MODULES)
+
+    def recurrent_pass(self) -> RecurrentPass:
+        if self._batch is None and (self.announced is None or not self.state.spec.states):
+            raise InputError(_FOREIGN)
+        return (self._batch or self._begin(self._positions)).recurrent
+
+    def module_overrides(self) -> ModuleOverrides:
+        return self._batch.module_overrides() if self._batch else {}
+
+    # Around a forward pass, and around the prefill of `generate`
+
+    def for_generation(self) -> Self:
+        self.state.hooks_at_check = None
+        return self.fork() if self._per_prompt else self
+
+    def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
+        self.state.keep_common_prefix(keys, mask, reusable, may_differ=self._per_prompt)
+
+    @contextlib.contextmanager
+    def prefilling(self, tokens: int) -> Iterator[Self]:
+        if not self._is_replay_due(tokens):
+            yield self
+            return
+        yield (uncut := self.fork_for_replay())
+        compress_latest(self.state.model, uncut.state.contents, self.state.limits)
+        self.state.take_over(uncut.state)
+
+    def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
+        restarts, cache = self._needs_restart(keys, arguments), self
+        if restarts:
+            cache = self.fork()
+            cache.state.store_pending()
+            arguments = arguments | whole_text_arguments(cache.state.contents, keys, arguments)
+            cache.state.clear()
+        text = arguments["input_ids"].cpu().numpy() if restarts else keys
+        if replays := self._is_replay_due(text.shape[1], cache.state):
+            cache = cache.fork_for_replay()
+        if (replays or self.replays_later) and not are_ids(text).all():
+            raise RecipeError("kvzip has the model repeat the text, so it needs input_ids, and not inputs_embeds.")
+        cache.state.token_keys = text
+        if cache is self:
+            return arguments
+        cache.stand_in = StandIn(self, keys.shape[1], replays)
+        return {name: cache if value is self else value for name, value in arguments.items()}
+
+    def after_forward(self, output: Any) -> Any:
+        stand_in, self.stand_in = self.stand_in, None
+        if stand_in is None:
+            return output
+        parent = stand_in.parent
+        if stand_in.replays:
+            compress_latest(self.state.model, self.state.contents, parent.state.limits)
+        parent.state.take_over(self.state)
+        output = tree_map(lambda leaf: parent if leaf is self else leaf, output)
+        return last_tokens(output, self.state.length, stand_in.new_tokens)
+
+    def _needs_restart(self, keys: Indices, arguments: Arguments) -> bool:
+        """Whether the pass has other rotary frequencies than the cached keys, so that all must be prefilled again."""
+        state, count = self.state, keys.shape[1]
+        if not state.spec.rotary_limit or not (seen := state.length):
+            return False
+        mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
+        # Otherwise the pass starts over by itself, or is refused for its shape.
+        continues = (
+            len(keys) % state.contents.timeline.rows == 0
+            and (mask is None or (mask.ndim == 2 and mask.shape[1] >= seen + count))
+            and (positions is None or count == 1 or bool(positions[:, 0].any()))
+        )
+        if not continues:
+            return False
+        if state.spec.needs_restart:
+            return state.uses_long_rope(seen + count, positions) != state.contents.origin.has_long_rope
+        # With `dynamic` scaling, decode steps keep the earlier keys, as they do in transformers.
+        end = seen + count if positions is None else int(positions.max()) + 1
+        return count > 1 and not state.is_speculative and state.spec.has_dynamic_rope(end)
+
+    def _is_replay_due(self, tokens: int, state: CacheState | None = None) -> bool:
+        """Whether kvzip compresses after a prompt of so many more tokens."""
+        state = state or self.state
+        if not isinstance(state.blueprint.recipe.scorer, KVzip) or self.replays_later:
+            return False
+        if state.is_speculative and (not state.length or state.starts_assisted):
+            raise RecipeError("kvzip cannot compress a prompt that comes with drafts. Leave out assisted decoding.")
+        if state.is_speculative or not state.length:
+            return not state.is_speculative
+        gathered = int(np.max(unreplayed_tokens(state.contents))) + tokens
+        return tokens > 1 and gathered >= LEAST_REPLAYED_TOKENS + QUESTION_TOKENS
+
+    def fork_for_replay(self) -> Self:
+        """The whole cache has to exist before kvzip can cut it, so `max_bytes` applies only afterwards."""
+        uncut = self.fork()
+        uncut.state.limits, uncut.replays_later = Limits(self.state.blueprint.recipe, None), True
+        return uncut

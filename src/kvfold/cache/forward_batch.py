@@ -1,0 +1,318 @@
+"""One KV cache's part of a forward pass, in four steps: begin, plan, attend and commit."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfold.attention import MInference, Star
+from kvfold.cache.contents import Contents
+from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to_cache_basis
+from kvfold.cache.ranges import RangeCheck
+from kvfold.cache.timeline import PADDING
+from kvfold.cache.tokens import LayerTokens, Observer, Pending
+from kvfold.errors import InputError
+from kvfold.eviction.budget import Quota
+from kvfold.kernels.plan import Attend, NativeAttend, Sparsity
+from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.routing import AttentionCall, LayerGroup, Segment
+from kvfold.models.steering import spread
+from kvfold.pages.indexing import Indices, Mask, on_device
+from kvfold.placement.xcache import as_halves
+
+# Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
+SHORT_PASS_TOKENS = 16
+_SHORT_PASS_BYTES = 8 << 20
+_MOST_FORKED_BYTES = 8 << 20  # of a cache that evicts
+
+
+class ForwardBatch:
+    """Making one begins the pass. Call `plan` once, `attend` for each layer, and then `commit`.
+
+    Attention only reads the cache, so a pass that fails before `commit` changes nothing. A short pass keeps the new
+    keys and values of all layers until then. A long one would hold too much, so it stores each layer at once, in a fork
+    of the cache. Only a large evicting cache on a CPU is changed in place, as a fork would double its peak.
+
+    Args:
+        contents: The cache before the pass.
+        valid: [rows, tokens], false for padding.
+        quota: What each row may keep after the pass.
+        token_ids: For `ModelRunner`, which feeds the model itself. They go row after row.
+        prompt_lengths: In a prefill, each row's length at the end of its prompt.
+        deferred: How many of the last tokens wait for `commit`. By default all of a short pass, and else none.
+        drafts: How many of the last tokens a crop may take back from a recurrent layer.
+        observer: Gets each layer's tokens, with their queries, in place of the cache. There is then nothing to commit.
+    """
+
+    def __init__(
+        self,
+        contents: Contents,
+        valid: Mask,
+        quota: Quota,
+        *,
+        token_ids: Sequence[int] = (),
+        prompt_lengths: Indices | None = None,
+        deferred: int | None = None,
+        drafts: int = 0,
+        observer: Observer | None = None,
+    ) -> None:
+        self.valid, self.quota, self.token_ids, self.prompt_lengths = valid, quota, token_ids, prompt_lengths
+        self.rows, self.count = valid.shape
+        if deferred is None:
+            is_short = self.count <= SHORT_PASS_TOKENS or contents.unpacked_bytes(self.count) <= _SHORT_PASS_BYTES
+            deferred = self.count if is_short or observer else 0
+        self._stored_early = self.count - deferred
+        self.contents = contents.fork() if self._stored_early and not _works_in_place(contents) else contents
+        self.recurrent = contents.recur(self.count, drafts)
+        self.on_layer_stored: Callable[[Contents, int], None] | None = None
+        """Told of each layer that a long pass has stored."""
+        self._blueprint, self._observer = contents.blueprint, observer
+        self._past_lengths = contents.timeline.live_counts
+        self._keeps_queries = bool(observer) or self._blueprint.needs_queries
+        self._range_check = RangeCheck(self._blueprint.ranges)
+        self._calls_left = dict(self._blueprint.spec.readers)
+        self._attends: list[Attend] = []
+        self._shared: dict[int, LayerTokens] = {}  # of layers whose keys and values later layers have yet to read
+        self._unpaired: dict[int, LayerTokens] = {}  # of layers that are stored together with a later one
+        self._deferred: dict[int, LayerTokens] = {}
+        self._native_groups: list[LayerGroup] = []
+        self._selected_heads: dict[int, Mask] = {}
+        self._selected_tokens: dict[int, tuple[Mask, Tensor | None]] = {}
+        self._position_offsets: list[Tensor | None] = []
+
+    @functools.cached_property
+    def positions(self) -> Tensor:
+        """[rows, 1, tokens]: how many tokens each one's row has before it."""
+        return torch.from_numpy(self._past_lengths[:, None] + self.valid.cumsum(1) - 1).unsqueeze(1)
+
+    @property
+    def flat_positions(self) -> Indices:
+        """The same for a batch without padding, row after row."""
+        return self._past_lengths if self.count == 1 else (self._past_lengths[:, None] + np.arange(self.count)).ravel()
+
+    @property
+    def has_attended(self) -> bool:
+        return self._calls_left != self._blueprint.spec.readers
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether every layer has attended."""
+        return not self._calls_left
+
+    def plan(self) -> None:
+        """Prepare each group's attention. The page tables are read and checked here, once for all layers."""
+        contents, pattern, prompt = self.contents, self._blueprint.recipe.pattern, self.prompt_lengths
+        if self._observer:
+            pass
+        elif isinstance(pattern, Star):
+            contents.origin = contents.origin.after_star(pattern, self._past_lengths, self.valid, prompt)
+        elif isinstance(pattern, MInference) and prompt is not None and self.recurrent.drafts:
+            contents.origin = contents.origin.plain_up_to(0)  # its choices would follow from drafts that are dropped
+        self._attends = [_plan_group(contents, group, self.valid, prompt) for group in range(len(contents.groups))]
+
+    def native_segment(self, positions: Tensor | None = None) -> Segment:
+        """Return what the native decoder needs to do the `attend` step. `positions` are the model's position ids.
+
+        It attends by itself where nothing stands between the model and the kernel, and else calls `attend`.
+        """
+        contents, attends = self.contents, [attend for attend in self._attends if isinstance(attend, NativeAttend)]
+        is_direct = len(attends) == len(self._attends) and self._blueprint.arrangement.is_direct
+        if not is_direct or self._stored_early or self._observer or contents.is_loading():
+            return Segment(self.rows, self.count, attend=self.attend, positions=positions)
+        contents.wait_for(None)  # which raises if the load has failed
+        for attend, layers, shape in zip(attends, contents.members, contents.shapes, strict=True):
+            size = self.rows, len(layers), shape.kv_heads, self.count, shape.head.key_width
+            group = LayerGroup(attend, layers, np.empty(size, np.float32), np.empty(size, np.float32))
+            if self._keeps_queries:
+                size = self.rows, len(layers), shape.kv_heads * shape.group, self.count, shape.head.key_width
+                group.queries, group.log_sum_exp = np.empty(size, np.float32), np.empty(size[:-1], np.float32)
+            self._native_groups.append(group)
+        return Segment(self.rows, self.count, self._native_groups)
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        """Attend over the cached tokens and the new ones. Return [rows, tokens, query heads, value head_dim]."""
+        layer = call.layer
+        if layer not in self._calls_left:
+            raise InputError(f"The model has changed, and now has a layer {layer}. Build a new cache for it.")
+        route = self._blueprint.arrangement.routes[layer]
+        check_shapes(call, self._blueprint.spec.layers[layer])
+        self.contents.wait_for(route.stored_with[0])
+        tensors = [call.queries, call.keys, call.values]
+        if needs_gradient := any(tensor.requires_grad for tensor in tensors):
+            tensors = [tensor.detach() for tensor in tensors]
+        attend, (selected, columns) = self._attends[route.group], self._selected_tokens.get(layer, (None, None))
+        if columns is not None and selected is not None:
+            tensors = [spread(tensor, columns, self.count, 2) for tensor in tensors]
+            attend = _plan_group(self.contents, route.group, selected, None)
+        offsets = self._offsets(call) if route.rotary else None
+        queries, keys, values = to_cache_basis(route, tensors, offsets, lambda: self.positions)
+
+        options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap, "sink_logits": call.sink_logits}
+        if (heads := self._selected_heads.get(layer)) is not None:
+            every_key = np.zeros((len(heads), route.shape.kv_heads, 1), np.int32)
+            options["sparsity"] = Sparsity(every_key, every_key[..., 0], asking=heads)
+        output, log_sum_exp = attend(route.place, queries, keys, values, **options)
+
+        if layer not in self._shared:
+            self._shared[layer] = self._layer_tokens(call, queries, keys, values, log_sum_exp)
+        self._calls_left[layer] -= 1
+        if not self._calls_left[layer]:
+            self.add_layer(layer, self._shared.pop(layer))
+        if columns is not None:
+            output = output.take_along_dim(columns.clamp(max=output.shape[1] - 1)[..., None, None], 1)
+        output = from_cache_basis(route, output, queries.dtype)
+        return NoGradient.apply(output, call.queries, call.keys, call.values) if needs_gradient else output
+
+    def _layer_tokens(
+        self, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor, log_sum_exp: Tensor
+    ) -> LayerTokens:
+        if projection := self._blueprint.projections.get(call.layer):
+            keys, values = as_halves(projection.record(call))
+        if (heads := self._selected_heads.get(call.layer)) is not None:  # a skipped head gives no key any weight
+            log_sum_exp = log_sum_exp.masked_fill(on_device(~heads[:, None], log_sum_exp.device), math.inf)
+        scored = (queries.float() * call.scale, log_sum_exp.transpose(1, 2)) if self._keeps_queries else ()
+        tokens = LayerTokens(*[tensor.unsqueeze(1) for tensor in (keys, values, *scored)])
+        if call.layer not in self._selected_tokens:
+            return tokens
+        return replace(tokens, routed=torch.from_numpy(self._selected_tokens[call.layer][0][:, None, None]))
+
+    def _offsets(self, call: AttentionCall) -> Tensor | None:
+        """Return [rows, 1, 1]: how far the model's positions lie past a row's own count, or None if they do not.
+
+        Without `position_ids` they count its padding too. Moving all of a row's queries and keys changes no score.
+        """
+        if not self._position_offsets and call.positions is not None:
+            gaps = np.where(self.valid, call.positions.cpu().numpy() - self.positions[:, 0].numpy(), 0)
+            offsets = None
+            if gaps.any():
+                leading = np.hstack([self.contents.timeline.all_marks() != PADDING, self.valid]).argmax(1)[:, None]
+                if (gaps != leading * self.valid).any():
+                    raise InputError(
+                        f"{self._blueprint.recipe} undoes the rotary embedding, and needs position_ids that count "
+                        "each row's tokens from 0, as generate() makes them."
+                    )
+                offsets = torch.from_numpy(leading[:, None])
+            self._position_offsets.append(offsets)
+        return next(iter(self._position_offsets), None)
+
+    def module_overrides(self) -> ModuleOverrides:
+        """Return what the recipe's attention methods run in place of some of the model's modules, in this pass."""
+        is_decoding = self.count == 1 and bool(self._past_lengths.all())
+        tables = (reader.overrides(self, is_decoding=is_decoding) for reader in self._blueprint.arrangement.readers)
+        return {module: override for table in tables for module, override in table.items()}
+
+    def select_heads(self, layer: int, heads: Mask) -> None:
+        """Let only these of the layer's query heads, [rows, heads], attend."""
+        self._selected_heads[layer] = heads
+
+    def select_tokens(self, layer: int, wanted: Mask) -> Tensor | None:
+        """Let only these tokens reach the layer's attention. Return their columns, as `on_some_tokens` takes them."""
+        selected, shape = wanted & self.valid, self._blueprint.arrangement.routes[layer].shape
+        order = np.sort(np.where(selected, np.arange(self.count), self.count))[:, : selected.sum(1).max()]
+        columns = None if selected.all() else on_device(np.ascontiguousarray(order), shape.device)
+        self._selected_tokens[layer] = selected, columns
+        if not selected.any():  # then the layer does not attend
+            size, dtype = (self.rows, 1, shape.kv_heads, self.count), getattr(torch, shape.head.dtype)
+            keys, values = (
+                torch.zeros(*size, width, dtype=dtype, device=shape.device) for width in shape.head.padded_widths
+            )
+            self.add_layer(layer, LayerTokens(keys, values, routed=torch.from_numpy(selected[:, None, None])))
+        return columns
+
+    def add_layer(self, layer: int, tokens: LayerTokens) -> None:
+        """Take a layer's new tokens, once no layer will attend to them again."""
+        self._calls_left.pop(layer, None)
+        if self._observer:
+            self._observer(layer, tokens)
+            return
+        contents, early, route = self.contents, self._stored_early, self._blueprint.arrangement.routes[layer]
+        if route.spans_heads or len(route.stored_with) > 1:
+            self._unpaired[layer] = tokens
+            if layer != route.stored_with[-1]:
+                return
+            layer, tokens = route.stored_with[0], route.as_stored([*map(self._unpaired.pop, route.stored_with)])
+        if early:
+            (group, place), stored, valid = contents.places[layer], tokens.part(slice(early)), self.valid[:, :early]
+            self._range_check.add(group, [layer], stored, valid)
+            if not self._blueprint.spec.is_on_gpu:
+                self._range_check.verify()
+            contents.is_intact = False
+            contents.store(group, place, stored, valid, self.quota)
+            if self.on_layer_stored:
+                self.on_layer_stored(contents, layer)
+            # Copies, as a view would keep the whole prompt's tensor alive.
+            tokens = tokens.part(slice(early, None)).map(Tensor.clone)
+        self._deferred[layer] = tokens
+
+    def commit(self, after_layer: Callable[[], None] | None = None) -> Contents:
+        """Store the new tokens, and return the cache. If this fails, `contents.is_intact` says whether it is whole.
+
+        With `after_layer`, it stores a layer at a time, which is slower and makes smaller copies.
+        """
+        contents, pending = self.commit_later()
+        if pending:
+            contents.store_pending(pending, self.quota, after_layer)
+        return contents
+
+    def commit_later(self) -> tuple[Contents, Pending | None]:
+        """Return the cache without the deferred tokens, and those. Raise if the recipe cannot hold their values."""
+        contents, early = self.contents, self._stored_early
+        groups, valid = [], self.valid[:, early:]
+        for group, layers in enumerate(contents.members if valid.size else ()):
+            groups.append(self._deferred_tokens(group, layers))
+            self._range_check.add(group, layers, groups[-1], valid)
+        self._range_check.verify()
+        if early:
+            contents.advance(self.valid[:, :early], self.quota)
+        if not valid.size:
+            contents.states = self.recurrent.without(0)
+            return contents, None
+        return contents, Pending(valid, groups, self.quota.is_prompt, self.recurrent)
+
+    def _deferred_tokens(self, group: int, layers: list[int]) -> LayerTokens:
+        if not self._native_groups:
+            return LayerTokens.join([self._deferred[layer] for layer in layers if layer in self._deferred], axis=1)
+        filled = self._native_groups[group]
+        arrays = filled.keys, filled.values, filled.queries, filled.log_sum_exp
+        return LayerTokens(*[torch.from_numpy(array) for array in arrays if array is not None])
+
+
+def _works_in_place(contents: Contents) -> bool:
+    blueprint = contents.blueprint
+    return bool(blueprint.recipe.scorer) and not blueprint.spec.is_on_gpu and contents.nbytes > _MOST_FORKED_BYTES
+
+
+@functools.lru_cache(maxsize=256)
+def _whole_rows(rows: int, count: int) -> Indices:
+    return np.array([(row, 0, count) for row in range(rows)])
+
+
+def _plan_group(contents: Contents, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
+    """Kernels need each row's tokens side by side, so padding between them is moved behind them for the call."""
+    if valid.all():
+        return contents.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
+    counts, starts = valid.sum(1), valid.argmax(1)
+    has_gaps = (valid.shape[1] - valid[:, ::-1].argmax(1) - starts != counts)[counts > 0].any()
+    sequences = np.stack([np.arange(len(valid)), np.zeros_like(starts) if has_gaps else starts, counts], axis=1)
+    attend = contents.prepare(group, sequences, prompt_lengths)
+    if not has_gaps:
+        return attend
+    columns = np.argsort(~valid, axis=1, kind="stable")
+
+    def attend_packed(
+        layer: int, queries: Tensor, keys: Tensor, values: Tensor, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        without_query, order = keys.shape[2] - queries.shape[2], on_device(columns, keys.device)
+        inputs = functional.pad(queries, (0, 0, without_query, 0)), keys, values
+        packed = (tensor.take_along_dim(order[:, None, :, None], 2) for tensor in inputs)
+        output, log_sum_exp = attend(layer, *packed, **options)
+        back = order.argsort(1)[:, without_query:, None]
+        return output.take_along_dim(back[..., None], 1), log_sum_exp.take_along_dim(back, 1)
+
+    return attend_packed

@@ -1,0 +1,70 @@
+"""Converts a layer's queries, keys and values to the form that the cache stores, and attention's output back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfold.cache.arrangement import Route
+from kvfold.errors import InputError
+from kvfold.models.probe import LayerShape
+from kvfold.models.routing import AttentionCall
+from kvfold.pages.codec import saturate
+
+
+def check_shapes(call: AttentionCall, shape: LayerShape) -> None:
+    """Raise InputError unless the call's keys and values are what the cache was built for."""
+    keys, head = call.keys, shape.head
+    _, kv_heads, _, key_width = keys.shape
+    found = kv_heads, key_width, call.values.shape[-1], keys.device
+    # float32 holds anything that autocast may produce.
+    dtypes = (
+        (torch.float32, torch.float16, torch.bfloat16) if head.dtype == "float32" else (getattr(torch, head.dtype),)
+    )
+    if found != (shape.kv_heads, head.key_width, head.value_width, shape.device) or keys.dtype not in dtypes:
+        raise InputError(
+            f"This cache was built for {shape.kv_heads} KV heads of {head.key_width} channels in {head.dtype} on "
+            f"{shape.device}, but layer {call.layer} gave {kv_heads} of {key_width} in {keys.dtype} on {keys.device}. "
+            "Build a new cache for this model."
+        )
+
+
+def to_cache_basis(
+    route: Route, qkv: list[Tensor], offsets: Tensor | None, positions: Callable[[], Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Move rotary positions back by `offsets`, apply the layer's transforms, and pad to whole blocks of channels."""
+    queries, keys, values = qkv
+    if route.rotary and offsets is not None:
+        queries, keys = (route.rotary.unrotate(tensor, offsets).to(tensor.dtype) for tensor in (queries, keys))
+    for adapter in route.adapters:
+        queries, keys, values = adapter.inward(queries, keys, values, positions() if adapter.needs_positions else None)
+    is_latent, (key_width, value_width) = route.shape.is_latent, route.shape.head.padded_widths
+    if is_latent and key_width != keys.shape[-1]:
+        queries = torch.cat([_pad(queries[..., : keys.shape[-1]], key_width), queries[..., keys.shape[-1] :]], -1)
+    return _pad(queries, key_width + value_width * is_latent), _pad(keys, key_width), _pad(values, value_width)
+
+
+def from_cache_basis(route: Route, output: Tensor, dtype: torch.dtype) -> Tensor:
+    if output.shape[-1] != route.shape.head.value_width:
+        output = output[..., : route.shape.head.value_width].contiguous()
+    for adapter in reversed(route.adapters):
+        output = adapter.outward(output).contiguous()
+    return output if output.dtype == dtype else saturate(output, dtype)
+
+
+def _pad(tensor: Tensor, width: int) -> Tensor:
+    return tensor if tensor.shape[-1] == width else functional.pad(tensor, (0, width - tensor.shape[-1]))
+
+
+class NoGradient(torch.autograd.Function):
+    """Lets a pass run outside `no_grad()`, and fails where a gradient would silently be wrong."""
+
+    @staticmethod
+    def forward(ctx: Any, output: Tensor, *inputs: Tensor) -> Tensor:
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise InputError("A kvfold cache is for inference and has no gradients. Train without it.")

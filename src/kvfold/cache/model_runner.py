@@ -1,0 +1,167 @@
+"""Runs the model once over the batches of several KV caches. The engine, batch jobs and replays all use it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfold.cache.blueprint import Blueprint
+from kvfold.cache.contents import Contents
+from kvfold.cache.forward_batch import ForwardBatch
+from kvfold.cache.limits import unlimited
+from kvfold.cache.tokens import Observer
+from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.inputs import narrowed
+from kvfold.models.native_forward import NativeModel, is_intercepted
+from kvfold.models.recurrent import RecurrentPass, States
+from kvfold.models.routing import AttentionCall, NativeRun, RoutedCache
+from kvfold.stats import MODULES, NATIVE
+
+
+class PackedCache(RoutedCache):
+    """Shows planned batches to transformers as one cache. Their tokens lie side by side in a single row.
+
+    A single batch may keep its own rows instead. `fillers` are tokens at the end that belong to no batch.
+    """
+
+    def __init__(self, batches: Sequence[ForwardBatch], *, fillers: int = 0, past_length: int = 0) -> None:
+        self._blueprint = blueprint = batches[0].contents.blueprint
+        super().__init__(blueprint.spec.windows, may_be_latent=bool(blueprint.spec.latents))
+        self._batches, self._fillers, self._past_length = batches, fillers, past_length
+        self.decoder_name = MODULES
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self._past_length
+
+    def module_overrides(self) -> ModuleOverrides:
+        return self._batches[0].module_overrides()
+
+    def recurrent_pass(self) -> RecurrentPass:
+        return self._batches[0].recurrent
+
+    @property
+    def native_kernel(self) -> str | None:
+        return None if self._fillers else self._blueprint.native_kernel
+
+    def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
+        if not self._blueprint.is_for(first_attention, layers):
+            return None
+        self.decoder_name = NATIVE
+        return run([batch.native_segment() for batch in self._batches])
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        call.check()
+        if len(self._batches) == 1 and call.keys.shape[::2] == self._batches[0].valid.shape:
+            return self.attend_batch(self._batches[0], call)
+        outputs, begin = [], 0
+        for batch in self._batches:
+            output = self.attend_batch(batch, _part_of(call, begin, batch.rows, batch.count))
+            outputs.append(output.transpose(0, 1) if batch.rows > 1 else output)
+            begin += batch.rows * batch.count
+        if self._fillers:
+            outputs[-1] = functional.pad(outputs[-1], (0, 0, 0, 0, 0, self._fillers))
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+    def attend_batch(self, batch: ForwardBatch, call: AttentionCall) -> Tensor:
+        return batch.attend(call)
+
+
+def _part_of(call: AttentionCall, begin: int, rows: int, count: int) -> AttentionCall:
+    """Cut one batch out of the packed row. It is either one row, or one token in each row."""
+    queries, keys, values = (tensor.narrow(2, begin, rows * count) for tensor in (call.queries, call.keys, call.values))
+    if count == 1:  # these wait until the pass ends, and a view would keep a prefill chunk alive too
+        keys, values = keys.clone(), values.clone()
+    if rows > 1:
+        queries, keys, values = (tensor.transpose(0, 2) for tensor in (queries, keys, values))
+    inputs = call.inputs and narrowed(call, begin, rows, count)
+    return dataclasses.replace(call, queries=queries, keys=keys, values=values, inputs=inputs)
+
+
+class ModelRunner:
+    """It takes the model as it was at the last `refresh`."""
+
+    def __init__(self, model: torch.nn.Module, blueprint: Blueprint) -> None:
+        self.model, self._blueprint = model, blueprint
+        self._native = NativeModel(model, blueprint.native_kernel) if blueprint.native_kernel else None
+        self.decoder_name = ""
+        """Which decoder ran the last pass."""
+
+    def refresh(self) -> None:
+        """Follow changes to the model's weights, modules and hooks."""
+        if self._native:
+            self._native.refresh()
+
+    def forward(self, batches: Sequence[ForwardBatch], logit_tokens: list[int], rope_length: int = 0) -> Tensor:
+        """Plan the batches, and attend in every layer. The caller then commits each.
+
+        Returns float32 logits [len(logit_tokens), vocabulary]. `logit_tokens` rise, and index the batches' tokens
+        taken together. `rope_length` asks a `longrope` model for the frequencies of a text of at least that length.
+        """
+        for batch in batches:
+            batch.plan()
+        native = self._native
+        if native and native.decoder and native.head and not is_intercepted():
+            self.decoder_name = NATIVE
+            logits = native.decoder.forward(
+                [batch.native_segment() for batch in batches],
+                np.array([token for batch in batches for token in batch.token_ids]),
+                np.concatenate([batch.flat_positions for batch in batches]),
+                head=native.head,
+                output_tokens=logit_tokens,
+                rope_length=rope_length,
+            )
+            return torch.from_numpy(logits)
+        if not self._blueprint.runs_apart:
+            return self._call_model(batches, logit_tokens, rope_length)
+        parts, begin = [], 0
+        for batch in batches:
+            end = begin + len(batch.token_ids)
+            parts.append(self._call_model([batch], [token - begin for token in logit_tokens if begin <= token < end]))
+            begin = end
+        return torch.cat(parts)
+
+    def model_inputs(
+        self, batches: Sequence[ForwardBatch], rope_length: int = 0, cache_type: type[PackedCache] = PackedCache
+    ) -> dict[str, Any]:
+        """Return the arguments of the model's `forward` for these planned batches."""
+        ids = [token for batch in batches for token in batch.token_ids]
+        positions = np.concatenate([batch.flat_positions for batch in batches]).tolist()
+        # The model chooses its frequencies by the last position in the pass, so a filler lies there if no token does.
+        if fillers := int(max(positions) < rope_length - 1):
+            ids, positions = [*ids, ids[-1]], [*positions, rope_length - 1]
+        rows = batches[0].rows if self._blueprint.runs_apart else 1
+        device = next(iter(self._blueprint.spec.layers.values())).device
+        input_ids, position_ids = torch.tensor([ids, positions], device=device).view(2, rows, -1)
+        cache = cache_type(batches, fillers=fillers)
+        return {"input_ids": input_ids, "position_ids": position_ids, "cache": cache, "use_cache": True}
+
+    def _call_model(self, batches: Sequence[ForwardBatch], logit_tokens: list[int], rope_length: int = 0) -> Tensor:
+        inputs = self.model_inputs(batches, rope_length)
+        ids = inputs.pop("input_ids")
+        # A number would let some models skip the other tokens' last layers, and no batch could tell which are its own.
+        keeps_all = len(logit_tokens) == ids.numel() or len(ids) > 1
+        kept = 0 if keeps_all else torch.tensor(logit_tokens or [0], device=ids.device)
+        logits: Tensor = self.model(ids, **inputs, logits_to_keep=kept).logits.flatten(0, 1)
+        self.decoder_name = inputs["cache"].decoder_name
+        return (logits if len(logits) == len(logit_tokens) else logits[logit_tokens]).float()
+
+
+@torch.no_grad()
+def observe(
+    model: torch.nn.Module, contents: Contents, ids: Tensor, observer: Observer, last_logits: int = 1
+) -> tuple[Tensor, States]:
+    """Run `ids` [rows, tokens] on top of a cache without storing them, and show each layer's tokens to `observer`.
+
+    Returns the logits of the last tokens, and the recurrent states after the pass.
+    """
+    if len(ids) != contents.timeline.rows:
+        contents = contents.select(np.arange(len(ids)) * contents.timeline.rows // len(ids))
+    batch = ForwardBatch(contents, np.ones(ids.shape, bool), unlimited(len(ids), False), observer=observer)
+    batch.plan()
+    cache, positions = PackedCache([batch], past_length=contents.timeline.length), batch.positions[:, 0].to(ids.device)
+    output = model(ids, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=last_logits)
+    return output.logits[:, -last_logits:], batch.recurrent.without(0)

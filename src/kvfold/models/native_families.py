@@ -1,0 +1,43 @@
+"""The model families that the native decoder runs, and how each differs from Llama."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Family:
+    """Biases, the activation and each layer's factors are read from the modules, and need no flag."""
+
+    has_fused_projections: bool = False
+    """`qkv_proj` and `gate_up_proj`."""
+    has_qk_norm: bool = False
+    has_output_norms: bool = False
+    """The outputs of attention and of the MLP are normalised before they join the residual."""
+    norm_offset: float = 0.0
+    """Added to each RMSNorm weight."""
+    scales_embeddings: bool = False
+    has_attention_softcap: bool = False
+    has_logit_softcap: bool = False
+    has_rope_per_layer_type: bool = False
+    has_nope_layers: bool = False
+    has_multipliers: bool = False
+    """On the embeddings, the residual branches and the logits."""
+
+
+_GEMMA = Family(has_output_norms=True, norm_offset=1.0, scales_embeddings=True, has_logit_softcap=True)
+
+FAMILIES = {
+    "llama": Family(),
+    "mistral": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(has_qk_norm=True),
+    "phi3": Family(has_fused_projections=True),
+    "gemma2": replace(_GEMMA, has_attention_softcap=True),
+    "gemma3_text": replace(_GEMMA, has_qk_norm=True, has_rope_per_layer_type=True),
+    "granite": Family(has_multipliers=True),
+    "smollm3": Family(has_nope_layers=True),
+}
+"""By `config.model_type`."""
+
+
+class NotNativeError(Exception):
+    """Its message completes "The model runs on transformers' modules, because"."""
