@@ -1,4 +1,4 @@
-"""The part of a decode step that is spent outside the native decoder, in `Engine` and through `generate()`.
+"""The part of a decode step that is spent outside the native layers and head, in `Engine` and through `generate()`.
 
 python benchmarks/overhead.py
 """
@@ -21,18 +21,24 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class NativeClock:
-    """Notes when each call of the native decoder begins and ends."""
+    """Notes when each call of the native decoder begins, and how long it and the head's own call take."""
 
     def __init__(self) -> None:
-        self.calls: list[tuple[float, float]] = []
-        forward = _native.Decoder.forward
+        self.calls: list[list[float]] = []
+        forward, linear = _native.Decoder.forward, _native.linear
 
         def timed(decoder: _native.Decoder, **arguments: Any) -> None:
             began = time.perf_counter()
             forward(decoder, **arguments)
-            self.calls.append((began, time.perf_counter()))
+            self.calls.append([began, time.perf_counter() - began])
 
-        _native.Decoder.forward = timed
+        def timed_linear(*arguments: Any) -> None:
+            began = time.perf_counter()
+            linear(*arguments)
+            if self.calls:
+                self.calls[-1][1] += time.perf_counter() - began
+
+        _native.Decoder.forward, _native.linear = timed, timed_linear
 
     def measure(self, run: Callable[[], object], steps: int) -> tuple[float, float]:
         """Return the mean seconds of the last steps, and of their parts outside the decoder."""
@@ -40,7 +46,7 @@ class NativeClock:
         run()
         calls = self.calls[-steps - 1 :]
         step = (calls[-1][0] - calls[0][0]) / steps
-        return step, step - sum(end - began for began, end in calls[:-1]) / steps
+        return step, step - sum(seconds for _, seconds in calls[:-1]) / steps
 
 
 def main() -> None:
@@ -66,7 +72,7 @@ def main() -> None:
                 repeats = [clock.measure(run, arguments.steps) for _ in range(arguments.repeats)]
                 medians = (statistics.median(times) for times in zip(*repeats, strict=True))
                 rows.append([name, f"`{recipe}`", *(f"{1000 * seconds:.2f}" for seconds in medians)])
-    print_table([f"After {arguments.tokens:,} tokens", "Recipe", "Step ms", "Outside the decoder, ms"], rows)
+    print_table([f"After {arguments.tokens:,} tokens", "Recipe", "Step ms", "Outside native code, ms"], rows)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
 // Attention and attention scores, for Python. kernels/plan.py says what the arrays mean.
+#include <cstring>
+
 #include "bindings.hpp"
 #include "tally.hpp"
 
@@ -248,6 +250,27 @@ void run_tally(const std::string& kernel, const Slabs& slabs, const TablesArgume
            .latents = latent_tables ? &*latent_tables : nullptr});
 }
 
+void write_rows(const std::string& kernel, const Slabs& arguments, IntArray<1> pages, Array<const int64_t, nb::ndim<1>> rows,
+                Array<const float> tokens) {
+    require(pages.size() == rows.size() && pages.size() && tokens.size() % pages.size() == 0, "each token needs a page and a row");
+    const std::vector<Slab> slabs = make_slabs(arguments);
+    const Kernel chosen = find_kernel(kernel);
+    const size_t width = tokens.size() / pages.size();
+    for (size_t i = 0; i < pages.size(); ++i) {
+        const int32_t page = pages(i), slot = page & kSlotMask;
+        require(page >= 0 && size_t(page >> kSlotBits) < slabs.size(), "a page id is not in the pool");
+        const Slab& slab = slabs[page >> kSlotBits];
+        const bool is_half = slab.format.kind == Kind::float16;
+        const int64_t row_bytes = width * (is_half ? 2 : 4);
+        require(slab.data && slot < slab.pages && (is_half || slab.format.kind == Kind::float32) && width % kCodeBlock == 0 &&
+                    size_t(slab.format.width) == width && rows(i) >= 0 && rows(i) < slab.page_bytes / row_bytes,
+                "a row does not lie in a float page of the tokens' width");
+        uint8_t* target = const_cast<uint8_t*>(slab.data) + slot * slab.page_bytes + rows(i) * row_bytes;
+        if (is_half) chosen.narrow(tokens.data() + i * width, int(width), reinterpret_cast<uint16_t*>(target));
+        else std::memcpy(target, tokens.data() + i * width, row_bytes);
+    }
+}
+
 void bind_pages(nb::module_& module) {
     nb::enum_<Kind>(module, "PageKind")
         .value("float32", Kind::float32)
@@ -302,6 +325,8 @@ void bind_attention(nb::module_& module) {
         .def("run", &run_plan, "layer"_a, "queries"_a, "keys"_a, "values"_a, nb::kw_only(), "scale"_a, "softcap"_a,
              "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a,
              "sparsity"_a.none() = nb::none());
+    module.def("write_rows", &write_rows, "kernel"_a, "slabs"_a, "pages"_a, "rows"_a, "tokens"_a,
+               "Writes float32 token i to a row of a float32 or float16 page.");
     nb::enum_<Tally>(module, "Reduction").value("sum", Tally::sum).value("max", Tally::max).value("votes", Tally::votes);
     module.def("tally", &run_tally, nb::kw_only(), "kernel"_a, "slabs"_a, "keys"_a, "latents"_a.none(), "queries"_a,
                "log_sum_exp"_a, "visible"_a, "softcap"_a, "reduction"_a, "output"_a.noconvert(), "threads"_a);

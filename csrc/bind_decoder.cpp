@@ -108,6 +108,7 @@ struct GroupArguments {
     std::vector<int> layers;
     NewTokens keys, values, queries;
     Array<float, nb::ndim<4>> log_sum_exp;
+    Array<float, nb::shape<2>> peak_range;
 };
 
 using Callback = nb::typed<nb::callable, HeadVectors(int, HeadVectors, HeadVectors, HeadVectors)>;
@@ -149,7 +150,8 @@ Segment make_segment(const Decoder& decoder, const SegmentArguments& arguments) 
                                   .keys = group.keys.data(),
                                   .values = group.values.data(),
                                   .queries = group.queries.data(),
-                                  .log_sum_exp = group.log_sum_exp.data()});
+                                  .log_sum_exp = group.log_sum_exp.data(),
+                                  .peak_range = group.peak_range.data()});
     }
     return segment;
 }
@@ -222,9 +224,9 @@ void bind_decoder(nb::module_& module) {
     nb::class_<RopeArguments>(module, "Rope").def(nb::init<Vector, float>(), "inverse_frequencies"_a, "scale"_a);
     nb::class_<GroupArguments>(module, "LayerGroup")
         .def(nb::init<decltype(GroupArguments::plan), std::vector<int>, NewTokens, NewTokens, NewTokens,
-                      decltype(GroupArguments::log_sum_exp)>(),
+                      decltype(GroupArguments::log_sum_exp), decltype(GroupArguments::peak_range)>(),
              nb::kw_only(), "plan"_a, "layers"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
-             "queries"_a.noconvert().none(), "log_sum_exp"_a.noconvert().none());
+             "queries"_a.noconvert().none(), "log_sum_exp"_a.noconvert().none(), "peak_range"_a.noconvert());
     nb::class_<SegmentArguments>(module, "Segment")
         .def(nb::init<int, int, std::vector<GroupArguments>, std::optional<Callback>>(), nb::kw_only(), "rows"_a,
              "tokens"_a, "groups"_a, "attend"_a.none());

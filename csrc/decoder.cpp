@@ -1,5 +1,6 @@
 #include "decoder.hpp"
 
+#include <bit>
 #include <cmath>
 #include <memory>
 
@@ -7,6 +8,7 @@ namespace kvfold {
 namespace {
 
 constexpr int kMlpTokens = 768; // at a time, which bounds the largest activations of a long prompt
+constexpr int64_t kLeastTeamWeights = 1 << 15;
 constexpr int kTaskTokens = 16; // for elementwise work
 
 // Not initialised, so that its pages cost nothing until they are used.
@@ -38,6 +40,13 @@ void rotate(const float* cos_sin, int count, float* head) {
         head[i] = first * cos - second * sin;
         head[count + i] = second * cos + first * sin;
     }
+}
+
+// Infinity if any element is not finite. Magnitudes are ordered as their bits are.
+float largest_magnitude(const float* elements, int count) {
+    int32_t peak = 0;
+    for (int i = 0; i < count; ++i) peak = std::max(peak, std::bit_cast<int32_t>(elements[i]) & INT32_MAX);
+    return std::bit_cast<float>(std::min(peak, std::bit_cast<int32_t>(float{INFINITY})));
 }
 
 void scale_by(float factor, float* elements, int64_t count) {
@@ -184,6 +193,12 @@ class Decoder::Forward {
                     }
         };
         if (group.queries) scale_by(layer.attention_scale, queries_[first], query_count * head_dim_);
+        for (const float* vectors : {keys_[first], values_[first]})
+            for (int64_t i = 0; i < int64_t{segment.rows} * segment.tokens * kv_heads_; ++i) {
+                const float peak = largest_magnitude(vectors + i * head_dim_, head_dim_);
+                group.peak_range[0] = std::min(group.peak_range[0], peak);
+                group.peak_range[1] = std::max(group.peak_range[1], peak);
+            }
         keep(keys_[first], kv_heads_, head_dim_, group.keys);
         keep(values_[first], kv_heads_, head_dim_, group.values);
         keep(queries_[first], query_heads_, head_dim_, group.queries);
@@ -278,7 +293,11 @@ void Decoder::forward(const DecoderStep& step) const {
     for (size_t i = 0; step.output_tokens && i < step.output_tokens->size(); previous = (*step.output_tokens)[i++])
         require(previous < (*step.output_tokens)[i] && (*step.output_tokens)[i] < tokens,
                 "the output tokens must rise, and lie in the step");
-    Forward(*this, step, int(tokens)).run();
+    Forward forward(*this, step, int(tokens));
+    // A callback runs PyTorch, which needs the threads for itself, and a tiny model is done before they would wake.
+    const bool calls_back = std::any_of(step.segments.begin(), step.segments.end(), [](auto& segment) { return bool(segment.attend); });
+    if (calls_back || int64_t{hidden_size()} * layers_[0].gate.outputs < kLeastTeamWeights) forward.run();
+    else Team::run(step.threads, [&] { forward.run(); });
 }
 
 } // namespace kvfold

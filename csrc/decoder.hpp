@@ -62,6 +62,7 @@ struct LayerGroup {
     float *keys, *values;
     float* queries = nullptr; // multiplied by the attention's scale
     float* log_sum_exp = nullptr;
+    float* peak_range; // is widened to the least and the greatest peak magnitude of any new key or value
 };
 
 // Takes a layer's index, its queries, keys and values, and the output to fill. All are [rows, tokens, heads, head_dim].

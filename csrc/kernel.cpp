@@ -235,6 +235,7 @@ const Kernel KVFOLD_KERNEL{.attend = attend,
                            .apply_gate = apply_gate,
                            .apply_softcap = apply_softcap,
                            .widen = widen,
+                           .narrow = narrow,
                            .are_intact = are_intact};
 
 } // namespace kvfold

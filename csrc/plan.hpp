@@ -245,6 +245,7 @@ struct Kernel {
     void (*apply_gate)(Activation, float* gate, const float* up, int64_t count); // gate = activation(gate) * up
     void (*apply_softcap)(float cap, float* logits, int count);
     void (*widen)(Kind, const uint8_t* row, int count, float* result);
+    void (*narrow)(const float* row, int count, uint16_t* result);
     bool (*are_intact)(const Records&);
 };
 

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <functional>
+#include <thread>
 #include <vector>
 
 #include "tables.hpp"
@@ -55,18 +57,82 @@ inline void link_prefetches(std::vector<Piece>& pieces) {
     }
 }
 
+// Keeps OpenMP's threads in one parallel region, where they spin for the tasks that the calling thread hands out.
+// A decode step has about 150 rounds of tasks, and between two regions OpenMP may put its threads to sleep.
+class Team {
+  public:
+    // Runs `lead` on this thread. Its calls of run_tasks go to the team.
+    template <class Lead> static void run([[maybe_unused]] int threads, Lead&& lead) {
+        Team team;
+        std::exception_ptr failure;
+        const std::thread::id leader = std::this_thread::get_id();
+#pragma omp parallel num_threads(threads) if (threads > 1)
+        if (std::this_thread::get_id() == leader) {
+            current = &team;
+            try {
+                lead();
+            } catch (...) {
+                failure = std::current_exception();
+            }
+            current = nullptr;
+            team.is_dismissed_ = true;
+        } else {
+            spin_until([&] { return team.run_unclaimed(), team.is_dismissed_.load(); });
+        }
+        if (failure) std::rethrow_exception(failure);
+    }
+
+    // The leader takes tasks too, so it never waits for a thread that the system has not scheduled.
+    void share(size_t count, const std::function<void(size_t)>& task) {
+        task_ = &task, count_ = count, finished_ = 0;
+        unclaimed_ = count;
+        run_unclaimed();
+        spin_until([&] { return finished_ == count; });
+    }
+
+    static inline thread_local Team* current = nullptr;
+
+  private:
+    template <class Condition> static void spin_until(Condition&& is_met) {
+        for (unsigned spins = 1; !is_met(); ++spins)
+            if (spins % 4096 == 0) std::this_thread::yield();
+    }
+
+    void run_unclaimed() {
+        for (size_t left = unclaimed_; left > 0;)
+            if (unclaimed_.compare_exchange_weak(left, left - 1)) {
+                (*task_)(count_ - left);
+                ++finished_;
+                left = unclaimed_;
+            }
+    }
+
+    const std::function<void(size_t)>* task_ = nullptr;
+    size_t count_ = 0;
+    std::atomic<size_t> unclaimed_{0};
+    std::atomic<bool> is_dismissed_{false};
+    alignas(64) std::atomic<size_t> finished_{0};
+};
+
 // `threads` is 1 or as many as PyTorch uses: any other team size makes the runtime end and restart threads.
-template <class Body> void run_tasks(size_t count, [[maybe_unused]] int threads, Body&& body) {
+template <class Body> void run_tasks(size_t count, int threads, Body&& body) {
     std::atomic<bool> failed{false};
     std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) num_threads(threads) if (threads > 1)
-    for (size_t i = 0; i < count; ++i) {
+    const auto run_task = [&](size_t i) {
         try {
             if (!failed) body(i);
         } catch (...) {
             // An exception must not leave a parallel region.
             if (!failed.exchange(true)) failure = std::current_exception();
         }
+    };
+    if (threads == 1) {
+        for (size_t i = 0; i < count; ++i) run_task(i);
+    } else if (Team::current) {
+        Team::current->share(count, std::cref(run_task));
+    } else {
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+        for (size_t i = 0; i < count; ++i) run_task(i);
     }
     if (failure) std::rethrow_exception(failure);
 }

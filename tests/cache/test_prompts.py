@@ -220,3 +220,41 @@ def test_kvzip_keeps_to_a_cap_and_refuses_what_it_cannot_replay():
         model(inputs_embeds=torch.zeros(1, 9, 64), cache=cache)
     with pytest.raises(kvfold.RecipeError, match="assisted"):
         generate(model, A, cache=cache, prompt_lookup_num_tokens=3)
+
+
+@pytest.mark.parametrize("cached", [40, 149])
+def test_dynamic_rotary_scaling_gives_the_tokens_of_one_pass(cached):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model, stock = (build_model("llama", max_position_embeddings=64, rope_parameters=rope) for _ in range(2))
+    cache, ids = kvfold.Cache(model), tokens(1, 150)
+    cache.prefill(ids[:, :cached], chunk_size=32)
+    text = torch.cat([ids[:, :cached], tokens(1, 150 - cached, seed=1)], dim=1)
+    if cached == 40:  # a pass of several tokens that crosses the original length
+        found = feed(model, cache.fork(), text[:, cached:], 150)
+        torch.testing.assert_close(found, stock(text).logits[:, cached:], atol=1e-4, rtol=0)
+    assert_same_generation(generate(model, ids, cache=cache), generate(stock, ids))
+
+
+EDITS = {
+    "a factor": lambda model: setattr(model.model.layers[0].self_attn, "scaling", 0.02),
+    "an activation": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.Tanh()),
+    "the frequencies": lambda model: model.model.rotary_emb.inv_freq.mul_(0.5),
+    "one row": lambda model: model.model.layers[0].self_attn.v_proj.weight.data[0].mul_(9),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_live_cache_does_not_outlast_an_edit_of_its_model(edit):
+    model, ids = build_model("llama"), tokens(1, 150)
+    (cache := kvfold.Cache(model)).prefill(ids[:, :145])
+    EDITS[edit](model)
+    with pytest.raises(kvfold.InputError, match="have changed"):
+        feed(model, cache, ids[:, 145:], 5)
+    assert_same_generation(generate(model, ids, cache=cache), generate(model, ids))
+
+
+def test_a_prompt_that_is_run_again_forgets_a_hook_that_has_gone():
+    model, ids = build_model("llama"), tokens(1, 50)
+    with model.model.layers[0].register_forward_hook(lambda module, inputs, output: -output):
+        generate(model, ids, cache=(cache := kvfold.Cache(model)))
+    assert_same_generation(generate(model, ids, cache=cache), generate(model, ids))

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 import torch
-from support import append, decoded, make_heads
+from support import CPU, append, decoded, make_heads
+
+from kvfold.pages.pool import Pool
 
 RECIPES = ["exact", "q8", "q8(sinks=0, recent=0)", "q8(sinks=9, recent=70)", "kivi(bits=8, group=16, residual=48)"]
 
@@ -113,3 +115,34 @@ def test_sinks_share_the_window_page():
     for heads in (with_sinks, without):
         append(heads, *torch.randn(2, 1, 300, 32))
     assert with_sinks.nbytes - without.nbytes == 2 * 4 * 32 * 2
+
+
+@pytest.mark.parametrize("recipe", ["exact", "f16", "q4", "q2(sinks=0, recent=0)", "kivi(group=16, residual=48)"])
+def test_the_cursor_stores_what_a_general_append_stores(recipe, kernel):
+    random = np.random.default_rng(0)
+    fast = make_heads(recipe, kv_heads=3, pool=Pool(CPU, None, kernel.write_plain))
+    general, forks, fast_steps = make_heads(recipe, kv_heads=3), [], 0
+    first = [torch.randn(length, 32) for length in (2, 40, 75)]
+    append(fast, first, first)
+    append(general, first, first)
+    for _ in range(150):
+        keys, values = torch.randn(2, 3, 32) * torch.from_numpy(10.0 ** random.integers(-8, 4, (2, 3, 1))).float()
+        if random.random() < 0.05:
+            forks.append((fast.select(np.arange(1)), decoded(fast.keys)))
+        if cursors := fast.cursors():
+            fast_steps += 1
+            fast.keys.append_at(cursors[0], keys)
+            fast.values.append_at(cursors[1], values)
+            assert (cursors[0].tables.lengths == fast.keys.length).all()
+            assert torch.equal(
+                cursors[0].tables.read(np.arange(3), fast.keys.length - 1),
+                fast.keys.read(np.arange(3), fast.keys.length - 1),
+            )
+        else:
+            append(fast, keys[:, None], values[:, None])
+        append(general, keys[:, None], values[:, None])
+    assert fast_steps > 90
+    for head in range(3):
+        assert torch.equal(decoded(fast.keys, head), decoded(general.keys, head))
+        assert torch.equal(decoded(fast.values, head), decoded(general.values, head))
+    assert all(torch.equal(decoded(fork.keys), before) for fork, before in forks)

@@ -117,3 +117,12 @@ def test_a_way_to_decode_that_only_generate_has_is_refused_by_name(save, run, tm
     for command in (["generate", folder, "--prompt", "5"], ["batch", folder, prompts, "--output", tmp_path / "out"]):
         status, output, errors = run(*command)
         assert (status, output, name in errors) == (2, "", True)
+
+
+def test_an_open_engine_follows_edits_of_the_generation_config():
+    model = build_model("llama")
+    with kvfold.Engine(model, kv_memory="4MiB") as engine:
+        (before,) = engine.generate([[5, 6, 7]], max_tokens=8, temperature=0)
+        model.generation_config.eos_token_id = before.token_ids[0]
+        (after,) = engine.generate([[5, 6, 7]], max_tokens=8, temperature=0)
+    assert (len(before.token_ids), after.token_ids) == (8, before.token_ids[:1])

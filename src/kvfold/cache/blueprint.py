@@ -108,7 +108,7 @@ class Blueprint:
     def group_kernels(self) -> list[Kernel]:
         return [self.kernel_of(group) for group in self.arrangement.groups]
 
-    @property
+    @functools.cached_property
     def kernel_name(self) -> str:
         return "+".join(sorted({kernel.name for kernel in self.group_kernels}))
 
@@ -182,9 +182,11 @@ class Blueprint:
     def make_homes(self) -> Homes:
         kinds = {(shape.device, layer in self.projections) for layer, shape in self.spec.layers.items()}
         return {
-            (device, inputs): (Pool(device, self.kernels[device].write), self._depot(device, for_inputs=inputs))
-            for device, inputs in kinds
+            (device, inputs): (self._pool(device), self._depot(device, for_inputs=inputs)) for device, inputs in kinds
         }
+
+    def _pool(self, device: torch.device) -> Pool:
+        return Pool(device, self.kernels[device].write, self.kernels[device].write_plain)
 
     def _depot(self, device: torch.device, *, for_inputs: bool) -> Depot:
         near = isinstance(self.recipe.placement, Offload) and self.recipe.placement.near and not for_inputs

@@ -21,7 +21,7 @@ from kvfold.eviction.evictor import EvictingHeads
 from kvfold.kernels.plan import Attend, Queries, SparseAttend
 from kvfold.models.recurrent import RecurrentPass
 from kvfold.pages.heads import Arrivals, Heads
-from kvfold.pages.indexing import Indices, Mask, on_device, ranges
+from kvfold.pages.indexing import Indices, Mask, is_full, on_device, ranges
 from kvfold.pages.layout import MAX_TOKENS
 from kvfold.pages.pool import Pool
 from kvfold.placement.xcache import attend_to_inputs
@@ -145,6 +145,10 @@ class Contents:
         for spiller, pages, _ in spillers:
             spiller.quota = min(pages * max(resident, 0) // wanted, MAX_TOKENS)
 
+    def decodes_in_place(self) -> bool:
+        """Whether one more token in each row takes no new page, and no copy of a shared one."""
+        return all(heads.cursors() for heads in self.groups)
+
     def may_spill(self, valid: Mask) -> bool:
         """Whether storing these tokens could write to the next tier."""
         return any(
@@ -185,6 +189,10 @@ class Contents:
     def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, quota: Quota) -> None:
         """Adds tokens to one layer of a group, or to all of them. `advance` must follow once all layers have them."""
         heads, keys, values = self.groups[group], tokens.keys, tokens.values
+        if place is None and valid.shape[1] == 1 and is_full(valid) and (cursors := heads.cursors()):
+            heads.keys.append_at(cursors[0], keys)
+            heads.values.append_at(cursors[1], values)
+            return
         numbers = heads.numbers(place)
         dtype = getattr(torch, self.shapes[group].head.dtype)
         if valid.all():
@@ -317,10 +325,11 @@ class Contents:
 
     def bytes_16bit(self, counts: Indices) -> int:
         """The size of a plain 16-bit cache whose rows have seen this many tokens."""
-        total = int(np.count_nonzero(counts)) * self.blueprint.spec.state_bytes
+        lengths = counts.tolist()
+        total: int = (len(lengths) - lengths.count(0)) * self.blueprint.spec.state_bytes
         for shape, layers in self.blueprint.spec.alike.items():
-            tokens = np.minimum(counts, shape.window - 1) if shape.window else counts
-            total += int(tokens.sum()) * layers * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
+            tokens = sum(min(length, shape.window - 1) for length in lengths) if shape.window else sum(lengths)
+            total += tokens * layers * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
         return total
 
 

@@ -23,13 +23,14 @@ from kvfold.kernels.plan import Attend, NativeAttend, Sparsity
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.routing import AttentionCall, LayerGroup, Segment
 from kvfold.models.steering import spread
-from kvfold.pages.indexing import Indices, Mask, on_device
+from kvfold.pages.indexing import Indices, Mask, is_full, on_device
 from kvfold.placement.xcache import as_halves
 
 # Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
 SHORT_PASS_TOKENS = 16
 _SHORT_PASS_BYTES = 8 << 20
 _MOST_FORKED_BYTES = 8 << 20  # of a cache that evicts
+_NO_PEAKS = np.array([math.inf, 0], np.float32)
 
 
 class ForwardBatch:
@@ -128,7 +129,7 @@ class ForwardBatch:
         contents.wait_for(None)  # which raises if the load has failed
         for attend, layers, shape in zip(attends, contents.members, contents.shapes, strict=True):
             size = self.rows, len(layers), shape.kv_heads, self.count, shape.head.key_width
-            group = LayerGroup(attend, layers, np.empty(size, np.float32), np.empty(size, np.float32))
+            group = LayerGroup(attend, layers, np.empty(size, np.float32), np.empty(size, np.float32), _NO_PEAKS.copy())
             if self._keeps_queries:
                 size = self.rows, len(layers), shape.kv_heads * shape.group, self.count, shape.head.key_width
                 group.queries, group.log_sum_exp = np.empty(size, np.float32), np.empty(size[:-1], np.float32)
@@ -263,10 +264,11 @@ class ForwardBatch:
     def commit_later(self) -> tuple[Contents, Pending | None]:
         """Return the cache without the deferred tokens, and those. Raise if the recipe cannot hold their values."""
         contents, early = self.contents, self._stored_early
-        groups, valid = [], self.valid[:, early:]
+        groups, valid = [], self.valid[:, early:] if early else self.valid
         for group, layers in enumerate(contents.members if valid.size else ()):
             groups.append(self._deferred_tokens(group, layers))
-            self._range_check.add(group, layers, groups[-1], valid)
+            peak_range = self._native_groups[group].peak_range.tolist() if self._native_groups else None
+            self._range_check.add(group, layers, groups[-1], valid, peak_range)
         self._range_check.verify()
         if early:
             contents.advance(self.valid[:, :early], self.quota)
@@ -295,7 +297,7 @@ def _whole_rows(rows: int, count: int) -> Indices:
 
 def _plan_group(contents: Contents, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
     """Kernels need each row's tokens side by side, so padding between them is moved behind them for the call."""
-    if valid.all():
+    if is_full(valid):
         return contents.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
     counts, starts = valid.sum(1), valid.argmax(1)
     has_gaps = (valid.shape[1] - valid[:, ::-1].argmax(1) - starts != counts)[counts > 0].any()

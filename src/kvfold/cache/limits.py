@@ -1,6 +1,7 @@
 """Turns a recipe's budget and `max_bytes` into what each pass may keep."""
 
 import bisect
+import functools
 import math
 from dataclasses import dataclass, field
 
@@ -157,5 +158,6 @@ class Limits:
             )
 
 
+@functools.lru_cache(maxsize=256)
 def unlimited(rows: int, is_prompt: bool) -> Quota:
     return Quota(np.full(rows, np.inf), is_prompt)

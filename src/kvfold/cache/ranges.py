@@ -107,15 +107,23 @@ class RangeCheck:
         self._ranges = ranges
         self._peaks: dict[torch.device, list[tuple[int, int, Sequence[int], Tensor]]] = defaultdict(list)
 
-    def add(self, group: int, layers: Sequence[int], tokens: LayerTokens, valid: Mask) -> None:
-        """Measures the tokens of these layers of a group. `valid` is [rows, tokens], and false for padding."""
+    def add(
+        self, group: int, layers: Sequence[int], tokens: LayerTokens, valid: Mask, peak_range: list[float] | None = None
+    ) -> None:
+        """Measure the tokens of these layers of a group. `valid` is [rows, tokens], and false for padding.
+
+        `peak_range` is the least and the greatest peak magnitude of any of their vectors, if that is known.
+        """
         for side, numbers in enumerate((tokens.keys, tokens.values)):
-            if self._ranges.limits[group][side] is None:
+            if (limit := self._ranges.limits[group][side]) is None:
+                continue
+            is_by_vector = valid.shape[1] < _TOKENS_TO_JUDGE_A_CHANNEL
+            if peak_range and is_by_vector and peak_range[0] >= SMALLEST_NORMAL and peak_range[1] <= limit:
                 continue
             magnitudes = numbers.abs()
             if not valid.all():
                 magnitudes.masked_fill_(on_device(~valid[:, None, None, :, None], numbers.device), 0)
-            if valid.shape[1] >= _TOKENS_TO_JUDGE_A_CHANNEL:
+            if not is_by_vector:
                 peaks = magnitudes.amax((0, 3))
             else:
                 peaks = magnitudes.unflatten(4, (self._ranges.vectors_per_row[group], -1)).amax((0, 3, 5))

@@ -1,11 +1,12 @@
 """Which columns of a batch's input are tokens, and which are padding."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 
-from kvfold.pages.indexing import Indices, Mask
+from kvfold.pages.indexing import Indices, Mask, is_full
 
 PADDING, LIVE, HIDDEN = range(3)
 """A hidden token was stored, and masked by a later pass. It still takes up a position."""
@@ -22,7 +23,7 @@ class Timeline:
     def nbytes(self) -> int:
         return 0 if self.marks is None else self.marks.nbytes
 
-    @property
+    @cached_property
     def live_counts(self) -> Indices:
         if self.marks is None:
             return np.full(self.rows, self.length)
@@ -41,7 +42,7 @@ class Timeline:
         return cls(len(marks), marks.shape[1], marks[:, : marked[-1] + 1].copy() if len(marked) else None)
 
     def extended(self, valid: Mask) -> "Timeline":
-        if valid.all():
+        if is_full(valid):
             return type(self)(self.rows, self.length + valid.shape[1], self.marks)
         return self.of(np.concatenate([self.all_marks(), valid.astype(np.int8)], axis=1))
 
@@ -59,7 +60,7 @@ class RaggedTimeline(Timeline):
     def of_counts(cls, counts: Indices) -> Timeline:
         return Timeline(1, int(counts[0])) if len(counts) == 1 else cls(len(counts), int(counts.max()), counts=counts)
 
-    @property
+    @cached_property
     def live_counts(self) -> Indices:
         return self.counts
 

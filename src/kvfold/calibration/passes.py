@@ -107,7 +107,9 @@ def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random
                 own.requires_grad_()
             positions = torch.arange(split, len(ids), device=ids.device)[None]
             later = _Recorder(spec, recorder.tokens)
-            later.recurrent = RecurrentPass(recorder._states.without(0), len(ids) - split, is_stepwise=spec.scan_forgets)
+            later.recurrent = RecurrentPass(
+                recorder._states.without(0), len(ids) - split, is_stepwise=spec.scan_forgets
+            )
             logits = model(ids[None, split:], position_ids=positions, cache=later, use_cache=True).logits
             chances = logits[0].detach().float().softmax(-1).cpu()
             labels, end = torch.multinomial(chances, 1, generator=random)[:, 0].to(ids.device), -_NEAR_TOKENS

@@ -56,6 +56,8 @@ class TrackedHeads(Heads):
     Their tensors change in place, so they are made and changed outside `inference_mode`.
     """
 
+    appends_plainly = False
+
     def _trackers(self) -> dict[str, Tracker]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tracker)}
 

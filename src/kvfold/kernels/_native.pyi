@@ -71,6 +71,9 @@ class Plan:
 
     def run(self, layer: int, queries: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], keys: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], values: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], *, scale: float, softcap: float, sink_logits: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None, output: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C', device='cpu')], log_sum_exp: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None), order='C', device='cpu')], threads: int, sparsity: Sparsity | None = None) -> None: ...
 
+def write_rows(kernel: str, slabs: Sequence[Slab | None], pages: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], tokens: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)]) -> None:
+    """Writes float32 token i to a row of a float32 or float16 page."""
+
 class Reduction(enum.Enum):
     sum = 0
 
@@ -103,7 +106,7 @@ class Rope:
     def __init__(self, inverse_frequencies: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], scale: float) -> None: ...
 
 class LayerGroup:
-    def __init__(self, *, plan: Plan, layers: Sequence[int], keys: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')], values: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')], queries: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')] | None, log_sum_exp: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C', device='cpu')] | None) -> None: ...
+    def __init__(self, *, plan: Plan, layers: Sequence[int], keys: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')], values: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')], queries: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None, None), order='C', device='cpu')] | None, log_sum_exp: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C', device='cpu')] | None, peak_range: Annotated[NDArray[numpy.float32], dict(shape=(2), order='C', device='cpu')]) -> None: ...
 
 class Segment:
     def __init__(self, *, rows: int, tokens: int, groups: Sequence[LayerGroup], attend: Callable[[int, Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C')], Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C')], Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C')]], Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C')]] | None) -> None: ...

@@ -34,6 +34,7 @@ def kernels() -> list[Kernel]:
             functools.partial(_CpuAttend, name),
             functools.partial(_tally, name),
             None if name == "cpu-portable" else functools.partial(_multiply, name),
+            write_plain=functools.partial(_write_plain, name),
             is_sparse=True,
         )
         for name in _native.kernel_names()
@@ -138,6 +139,10 @@ def _multiply(name: str, input: Tensor, weight: Tensor) -> Tensor:
         arrays = export(input.contiguous()), export(weight.contiguous()), export(result)
         _native.linear(name, *arrays, torch.get_num_threads())
     return result
+
+
+def _write_plain(name: str, pool: Pool, pages: Indices, rows: Indices, tokens: Tensor) -> None:
+    _native.write_rows(name, _slabs(pool), pages, rows, export(tokens))
 
 
 def _slabs(pool: Pool) -> list[_native.Slab | None]:

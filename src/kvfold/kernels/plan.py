@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kvfold.pages.indexing import Indices, Mask, on_device
 from kvfold.pages.layout import Layouts
-from kvfold.pages.pool import Writer
+from kvfold.pages.pool import PlainWriter, Writer
 from kvfold.pages.summaries import Summaries
 from kvfold.pages.tables import Tables
 
@@ -158,6 +158,7 @@ class Kernel:
     """A linear layer of float32 input and 16-bit weights, where that beats PyTorch. The native decoder needs it."""
     write: Writer | None = None
     """Takes the place of the codec in PyTorch."""
+    write_plain: PlainWriter | None = None
     reads: Callable[[Layouts], bool] = lambda layouts: True
     """Whether it can attend to such pages."""
     is_sparse: bool = False

@@ -15,7 +15,7 @@ from torch import Tensor
 from kvfold.errors import InputError, UnsupportedModelError
 from kvfold.models.digests import digest_in_place, digest_json, digest_tensor
 from kvfold.models.narrow import narrowed_weights, stored
-from kvfold.models.patches import describe_patches
+from kvfold.models.patches import describe_patches, edits_of
 from kvfold.models.probe import describe, find_models
 from kvfold.places import cache_directory, replacing
 
@@ -32,7 +32,7 @@ class ModelIdentity:
     """A model at one moment. Equal identities give equal keys and values."""
 
     content: str
-    """Covers every byte of the weights, the configuration and the active adapters."""
+    """Covers every byte of the weights, the configuration, the active adapters, and edited attributes and code."""
     patches: str
     """Covers users' hooks and patched code, with the values that they refer to. It is empty for a stock model."""
     patch_code: str = field(compare=False)
@@ -67,7 +67,8 @@ def identify(model: torch.nn.Module) -> ModelIdentity:
     described = {
         name: [tensor.dtype, tensor.shape, digests[name] or _version(tensor)] for name, tensor in tensors.items()
     }
-    identity = ModelIdentity(digest_json([described, _settings_of(model)]), patches, patch_code, state, digests)
+    edits = filter(None, [patches and edits_of(model)])
+    identity = ModelIdentity(digest_json([described, _settings_of(model), *edits]), patches, patch_code, state, digests)
     if model in _sealed:
         _sealed[model] = identity
     return identity

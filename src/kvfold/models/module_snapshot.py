@@ -36,6 +36,8 @@ class ModuleSnapshot:
         """`namespaces` are further dictionaries whose present entries must stay."""
         self._modules = modules = list(modules)
         self._kinds = [*map(type, modules)]
+        self._attributes = [*map(vars, modules)]
+        self._attribute_count = sum(map(len, self._attributes))
         self._hooks = [table for module in modules for table in hook_tables(module)]
         self._hook_count, self._last_hook_id = sum(map(len, self._hooks)), RemovableHandle.next_id
 
@@ -43,8 +45,10 @@ class ModuleSnapshot:
         whole += [table for module in modules for table in (module._modules, module._parameters)]
         entries = [(table, name) for table in whole for name in table]
         for module in modules:
-            factors = (name for name, value in vars(module).items() if type(value) is float or name == "use_rope")
-            entries += [(vars(module), name) for name in ("forward", *factors)]
+            read = (
+                name for name, value in vars(module).items() if type(value) is float or name in ("use_rope", "forward")
+            )
+            entries += [(vars(module), name) for name in read]
             if hasattr(module, "attention_dropout") or isinstance(module, torch.nn.Dropout):
                 entries.append((vars(module), "training"))
         self._tables: list[dict[Any, Any]] = [table for table, _ in entries]
@@ -54,8 +58,7 @@ class ModuleSnapshot:
         self._methods = [*{place for kind in set(self._kinds) for place in code_of(kind)}]
         self._functions = [getattr(*method) for method in self._methods]
         weights = [weight for module in modules for weight in module.parameters(recurse=False)]
-        # A 16-bit weight never moves without changing its class.
-        self._narrow_weights = [weight for weight in weights if isinstance(weight, NarrowWeight)]
+        self._conversions = NarrowWeight.conversions
         self.plain_weights = [weight for weight in weights if not isinstance(weight, NarrowWeight)]
         self._addresses = self._read_addresses()
 
@@ -73,7 +76,8 @@ class ModuleSnapshot:
         return (
             all(map(operator.is_, map(dict.get, self._tables, self._names), self._values))
             and [*map(type, self._modules)] == self._kinds
-            and {*map(type, self._narrow_weights)} <= {NarrowWeight}
+            and self._conversions == NarrowWeight.conversions
+            and sum(map(len, self._attributes)) == self._attribute_count  # such as a new `forward`
             and self._read_addresses() == self._addresses
             and [getattr(*method) for method in self._methods] == self._functions
         )

@@ -41,6 +41,8 @@ class NarrowWeight(Tensor):
     state dict, shows the 16-bit dtype, so that a checkpoint is saved from it without a copy.
     """
 
+    conversions = 0
+    """How many have become ordinary tensors in this process. A 16-bit weight never moves otherwise."""
     stored: Tensor
     """The plain 16-bit tensor."""
     _aliases: _Aliases
@@ -84,6 +86,7 @@ class NarrowWeight(Tensor):
                 alias._become(wide.as_strided(old.shape, old.stride(), old.storage_offset()))
 
     def _become(self, data: Tensor) -> None:
+        NarrowWeight.conversions += 1
         with torch._C.DisableTorchFunctionSubclass():
             self.data = data
         del self._aliases.members[id(self)], self.stored, self._aliases, self._shown_dtype

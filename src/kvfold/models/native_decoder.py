@@ -102,6 +102,7 @@ class NativeDecoder:
                 values=group.values,
                 queries=group.queries,
                 log_sum_exp=group.log_sum_exp,
+                peak_range=group.peak_range,
             )
             for group in segment.groups
         ]

@@ -21,8 +21,8 @@ def describe_patches(model: torch.nn.Module, *, with_values: bool = True) -> tup
 
 
 def edits_of(model: torch.nn.Module) -> str:
-    """A digest of all but the hooks, with the values that patched code refers to. It is empty for a stock model."""
-    return _digests(model, with_hooks=False, with_values=True)[1]
+    """A digest of all but the hooks, without the values that patched code refers to. It is empty for a stock model."""
+    return _digests(model, with_hooks=False, with_values=False)[0]
 
 
 def _digests(model: torch.nn.Module, *, with_hooks: bool, with_values: bool) -> tuple[str, str]:

@@ -100,6 +100,8 @@ class LayerGroup:
     layers: list[int]
     keys: NDArray[np.float32]
     values: NDArray[np.float32]
+    peak_range: NDArray[np.float32]
+    """Two floats, which it widens to the least and the greatest peak magnitude of any new key or value."""
     queries: NDArray[np.float32] | None = None
     log_sum_exp: NDArray[np.float32] | None = None
 

@@ -142,6 +142,7 @@ class CodedStream(Stream):
 class CodedHeads(Heads):
     keys: CodedStream
     values: CodedStream
+    appends_plainly = False
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvfold.kernels.plan import Plan, Queries
+from kvfold.pages.cursor import AppendCursor
 from kvfold.pages.index import PageIndex
 from kvfold.pages.indexing import Indices, on_device, ranges
 from kvfold.pages.layout import POSITIONS, Layout
@@ -57,6 +58,8 @@ class Heads:
     window_counts_slots = False
     """Whether the window spans that many stored tokens, whatever their positions."""
     evicts = False
+    appends_plainly = True
+    """Whether `absorb` does nothing but append keys and values as they are."""
     is_latent = False
     index: PageIndex | None = None
     """Lets a decode step read only some of the pages."""
@@ -135,6 +138,13 @@ class Heads:
         joined.spiller = self.spiller and self.spiller.join([other.spiller for other in others if other.spiller])
         return joined
 
+    def cursors(self) -> tuple[AppendCursor, AppendCursor] | None:
+        """Return those of keys and of values, if a decode step has only to write its tokens there."""
+        if self.evicts or self.window or self.index or self.spiller or not self.appends_plainly:
+            return None
+        keys, values = self.keys.cursor(), self.values.cursor()
+        return (keys, values) if keys and values else None
+
     def plan(self, sequences: Indices) -> Plan:
         """For a step in which sequence i has `count` new tokens at `[row, start:]`, given as (row, start, count)."""
         first_visible = None
@@ -144,8 +154,10 @@ class Heads:
             first_visible = np.maximum(self.index_at(heads, oldest) - self.keys.start[:, None], 0).astype(np.int32)
         for shelf in self.keys.pool.shelves:
             shelf.backing.check()
+        cursors = self.cursors()
         return Plan(
-            *(self.keys.tables(), self.values.tables()),
+            cursors[0].tables if cursors else self.keys.tables(),
+            cursors[1].tables if cursors else self.values.tables(),
             sequences.astype(np.int32),
             self.layers,
             self.kv_heads,

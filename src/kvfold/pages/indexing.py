@@ -1,5 +1,6 @@
 """Index arithmetic over many heads at once."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,19 @@ from kvfold.devices.copies import send
 
 Indices = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]
+
+
+@functools.lru_cache(maxsize=64)
+def all_valid(rows: int, tokens: int) -> Mask:
+    """Return the mask of a batch without padding. It is shared, and so read-only."""
+    mask = np.ones((rows, tokens), bool)
+    mask.flags.writeable = False
+    return mask
+
+
+def is_full(mask: Mask) -> bool:
+    """As `mask.all()`, which takes several times as long for the few tokens of a decode step."""
+    return b"\0" not in mask.tobytes()
 
 
 def ranges(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:

@@ -31,6 +31,8 @@ _LEAST_GPU_SLAB_BYTES = 2 << 20
 
 Writer = Callable[["Pool", PageFormat, Indices, Indices, Tensor, bool], None]
 """Does what `Pool.write_tokens` does."""
+PlainWriter = Callable[["Pool", Indices, Indices, Tensor], None]
+"""Does what `Pool.write_plain` does, from contiguous float32 tokens to float32 or float16 pages."""
 
 
 class Pool:
@@ -42,8 +44,10 @@ class Pool:
     A *far* page lies on a shelf in the next tier. It can be read and shared like any other, and is never written.
     """
 
-    def __init__(self, device: torch.device, writer: Writer | None = None) -> None:
-        self.device, self._writer = device, writer
+    def __init__(
+        self, device: torch.device, writer: Writer | None = None, plain_writer: PlainWriter | None = None
+    ) -> None:
+        self.device, self._writer, self._plain_writer = device, writer, plain_writer
         self.working_bytes = 0
         """Of the device's memory, what the pool leaves free when it takes room to spare."""
         self.slabs: list[Slab | FarSlab | None] = []
@@ -54,7 +58,7 @@ class Pool:
 
     @property
     def used_bytes(self) -> int:
-        return sum(slab.used * slab.page.nbytes for _, slab in self._near())
+        return sum([slab.used * slab.page.nbytes for slab in self.slabs if isinstance(slab, Slab)])
 
     def _near(self, page: PageFormat | None = None) -> list[tuple[int, Slab]]:
         slabs = enumerate(self.slabs)
@@ -239,6 +243,13 @@ class Pool:
             pages = np.repeat(pages[:: page.tokens], page.width)
             rows = np.arange(len(pages)) % page.width
         self.write_rows(pages, rows, codec.encode(tokens, page, fitted=fitted))
+
+    def write_plain(self, page: PageFormat, pages: Indices, rows: Indices, tokens: Tensor) -> None:
+        """The same for plain pages and tokens [..., width] of any float type. Values too large for float16 saturate."""
+        if self._plain_writer and tokens.dtype is torch.float32 and page.kind != "bfloat16":
+            self._plain_writer(self, pages, rows, tokens.contiguous())
+        else:
+            self.write_tokens(page, pages, rows, codec.saturate(tokens.flatten(0, -2), getattr(torch, page.kind)))
 
     def write_rows(self, pages: Indices, rows: Indices, encoded: Tensor) -> None:
         for slab, where, slots in self.by_slab(pages):

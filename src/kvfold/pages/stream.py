@@ -12,10 +12,13 @@ from torch import Tensor
 from kvfold.pages import codec
 from kvfold.pages.addresses import Mirror
 from kvfold.pages.columns import BODY, FRAME_PAGE, WINDOW, slid_by, trimmed, widened
+from kvfold.pages.cursor import AppendCursor
 from kvfold.pages.indexing import Indices, on_device, ranges, stacked
 from kvfold.pages.layout import Layout, PageFormat
 from kvfold.pages.pool import NO_PAGE, Pool
 from kvfold.pages.tables import COUNT, ENTRY, FIRST, FRAME, Tables
+
+_BODY_SPAN, _RING_SPAN = 1, 2
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,12 @@ class Stream:
     def _forget_table(self) -> None:
         self._page_bytes: int | None = None
         self._mirror: Mirror | None = None
+        self.forget_cursor()
+
+    def forget_cursor(self) -> None:
+        """Call it when the pages may have become shared."""
+        self._cursor: AppendCursor | None = None
+        self._counters_at_cursor = b""
 
     @property
     def mirror(self) -> Mirror:
@@ -144,11 +153,14 @@ class Stream:
 
     def select(self, heads: Indices) -> Self:
         """A new stream that shares the pages of these heads, which may repeat."""
+        self.forget_cursor()
         return self._sharing(trimmed(self.table[heads]), self.counters[:, heads])
 
     def join(self, others: Sequence[Self]) -> Self:
         """A new stream that shares the pages of these heads, and then of the others', which are in the same pool."""
         streams = [self, *others]
+        for stream in streams:
+            stream.forget_cursor()
         return self._sharing(stacked([own.table for own in streams], NO_PAGE), np.hstack([s.counters for s in streams]))
 
     def _like(self) -> Self:
@@ -183,6 +195,40 @@ class Stream:
             wrapped[FIRST] = layout.sinks
             wrapped[COUNT] = waiting - ring[COUNT]
         return Tables(self.pool, self.table.reshape(-1), spans, layout.body.width, mirror=self.mirror)
+
+    def cursor(self) -> AppendCursor | None:
+        """Return the place of every head's next token, or None if adding them takes more than a write."""
+        if (counters := self.counters.tobytes()) != self._counters_at_cursor:
+            self._cursor, self._counters_at_cursor = self._find_cursor(), counters
+        return self._cursor
+
+    def _find_cursor(self) -> AppendCursor | None:
+        layout, heads, past_sinks = self.layout, np.arange(len(self.table)), self.length - self.sinks
+        if layout.ring:
+            page, rows = layout.window, layout.sinks + past_sinks % layout.ring
+            steps = np.minimum(layout.ring - (self.length - self.packed), page.tokens - rows).min()
+        else:
+            page, rows = layout.body, past_sinks % layout.body.tokens
+            steps = page.tokens - rows.max() if page.is_plain and rows.all() else 0
+        if steps < 1 or past_sinks.min() < 0 or self.start.any():
+            return None
+        pages = self.table[:, WINDOW].copy() if layout.ring else self._in_body(heads, self.length)[0]
+        if self._unowned(pages).any():
+            return None
+        tables = self.tables()
+        ring_end = tables.spans[:, _RING_SPAN, FIRST] + tables.spans[:, _RING_SPAN, COUNT]
+        growth = np.zeros_like(tables.spans)
+        growth[heads, _RING_SPAN + (ring_end == page.tokens) if layout.ring else _BODY_SPAN, COUNT] = 1
+        return AppendCursor(page, pages, rows, int(steps), tables, growth)
+
+    def append_at(self, cursor: AppendCursor, tokens: Tensor) -> None:
+        """Add one of the tokens, [..., width], to every head."""
+        self.pool.write_plain(cursor.page, cursor.pages, cursor.rows, tokens)
+        self.length += 1
+        if not self.layout.ring:
+            self.packed += 1
+        cursor.advance()
+        self._counters_at_cursor = self.counters.tobytes() if cursor.steps_left else b""
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
         """float32: token `indices[i]` of head `heads[i]`, decoded. Heads may repeat."""

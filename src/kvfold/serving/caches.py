@@ -12,13 +12,13 @@ from kvfold.attention import Star
 from kvfold.cache.blueprint import Blueprint, Homes
 from kvfold.cache.contents import Contents
 from kvfold.cache.forward_batch import ForwardBatch
-from kvfold.cache.limits import Limits
+from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.model_runner import ModelRunner
 from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.calibration.file import Calibrated
 from kvfold.eviction import KVzip
 from kvfold.eviction.budget import Quota
-from kvfold.pages.indexing import Mask
+from kvfold.pages.indexing import Mask, all_valid
 from kvfold.pages.layout import MAX_TOKENS
 from kvfold.pages.pool import Pool
 from kvfold.placement.directories import SpillDirs
@@ -44,6 +44,7 @@ class Caches:
     ) -> None:
         """`whole_context` is for a runner that keeps requests apart by `long_from`, and restarts them there."""
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
+        self.recipe_name = str(recipe)
         check_sized(recipe)
         self.model, self.blueprint = model, Blueprint.of(model, recipe, spill_dirs, calibration)
         self.runner = ModelRunner(model, self.blueprint)
@@ -133,13 +134,17 @@ class Caches:
 
     def prepare(self, contents: Contents, count: int, prompt: int | None) -> tuple[Mask, Quota]:
         """For a pass of `count` tokens a row, out of a prompt of this length if it is reading one."""
-        valid = np.ones((contents.timeline.rows, count), bool)
+        valid = all_valid(contents.timeline.rows, count)
+        if not (self.recipe.scorer or self.recipe.placement):
+            return valid, unlimited(len(valid), prompt is not None)
         lengths = contents.timeline.live_counts + count if prompt is None else np.array([prompt])
         self.limits.place(contents, valid, 0)
         return valid, self.limits.quota(contents, lengths, is_prompt=prompt is not None)
 
     def growth(self, contents: Contents, count: int, prompt: int | None = None, *, if_alone: bool = False) -> int:
         """The most bytes that such a pass can add. `if_alone` supposes that nothing else holds its pages."""
+        if count == 1 and contents.timeline.length and contents.decodes_in_place():
+            return 0
         valid, quota = self.prepare(contents, count, prompt)
         contested = 0 if if_alone else sum(heads.contested_bytes() for heads in contents.groups)
         return max(self.limits.bytes_after(contents, valid, 0, quota) - contents.nbytes + contested, 0)

@@ -38,10 +38,22 @@ class Door:
         self.tokenizer, self.capacity = tokenizer, capacity
         self._recipe, self._stages, self._predictor = recipe, stages, predictor
         self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest, date)
-        self.settings, self._format = GenerationSettings.of(model, tokenizer, sampling), ReplyFormat(tokenizer)
+        self._model, self._sampling, self._format = model, sampling, ReplyFormat(tokenizer)
+        self._settings = self._describe_config(), GenerationSettings.of(model, tokenizer, sampling)
+
+    def _describe_config(self) -> str:
+        return repr(getattr(getattr(self._model, "generation_config", None), "__dict__", None))
+
+    @property
+    def settings(self) -> GenerationSettings:
+        """They follow edits of the model's `generation_config`."""
+        if (config := self._describe_config()) != self._settings[0]:
+            self._settings = config, GenerationSettings.of(self._model, self.tokenizer, self._sampling)
+        return self._settings[1]
 
     def sequence(self, ids: list[int], continues_text: bool, options: Options) -> Sequence:
-        options = self.settings.resolve(options)
+        settings = self.settings
+        options = settings.resolve(options)
         caches, prompt, asked = self._stages[0], len(ids), options.max_tokens
         if options.stops and self.tokenizer is None:
             raise OptionError("stop", "stop needs the engine to have a tokenizer.")
@@ -53,7 +65,7 @@ class Door:
                 f"The prompt has {prompt:,} tokens and the reply may have {least:,}, but the model's context is "
                 f"{caches.longest:,}. Shorten the prompt, or lower max_tokens to {room:,}."
             )
-        usual = max(self.settings.max_new_tokens or caches.context_length, least)
+        usual = max(settings.max_new_tokens or caches.context_length, least)
         most, longest = min(room, usual) if asked is None else asked, -1
         for stage in self._stages:
             longest = longest if longest == most else max(longest, stage.longest_reply(prompt, self.capacity, most))
@@ -65,7 +77,7 @@ class Door:
                 f"{format_size(self.most_bytes(prompt, least))} with {self._recipe}, and all the KV memory is "
                 f"{format_size(self.capacity)}. {fitting} {remedy} the prompt, or raise the KV memory."
             )
-        sequence = Sequence(ids, options, longest, self._format, self.settings, continues_text=continues_text)
+        sequence = Sequence(ids, options, longest, self._format, settings, continues_text=continues_text)
         if self._predictor:
             length = self._predictor(list(ids), longest)
             if not isinstance(length, numbers.Real) or length != length:

@@ -4,11 +4,18 @@ import enum
 import operator
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from kvfold.models.fingerprint import identify
+from kvfold.models.module_snapshot import hook_tables
+from kvfold.models.narrow_weight import NarrowWeight, stored
 
 _version_of = operator.attrgetter("_version")
 _adapter_of = operator.attrgetter("active_adapters", "disable_adapters")
+
+
+def _process_counters() -> tuple[int, int]:
+    return RemovableHandle.next_id, NarrowWeight.conversions
 
 
 class Change(enum.Enum):
@@ -30,14 +37,20 @@ class ModelWatch:
 
     def _collect(self) -> None:
         modules = list(self._model.modules())
-        self._weights = [weight for weight in self._model.parameters() if not weight.is_inference()]
-        self._hooks = [hooks for module in modules for hooks in (module._forward_pre_hooks, module._forward_hooks)]
+        self._weights = [weight for weight in map(stored, self._model.parameters()) if not weight.is_inference()]
+        self._narrow = [weight for weight in self._model.parameters() if isinstance(weight, NarrowWeight)]
+        self._hooks = [table for module in modules for table in hook_tables(module)]
+        self._used_hooks = [*filter(None, self._hooks)]
         self._adapters = [module for module in modules if hasattr(type(module), "adapter_layer_names")]
+        self._process_counters = _process_counters()
         self._counters = self._read_counters()
 
     def _read_counters(self) -> object:
-        adapters = [*map(_adapter_of, self._adapters)]
-        return sum(map(_version_of, self._weights)), sum(map(len, self._hooks)), adapters
+        if (current := _process_counters()) != self._process_counters:  # which may have been for another model
+            self._process_counters, self._used_hooks = current, [*filter(None, self._hooks)]
+            self._narrow = [weight for weight in self._narrow if isinstance(weight, NarrowWeight)]
+        versions, hooks = sum(map(_version_of, self._weights)), sum(map(len, self._used_hooks))
+        return versions, hooks, len(self._narrow), [*map(_adapter_of, self._adapters)]
 
     def check(self, *, is_thorough: bool) -> Change:
         """What has changed since the last call. Unless `is_thorough`, it may miss what bypasses the counters."""

@@ -272,8 +272,9 @@ class Runner:
             except Exception as error:
                 forget_frames(error)
                 outcomes[own] = error
-        self._peak_bytes = max(self._peak_bytes, self.memory.used_bytes)
-        residents.set_apart(outcomes)
+        if outcomes:  # or else `publish` sees the same
+            self._peak_bytes = max(self._peak_bytes, self.memory.used_bytes)
+            residents.set_apart(outcomes)
         for own, outcome in outcomes.items():
             self.end(own, outcome)
         for sequence, _ in members[::-1]:
@@ -429,6 +430,6 @@ class Runner:
             preemptions=dict(memory.preemptions),
             finished=dict(self._finished),
             kernel=self._caches.blueprint.kernel_name,
-            recipe=str(self._caches.recipe),
+            recipe=self._caches.recipe_name,
             decoder=self._caches.runner.decoder_name,
         )

@@ -1,9 +1,11 @@
 """Learns how long an engine's steps take, for the conductor."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 _MEMORY = 0.995  # the weight that a step keeps when the next one comes
 _PRIOR_STEPS = 0.5
+_STEPS_AT_ONCE = 64  # NumPy would take 4% of a step's Python for each
 
 
 class StepTimes:
@@ -11,15 +13,22 @@ class StepTimes:
 
     def __init__(self) -> None:
         self._sums = np.zeros((3, 4))
+        self._recent: list[tuple[int, int, int, float]] = []
 
     def add(self, decodes: int, prefilled: int, seconds: float) -> None:
-        row = np.array([1, decodes, prefilled, seconds])
+        self._recent.append((1, decodes, prefilled, seconds))
+        if len(self._recent) == _STEPS_AT_ONCE:
+            self._sums, self._recent = self._with_recent(), []
+
+    def _with_recent(self) -> NDArray[np.float64]:
+        rows = np.array(self._recent[:]).reshape(-1, 4)
         # By relative error, or long prompts would decide it all.
-        self._sums = _MEMORY * self._sums + np.outer(row[:3], row) / max(seconds, 1e-6) ** 2
+        weights = _MEMORY ** np.arange(len(rows))[::-1] / rows[:, 3].clip(1e-6) ** 2
+        return np.asarray(_MEMORY ** len(rows) * self._sums + (rows[:, :3].T * weights) @ rows)
 
     def fitted(self, decode_s: float, token_s: float) -> list[float]:
         """Drawn towards a lone decode of `decode_s` and tokens of `token_s`, as far as the steps do not tell."""
-        prior, sums = np.array([decode_s, token_s, token_s]).clip(1e-6), self._sums
+        prior, sums = np.array([decode_s, token_s, token_s]).clip(1e-6), self._with_recent()
         weights = _PRIOR_STEPS / prior**2
         found: list[float] = (
             np.linalg.solve(sums[:, :3] + np.diag(weights), sums[:, 3] + weights * prior).clip(1e-7).tolist()
