@@ -16,8 +16,8 @@ import time
 from pathlib import Path
 
 import pytest
-import transformers
 
+from kvfold import conversation
 from kvfold.cli import main
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -32,14 +32,14 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def prompts(monkeypatch, tokenizer):
-    """The text of each prompt that reaches the model's `generate`."""
-    seen, generate = [], transformers.LlamaForCausalLM.generate
+    """The text of each prompt that a reply is generated for."""
+    seen, generate_reply = [], conversation.generate_reply
 
-    def spy(model, ids, **options):
-        seen.append(tokenizer.decode(ids[0]))
-        return generate(model, ids, **options)
+    def spy(model, model_tokenizer, ids, cache, **options):
+        seen.append(tokenizer.decode(ids))
+        return generate_reply(model, model_tokenizer, ids, cache, **options)
 
-    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", spy)
+    monkeypatch.setattr(conversation, "generate_reply", spy)
     return seen
 
 

@@ -124,7 +124,7 @@ def test_a_budget_holds_through_chunks_and_a_long_reply(method, monkeypatch):
         return pages
 
     monkeypatch.setattr(Pool, "allocate", measured)
-    monkeypatch.setattr("kvfold.cache.intake._MOST_FORKED_BYTES", 0)  # as for a real model's cache
+    monkeypatch.setattr("kvfold.cache.forward_batch._MOST_FORKED_BYTES", 0)  # as for a real model's cache
     cache, sizes = read(model, method.format("budget=512"), tokens(1, 1700), chunk_size=128), []
     assert 256 <= cache.stats().tokens_stored <= 512
     for token in tokens(1, 300).split(1, dim=1):

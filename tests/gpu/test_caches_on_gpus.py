@@ -8,11 +8,11 @@ import warnings
 import pytest
 import torch
 from batch_support import PROMPTS, completion, place, replies, stock_replies
-from kvfold.cache.driver import Driver
 from support import STORED_RECIPES, build_model, feed, generate, left_padded, tokens
 
 import kvfold
 from kvfold.batching.placement import CacheSpeed
+from kvfold.cache.adapter import CacheAdapter
 from kvfold.kernels import choice
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -83,12 +83,14 @@ def test_beams_in_a_padded_batch_are_the_stock_caches():
 def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monkeypatch):
     """The first step packs a page, and spills it. The one wait for the range check has its own test."""
     monkeypatch.setattr("kvfold.cache.ranges.RangeCheck.verify", lambda self: None)
-    model, ids, begin = pair()[1], tokens(1, 165).to(GPU), Driver._begin
+    model, ids, begin = pair()[1], tokens(1, 165).to(GPU), CacheAdapter._begin
     cache = kvfold.Cache(model, recipe)
     cache.prefill(ids[:, :163])
     for token in ids[:, 163:].split(1, dim=1):
         with contextlib.ExitStack() as step, torch.no_grad():
-            monkeypatch.setattr(Driver, "_begin", lambda *own: (begin(*own), step.enter_context(never_waiting()))[0])
+            monkeypatch.setattr(
+                CacheAdapter, "_begin", lambda *own: (begin(*own), step.enter_context(never_waiting()))[0]
+            )
             model(token, cache=cache)
     assert cache.stats().tokens_seen == 165
 

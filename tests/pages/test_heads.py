@@ -117,7 +117,7 @@ def test_sinks_share_the_window_page():
     assert with_sinks.nbytes - without.nbytes == 2 * 4 * 32 * 2
 
 
-@pytest.mark.parametrize("recipe", ["exact", "f16", "q4", "q2(sinks=0, recent=0)", "kivi(group=16, residual=48)"])
+@pytest.mark.parametrize("recipe", ["exact", "f16", "q4", "q2(sinks=0, recent=0)", "q8(sinks=9, recent=70)"])
 def test_the_cursor_stores_what_a_general_append_stores(recipe, kernel):
     random = np.random.default_rng(0)
     fast = make_heads(recipe, kv_heads=3, pool=Pool(CPU, None, kernel.write_plain))

@@ -55,7 +55,9 @@ class PackedCache(RoutedCache):
 
     def attend(self, call: AttentionCall) -> Tensor:
         call.check()
-        if len(self._batches) == 1 and call.keys.shape[::2] == self._batches[0].valid.shape:
+        if self._blueprint.runs_apart or (
+            len(self._batches) == 1 and call.keys.shape[::2] == self._batches[0].valid.shape
+        ):
             return self.attend_batch(self._batches[0], call)
         outputs, begin = [], 0
         for batch in self._batches:

@@ -108,7 +108,7 @@ def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random
             positions = torch.arange(split, len(ids), device=ids.device)[None]
             later = _Recorder(spec, recorder.tokens)
             later.recurrent = RecurrentPass(
-                recorder._states.without(0), len(ids) - split, is_stepwise=spec.scan_forgets
+                recorder.recurrent.without(0), len(ids) - split, is_stepwise=spec.scan_forgets
             )
             logits = model(ids[None, split:], position_ids=positions, cache=later, use_cache=True).logits
             chances = logits[0].detach().float().softmax(-1).cpu()
