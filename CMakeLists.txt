@@ -40,9 +40,9 @@ if(KVFOLD_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(kvfold_core STATIC csrc/attention.cpp csrc/coding.cpp csrc/dispatch.cpp csrc/fetch.cpp csrc/files.cpp
-                               csrc/linear.cpp csrc/selection.cpp csrc/sparse.cpp csrc/tables.cpp csrc/tally.cpp
-                               csrc/decoder.cpp)
+add_library(kvfold_core STATIC csrc/attention/attention.cpp csrc/attention/coding.cpp csrc/isa/dispatch.cpp csrc/offload/fetch.cpp csrc/offload/files.cpp
+                               csrc/decoder/linear.cpp csrc/attention/selection.cpp csrc/attention/sparse.cpp csrc/attention/tables.cpp csrc/attention/scores.cpp
+                               csrc/decoder/decoder.cpp)
 target_include_directories(kvfold_core PUBLIC csrc)
 target_compile_options(kvfold_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 find_package(OpenMP COMPONENTS CXX)
@@ -56,7 +56,8 @@ function(add_kernel name)
     return()
   endif()
   target_compile_definitions(kvfold_core PRIVATE KVFOLD_HAS_${name})
-  add_library(kernel_${name} OBJECT csrc/kernel.cpp)
+  add_library(kernel_${name} OBJECT csrc/isa/kernel.cpp)
+  target_include_directories(kernel_${name} PRIVATE csrc)
   target_compile_options(kernel_${name} PRIVATE -Wall -Wextra -ffp-contract=fast ${ARGN})
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC 12 reports the deliberately undefined operands inside its own intrinsics.
@@ -94,6 +95,6 @@ if(NOT Python_Development.Module_FOUND)
   return()
 endif()
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOSTRIP csrc/bindings.cpp csrc/bind_attention.cpp csrc/bind_decoder.cpp)
+nanobind_add_module(_native NOSTRIP csrc/python/bindings.cpp csrc/python/bind_attention.cpp csrc/python/bind_decoder.cpp)
 target_link_libraries(_native PRIVATE kvfold_core)
 install(TARGETS _native LIBRARY DESTINATION kvfold/kernels)

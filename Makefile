@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # An editable install lists the package's files, so a new file needs a new install too.
-SOURCES := CMakeLists.txt $(wildcard csrc/*) $(shell find src/kvfold -type d -not -name __pycache__)
+SOURCES := CMakeLists.txt $(shell find csrc -type f) $(shell find src/kvfold -type d -not -name __pycache__)
 STUB := src/kvfold/kernels/_native.pyi
 STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module kvfold.kernels._native
 # Without bytecode, each process that a test starts spends many seconds on its imports.
@@ -24,6 +24,7 @@ test-all:
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(STUBGEN) --output-file build/_native.pyi && diff build/_native.pyi $(STUB) # else run make stubs
 
@@ -48,7 +49,7 @@ test-floors: setup
 
 gpu-check: setup
 	$(BIN)/python benchmarks/gpu.py --tokens 1024 --batch 1 --turns 1 > /dev/null # says so if there is no GPU
-	$(BIN)/pytest tests/gpu
+	$(BIN)/pytest tests/kernels/gpu
 	$(BIN)/python benchmarks/gpu.py
 
 bench: setup build/kvpress/.installed build/llama/.installed

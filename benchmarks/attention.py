@@ -22,13 +22,13 @@ import kvfold
 from kvfold import Cache, Calibration, Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation import bench
-from kvfold.evaluation.intervals import bootstrap
-from kvfold.evaluation.machine import describe_machine
+from kvfold.methods.attention.readers import depth
 from kvfold.models.loading import load
-from kvfold.readers import depth
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation import bench
+from kvfold.tools.evaluation.intervals import bootstrap
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SPARSE = "star", "star(block=512)", "star(block=1024, anchor=128)", "minference", "minference(budget=512)", "longformer"
@@ -42,7 +42,7 @@ PASSAGES, LENGTH = 4, 2048
 def calibration_of(recipes: list[str], arguments: argparse.Namespace) -> Calibration | None:
     """On the second half of the text. All tests are on the first."""
     files = []
-    for key, recipe in {key: own for own in map(Recipe.parse, recipes) for key in own._calibrated_as}.items():
+    for key, recipe in {key: own for own in map(Recipe.parse, recipes) for key in own.calibrated_as}.items():
         files.append(path := arguments.keep / f"{hashlib.sha256(key.encode()).hexdigest()[:12]}.safetensors")
         if not path.exists():
             (model, tokenizer), began = load(MODEL, "float32"), time.perf_counter()
@@ -171,8 +171,8 @@ def linear(arguments: argparse.Namespace) -> None:
         rival = f"longformer(window={64 + tokens_for(16, slots)})"
         duel.add(recipe, duel.loss(recipe), f"`{rival}`", duel.loss(rival))
     for recipe in ("linear", "linear(layers=15)"):
-        ours, converted = duel.loss(recipe), duel.cache.state.blueprint.arrangement.readers[0].layers
-        with mock.patch("kvfold.readers.setup.full_layers", return_value=list(converted)):
+        ours, converted = duel.loss(recipe), duel.cache.state.kv_config.grouping.readers[0].layers
+        with mock.patch("kvfold.methods.attention.readers.setup.full_layers", return_value=list(converted)):
             theirs = duel.loss(f"longformer(window={64 + tokens_for(16)})")
         duel.add(recipe, ours, f"That window in the same {len(converted)} layers", theirs)
     duel.print()
@@ -210,7 +210,7 @@ def routing(arguments: argparse.Namespace) -> None:
     def drawn(router: Tensor, hidden: Tensor) -> Tensor:
         return torch.rand(hidden.shape[:2], generator=random) - share
 
-    ours, layers = duel.loss("depth"), len(duel.cache.state.blueprint.arrangement.readers[0].layers)
+    ours, layers = duel.loss("depth"), len(duel.cache.state.kv_config.grouping.readers[0].layers)
     share = (1 - duel.cache.stats().tokens_stored / LENGTH) * len(duel.cache.state.spec.layers) / layers
     for rival, choose in ((f"Random, at its rate of {share:.0%}", drawn), ("Random, at each layer's rate", shuffled)):
         with mock.patch.object(depth, "margins", choose):

@@ -13,12 +13,12 @@ from kernel import CPU, seconds
 
 from kvfold import Recipe
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.machine import describe_machine
 from kvfold.kernels.choice import choose_kernel
-from kvfold.pages.heads import Heads
-from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
-from kvfold.sizes import format_size
+from kvfold.paging.group_cache import GroupCache
+from kvfold.paging.layout import HeadShape
+from kvfold.paging.pool import Pool
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.sizes import format_size
 
 LAYERS, KV_HEADS, GROUP, WIDTH, TOKENS = 30, 3, 3, 64, 7680
 MATRICES = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)] * LAYERS
@@ -36,7 +36,7 @@ def linear(rows: int) -> Reader:
 
 def attention(recipe: str) -> Reader:
     layouts = Recipe.parse(recipe).format.layouts(HeadShape(WIDTH, WIDTH, "float32"))
-    heads = Heads(Pool(CPU), layouts, sequences=1, layers=LAYERS, kv_heads=KV_HEADS)
+    heads = GroupCache(Pool(CPU), layouts, sequences=1, layers=LAYERS, kv_heads=KV_HEADS)
     stored = torch.randn(2, KV_HEADS * TOKENS, WIDTH)
     for layer in range(LAYERS):
         heads.append(heads.numbers(layer).ravel(), np.full(KV_HEADS, TOKENS), *stored)

@@ -16,12 +16,12 @@ from pathlib import Path
 import torch
 import transformers
 
-from kvfold.batching.checkpoint import Checkpoint, files_of
-from kvfold.batching.job import run_batch
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.machine import describe_machine
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.offline.checkpoint import Checkpoint, files_of
+from kvfold.tools.offline.job import run_batch
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 PROMPTS, PROMPT_TOKENS, REPLY_TOKENS = 64, 128, 32
 _POLL_SECONDS = 0.02

@@ -16,15 +16,15 @@ import torch
 import kvfold
 from kvfold import Recipe
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation import bench
-from kvfold.evaluation.machine import describe_machine
-from kvfold.evaluation.shared import SharedPrefill
+from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.eviction import KVzip
 from kvfold.models.loading import load
-from kvfold.serving.caches import Caches
-from kvfold.sizes import format_size
-from kvfold.text import read_text
-from kvfold.tuning import candidates
+from kvfold.tools.evaluation import bench
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.tools.tuning import candidates
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONTEXT, STEPS, SHARES = 4096, 128, (4, 8, 12)
@@ -83,13 +83,13 @@ def judge(shared: SharedPrefill, ids: torch.Tensor, names: list[str]) -> dict[st
     shared.fill(Recipe(KVzip(budget=100)), recording, reuses_replay=True)
     for first in range(0, len(names), AT_ONCE):
         recipes = [Recipe(), *map(Recipe.parse, names[first : first + AT_ONCE])]
-        owners = [Caches(shared.model, own, 0, None) for own in recipes]
-        contents = [shared.fill(own, recording, reuses_replay=True).state.contents for own in recipes]
+        owners = [KVCacheManager(shared.model, own, 0, None) for own in recipes]
+        kv_cache = [shared.fill(own, recording, reuses_replay=True).state.kv_cache for own in recipes]
         total = 0
         for token in ids[-STEPS:].tolist():
-            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, contents, strict=True)]
+            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, kv_cache, strict=True)]
             logits = owners[0].runner.forward(segments, list(range(len(segments))))
-            contents = [segment.commit() for segment in segments]
+            kv_cache = [segment.commit() for segment in segments]
             total += bench.differences_between(logits[:1], logits[1:])[:, 0] / STEPS
         losses |= zip(names[first:], total.tolist(), strict=False)
     return losses

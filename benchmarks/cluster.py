@@ -20,18 +20,18 @@ import torch
 
 import kvfold
 from kvfold.cli.output import note, print_table
-from kvfold.cluster import wire
-from kvfold.cluster.launch import connected, deployed
-from kvfold.cluster.settings import ClusterSettings
-from kvfold.evaluation.machine import describe_machine
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.settings import EngineSettings
 from kvfold.models.loading import load_tokenizer
-from kvfold.serving.http.app import Service
-from kvfold.serving.http.loopback import Client, served
-from kvfold.serving.http.server import answering
-from kvfold.serving.options import Options
-from kvfold.serving.settings import EngineSettings
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.server.app import Service
+from kvfold.server.cluster import wire
+from kvfold.server.cluster.launch import connected, deployed
+from kvfold.server.cluster.settings import ClusterSettings
+from kvfold.server.loopback import Client, served
+from kvfold.server.server import answering
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE = EngineSettings(model=MODEL, recipe="q4", kv_memory=512 << 20, dtype="float32", device="cpu")
@@ -57,7 +57,7 @@ def cluster(**shape: float) -> Iterator[Client]:
 
 
 @contextlib.contextmanager
-def conductor() -> Iterator[Ask]:
+def router() -> Iterator[Ask]:
     def ask(ids: list[int]) -> tuple[str, int]:
         *events, last = client.events("/v1/completions", prompt=ids, max_tokens=REPLY_TOKENS)
         text = "".join(own["choices"][0]["text"] for own in events)
@@ -72,11 +72,11 @@ def default_router() -> Iterator[Ask]:
     """The same two replicas in one deployment, where Serve sends a request to the shorter of two queues."""
     from ray import serve
 
-    from kvfold.cluster.replica import Replica
+    from kvfold.server.cluster.replica import Replica
 
     def ask(ids: list[int]) -> tuple[str, int]:
         order = {"ids": ids, "continues_text": True, "is_streamed": False, "may_fetch": True, "reader": None}
-        options = wire.plain_options(Options(max_tokens=REPLY_TOKENS))
+        options = wire.plain_options(SamplingParams(max_tokens=REPLY_TOKENS))
         reply = wire.reply_of(dict(handle.answer.remote(order | {"options": options}))["end"][1])
         return reply.text, reply.cached_tokens
 
@@ -111,7 +111,7 @@ def turns(arguments: argparse.Namespace) -> None:
             before = len(ids)
         return found[1:]
 
-    for name, start in (("kvfold's conductor", conductor), ("Ray's default", default_router)):
+    for name, start in (("kvfold's conductor", router), ("Ray's default", default_router)):
         with start() as ask, ThreadPoolExecutor(DIALOGUES) as users, ThreadPoolExecutor(AT_ONCE) as at_once:
             later = [own for dialogue in users.map(talk, dialogues[:DIALOGUES]) for own in dialogue]
         hits, cached, asked = map(sum, zip(*later, strict=True))

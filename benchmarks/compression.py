@@ -17,14 +17,14 @@ import kvfold
 from kvfold import Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation import bench
-from kvfold.evaluation.intervals import bootstrap
-from kvfold.evaluation.machine import describe_machine
-from kvfold.evaluation.shared import SharedPrefill
+from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.models.loading import load
-from kvfold.reporting import scale
-from kvfold.serving.caches import Caches
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation import bench
+from kvfold.tools.evaluation.intervals import bootstrap
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.utils.reporting import scale
+from kvfold.utils.text import read_text, sample_text
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 FAMILIES = {
@@ -47,7 +47,7 @@ CONTEXT, STEPS = 7680, 128
 
 def calibration_of(name: str, recipes: list[str], arguments: argparse.Namespace) -> kvfold.Calibration | None:
     """On Python's language reference, as `kvfold calibrate` does by default."""
-    if not (parts := sorted({part for own in recipes for part in Recipe.parse(own)._calibrated_as})):
+    if not (parts := sorted({part for own in recipes for part in Recipe.parse(own).calibrated_as})):
         return None
     path = arguments.keep / f"{Path(name).name} {' '.join(parts)}.safetensors"
     if not path.exists():
@@ -62,16 +62,16 @@ def losses(name: str, wanted: list[str], arguments: argparse.Namespace) -> dict[
     """All caches take each token in one forward pass, as an engine's requests do."""
     calibration, (model, tokenizer) = calibration_of(name, wanted, arguments), load(name, "float32")
     shared, recipes = SharedPrefill(model, tokenizer, None, calibration), [Recipe(), *map(Recipe.parse, wanted)]
-    owners, differences = [Caches(model, own, 0, None, calibration) for own in recipes], []
+    owners, differences = [KVCacheManager(model, own, 0, None, calibration) for own in recipes], []
     for ids in bench.passages(model, tokenizer, arguments.corpus, 2, CONTEXT + STEPS):
         recording = shared.record(ids[None, :CONTEXT])
         caches = [shared.fill(recipe, recording) for recipe in recipes]
-        ratios, contents = [cache.stats().ratio for cache in caches], [cache.state.contents for cache in caches]
+        ratios, kv_cache = [cache.stats().ratio for cache in caches], [cache.state.kv_cache for cache in caches]
         del recording, caches
         for token in ids[CONTEXT:].tolist():
-            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, contents, strict=True)]
+            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, kv_cache, strict=True)]
             logits = owners[0].runner.forward(segments, list(range(len(segments))))
-            contents = [segment.commit() for segment in segments]
+            kv_cache = [segment.commit() for segment in segments]
             differences.append(bench.differences_between(logits[:1], logits[1:])[:, 0])
     estimates = [bootstrap(own.view(-1, 16).tolist()) for own in torch.stack(differences).T.contiguous()]
     return {

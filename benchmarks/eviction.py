@@ -16,13 +16,13 @@ import transformers
 from kvfold import Cache, Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.bench import compare, contenders_for, differences_between, passages
-from kvfold.evaluation.intervals import bootstrap
-from kvfold.evaluation.machine import describe_machine
-from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.loading import load
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation.bench import compare, contenders_for, differences_between, passages
+from kvfold.tools.evaluation.intervals import bootstrap
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 CONTEXT = 4096
 TURN = 16

@@ -12,10 +12,10 @@ from transformers import AutoModelForCausalLM, QuantizedCache
 from kvfold import Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note
-from kvfold.evaluation.bench import compare, contenders_for, passages
-from kvfold.evaluation.machine import describe_machine
 from kvfold.models.loading import load_tokenizer
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation.bench import compare, contenders_for, passages
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.text import read_text, sample_text
 
 EVERY_FORMAT = ["exact", "q8", "q4", "q2", "kivi(bits=4)", "kivi"]
 

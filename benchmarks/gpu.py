@@ -18,13 +18,13 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kvfold
 from kvfold.cli.output import print_table
-from kvfold.devices.choice import choose_device
-from kvfold.devices.copies import synchronize
-from kvfold.evaluation.machine import describe_machine
 from kvfold.kernels.choice import choose_kernel
-from kvfold.pages.heads import Heads
-from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
+from kvfold.paging.group_cache import GroupCache
+from kvfold.paging.layout import HeadShape
+from kvfold.paging.pool import Pool
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.devices.choice import choose_device
+from kvfold.utils.devices.copies import synchronize
 
 KV_HEADS, GROUP, WIDTH, DTYPE = 8, 4, 128, torch.bfloat16
 RECIPES = "exact", "q8", "q4", "q2"
@@ -93,8 +93,8 @@ def measure(tokens: int, batch: int, device: torch.device, turns: int) -> list[d
     theirs = peers(queries, keys, values)
     expected = next(iter(theirs.values()))().reshape(queries.shape).transpose(1, 2).float()
     for recipe in RECIPES:
-        layouts = kvfold.Recipe.parse(recipe)._layouts(HeadShape(WIDTH, WIDTH, "bfloat16"))
-        heads = Heads(Pool(device, kernel.write), layouts, sequences=batch, layers=1, kv_heads=KV_HEADS)
+        layouts = kvfold.Recipe.parse(recipe).layouts(HeadShape(WIDTH, WIDTH, "bfloat16"))
+        heads = GroupCache(Pool(device, kernel.write), layouts, sequences=batch, layers=1, kv_heads=KV_HEADS)
         for row, numbers in enumerate(heads.numbers()):
             stored = (own[row, :, :-1].flatten(0, 1) for own in (keys, values))
             heads.append(numbers, np.full(KV_HEADS, tokens - 1), *stored)

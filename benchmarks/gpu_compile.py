@@ -23,14 +23,14 @@ from triton.backends.compiler import GPUTarget
 from kvfold import Recipe
 from kvfold.cli.output import print_table
 from kvfold.kernels.gpu.kernel import TRITON
-from kvfold.kernels.plan import Queries
-from kvfold.pages.heads import Heads
-from kvfold.pages.index import PageIndex
-from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
-from kvfold.pages.spill import Spiller
-from kvfold.placement.depot import Depot
-from kvfold.placement.directories import checked_directories
+from kvfold.kernels.offload.backend import OffloadBackend
+from kvfold.paging.group_cache import GroupCache
+from kvfold.paging.index import PageIndex
+from kvfold.paging.layout import HeadShape
+from kvfold.paging.metadata import Queries
+from kvfold.paging.pool import Pool
+from kvfold.paging.spill import Spiller
+from kvfold.paging.spill_dirs import checked_directories
 
 CPU, STORED = torch.device("cpu"), 1200
 Case = collections.namedtuple(
@@ -83,14 +83,14 @@ class Compiler:
 
 def take_a_step(case: Case, has_ram: bool) -> None:
     recipe, dtype, pool = Recipe.parse(case.recipe), getattr(torch, case.dtype), Pool(CPU, TRITON.write)
-    layouts = recipe._layouts(HeadShape(*case.widths, case.dtype))
-    heads = Heads(pool, layouts, sequences=1, layers=1, kv_heads=1, window=case.window)
+    layouts = recipe.layouts(HeadShape(*case.widths, case.dtype))
+    heads = GroupCache(pool, layouts, sequences=1, layers=1, kv_heads=1, window=case.window)
     heads.is_latent = case.widths[0] != case.widths[1]
     if recipe.placement:
-        depot = Depot(checked_directories(tempfile.gettempdir()), CPU, None)
-        depot._host_bytes_left = has_ram << 24
-        heads.spiller = Spiller(depot, layouts, 1, 1, by_token=bool(recipe._selection))
-    if rule := recipe._selection:
+        offload_backend = OffloadBackend(checked_directories(tempfile.gettempdir()), CPU, None)
+        offload_backend._host_bytes_left = has_ram << 24
+        heads.spiller = Spiller(offload_backend, layouts, 1, 1, by_token=bool(recipe.selection))
+    if rule := recipe.selection:
         heads.index = PageIndex(pool, rule, layouts, np.ones(1, bool), query_heads=case.group)
     heads.append(np.array([0]), np.array([STORED]), *(torch.zeros(STORED, own, dtype=dtype) for own in case.widths))
     if recipe.scorer:
@@ -102,7 +102,9 @@ def take_a_step(case: Case, has_ram: bool) -> None:
     TRITON.prepare(heads.plan(np.array([[0, 0, case.tokens]])))(0, *inputs, **options)
     if recipe.scorer:
         vectors, visible = torch.zeros(1, case.tokens, case.group, width), np.zeros((1, case.tokens, 2), np.int32)
-        TRITON.tally(heads.keys.tables(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum")
+        TRITON.attention_scores(
+            heads.keys.tables(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum"
+        )
 
 
 def compiled_for(name: str, capability: int) -> list:

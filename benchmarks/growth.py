@@ -15,9 +15,9 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel
 
 import kvfold
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.machine import describe_machine
 from kvfold.models.loading import load
-from kvfold.sizes import format_size
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.sizes import format_size
 
 CHUNK = 512
 STEPS = 128

@@ -12,12 +12,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.machine import describe_machine
 from kvfold.formats import Q4
 from kvfold.kernels.choice import available_kernels
-from kvfold.pages.heads import Heads
-from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
+from kvfold.paging.group_cache import GroupCache
+from kvfold.paging.layout import HeadShape
+from kvfold.paging.pool import Pool
+from kvfold.tools.evaluation.machine import describe_machine
 
 CPU = torch.device("cpu")
 ROUNDS = 15
@@ -54,7 +54,7 @@ def seconds(run: Callable[[], object], calls: int) -> float:
 def measure(layers: int, kv_heads: int, group: int, width: int, stored: int, new: int) -> list[str]:
     plain = [torch.randn(2, 1, kv_heads, stored, width) for _ in range(layers)]
     layouts = Q4().layouts(HeadShape(width, width, "float32"))
-    heads = Heads(Pool(CPU), layouts, sequences=1, layers=layers, kv_heads=kv_heads)
+    heads = GroupCache(Pool(CPU), layouts, sequences=1, layers=layers, kv_heads=kv_heads)
     for layer, tokens in enumerate(plain):
         heads.append(heads.numbers(layer).ravel(), np.full(kv_heads, stored), *tokens.view(2, -1, width))
     queries, (keys, values) = torch.randn(1, kv_heads * group, new, width), torch.randn(2, 1, kv_heads, new, width)

@@ -21,7 +21,7 @@ import psutil
 import transformers
 
 from kvfold.cli.output import print_table
-from kvfold.sizes import format_size
+from kvfold.utils.sizes import format_size
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 HEADROOM = 1 << 30

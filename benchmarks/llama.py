@@ -22,12 +22,12 @@ from torch import Tensor
 
 import kvfold
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation import bench
-from kvfold.evaluation.machine import describe_machine
 from kvfold.models.loading import load
 from kvfold.models.stock import stock_cache_bytes
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation import bench
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEER, SCRIPTS = Path("build/llama"), Path(__file__).parent / "llama_peer"

@@ -10,8 +10,8 @@ from pathlib import Path
 import kvfold
 from kvfold.cli.output import print_table
 from kvfold.models.loading import load_tokenizer
-from kvfold.sizes import format_size
-from kvfold.text import sample_text
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import sample_text
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _TEMPLATE_AND_REPLY_TOKENS = 100

@@ -14,8 +14,8 @@ import transformers
 
 import kvfold
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.machine import describe_machine
 from kvfold.kernels import _native
+from kvfold.tools.evaluation.machine import describe_machine
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

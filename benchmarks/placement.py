@@ -19,15 +19,15 @@ from kvfold import Cache, Recipe
 from kvfold.cache.limits import unlimited
 from kvfold.cache.tokens import LayerTokens
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.bench import differences_between, passages
-from kvfold.evaluation.intervals import bootstrap
-from kvfold.evaluation.machine import describe_machine
-from kvfold.evaluation.recall import measure_recall
-from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.loading import load
 from kvfold.models.stock import stock_cache_bytes
-from kvfold.sizes import format_size
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation.bench import differences_between, passages
+from kvfold.tools.evaluation.intervals import bootstrap
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.recall import measure_recall
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 CONTEXT, STEPS, TURN, COLD_STEPS = 7680, 128, 8, 8
 RECIPES = [
@@ -44,8 +44,8 @@ RECIPES = [
 
 
 def workers(cache):
-    crew = cache.state.contents._depots[0].crew if isinstance(cache, Cache) else None
-    return list(crew.workers.values()) if crew else []
+    worker_pool = cache.state.kv_cache._offload_backends[0].worker_pool if isinstance(cache, Cache) else None
+    return list(worker_pool.workers.values()) if worker_pool else []
 
 
 def processes(cache):
@@ -62,9 +62,13 @@ def counters(cache):
 
 
 def spill_files(cache):
-    directories = [path.resolve() for path in cache.state.blueprint.directories] if isinstance(cache, Cache) else []
-    shelves = cache.state.contents.groups[0].keys.pool.shelves if directories else []
-    links = [Path(f"/proc/self/fd/{shelf.backing.fileno()}") for shelf in shelves if shelf.backing.place == "file"]
+    directories = [path.resolve() for path in cache.state.kv_config.directories] if isinstance(cache, Cache) else []
+    offload_segments = cache.state.kv_cache.groups[0].keys.pool.offload_segments if directories else []
+    links = [
+        Path(f"/proc/self/fd/{offload_segment.backing.fileno()}")
+        for offload_segment in offload_segments
+        if offload_segment.backing.place == "file"
+    ]
     for process in processes(cache)[1:]:
         links += [link for link in Path(f"/proc/{process}/fd").iterdir() if link.readlink().parent in directories]
     for link in links:
@@ -191,17 +195,17 @@ class Benchmarks:
             cache = Cache(model, recipe, spill_dirs=self.arguments.spill_dir)
             valid, quota = np.ones((1, chunk), bool), unlimited(1, True)
             for _ in range(length // chunk):
-                cache.state.contents.store(
+                cache.state.kv_cache.store(
                     0, None, LayerTokens(*torch.randn(2, 1, layers, 8, chunk, 128)), valid, quota
                 )
-                cache.state.contents.advance(valid, quota)
+                cache.state.kv_cache.advance(valid, quota)
             model(torch.ones(1, 1, dtype=torch.long), cache=cache)
             return cache
 
         def attend(cache):
             queries, (keys, values) = torch.randn(layers, 1, 32, 1, 128), torch.randn(2, 1, 8, 1, 128)
             began = time.perf_counter()
-            run = cache.state.contents.prepare(0, np.array([[0, 0, 1]]))
+            run = cache.state.kv_cache.prepare(0, np.array([[0, 0, 1]]))
             for layer in range(layers):
                 run(layer, queries[layer], keys, values, scale=128**-0.5)
             return 1000 * (time.perf_counter() - began)

@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from kvfold.cli.output import note
-from kvfold.evaluation.machine import processor
+from kvfold.tools.evaluation.machine import processor
 
 FOLDER = Path(__file__).resolve().parent
 REGION = re.compile(r"^(<!-- measure: (?P<commands>[^\n]+) -->)\n(?P<figures>.*?)^(<!-- end -->)$", re.M | re.S)

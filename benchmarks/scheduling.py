@@ -13,13 +13,13 @@ import numpy as np
 
 from kvfold import InputError, Recipe
 from kvfold.cli.output import note, print_table
-from kvfold.scheduling.settings import OPTIONS, Settings
-from kvfold.simulation.profile import write_profile
-from kvfold.simulation.results import simulate
-from kvfold.simulation.search import Objective, sweep, tune
-from kvfold.simulation.simulator import Server
-from kvfold.simulation.traces import read_trace
-from kvfold.simulation.workload import Workload, synthetic
+from kvfold.engine.policies.settings import OPTIONS, PolicyConfig
+from kvfold.tools.simulation.profile import write_profile
+from kvfold.tools.simulation.results import simulate
+from kvfold.tools.simulation.search import Objective, sweep, tune
+from kvfold.tools.simulation.simulator import Server
+from kvfold.tools.simulation.traces import read_trace
+from kvfold.tools.simulation.workload import Workload, synthetic
 
 TWO_TYPES = "70%p512d20+30%p512d50"
 PAIR = "chunked", "paced"
@@ -30,7 +30,7 @@ def poisson(lengths: str, rate: float, seed: int) -> Workload:
     return synthetic(lengths, 1000 if "d1000" in lengths else 3000, seed).at(rate, seed)
 
 
-def mean_of(field: str, lengths: str, rate: float, settings: Settings, **options: object) -> str:
+def mean_of(field: str, lengths: str, rate: float, settings: PolicyConfig, **options: object) -> str:
     try:
         runs = [simulate(poisson(lengths, rate, seed), Server(seed=seed, **options), settings) for seed in SEEDS]
     except InputError:
@@ -44,12 +44,12 @@ def paper(arguments: argparse.Namespace) -> None:
     for lengths, rates in (("p512d20", (22, 23)), (TWO_TYPES, (22, 23)), ("p512d1000", (4, 4.5))):
         for rate in rates:
             cells = []
-            for plain in map(Settings, names):
+            for plain in map(PolicyConfig, names):
                 tuned = tune(poisson(lengths, rate, 0), Server(), plain, lambda: None)
                 figures = (mean_of("steady_latency_s", lengths, rate, own) for own in dict.fromkeys((plain, tuned)))
                 cells.append(" / ".join(figures))
             rows.append([f"{lengths} at {rate}", *cells])
-        found = [sweep(poisson(lengths, 1, 1), Server(), Settings(own), Objective(), lambda: None) for own in names]
+        found = [sweep(poisson(lengths, 1, 1), Server(), PolicyConfig(own), Objective(), lambda: None) for own in names]
         highest = [f"{own.highest.offered_requests_s:.3g}" if own.highest else "none" for own in found]
         rows.append([f"{lengths}, highest rate", *highest])
     print_table(["Workload", *names], rows)
@@ -61,7 +61,7 @@ def predictions(arguments: argparse.Namespace) -> None:
     rows = []
     for policy, noise in contenders:
         cases = [("steady_latency_s", 12), ("steady_latency_s", 21), ("peak_kv_tokens", 21)]
-        figures = [mean_of(field, TWO_TYPES, rate, Settings.parse(policy), noise=noise) for field, rate in cases]
+        figures = [mean_of(field, TWO_TYPES, rate, PolicyConfig.parse(policy), noise=noise) for field, rate in cases]
         rows.append([policy, str(noise), *figures])
     print_table(["Policy", "Noise", "Latency at 12", "At 21", "Peak tokens at 21"], rows)
 
@@ -75,7 +75,7 @@ def pacing(arguments: argparse.Namespace) -> None:
     rows = []
     for name, workload, tokens in loads:
         for suffix in ("", "(max_running=256)")[: 1 + name.endswith("at 4")]:
-            runs = [simulate(workload, Server(kv_tokens=tokens), Settings.parse(own + suffix)) for own in PAIR]
+            runs = [simulate(workload, Server(kv_tokens=tokens), PolicyConfig.parse(own + suffix)) for own in PAIR]
             figures = [(own.steady_requests_s, own.preemptions / own.requests, own.mean_latency_s) for own in runs]
             rows.append([name + suffix, f"{tokens:,}", *(f"{a:.3g} / {b:.3g}" for a, b in zip(*figures, strict=True))])
     print_table(["Load, chunked / paced", "Memory", "Requests/s", "Preemptions a request", "Mean latency s"], rows)
@@ -92,7 +92,7 @@ def speed(arguments: argparse.Namespace) -> None:
     tenfold = Workload("", "", arrivals, np.tile(azure.prompts, 10), np.tile(azure.outputs, 10))
     for workload in (azure, tenfold):
         began = time.perf_counter()
-        simulate(workload, Server(), Settings("paced"))
+        simulate(workload, Server(), PolicyConfig("paced"))
         print(f"Simulating {len(workload.prompts):,} requests takes {time.perf_counter() - began:.1f} s.")
 
 
@@ -100,11 +100,11 @@ def server(arguments: argparse.Namespace) -> None:
     from load import Call, drive
 
     import kvfold
-    from kvfold.evaluation.bench import passages
-    from kvfold.evaluation.profiling import fit_profile, watch_steps
     from kvfold.models.loading import load
-    from kvfold.serving.http.loopback import served
-    from kvfold.text import sample_text
+    from kvfold.server.loopback import served
+    from kvfold.tools.evaluation.bench import passages
+    from kvfold.tools.evaluation.profiling import fit_profile, watch_steps
+    from kvfold.utils.text import sample_text
 
     model, tokenizer = load(arguments.model, arguments.dtype)
     texts, timings = passages(model, tokenizer, sample_text(), 48, 1024).tolist(), {}
@@ -140,7 +140,7 @@ def server(arguments: argparse.Namespace) -> None:
             drift = statistics.median(seconds / expected for seconds, expected in timed)
             real = measured.throughput, measured.latency.mean(), preemptions
             try:
-                found = simulate(workload, simulated, engine._loop.runner.policy.settings)
+                found = simulate(workload, simulated, engine.loop.runner.policy.settings)
                 predicted = [
                     f"{own:.3g}" for own in (found.throughput_tokens_s, found.mean_latency_s, found.preemptions)
                 ]

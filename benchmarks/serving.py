@@ -17,11 +17,11 @@ from load import Call, drive, transformers_server
 
 import kvfold
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.bench import passages
-from kvfold.evaluation.machine import describe_machine
 from kvfold.models.loading import load
-from kvfold.serving.http.loopback import served
-from kvfold.text import read_text, sample_text
+from kvfold.server.loopback import served
+from kvfold.tools.evaluation.bench import passages
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.utils.text import read_text, sample_text
 
 
 class Bench:

@@ -21,17 +21,17 @@ import torch
 from transformers import DynamicCache
 
 from kvfold import Cache, Recipe, Store
+from kvfold.cache.store.chains import Chain
+from kvfold.cache.store.disk import DiskTier
+from kvfold.cache.store.index import Entry, Index
 from kvfold.cli.output import note, print_table
-from kvfold.evaluation.bench import differences_between, passages
-from kvfold.evaluation.machine import describe_machine
-from kvfold.evaluation.shared import SharedPrefill
 from kvfold.models.loading import load
-from kvfold.places import cache_directory
-from kvfold.sizes import format_size
-from kvfold.store.disk import DiskTier
-from kvfold.store.index import Entry, Index
-from kvfold.store.keys import Chain
-from kvfold.text import read_text, sample_text
+from kvfold.tools.evaluation.bench import differences_between, passages
+from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.utils.paths import cache_directory
+from kvfold.utils.sizes import format_size
+from kvfold.utils.text import read_text, sample_text
 
 MODEL, CONTEXT, STEPS, REPEATS, QUEUE = "HuggingFaceTB/SmolLM2-135M-Instruct", 7680, 128, 3, 1000
 QUESTIONS = ["\n\nWhat is this text about?", "\n\nWho is named first in the text above, and why?"]

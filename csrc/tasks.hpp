@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "tables.hpp"
+#include "attention/tables.hpp"
 
 namespace kvfold {
 
@@ -40,7 +40,7 @@ struct Scratch {
     Buffer scaled_queries, scores, tiles, result;
 };
 
-inline size_t tile_floats(const Tables& keys, const Tables& values) {
+inline size_t tile_floats(const PageSpans& keys, const PageSpans& values) {
     if (keys.is_coded() || values.is_coded()) return 2 * kCodedTileFloats;
     return 2 * kPieceTokens * std::max(keys.width(), values.width());
 }

@@ -5,11 +5,11 @@ from pydoc_data.topics import topics
 from transformers import DynamicCache
 
 import kvfold
+from kvfold.cli.conversation import Conversation, Sampling
 from kvfold.cli.output import print_table
-from kvfold.conversation import Conversation, Sampling
 from kvfold.models.loading import load
 from kvfold.models.stock import stock_cache_bytes
-from kvfold.sizes import format_size
+from kvfold.utils.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAPTERS = ["assignment", "function", "exceptions", "with"]

@@ -8,7 +8,7 @@ from compression_support import TEXT
 from support import build_model
 
 import kvfold
-from kvfold.calibration import routers, states
+from kvfold.methods.calibration import routers, states
 
 LESS = "h2o(budget=40)+less(rank=4, hidden=8)"
 KINDS = [f"linear(kind={kind}, window=16, layers=all, features=8)" for kind in ("plain", "retention", "log")]

@@ -6,8 +6,8 @@ import json
 from serving_support import stock_reply
 from support import tokens
 
-from kvfold.batching import job
-from kvfold.batching.placement import Tier
+from kvfold.tools.offline import job
+from kvfold.tools.offline.placement import MemoryTier
 
 PROMPTS = [tokens(length, seed=length).tolist() for length in (70, 5, 33, 1, 150, 21)]
 
@@ -25,7 +25,7 @@ def place(monkeypatch, **counts):
     """Overrides the linear program. Each of the counts is for the device, RAM and the disk."""
     best = job.best_placement
     changes = {
-        name: dict(zip(Tier, own, strict=True)) if isinstance(own, tuple) else own for name, own in counts.items()
+        name: dict(zip(MemoryTier, own, strict=True)) if isinstance(own, tuple) else own for name, own in counts.items()
     }
     monkeypatch.setattr(job, "best_placement", lambda *given: dataclasses.replace(best(*given), **changes))
 

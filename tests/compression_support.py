@@ -8,7 +8,7 @@ from support import build_model, tokens
 
 import kvfold
 from kvfold import Cache, Recipe
-from kvfold.pages.programs import Book, Programs
+from kvfold.paging.programs import Book, Programs
 
 CODED = [
     "kvquant",
@@ -26,7 +26,7 @@ TEXT = tokens(2048, seed=99)
 
 
 def calibrated(model, *recipes, context=256):
-    needed = [recipe for recipe in recipes if Recipe.parse(recipe)._calibrated_as]
+    needed = [recipe for recipe in recipes if Recipe.parse(recipe).calibrated_as]
     return kvfold.calibrate(model, needed, TEXT, context=context) if needed else None
 
 
@@ -47,8 +47,8 @@ def filled(model, recipe, ids, calibration=None):
 
 def attended(cache, layer, side="keys"):
     """[KV heads, tokens, channels]: one layer of the first row, decoded in PyTorch."""
-    route = cache.state.blueprint.arrangement.routes[layer]
-    heads = cache.state.contents.groups[route.group]
+    route = cache.state.kv_config.grouping.layer_mappings[layer]
+    heads = cache.state.kv_cache.groups[route.group]
     tables = getattr(heads.plan(np.array([[0, 0, 1]])), side)
     numbers = route.place * route.shape.kv_heads + np.arange(route.shape.kv_heads)
     count = int(tables.lengths[numbers[0]])

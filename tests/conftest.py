@@ -39,7 +39,7 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True)
 def _repeatable(monkeypatch, tmp_path_factory):
     spill = tmp_path_factory.getbasetemp() / "spill"
-    monkeypatch.setattr("kvfold.placement.directories.default_directory", lambda: spill)
+    monkeypatch.setattr("kvfold.paging.spill_dirs.default_directory", lambda: spill)
     monkeypatch.delenv("KVFOLD_KERNEL", raising=False)
     # So that the tiny models' prompts are stored layer by layer, as those of real models are.
     monkeypatch.setattr("kvfold.cache.forward_batch._SHORT_PASS_BYTES", 64 << 10)

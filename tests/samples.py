@@ -11,7 +11,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3NextConfig, Qwen3NextForCausalLM
 
 import kvfold
-from kvfold.history import History, write_history
+from kvfold.cli.history import History, write_history
 
 SAMPLE_IDS = (torch.arange(110) ** 2 % 31)[None]
 SAMPLE_RECIPES = {

@@ -42,10 +42,10 @@ def wait_until(condition, seconds=60):
 
 def assert_no_page_has_leaked(engine):
     """With the collector off, so that a page which only a reference cycle holds counts as leaked."""
-    memory = engine._loop.runner.memory
-    wait_until(lambda: not engine._loop._live)
-    if memory.lookups:
-        memory.lookups.flush()
+    memory = engine.loop.runner.memory
+    wait_until(lambda: not engine.loop._live)
+    if memory.connector:
+        memory.connector.flush()
     assert engine.stats().running_bytes == 0
     gc.disable()
     try:

@@ -4,12 +4,12 @@ import dataclasses
 
 import numpy as np
 
-from kvfold.scheduling.costs import Costs
-from kvfold.scheduling.settings import Settings
-from kvfold.simulation import results
-from kvfold.simulation.profile import A100, Timing
-from kvfold.simulation.simulator import Server
-from kvfold.simulation.workload import Workload, synthetic
+from kvfold.engine.policies.costs import Costs
+from kvfold.engine.policies.settings import PolicyConfig
+from kvfold.tools.simulation import results
+from kvfold.tools.simulation.profile import A100, Timing
+from kvfold.tools.simulation.simulator import Server
+from kvfold.tools.simulation.workload import Workload, synthetic
 
 
 def papers_costs(fixed=0.0101, each=3.06e-7):
@@ -32,4 +32,4 @@ def listed(*requests, blocks=None):
 
 
 def simulate(workload, policy, server=None):
-    return results.simulate(workload, server or Server(), Settings.parse(policy))
+    return results.simulate(workload, server or Server(), PolicyConfig.parse(policy))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,12 +11,14 @@ import transformers
 
 import kvfold
 from kvfold import Recipe
-from kvfold.archive import Archive
 from kvfold.kernels.choice import available_kernels
-from kvfold.pages.heads import Heads
-from kvfold.pages.layout import HeadShape
-from kvfold.pages.pool import Pool
+from kvfold.paging.group_cache import GroupCache
+from kvfold.paging.layout import HeadShape
+from kvfold.paging.pool import Pool
+from kvfold.utils.archive import Archive
 
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests/fixtures"
 CPU = torch.device("cpu")
 KERNELS = available_kernels(CPU)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -132,7 +135,7 @@ def assert_same_generation(found, expected, tolerance=1e-4):
 
 def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=None, **counts):
     layouts = Recipe.parse(recipe).format.layouts(HeadShape(*widths, dtype), movable=movable)
-    return Heads(pool or Pool(CPU), layouts, **{"sequences": 1, "layers": 1, "kv_heads": 1, **counts})
+    return GroupCache(pool or Pool(CPU), layouts, **{"sequences": 1, "layers": 1, "kv_heads": 1, **counts})
 
 
 def append(heads, keys, values):
@@ -150,9 +153,9 @@ def decoded(stream, head=0):
 
 def kept_positions(cache, row=0):
     """For each layer, each KV head's positions."""
-    contents, layers = cache.state.contents, []
-    for group, place in (contents.places[layer] for layer in sorted(contents.places)):
-        heads = contents.groups[group]
+    kv_cache, layers = cache.state.kv_cache, []
+    for group, place in (kv_cache.places[layer] for layer in sorted(kv_cache.places)):
+        heads = kv_cache.groups[group]
         spans = [
             (head, np.arange(heads.keys.start[head], heads.keys.length[head])) for head in heads.numbers(place)[row]
         ]

@@ -5,9 +5,9 @@ import torch
 from support import REAL_MODEL
 
 import kvfold
-from kvfold.evaluation.bench import compare, contenders_for, passages
 from kvfold.models.loading import load
-from kvfold.text import sample_text
+from kvfold.tools.evaluation.bench import compare, contenders_for, passages
+from kvfold.utils.text import sample_text
 
 
 @pytest.mark.parametrize(

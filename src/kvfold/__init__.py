@@ -8,7 +8,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kvfold import attention, eviction, formats, placement
-from kvfold.errors import (
+from kvfold.methods.eviction import Scorer
+from kvfold.methods.recipe import Recipe
+from kvfold.utils.errors import (
     CacheFullError,
     ContextLengthError,
     DamagedError,
@@ -21,21 +23,19 @@ from kvfold.errors import (
     StoreWarning,
     UnsupportedModelError,
 )
-from kvfold.eviction import Scorer
-from kvfold.recipe import Recipe
-from kvfold.stats import EngineStats, Stats, StoreStats
+from kvfold.utils.stats import EngineStats, Stats, StoreStats
 
 if TYPE_CHECKING:
-    from kvfold.batching.job import BatchReport, run_batch
     from kvfold.cache.cache import Cache
-    from kvfold.calibration.file import Calibration
-    from kvfold.calibration.fitting import calibrate
+    from kvfold.cache.store.store import Store
+    from kvfold.engine.engine import Engine
+    from kvfold.methods.calibration.file import Calibration
     from kvfold.models.loading import load_model
-    from kvfold.planning.planner import Plan, plan
-    from kvfold.serving.engine import Engine
-    from kvfold.store.store import Store
-    from kvfold.tuning.results import Tuning
-    from kvfold.tuning.tuner import tune
+    from kvfold.tools.calibrate import calibrate
+    from kvfold.tools.offline.job import BatchReport, run_batch
+    from kvfold.tools.planning.planner import Plan, plan
+    from kvfold.tools.tuning.results import Tuning
+    from kvfold.tools.tuning.tuner import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -76,18 +76,18 @@ __all__ = [
 
 # Importing torch takes seconds, which `kvfold --help` and recipe parsing should not pay.
 _LAZY = {
-    "BatchReport": "batching.job",
-    "run_batch": "batching.job",
+    "BatchReport": "tools.offline.job",
+    "run_batch": "tools.offline.job",
     "Cache": "cache.cache",
-    "Calibration": "calibration.file",
-    "Engine": "serving.engine",
-    "Store": "store.store",
-    "calibrate": "calibration.fitting",
+    "Calibration": "methods.calibration.file",
+    "Engine": "engine.engine",
+    "Store": "cache.store.store",
+    "calibrate": "tools.calibrate",
     "load_model": "models.loading",
-    "Plan": "planning.planner",
-    "plan": "planning.planner",
-    "Tuning": "tuning.results",
-    "tune": "tuning.tuner",
+    "Plan": "tools.planning.planner",
+    "plan": "tools.planning.planner",
+    "Tuning": "tools.tuning.results",
+    "tune": "tools.tuning.tuner",
 }
 
 

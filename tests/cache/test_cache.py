@@ -28,7 +28,7 @@ def prefilled(model, recipe, count=200, **options):
 
 
 def pool_of(cache):
-    return cache.state.contents.groups[0].keys.pool
+    return cache.state.kv_cache.groups[0].keys.pool
 
 
 def next_logits(model, cache):

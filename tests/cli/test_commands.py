@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 from support import KERNELS, build_model
 
-from kvfold.text import sample_text
+from kvfold.utils.text import sample_text
 
 DOCUMENT = sample_text()[:1500]
 

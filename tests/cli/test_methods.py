@@ -2,16 +2,15 @@ import json
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 import kvfold
-from kvfold.methods import METHODS, OWN_PARTS, UNTRACED, find
-from kvfold.parts import PARTS
-from kvfold.scheduling.settings import OPTIONS, Settings
+from kvfold.engine.policies.settings import OPTIONS, PolicyConfig
+from kvfold.methods.base import METHODS_BY_NAME
+from kvfold.methods.catalogue import METHODS, OWN_PARTS, UNTRACED, find
 
-ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
 
 
@@ -22,18 +21,18 @@ def names(methods):
 def test_every_recipe_parses_and_has_its_part():
     for method in METHODS:
         if method.recipe:
-            assert method.part in [part.name for part in kvfold.Recipe.parse(method.recipe)._parts]
+            assert method.part in [part.name for part in kvfold.Recipe.parse(method.recipe).parts]
 
 
 def test_every_part_and_policy_is_listed_or_our_own():
-    built_in = {name for name, part in PARTS.items() if part.__module__.startswith("kvfold.")}
+    built_in = {name for name, part in METHODS_BY_NAME.items() if part.__module__.startswith("kvfold.")}
     assert built_in - {method.part for method in METHODS} == set(OWN_PARTS)
     assert all(find(policy) for policy in OPTIONS if policy != "paced")
 
 
 def test_every_paper_that_a_part_cites_is_listed_with_that_part():
     for name in {method.part for method in METHODS} - {None}:
-        part = PARTS[name]
+        part = METHODS_BY_NAME[name]
         cited = set(re.findall(r"\d{4}\.\d{5}", f"{sys.modules[part.__module__].__doc__} {part.__doc__}"))
         assert cited, name
         assert cited <= {method.source.arxiv for method in find(name)}, name
@@ -46,7 +45,7 @@ def test_every_command_exists_with_its_options(run, command):
     assert (program, status) == ("kvfold", 0)
     assert all(f"  {own} " in usage for own in arguments if own.startswith("--"))
     if "--policy" in arguments:
-        Settings.parse(arguments[-1])
+        PolicyConfig.parse(arguments[-1])
 
 
 def test_the_page_has_a_row_for_each_method_that_agrees_with_the_catalogue():
@@ -130,4 +129,4 @@ def test_what_is_not_a_method_gets_one_line(run, asked, message):
 
 def test_the_page_points_from_the_untraced_names_to_real_parts():
     section = PAGE.partition("## Anubis and Linia")[2]
-    assert all(part in PARTS and f"`{part}`" in section for parts in UNTRACED.values() for part in parts)
+    assert all(part in METHODS_BY_NAME and f"`{part}`" in section for parts in UNTRACED.values() for part in parts)

@@ -8,7 +8,7 @@ import torch
 from support import KERNELS, append, attention64, decoded, make_heads
 
 from kvfold.kernels.reference import merge
-from kvfold.pages.slab import Slab
+from kvfold.paging.slab import Slab
 
 RECIPES = ["exact", "q8", "q4", "q2", "q4(key_bits=8, value_bits=2)", "kivi(group=16, residual=64)"]
 ONE_TOKEN = np.array([[0, 0, 1]])
@@ -17,7 +17,7 @@ ONE_TOKEN = np.array([[0, 0, 1]])
 @pytest.fixture(autouse=True)
 def _unused_slots_hold_nan(monkeypatch):
     allocate = Slab._allocate
-    monkeypatch.setattr("kvfold.pages.pool._FIRST_CPU_SLAB_BYTES", 1 << 16)
+    monkeypatch.setattr("kvfold.paging.pool._FIRST_CPU_SLAB_BYTES", 1 << 16)
     monkeypatch.setattr(Slab, "_allocate", lambda *arguments: allocate(*arguments).fill_(255))
 
 

@@ -10,7 +10,7 @@ from support import HYBRIDS, assert_same_generation, build_model, feed, generate
 
 import kvfold
 from kvfold import Cache, Engine
-from kvfold.evaluation.shared import SharedPrefill
+from kvfold.tools.evaluation.shared import SharedPrefill
 
 
 @pytest.fixture(autouse=True)

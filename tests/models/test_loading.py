@@ -10,7 +10,7 @@ from support import KERNELS, build_model, tokens
 from transformers import AutoModelForCausalLM
 
 import kvfold
-from kvfold.models.fingerprint import fingerprint
+from kvfold.models.identity.fingerprint import fingerprint
 
 IDS = tokens(1, 9)
 

@@ -8,8 +8,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import kvfold
-from kvfold.models.fingerprint import fingerprint
-from kvfold.models.narrow import NarrowLinear
+from kvfold.models.identity.fingerprint import fingerprint
+from kvfold.models.narrow import W16A32Linear
 
 
 def loaded(folder, family="llama", dtype=torch.bfloat16, **settings):
@@ -30,7 +30,7 @@ def test_it_gives_the_float32_logits_from_16_bit_weights(tmp_path, kernel, dtype
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen2_moe"])
 def test_other_families(tmp_path, family):
     (model, stock), ids = loaded(tmp_path, family), tokens(1, 40)
-    assert isinstance(model.lm_head, NarrowLinear)
+    assert isinstance(model.lm_head, W16A32Linear)
     torch.testing.assert_close(feed(model, kvfold.Cache(model), ids, [39, 1]), stock(ids).logits, atol=1e-4, rtol=0)
 
 

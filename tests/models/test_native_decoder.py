@@ -21,8 +21,8 @@ from support import (
 from transformers import AutoModelForCausalLM
 
 import kvfold
-from kvfold.models import native_families
-from kvfold.models.native_decoder import NativeDecoder
+from kvfold.models.native import families
+from kvfold.models.native.decoder import NativeDecoder
 
 pytestmark = pytest.mark.skipif(not KERNELS[0].multiply, reason="this CPU's kernel has no native decoder")
 
@@ -101,7 +101,7 @@ def engine_logprobs(model, recipe, prompts, **options):
 
 
 def test_the_table_of_families_is_tested_whole():
-    assert {family for family, _ in VARIANTS} == set(native_families.FAMILIES)
+    assert {family for family, _ in VARIANTS} == set(families.FAMILIES)
 
 
 @pytest.mark.parametrize(("family", "settings"), VARIANTS, ids=[family for family, _ in VARIANTS])
@@ -153,7 +153,7 @@ def test_a_model_that_does_not_fit_runs_on_its_modules_and_says_why(tmp_path, ca
 
 def test_a_family_that_transformers_has_changed_fails_its_trial(pair, monkeypatch, caplog):
     (model, stock), ids = pair, tokens(1, 5)
-    monkeypatch.setitem(native_families.FAMILIES, "llama", native_families.Family(has_nope_layers=True))
+    monkeypatch.setitem(families.FAMILIES, "llama", families.Family(has_nope_layers=True))
     for layer in model.model.layers:
         layer.self_attn.use_rope = False  # which Llama ignores
     with caplog.at_level(logging.INFO, "kvfold"):

@@ -10,7 +10,7 @@ struct Page {
     int width = one_of({16, 64, 80}), tokens = one_of({16, 64, 80, 128}), pairs = one_of({3, 8, width / 2});
     Memory bytes;
     std::vector<float> book, turns;
-    std::vector<Step> steps;
+    std::vector<Instruction> steps;
     Tile tile = Tile(1024, std::vector<double>(tokens));
 
     int32_t halves(int count, std::vector<double>& numbers) {
@@ -111,7 +111,7 @@ struct Page {
         bytes.shrink_to_fit(), book.shrink_to_fit();
     }
 
-    Tables tables(int first, int count, Rows& numbers) const {
+    PageSpans tables(int first, int count, Rows& numbers) const {
         for (int t = first; t < first + count; ++t) {
             numbers.emplace_back();
             for (int c = 0; c < width; ++c) numbers.back().push_back(tile[c][t]);
@@ -134,7 +134,7 @@ struct Page {
     }
 };
 
-void check(const std::string& what, const Tables& keys, const Tables& values, Rows k, Rows v, bool is_latent) {
+void check(const std::string& what, const PageSpans& keys, const PageSpans& values, Rows k, Rows v, bool is_latent) {
     const int group = one_of({1, 3, 16}), width = values.width();
     const Input queries(Kind::float32, 1, group, 1, keys.width() + is_latent * width);
     const Input new_key(Kind::float32, 1, 1, 1, keys.width()), new_value(Kind::float32, 1, 1, 1, width);
@@ -142,7 +142,7 @@ void check(const std::string& what, const Tables& keys, const Tables& values, Ro
     for (size_t t = 0; is_latent && t < k.size(); ++t) k[t].insert(k[t].end(), v[t].begin(), v[t].end());
     for (const std::string& kernel : kernel_names()) {
         std::vector<float> output(group * width);
-        Plan(find_kernel(kernel), keys, values, {{0, 0, 1}}, 1, 1, 0, {}, {}, is_latent)
+        AttentionMetadata(find_kernel(kernel), keys, values, {{0, 0, 1}}, 1, 1, 0, {}, {}, is_latent)
             .run({0, queries.tensor, new_key.tensor, new_value.tensor, 0.1f, 0, nullptr, output.data(), nullptr, 2});
         bool close = true;
         for (int q = 0; q < group; ++q) {
@@ -166,7 +166,7 @@ void check_coded_and_latent(int seed) {
     keys.build(seed % 2), values.build(false);
     const int most = std::min(keys.tokens, values.tokens), count = seed % 3 ? most : between(1, most);
     Rows k, v;
-    const Tables key_tables = keys.tables(keys.tokens - count, count, k), value_tables = values.tables(0, count, v);
+    const PageSpans key_tables = keys.tables(keys.tokens - count, count, k), value_tables = values.tables(0, count, v);
     check("coded pages with seed " + std::to_string(seed), key_tables, value_tables, k, v, false);
 
     Side rotary{one_of({16, 64}), true}, latents{one_of({32, 512}), false};

@@ -2,7 +2,7 @@
 #include <complex>
 #include <map>
 
-#include "decoder.hpp"
+#include "decoder/decoder.hpp"
 #include "support.hpp"
 
 namespace {
@@ -57,7 +57,8 @@ struct Model {
     Vector times(const Weights& weights, const Vector& input) const {
         Vector result;
         for (int output = 0; output < weights.outputs; ++output)
-            result.push_back(std::inner_product(input.begin(), input.end(), &values.at(weights.data)[output * weights.inputs],
+            result.push_back(std::inner_product(input.begin(), input.end(),
+                                                &values.at(weights.data)[output * weights.inputs],
                                                 weights.bias ? double{weights.bias[output]} : 0.0));
         return result;
     }
@@ -66,7 +67,8 @@ struct Model {
 Vector normalised(const std::optional<RmsNorm>& norm, Vector input) {
     for (size_t first = 0; norm && first < input.size(); first += norm->size) {
         double* part = &input[first];
-        const double rms = std::sqrt(std::inner_product(part, part + norm->size, part, 0.0) / norm->size + norm->epsilon);
+        const double rms =
+            std::sqrt(std::inner_product(part, part + norm->size, part, 0.0) / norm->size + norm->epsilon);
         for (int i = 0; i < norm->size; ++i) part[i] *= (double{norm->offset} + norm->weight[i]) / rms;
     }
     return input;
@@ -137,7 +139,8 @@ void check_decoder(int seed) {
     const auto segment = [](int rows, int tokens) {
         const auto attend = [=](int, const float* queries, const float* keys, const float* values, float* output) {
             for (int token = 0, width = kQueryHeads * kHeadDim; token < rows * tokens; ++token)
-                mix(queries + token * width, keys + token * kHeadDim, values + token * kHeadDim, output + token * width);
+                mix(queries + token * width, keys + token * kHeadDim, values + token * kHeadDim,
+                    output + token * width);
         };
         return Segment{.rows = rows, .tokens = tokens, .attend = attend};
     };

@@ -1,6 +1,6 @@
 // Checks every kernel that this CPU can run against float64 attention, without Python.
+#include "attention/scores.hpp"
 #include "support.hpp"
-#include "tally.hpp"
 
 namespace {
 
@@ -10,7 +10,7 @@ struct Case {
     Side keys{one_of({16, 32, 64, 64, 80, 96, 128, 256, 576}), true}, values{one_of({32, 64, 80, 128, 512}), false};
     float scale = 1 / std::sqrt(float(keys.width)), softcap = one_of({0.0f, 0.0f, 2.0f, 50.0f});
     Kind kind = plain_kind();
-    Input queries{kind, rows, kv_heads* group, tokens, keys.width};
+    Input queries{kind, rows, kv_heads * group, tokens, keys.width};
     Input new_keys{kind, rows, kv_heads, tokens, keys.width}, new_values{kind, rows, kv_heads, tokens, values.width};
     std::vector<float> sinks, output, log_sum_exp;
     std::vector<Sequence> sequences;
@@ -79,7 +79,7 @@ struct Case {
 
     void run(const std::string& kernel, int threads) {
         std::fill(output.begin(), output.end(), NAN);
-        Plan(find_kernel(kernel), keys.tables(), values.tables(), sequences, 1, kv_heads, window, {})
+        AttentionMetadata(find_kernel(kernel), keys.tables(), values.tables(), sequences, 1, kv_heads, window, {})
             .run({0, queries.tensor, new_keys.tensor, new_values.tensor, scale, softcap,
                   sinks.empty() ? nullptr : sinks.data(), output.data(), log_sum_exp.data(), threads,
                   sparsity ? &*sparsity : nullptr});
@@ -134,7 +134,7 @@ void check_against_float64(int seed) {
 void check_tally(int seed) {
     generator.seed(seed);
     const int heads = between(1, 2), tokens = one_of({1, 5, 70}), group = one_of({1, 3}), columns = 700;
-    const Tally kind{seed % 3};
+    const Reduction kind{seed % 3};
     const float softcap = one_of({0.0f, 20.0f});
     Side keys{one_of({16, 64, 80}), true};
     const Input queries(Kind::float32, heads, group, tokens, keys.width);
@@ -153,8 +153,8 @@ void check_tally(int seed) {
                         std::inner_product(query.begin(), query.end(), keys.heads[head][t].begin(), 0.0);
                     const auto fold = [&](double& tally, double error) {
                         const double gap = (softcap ? softcap * std::tanh(score / softcap) : score) - 5 + error;
-                        const double weight = kind == Tally::votes ? gap > 0 : std::exp(std::min(gap, 0.0));
-                        tally = kind == Tally::max ? std::max(tally, weight) : tally + weight;
+                        const double weight = kind == Reduction::votes ? gap > 0 : std::exp(std::min(gap, 0.0));
+                        tally = kind == Reduction::max ? std::max(tally, weight) : tally + weight;
                     };
                     fold(least[head * columns + t], -2e-3);
                     fold(most[head * columns + t], 2e-3);
@@ -164,9 +164,9 @@ void check_tally(int seed) {
     }
     for (const std::string& kernel : kernel_names()) {
         std::vector<float> output(heads * columns);
-        tally(find_kernel(kernel), keys.tables(),
-              {size_t(heads), tokens, group, reinterpret_cast<const float*>(queries.memory.data()), log_sum_exp.data(),
-               visible.data(), softcap, kind, output.data(), columns, 2});
+        attention_scores(find_kernel(kernel), keys.tables(),
+                         {size_t(heads), tokens, group, reinterpret_cast<const float*>(queries.memory.data()),
+                          log_sum_exp.data(), visible.data(), softcap, kind, output.data(), columns, 2});
         bool close = true;
         for (size_t i = 0; i < output.size(); ++i) close &= output[i] > least[i] - 1e-4 && output[i] < most[i] + 1e-4;
         record(close, "tally on " + kernel + " with seed " + std::to_string(seed));

@@ -1,10 +1,11 @@
 // Checks the linear layer on every kernel, against scalar arithmetic in float64.
-#include "linear.hpp"
+#include "decoder/linear.hpp"
 #include "support.hpp"
 
 void check_linear(int seed) {
     generator.seed(seed);
-    const int rows = one_of({1, 2, 5, 13, 24, 25, 200}), inputs = one_of({16, 112, 208}), outputs = one_of({16, 21, 80, 528});
+    const int rows = one_of({1, 2, 5, 13, 24, 25, 200}), inputs = one_of({16, 112, 208}),
+              outputs = one_of({16, 21, 80, 528});
     const Kind kind = Kind{seed % 3};
     const int size = bits_of(kind) / 8;
     Memory weights(size * outputs * inputs);

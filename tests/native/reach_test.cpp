@@ -126,12 +126,13 @@ struct Head {
     std::vector<float> run(const std::string& kernel, int threads, Kept kept = {}) const {
         Memory buffer(between(1, 3) * (2 * stored_bytes + 256));
         Memory scratch(entries.size() * group * (reading == Reading::by_boxes ? 4 : 2));
-        Reach reach{{buffer.data(), buffer.size()}, {}, false};
+        FetchOptions fetch_options{{buffer.data(), buffer.size()}, {}, false};
         if (reading != Reading::whole)
-            reach.index = Index(rule, keys.width, keys.slabs, summaries, {{-slid, pages, slid}}, kept,
-                                {scratch.data(), scratch.size()});
+            fetch_options.index = Index(rule, keys.width, keys.slabs, summaries, {{-slid, pages, slid}}, kept,
+                                        {scratch.data(), scratch.size()});
         std::vector<float> output(tokens * group * values.width);
-        Plan(find_kernel(kernel), keys.tables(), values.tables(), {{0, 0, tokens}}, 1, 1, 0, {}, reach)
+        AttentionMetadata(find_kernel(kernel), keys.tables(), values.tables(), {{0, 0, tokens}}, 1, 1, 0, {},
+                          fetch_options)
             .run({0, queries.tensor, new_keys.tensor, new_values.tensor, scale, 0, nullptr, output.data(), nullptr,
                   threads});
         return output;
@@ -222,7 +223,7 @@ bool is_refused(const Head& head, const std::string& kernel) {
 void check_files_and_selection(int seed) {
     generator.seed(seed);
     auto head = std::make_unique<Head>(Reading{seed % 3});
-    while (head->reading == Reading::by_sketch && !head->keys.slabs[1].shelf.by_token)
+    while (head->reading == Reading::by_sketch && !head->keys.slabs[1].segment.by_token)
         head = std::make_unique<Head>(head->reading);
     for (const std::string& kernel : kernel_names())
         record(is_right(*head, kernel, between(1, 3)), "files on " + kernel + " with seed " + std::to_string(seed));

@@ -13,8 +13,8 @@
 #include <numeric>
 #include <random>
 
-#include "attention.hpp"
-#include "dispatch.hpp"
+#include "attention/attention.hpp"
+#include "isa/dispatch.hpp"
 
 using namespace kvfold;
 
@@ -113,7 +113,7 @@ struct Side {
         }
     }
 
-    Tables tables() const { return {slabs, table, spans, kSpans, width, are_keys}; }
+    PageSpans tables() const { return {slabs, table, spans, kSpans, width, are_keys}; }
 };
 
 // Laid out as models do it, with tokens outside heads.

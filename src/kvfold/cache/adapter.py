@@ -17,15 +17,15 @@ from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, QUESTION_TOKENS, compress
 from kvfold.cache.restart import last_tokens, whole_text_arguments
 from kvfold.cache.state import CacheState
 from kvfold.cache.token_log import are_ids
-from kvfold.devices.memory import DeviceFullError
-from kvfold.errors import InputError, RecipeError
-from kvfold.eviction import KVzip
+from kvfold.methods.eviction import KVzip
 from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.hf_attention import AttentionCall, NativeRun, NewTokens
 from kvfold.models.hooks import Arguments, TokenAwareCache
 from kvfold.models.recurrent import RecurrentPass
-from kvfold.models.routing import AttentionCall, NativeRun, NewTokens
-from kvfold.pages.indexing import Indices, Mask
-from kvfold.stats import MODULES, NATIVE
+from kvfold.paging.indexing import Indices, Mask
+from kvfold.utils.devices.memory import DeviceFullError
+from kvfold.utils.errors import InputError, RecipeError
+from kvfold.utils.stats import MODULES, NATIVE
 
 _FOREIGN = "This cache was built for another model. Build a new cache for this one."
 
@@ -82,10 +82,10 @@ class CacheAdapter(TokenAwareCache):
 
     @property
     def native_kernel(self) -> str | None:
-        return self.state.blueprint.native_kernel
+        return self.state.kv_config.native_kernel
 
     def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
-        if not self.state.blueprint.is_for(first_attention, layers):
+        if not self.state.kv_config.is_for(first_attention, layers):
             return None
         try:
             batch = self._begin(positions)
@@ -108,7 +108,7 @@ class CacheAdapter(TokenAwareCache):
         except BaseException as error:
             self._forget_pass()
             is_unexplained = isinstance(error, torch.OutOfMemoryError) and not isinstance(error, DeviceFullError)
-            if is_unexplained and self.state.contents.is_intact:
+            if is_unexplained and self.state.kv_cache.is_intact:
                 raise DeviceFullError from error
             raise
         return output
@@ -163,7 +163,7 @@ class CacheAdapter(TokenAwareCache):
             yield self
             return
         yield (uncut := self.fork_for_replay())
-        compress_latest(self.state.model, uncut.state.contents, self.state.limits)
+        compress_latest(self.state.model, uncut.state.kv_cache, self.state.limits)
         self.state.take_over(uncut.state)
 
     def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
@@ -171,7 +171,7 @@ class CacheAdapter(TokenAwareCache):
         if restarts:
             cache = self.fork()
             cache.state.store_pending()
-            arguments = arguments | whole_text_arguments(cache.state.contents, keys, arguments)
+            arguments = arguments | whole_text_arguments(cache.state.kv_cache, keys, arguments)
             cache.state.clear()
         text = arguments["input_ids"].cpu().numpy() if restarts else keys
         if replays := self._is_replay_due(text.shape[1], cache.state):
@@ -190,7 +190,7 @@ class CacheAdapter(TokenAwareCache):
             return output
         parent = stand_in.parent
         if stand_in.replays:
-            compress_latest(self.state.model, self.state.contents, parent.state.limits)
+            compress_latest(self.state.model, self.state.kv_cache, parent.state.limits)
         parent.state.take_over(self.state)
         output = tree_map(lambda leaf: parent if leaf is self else leaf, output)
         return last_tokens(output, self.state.length, stand_in.new_tokens)
@@ -203,14 +203,14 @@ class CacheAdapter(TokenAwareCache):
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         # Otherwise the pass starts over by itself, or is refused for its shape.
         continues = (
-            len(keys) % state.contents.timeline.rows == 0
+            len(keys) % state.kv_cache.padding_mask.rows == 0
             and (mask is None or (mask.ndim == 2 and mask.shape[1] >= seen + count))
             and (positions is None or count == 1 or bool(positions[:, 0].any()))
         )
         if not continues:
             return False
         if state.spec.needs_restart:
-            return state.uses_long_rope(seen + count, positions) != state.contents.origin.has_long_rope
+            return state.uses_long_rope(seen + count, positions) != state.kv_cache.origin.has_long_rope
         # With `dynamic` scaling, decode steps keep the earlier keys, as they do in transformers.
         end = seen + count if positions is None else int(positions.max()) + 1
         return count > 1 and not state.is_speculative and state.spec.has_dynamic_rope(end)
@@ -218,17 +218,17 @@ class CacheAdapter(TokenAwareCache):
     def _is_replay_due(self, tokens: int, state: CacheState | None = None) -> bool:
         """Whether kvzip compresses after a prompt of so many more tokens."""
         state = state or self.state
-        if not isinstance(state.blueprint.recipe.scorer, KVzip) or self.replays_later:
+        if not isinstance(state.kv_config.recipe.scorer, KVzip) or self.replays_later:
             return False
         if state.is_speculative and (not state.length or state.starts_assisted):
             raise RecipeError("kvzip cannot compress a prompt that comes with drafts. Leave out assisted decoding.")
         if state.is_speculative or not state.length:
             return not state.is_speculative
-        gathered = int(np.max(unreplayed_tokens(state.contents))) + tokens
+        gathered = int(np.max(unreplayed_tokens(state.kv_cache))) + tokens
         return tokens > 1 and gathered >= LEAST_REPLAYED_TOKENS + QUESTION_TOKENS
 
     def fork_for_replay(self) -> Self:
         """The whole cache has to exist before kvzip can cut it, so `max_bytes` applies only afterwards."""
         uncut = self.fork()
-        uncut.state.limits, uncut.replays_later = Limits(self.state.blueprint.recipe, None), True
+        uncut.state.limits, uncut.replays_later = Limits(self.state.kv_config.recipe, None), True
         return uncut

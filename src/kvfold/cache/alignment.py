@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvfold.cache.contents import Contents
-from kvfold.cache.timeline import LIVE
-from kvfold.errors import InputError
-from kvfold.models.routing import NewTokens
-from kvfold.pages.indexing import Mask
+from kvfold.cache.padding import LIVE
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.models.hf_attention import NewTokens
+from kvfold.paging.indexing import Mask
+from kvfold.utils.errors import InputError
 
 
 def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None, *, assisted: bool) -> bool:
@@ -24,9 +24,9 @@ def starts_over(seen: int, tokens: NewTokens, positions: Tensor | None, *, assis
     return assisted if positions is None else not positions[:, 0].any()
 
 
-def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tuple[Contents, Mask]:
+def align(kv_cache: PagedKVCache, tokens: NewTokens, positions: Tensor | None) -> tuple[PagedKVCache, Mask]:
     """The contents as the pass needs them, and which of its tokens are not padding. The original does not change."""
-    rows, seen = contents.timeline.rows, contents.timeline.length
+    rows, seen = kv_cache.padding_mask.rows, kv_cache.padding_mask.length
     if tokens.rows != rows:
         if seen and tokens.rows % rows:
             raise InputError(
@@ -34,7 +34,7 @@ def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tu
                 "Use a new cache, or choose rows with batch_select_indices()."
             )
         # Beams and num_return_sequences repeat each input row, and leave a filled cache as it is.
-        contents = contents.select(np.arange(tokens.rows) * rows // tokens.rows)
+        kv_cache = kv_cache.select(np.arange(tokens.rows) * rows // tokens.rows)
     valid = np.ones((tokens.rows, tokens.count), bool)
     if tokens.attention_mask is not None:
         mask = tokens.attention_mask.cpu().numpy()
@@ -44,10 +44,10 @@ def align(contents: Contents, tokens: NewTokens, positions: Tensor | None) -> tu
                 f"tokens and the {tokens.count} new ones. For a prompt that starts afresh, use a new cache or reset()."
             )
         valid = mask[:, seen : seen + tokens.count].copy()
-        contents = _masked(contents, mask[:, :seen])
+        kv_cache = _masked(kv_cache, mask[:, :seen])
     if seen and positions is not None and tokens.count > 1:
-        _check_positions(contents, valid, positions)
-    return contents, valid
+        _check_positions(kv_cache, valid, positions)
+    return kv_cache, valid
 
 
 def checked_input(
@@ -74,23 +74,23 @@ def checked_input(
     return ids.to(model.device, torch.long), valid
 
 
-def _masked(contents: Contents, history: Mask) -> Contents:
-    live = contents.timeline.all_marks() == LIVE
+def _masked(kv_cache: PagedKVCache, history: Mask) -> PagedKVCache:
+    live = kv_cache.padding_mask.all_marks() == LIVE
     if (history == live).all():
-        return contents
+        return kv_cache
     if (history & ~live).any():
         raise InputError(
             "The attention_mask shows tokens that were masked earlier, which the cache has not kept. "
             "Keep the zeros of the earlier mask, or use a new cache."
         )
-    contents = contents.fork()
-    contents.hide(live & ~history)
-    return contents
+    kv_cache = kv_cache.fork()
+    kv_cache.hide(live & ~history)
+    return kv_cache
 
 
-def _check_positions(contents: Contents, valid: Mask, positions: Tensor) -> None:
+def _check_positions(kv_cache: PagedKVCache, valid: Mask, positions: Tensor) -> None:
     first = np.broadcast_to(positions.cpu().numpy(), valid.shape)[np.arange(len(valid)), valid.argmax(1)]
-    held = contents.timeline.live_counts
+    held = kv_cache.padding_mask.live_counts
     for row in np.flatnonzero((first < held) & valid.any(1)):
         raise InputError(
             f"The input starts at position {first[row]}, but the cache already holds {held[row]} tokens. Pass the "

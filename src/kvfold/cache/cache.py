@@ -12,31 +12,31 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache import saving
 from kvfold.cache.adapter import CacheAdapter
 from kvfold.cache.alignment import align, checked_input
-from kvfold.cache.blueprint import Blueprint
-from kvfold.cache.contents import Contents
-from kvfold.cache.ladder import Ladder
+from kvfold.cache.auto import AutoRecipe
+from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.limits import Limits
+from kvfold.cache.padding import LIVE
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.replay import compress_by_replay, find_requests
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.state import CacheState
-from kvfold.cache.timeline import LIVE
-from kvfold.calibration.file import Calibrated
-from kvfold.devices.memory import DeviceFullError
-from kvfold.errors import InputError, RecipeError, SpillError
-from kvfold.eviction import KVzip
-from kvfold.models.fingerprint import identify
+from kvfold.methods.base import Method
+from kvfold.methods.calibration.file import Calibrated
+from kvfold.methods.eviction import KVzip
+from kvfold.methods.recipe import Recipe
+from kvfold.models.hf_attention import NewTokens
 from kvfold.models.hooks import install_hooks
+from kvfold.models.identity.fingerprint import identify
 from kvfold.models.probe import find_models
-from kvfold.models.routing import NewTokens
-from kvfold.pages.indexing import Mask
-from kvfold.pages.layout import MAX_TOKENS
-from kvfold.parts import Part
-from kvfold.placement.directories import SpillDirs
-from kvfold.places import PathName, checked_path
-from kvfold.recipe import Recipe
-from kvfold.sizes import format_size, parse_size
-from kvfold.stats import Stats
+from kvfold.paging.indexing import Mask
+from kvfold.paging.layout import MAX_TOKENS
+from kvfold.paging.spill_dirs import SpillDirs
+from kvfold.utils.devices.memory import DeviceFullError
+from kvfold.utils.errors import InputError, RecipeError, SpillError
+from kvfold.utils.paths import PathName, checked_path
+from kvfold.utils.sizes import format_size, parse_size
+from kvfold.utils.stats import Stats
 
 _CHUNK_SIZE = 2048
 
@@ -61,16 +61,16 @@ class Cache(CacheAdapter):
     def __init__(
         self,
         model: torch.nn.Module,
-        recipe: str | Part | Recipe = "exact",
+        recipe: str | Method | Recipe = "exact",
         max_bytes: int | str | None = None,
         *,
         spill_dirs: SpillDirs = None,
         calibration: Calibrated = None,
         per_prompt: bool = False,
     ) -> None:
-        ladder = Ladder.of(model, recipe := Recipe.parse(recipe), spill_dirs)
-        blueprint = ladder.stages[0] if ladder else Blueprint.of(model, recipe, spill_dirs, calibration)
-        super().__init__(CacheState(model, blueprint, ladder), per_prompt=per_prompt)
+        auto_recipe = AutoRecipe.of(model, recipe := Recipe.parse(recipe), spill_dirs)
+        kv_config = auto_recipe.stages[0] if auto_recipe else KVCacheConfig.of(model, recipe, spill_dirs, calibration)
+        super().__init__(CacheState(model, kv_config, auto_recipe), per_prompt=per_prompt)
         self.max_bytes = max_bytes
         embedder = self.state.spec.embedder()
         assert embedder is not None
@@ -78,7 +78,7 @@ class Cache(CacheAdapter):
 
     @property
     def recipe(self) -> Recipe:
-        return (self.state.ladder or self.state.blueprint).recipe
+        return (self.state.auto_recipe or self.state.kv_config).recipe
 
     @property
     def max_bytes(self) -> int | None:
@@ -87,24 +87,24 @@ class Cache(CacheAdapter):
 
     @max_bytes.setter
     def max_bytes(self, size: int | str | None) -> None:
-        if self.state.ladder and size is None:
+        if self.state.auto_recipe and size is None:
             raise RecipeError("auto needs a size to stay within. Give max_bytes, or --max-bytes, such as 64MiB.")
-        limits = Limits(self.state.blueprint.recipe, None if size is None else parse_size(size, "max_bytes"))
-        limits.check_feasible(self.state.contents)
+        limits = Limits(self.state.kv_config.recipe, None if size is None else parse_size(size, "max_bytes"))
+        limits.check_feasible(self.state.kv_cache)
         self.state.limits = limits
 
     def stats(self) -> Stats:
-        contents, pending = self.state.contents, self.state.pending
+        kv_cache, pending = self.state.kv_cache, self.state.pending
         waiting = pending.valid.sum(1) if pending else np.zeros(1, np.int64)
         return Stats(
             tokens_seen=self.get_seq_length(),
-            tokens_stored=contents.tokens_stored() + float(waiting.mean()),
+            tokens_stored=kv_cache.tokens_stored() + float(waiting.mean()),
             bytes=self.state.nbytes,
             peak_bytes=self.state.peak_bytes,
-            offloaded_bytes=contents.offloaded_bytes,
-            bytes_16bit=contents.bytes_16bit(contents.timeline.live_counts + waiting),
-            kernel=self.state.blueprint.kernel_name,
-            recipe=str(self.state.blueprint.recipe),
+            offloaded_bytes=kv_cache.offloaded_bytes,
+            bytes_16bit=kv_cache.bytes_16bit(kv_cache.padding_mask.live_counts + waiting),
+            kernel=self.state.kv_config.kernel_name,
+            recipe=str(self.state.kv_config.recipe),
             decoder=self.state.decoder_name,
         )
 
@@ -130,25 +130,25 @@ class Cache(CacheAdapter):
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
             cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs, calibration=calibration)
             state = cache.state
-            if state.ladder:
+            if state.auto_recipe:
                 name = saved.field("stage", str)
-                stages = [stage for stage in state.ladder.stages if stage.recipe == Recipe.parse(name)]
+                stages = [stage for stage in state.auto_recipe.stages if stage.recipe == Recipe.parse(name)]
                 saved.require(stages, "its stage is not one of auto's")
                 state.set_level(stages[0])
-                state.contents = state.empty(1)
-            if saved.about.get("calibration", "") != state.blueprint.calibration_digest:
+                state.kv_cache = state.empty(1)
+            if saved.about.get("calibration", "") != state.kv_config.calibration_digest:
                 raise InputError(f"{path} was coded with another calibration, and can be read only with that one.")
             saved.require(
-                saved.about.get("layouts") == describe_layouts(state.contents), "its layouts are not its recipe's"
+                saved.about.get("layouts") == describe_layouts(state.kv_cache), "its layouts are not its recipe's"
             )
-            contents = state.empty(check_rows(state.blueprint, saved), saved.field("tokens", int, most=MAX_TOKENS))
-            import_state(contents, saved)
-            contents.origin = saving.restored_origin(contents, saved, identity)
+            kv_cache = state.empty(check_rows(state.kv_config, saved), saved.field("tokens", int, most=MAX_TOKENS))
+            import_state(kv_cache, saved)
+            kv_cache.origin = saving.restored_origin(kv_cache, saved, identity)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-        if state.ladder and contents.nbytes > (cache.max_bytes or 0):
-            contents = state.downgraded(state.ladder, contents, np.ones((contents.timeline.rows, 0), bool))
-        state.adopt(contents)
+        if state.auto_recipe and kv_cache.nbytes > (cache.max_bytes or 0):
+            kv_cache = state.downgraded(state.auto_recipe, kv_cache, np.ones((kv_cache.padding_mask.rows, 0), bool))
+        state.adopt(kv_cache)
         state.salt = saved.field("salt", str)
         return cache
 
@@ -158,12 +158,12 @@ class Cache(CacheAdapter):
 
         Go on with ids from which the same tokens are cut. The result is close to reading those afresh, and not equal.
         """
-        contents = self.state.snapshot()
+        kv_cache = self.state.snapshot()
         self.state.adopt(
             shifted(
                 self.state.model,
-                contents,
-                self.state.empty(contents.timeline.rows, contents.timeline.length),
+                kv_cache,
+                self.state.empty(kv_cache.padding_mask.rows, kv_cache.padding_mask.length),
                 first,
                 count,
             )
@@ -192,7 +192,7 @@ class Cache(CacheAdapter):
             return
         uncut, requests = self.fork_for_replay(), find_requests(whole.name_or_path or "", tokenizer)
         uncut.feed(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
-        compress_by_replay(self.state.model, uncut.state.contents, ids, valid, self.state.limits, requests)
+        compress_by_replay(self.state.model, uncut.state.kv_cache, ids, valid, self.state.limits, requests)
         on_progress(3 * ids.shape[1], 3 * ids.shape[1])
         self.state.take_over(uncut.state)
 
@@ -207,11 +207,11 @@ class Cache(CacheAdapter):
     ) -> None:
         """Run checked ids through the model in chunks. `following` more tokens of the same prompt come later."""
         state, spec = self.state, self.state.spec
-        contents, _ = align(state.contents, NewTokens(len(ids), ids.shape[1], None), None)
-        held, seen = contents.timeline.live_counts, contents.timeline.length
-        if not state.blueprint.is_endless:
-            state.check_context(contents, valid)
-        mask = torch.from_numpy(np.hstack([contents.timeline.all_marks() == LIVE, valid])).to(ids.device)
+        kv_cache, _ = align(state.kv_cache, NewTokens(len(ids), ids.shape[1], None), None)
+        held, seen = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
+        if not state.kv_config.is_endless:
+            state.check_context(kv_cache, valid)
+        mask = torch.from_numpy(np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid])).to(ids.device)
         positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
         state.prompt_lengths = held + valid.sum(1) + following
         # A chunk with other rotary frequencies than those before it would have them prefilled again.
@@ -223,8 +223,8 @@ class Cache(CacheAdapter):
             while done < ids.shape[1]:
                 on_progress(done, ids.shape[1])
                 size, state.is_model_checked = chunk_size, done > 0
-                if state.blueprint.is_endless and spec.context_length:
-                    size = min(size, max(spec.context_length - state.contents.longest_head, 2))
+                if state.kv_config.is_endless and spec.context_length:
+                    size = min(size, max(spec.context_length - state.kv_cache.longest_head, 2))
                 chunk = slice(done, done := min(ids.shape[1], max(done + size, first_chunk)))
                 inputs = {"attention_mask": mask[:, : seen + done], "position_ids": positions[:, chunk]}
                 state.model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
@@ -240,11 +240,11 @@ class Cache(CacheAdapter):
         if not 0 <= count <= seen:
             raise InputError(f"crop() takes minus the number of tokens to remove, from -{seen} to 0, not {-count}.")
         if count and count == seen:
-            self.state.replace(Contents(self.state.blueprint, rows=1))
+            self.state.replace(PagedKVCache(self.state.kv_config, rows=1))
             return
         waiting = self.state.pending.valid.shape[1] if self.state.pending else 0
         if count > waiting:
-            cropped = self.state.contents.fork()
+            cropped = self.state.kv_cache.fork()
             cropped.crop(count - waiting)
             self.state.replace(cropped)
         elif self.state.pending:
@@ -260,28 +260,30 @@ class Cache(CacheAdapter):
         if not self.get_seq_length():
             return
         self.state.store_pending()
-        wanted, rows = torch.as_tensor(indices).cpu().numpy(), self.state.contents.timeline.rows
+        wanted, rows = torch.as_tensor(indices).cpu().numpy(), self.state.kv_cache.padding_mask.rows
         try:
             chosen = np.arange(rows)[wanted].reshape(-1)
         except IndexError:
             chosen = np.arange(0)
         if not len(chosen):
             raise InputError(f"Choose at least one of the cache's {rows} rows, and no others; got {wanted.tolist()}.")
-        selected = self.state.contents.select(chosen)
-        self.state.replace(self.state.limits.make_room(selected, 0, selected.timeline.nbytes))
+        selected = self.state.kv_cache.select(chosen)
+        self.state.replace(self.state.limits.make_room(selected, 0, selected.padding_mask.nbytes))
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
         # Which beam's tokens a row has from here on, the search's output does not say.
-        origin = self.state.contents.origin.plain_up_to(self.state.contents.timeline.live_counts)
-        self.state.contents.origin = dataclasses.replace(origin, has_beams=True)
+        origin = self.state.kv_cache.origin.cacheable_up_to(self.state.kv_cache.padding_mask.live_counts)
+        self.state.kv_cache.origin = dataclasses.replace(origin, has_beams=True)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.batch_select_indices(torch.arange(self.state.contents.timeline.rows).repeat_interleave(max(repeats, 0)))
+        self.batch_select_indices(
+            torch.arange(self.state.kv_cache.padding_mask.rows).repeat_interleave(max(repeats, 0))
+        )
 
     @property
     def batch_size(self) -> int:
-        return self.state.contents.timeline.rows if self.get_seq_length() else -1
+        return self.state.kv_cache.padding_mask.rows if self.get_seq_length() else -1
 
     @property
     def is_initialized(self) -> bool:

@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.attention import MInference, Star
-from kvfold.cache.contents import Contents
 from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to_cache_basis
+from kvfold.cache.padding import PADDING
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.ranges import RangeCheck
-from kvfold.cache.timeline import PADDING
 from kvfold.cache.tokens import LayerTokens, Observer, Pending
-from kvfold.errors import InputError
-from kvfold.eviction.budget import Quota
-from kvfold.kernels.plan import Attend, NativeAttend, Sparsity
+from kvfold.kernels.backend import Attend, NativeAttend, Sparsity
+from kvfold.methods.attention import MInference, Star
+from kvfold.methods.offload.xcache import as_halves
 from kvfold.models.forward_context import ModuleOverrides
-from kvfold.models.routing import AttentionCall, LayerGroup, Segment
-from kvfold.models.steering import spread
-from kvfold.pages.indexing import Indices, Mask, is_full, on_device
-from kvfold.placement.xcache import as_halves
+from kvfold.models.hf_attention import AttentionCall, LayerGroup, Segment
+from kvfold.models.module_overrides import spread
+from kvfold.paging.budget import TokenBudget
+from kvfold.paging.indexing import Indices, Mask, is_full, on_device
+from kvfold.utils.errors import InputError
 
 # Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
 SHORT_PASS_TOKENS = 16
@@ -53,9 +53,9 @@ class ForwardBatch:
 
     def __init__(
         self,
-        contents: Contents,
+        kv_cache: PagedKVCache,
         valid: Mask,
-        quota: Quota,
+        quota: TokenBudget,
         *,
         token_ids: Sequence[int] = (),
         prompt_lengths: Indices | None = None,
@@ -66,18 +66,18 @@ class ForwardBatch:
         self.valid, self.quota, self.token_ids, self.prompt_lengths = valid, quota, token_ids, prompt_lengths
         self.rows, self.count = valid.shape
         if deferred is None:
-            is_short = self.count <= SHORT_PASS_TOKENS or contents.unpacked_bytes(self.count) <= _SHORT_PASS_BYTES
+            is_short = self.count <= SHORT_PASS_TOKENS or kv_cache.unpacked_bytes(self.count) <= _SHORT_PASS_BYTES
             deferred = self.count if is_short or observer else 0
         self._stored_early = self.count - deferred
-        self.contents = contents.fork() if self._stored_early and not _works_in_place(contents) else contents
-        self.recurrent = contents.recur(self.count, drafts)
-        self.on_layer_stored: Callable[[Contents, int], None] | None = None
+        self.kv_cache = kv_cache.fork() if self._stored_early and not _works_in_place(kv_cache) else kv_cache
+        self.recurrent = kv_cache.recur(self.count, drafts)
+        self.on_layer_stored: Callable[[PagedKVCache, int], None] | None = None
         """Told of each layer that a long pass has stored."""
-        self._blueprint, self._observer = contents.blueprint, observer
-        self._past_lengths = contents.timeline.live_counts
-        self._keeps_queries = bool(observer) or self._blueprint.needs_queries
-        self._range_check = RangeCheck(self._blueprint.ranges)
-        self._calls_left = dict(self._blueprint.spec.readers)
+        self._kv_config, self._observer = kv_cache.kv_config, observer
+        self._past_lengths = kv_cache.padding_mask.live_counts
+        self._keeps_queries = bool(observer) or self._kv_config.needs_queries
+        self._range_check = RangeCheck(self._kv_config.ranges)
+        self._calls_left = dict(self._kv_config.spec.readers)
         self._attends: list[Attend] = []
         self._shared: dict[int, LayerTokens] = {}  # of layers whose keys and values later layers have yet to read
         self._unpaired: dict[int, LayerTokens] = {}  # of layers that are stored together with a later one
@@ -99,7 +99,7 @@ class ForwardBatch:
 
     @property
     def has_attended(self) -> bool:
-        return self._calls_left != self._blueprint.spec.readers
+        return self._calls_left != self._kv_config.spec.readers
 
     @property
     def is_complete(self) -> bool:
@@ -108,26 +108,28 @@ class ForwardBatch:
 
     def plan(self) -> None:
         """Prepare each group's attention. The page tables are read and checked here, once for all layers."""
-        contents, pattern, prompt = self.contents, self._blueprint.recipe.pattern, self.prompt_lengths
+        kv_cache, pattern, prompt = self.kv_cache, self._kv_config.recipe.pattern, self.prompt_lengths
         if self._observer:
             pass
         elif isinstance(pattern, Star):
-            contents.origin = contents.origin.after_star(pattern, self._past_lengths, self.valid, prompt)
+            kv_cache.origin = kv_cache.origin.after_star(pattern, self._past_lengths, self.valid, prompt)
         elif isinstance(pattern, MInference) and prompt is not None and self.recurrent.drafts:
-            contents.origin = contents.origin.plain_up_to(0)  # its choices would follow from drafts that are dropped
-        self._attends = [_plan_group(contents, group, self.valid, prompt) for group in range(len(contents.groups))]
+            kv_cache.origin = kv_cache.origin.cacheable_up_to(
+                0
+            )  # its choices would follow from drafts that are dropped
+        self._attends = [_plan_group(kv_cache, group, self.valid, prompt) for group in range(len(kv_cache.groups))]
 
     def native_segment(self, positions: Tensor | None = None) -> Segment:
         """Return what the native decoder needs to do the `attend` step. `positions` are the model's position ids.
 
         It attends by itself where nothing stands between the model and the kernel, and else calls `attend`.
         """
-        contents, attends = self.contents, [attend for attend in self._attends if isinstance(attend, NativeAttend)]
-        is_direct = len(attends) == len(self._attends) and self._blueprint.arrangement.is_direct
-        if not is_direct or self._stored_early or self._observer or contents.is_loading():
+        kv_cache, attends = self.kv_cache, [attend for attend in self._attends if isinstance(attend, NativeAttend)]
+        is_direct = len(attends) == len(self._attends) and self._kv_config.grouping.is_direct
+        if not is_direct or self._stored_early or self._observer or kv_cache.is_loading():
             return Segment(self.rows, self.count, attend=self.attend, positions=positions)
-        contents.wait_for(None)  # which raises if the load has failed
-        for attend, layers, shape in zip(attends, contents.members, contents.shapes, strict=True):
+        kv_cache.wait_for(None)  # which raises if the load has failed
+        for attend, layers, shape in zip(attends, kv_cache.members, kv_cache.shapes, strict=True):
             size = self.rows, len(layers), shape.kv_heads, self.count, shape.head.key_width
             group = LayerGroup(attend, layers, np.empty(size, np.float32), np.empty(size, np.float32), _NO_PEAKS.copy())
             if self._keeps_queries:
@@ -141,16 +143,16 @@ class ForwardBatch:
         layer = call.layer
         if layer not in self._calls_left:
             raise InputError(f"The model has changed, and now has a layer {layer}. Build a new cache for it.")
-        route = self._blueprint.arrangement.routes[layer]
-        check_shapes(call, self._blueprint.spec.layers[layer])
-        self.contents.wait_for(route.stored_with[0])
+        route = self._kv_config.grouping.layer_mappings[layer]
+        check_shapes(call, self._kv_config.spec.layers[layer])
+        self.kv_cache.wait_for(route.stored_with[0])
         tensors = [call.queries, call.keys, call.values]
         if needs_gradient := any(tensor.requires_grad for tensor in tensors):
             tensors = [tensor.detach() for tensor in tensors]
         attend, (selected, columns) = self._attends[route.group], self._selected_tokens.get(layer, (None, None))
         if columns is not None and selected is not None:
             tensors = [spread(tensor, columns, self.count, 2) for tensor in tensors]
-            attend = _plan_group(self.contents, route.group, selected, None)
+            attend = _plan_group(self.kv_cache, route.group, selected, None)
         offsets = self._offsets(call) if route.rotary else None
         queries, keys, values = to_cache_basis(route, tensors, offsets, lambda: self.positions)
 
@@ -173,7 +175,7 @@ class ForwardBatch:
     def _layer_tokens(
         self, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor, log_sum_exp: Tensor
     ) -> LayerTokens:
-        if projection := self._blueprint.projections.get(call.layer):
+        if projection := self._kv_config.projections.get(call.layer):
             keys, values = as_halves(projection.record(call))
         if (heads := self._selected_heads.get(call.layer)) is not None:  # a skipped head gives no key any weight
             log_sum_exp = log_sum_exp.masked_fill(on_device(~heads[:, None], log_sum_exp.device), math.inf)
@@ -192,10 +194,10 @@ class ForwardBatch:
             gaps = np.where(self.valid, call.positions.cpu().numpy() - self.positions[:, 0].numpy(), 0)
             offsets = None
             if gaps.any():
-                leading = np.hstack([self.contents.timeline.all_marks() != PADDING, self.valid]).argmax(1)[:, None]
+                leading = np.hstack([self.kv_cache.padding_mask.all_marks() != PADDING, self.valid]).argmax(1)[:, None]
                 if (gaps != leading * self.valid).any():
                     raise InputError(
-                        f"{self._blueprint.recipe} undoes the rotary embedding, and needs position_ids that count "
+                        f"{self._kv_config.recipe} undoes the rotary embedding, and needs position_ids that count "
                         "each row's tokens from 0, as generate() makes them."
                     )
                 offsets = torch.from_numpy(leading[:, None])
@@ -205,7 +207,7 @@ class ForwardBatch:
     def module_overrides(self) -> ModuleOverrides:
         """Return what the recipe's attention methods run in place of some of the model's modules, in this pass."""
         is_decoding = self.count == 1 and bool(self._past_lengths.all())
-        tables = (reader.overrides(self, is_decoding=is_decoding) for reader in self._blueprint.arrangement.readers)
+        tables = (reader.overrides(self, is_decoding=is_decoding) for reader in self._kv_config.grouping.readers)
         return {module: override for table in tables for module, override in table.items()}
 
     def select_heads(self, layer: int, heads: Mask) -> None:
@@ -214,7 +216,7 @@ class ForwardBatch:
 
     def select_tokens(self, layer: int, wanted: Mask) -> Tensor | None:
         """Let only these tokens reach the layer's attention. Return their columns, as `on_some_tokens` takes them."""
-        selected, shape = wanted & self.valid, self._blueprint.arrangement.routes[layer].shape
+        selected, shape = wanted & self.valid, self._kv_config.grouping.layer_mappings[layer].shape
         order = np.sort(np.where(selected, np.arange(self.count), self.count))[:, : selected.sum(1).max()]
         columns = None if selected.all() else on_device(np.ascontiguousarray(order), shape.device)
         self._selected_tokens[layer] = selected, columns
@@ -232,50 +234,50 @@ class ForwardBatch:
         if self._observer:
             self._observer(layer, tokens)
             return
-        contents, early, route = self.contents, self._stored_early, self._blueprint.arrangement.routes[layer]
+        kv_cache, early, route = self.kv_cache, self._stored_early, self._kv_config.grouping.layer_mappings[layer]
         if route.spans_heads or len(route.stored_with) > 1:
             self._unpaired[layer] = tokens
             if layer != route.stored_with[-1]:
                 return
             layer, tokens = route.stored_with[0], route.as_stored([*map(self._unpaired.pop, route.stored_with)])
         if early:
-            (group, place), stored, valid = contents.places[layer], tokens.part(slice(early)), self.valid[:, :early]
+            (group, place), stored, valid = kv_cache.places[layer], tokens.part(slice(early)), self.valid[:, :early]
             self._range_check.add(group, [layer], stored, valid)
-            if not self._blueprint.spec.is_on_gpu:
+            if not self._kv_config.spec.is_on_gpu:
                 self._range_check.verify()
-            contents.is_intact = False
-            contents.store(group, place, stored, valid, self.quota)
+            kv_cache.is_intact = False
+            kv_cache.store(group, place, stored, valid, self.quota)
             if self.on_layer_stored:
-                self.on_layer_stored(contents, layer)
+                self.on_layer_stored(kv_cache, layer)
             # Copies, as a view would keep the whole prompt's tensor alive.
             tokens = tokens.part(slice(early, None)).map(Tensor.clone)
         self._deferred[layer] = tokens
 
-    def commit(self, after_layer: Callable[[], None] | None = None) -> Contents:
+    def commit(self, after_layer: Callable[[], None] | None = None) -> PagedKVCache:
         """Store the new tokens, and return the cache. If this fails, `contents.is_intact` says whether it is whole.
 
         With `after_layer`, it stores a layer at a time, which is slower and makes smaller copies.
         """
-        contents, pending = self.commit_later()
+        kv_cache, pending = self.commit_later()
         if pending:
-            contents.store_pending(pending, self.quota, after_layer)
-        return contents
+            kv_cache.store_pending(pending, self.quota, after_layer)
+        return kv_cache
 
-    def commit_later(self) -> tuple[Contents, Pending | None]:
+    def commit_later(self) -> tuple[PagedKVCache, Pending | None]:
         """Return the cache without the deferred tokens, and those. Raise if the recipe cannot hold their values."""
-        contents, early = self.contents, self._stored_early
+        kv_cache, early = self.kv_cache, self._stored_early
         groups, valid = [], self.valid[:, early:] if early else self.valid
-        for group, layers in enumerate(contents.members if valid.size else ()):
+        for group, layers in enumerate(kv_cache.members if valid.size else ()):
             groups.append(self._deferred_tokens(group, layers))
             peak_range = self._native_groups[group].peak_range.tolist() if self._native_groups else None
             self._range_check.add(group, layers, groups[-1], valid, peak_range)
         self._range_check.verify()
         if early:
-            contents.advance(self.valid[:, :early], self.quota)
+            kv_cache.advance(self.valid[:, :early], self.quota)
         if not valid.size:
-            contents.states = self.recurrent.without(0)
-            return contents, None
-        return contents, Pending(valid, groups, self.quota.is_prompt, self.recurrent)
+            kv_cache.states = self.recurrent.without(0)
+            return kv_cache, None
+        return kv_cache, Pending(valid, groups, self.quota.is_prompt, self.recurrent)
 
     def _deferred_tokens(self, group: int, layers: list[int]) -> LayerTokens:
         if not self._native_groups:
@@ -285,9 +287,9 @@ class ForwardBatch:
         return LayerTokens(*[torch.from_numpy(array) for array in arrays if array is not None])
 
 
-def _works_in_place(contents: Contents) -> bool:
-    blueprint = contents.blueprint
-    return bool(blueprint.recipe.scorer) and not blueprint.spec.is_on_gpu and contents.nbytes > _MOST_FORKED_BYTES
+def _works_in_place(kv_cache: PagedKVCache) -> bool:
+    kv_config = kv_cache.kv_config
+    return bool(kv_config.recipe.scorer) and not kv_config.spec.is_on_gpu and kv_cache.nbytes > _MOST_FORKED_BYTES
 
 
 @functools.lru_cache(maxsize=256)
@@ -295,14 +297,14 @@ def _whole_rows(rows: int, count: int) -> Indices:
     return np.array([(row, 0, count) for row in range(rows)])
 
 
-def _plan_group(contents: Contents, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
+def _plan_group(kv_cache: PagedKVCache, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
     """Kernels need each row's tokens side by side, so padding between them is moved behind them for the call."""
     if is_full(valid):
-        return contents.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
+        return kv_cache.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
     counts, starts = valid.sum(1), valid.argmax(1)
     has_gaps = (valid.shape[1] - valid[:, ::-1].argmax(1) - starts != counts)[counts > 0].any()
     sequences = np.stack([np.arange(len(valid)), np.zeros_like(starts) if has_gaps else starts, counts], axis=1)
-    attend = contents.prepare(group, sequences, prompt_lengths)
+    attend = kv_cache.prepare(group, sequences, prompt_lengths)
     if not has_gaps:
         return attend
     columns = np.argsort(~valid, axis=1, kind="stable")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.cache.arrangement import Route
-from kvfold.errors import InputError
+from kvfold.cache.groups import LayerMapping
+from kvfold.models.hf_attention import AttentionCall
 from kvfold.models.probe import LayerShape
-from kvfold.models.routing import AttentionCall
-from kvfold.pages.codec import saturate
+from kvfold.paging.codec import saturate
+from kvfold.utils.errors import InputError
 
 
 def check_shapes(call: AttentionCall, shape: LayerShape) -> None:
@@ -32,7 +32,7 @@ def check_shapes(call: AttentionCall, shape: LayerShape) -> None:
 
 
 def to_cache_basis(
-    route: Route, qkv: list[Tensor], offsets: Tensor | None, positions: Callable[[], Tensor]
+    route: LayerMapping, qkv: list[Tensor], offsets: Tensor | None, positions: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Move rotary positions back by `offsets`, apply the layer's transforms, and pad to whole blocks of channels."""
     queries, keys, values = qkv
@@ -46,7 +46,7 @@ def to_cache_basis(
     return _pad(queries, key_width + value_width * is_latent), _pad(keys, key_width), _pad(values, value_width)
 
 
-def from_cache_basis(route: Route, output: Tensor, dtype: torch.dtype) -> Tensor:
+def from_cache_basis(route: LayerMapping, output: Tensor, dtype: torch.dtype) -> Tensor:
     if output.shape[-1] != route.shape.head.value_width:
         output = output[..., : route.shape.head.value_width].contiguous()
     for adapter in reversed(route.adapters):

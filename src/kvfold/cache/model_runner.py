@@ -9,28 +9,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.cache.blueprint import Blueprint
-from kvfold.cache.contents import Contents
+from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.limits import unlimited
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.tokens import Observer
 from kvfold.models.forward_context import ModuleOverrides
+from kvfold.models.hf_attention import AttendingCache, AttentionCall, NativeRun
 from kvfold.models.inputs import narrowed
-from kvfold.models.native_forward import NativeModel, is_intercepted
+from kvfold.models.native.forward import NativeModel, is_intercepted
 from kvfold.models.recurrent import RecurrentPass, States
-from kvfold.models.routing import AttentionCall, NativeRun, RoutedCache
-from kvfold.stats import MODULES, NATIVE
+from kvfold.utils.stats import MODULES, NATIVE
 
 
-class PackedCache(RoutedCache):
+class PackedCache(AttendingCache):
     """Shows planned batches to transformers as one cache. Their tokens lie side by side in a single row.
 
     A single batch may keep its own rows instead. `fillers` are tokens at the end that belong to no batch.
     """
 
     def __init__(self, batches: Sequence[ForwardBatch], *, fillers: int = 0, past_length: int = 0) -> None:
-        self._blueprint = blueprint = batches[0].contents.blueprint
-        super().__init__(blueprint.spec.windows, may_be_latent=bool(blueprint.spec.latents))
+        self._kv_config = kv_config = batches[0].kv_cache.kv_config
+        super().__init__(kv_config.spec.windows, may_be_latent=bool(kv_config.spec.latents))
         self._batches, self._fillers, self._past_length = batches, fillers, past_length
         self.decoder_name = MODULES
 
@@ -45,17 +45,17 @@ class PackedCache(RoutedCache):
 
     @property
     def native_kernel(self) -> str | None:
-        return None if self._fillers else self._blueprint.native_kernel
+        return None if self._fillers else self._kv_config.native_kernel
 
     def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
-        if not self._blueprint.is_for(first_attention, layers):
+        if not self._kv_config.is_for(first_attention, layers):
             return None
         self.decoder_name = NATIVE
         return run([batch.native_segment() for batch in self._batches])
 
     def attend(self, call: AttentionCall) -> Tensor:
         call.check()
-        if self._blueprint.runs_apart or (
+        if self._kv_config.runs_apart or (
             len(self._batches) == 1 and call.keys.shape[::2] == self._batches[0].valid.shape
         ):
             return self.attend_batch(self._batches[0], call)
@@ -86,9 +86,9 @@ def _part_of(call: AttentionCall, begin: int, rows: int, count: int) -> Attentio
 class ModelRunner:
     """It takes the model as it was at the last `refresh`."""
 
-    def __init__(self, model: torch.nn.Module, blueprint: Blueprint) -> None:
-        self.model, self._blueprint = model, blueprint
-        self._native = NativeModel(model, blueprint.native_kernel) if blueprint.native_kernel else None
+    def __init__(self, model: torch.nn.Module, kv_config: KVCacheConfig) -> None:
+        self.model, self._kv_config = model, kv_config
+        self._native = NativeModel(model, kv_config.native_kernel) if kv_config.native_kernel else None
         self.decoder_name = ""
         """Which decoder ran the last pass."""
 
@@ -117,7 +117,7 @@ class ModelRunner:
                 rope_length=rope_length,
             )
             return torch.from_numpy(logits)
-        if not self._blueprint.runs_apart:
+        if not self._kv_config.runs_apart:
             return self._call_model(batches, logit_tokens, rope_length)
         parts, begin = [], 0
         for batch in batches:
@@ -135,8 +135,8 @@ class ModelRunner:
         # The model chooses its frequencies by the last position in the pass, so a filler lies there if no token does.
         if fillers := int(max(positions) < rope_length - 1):
             ids, positions = [*ids, ids[-1]], [*positions, rope_length - 1]
-        rows = batches[0].rows if self._blueprint.runs_apart else 1
-        device = next(iter(self._blueprint.spec.layers.values())).device
+        rows = batches[0].rows if self._kv_config.runs_apart else 1
+        device = next(iter(self._kv_config.spec.layers.values())).device
         input_ids, position_ids = torch.tensor([ids, positions], device=device).view(2, rows, -1)
         cache = cache_type(batches, fillers=fillers)
         return {"input_ids": input_ids, "position_ids": position_ids, "cache": cache, "use_cache": True}
@@ -154,16 +154,19 @@ class ModelRunner:
 
 @torch.no_grad()
 def observe(
-    model: torch.nn.Module, contents: Contents, ids: Tensor, observer: Observer, last_logits: int = 1
+    model: torch.nn.Module, kv_cache: PagedKVCache, ids: Tensor, observer: Observer, last_logits: int = 1
 ) -> tuple[Tensor, States]:
     """Run `ids` [rows, tokens] on top of a cache without storing them, and show each layer's tokens to `observer`.
 
     Returns the logits of the last tokens, and the recurrent states after the pass.
     """
-    if len(ids) != contents.timeline.rows:
-        contents = contents.select(np.arange(len(ids)) * contents.timeline.rows // len(ids))
-    batch = ForwardBatch(contents, np.ones(ids.shape, bool), unlimited(len(ids), False), observer=observer)
+    if len(ids) != kv_cache.padding_mask.rows:
+        kv_cache = kv_cache.select(np.arange(len(ids)) * kv_cache.padding_mask.rows // len(ids))
+    batch = ForwardBatch(kv_cache, np.ones(ids.shape, bool), unlimited(len(ids), False), observer=observer)
     batch.plan()
-    cache, positions = PackedCache([batch], past_length=contents.timeline.length), batch.positions[:, 0].to(ids.device)
+    cache, positions = (
+        PackedCache([batch], past_length=kv_cache.padding_mask.length),
+        batch.positions[:, 0].to(ids.device),
+    )
     output = model(ids, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=last_logits)
     return output.logits[:, -last_logits:], batch.recurrent.without(0)

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from kvfold.cache.contents import Contents
-from kvfold.cache.timeline import LIVE, PADDING
+from kvfold.cache.padding import LIVE, PADDING
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.token_log import UNKNOWN, are_ids
-from kvfold.errors import InputError
-from kvfold.pages.indexing import Indices, Mask
+from kvfold.paging.indexing import Indices, Mask
+from kvfold.utils.errors import InputError
 
 
-def match_prefix(contents: Contents, keys: Indices, mask: Mask) -> tuple[Indices, int]:
+def match_prefix(kv_cache: PagedKVCache, keys: Indices, mask: Mask) -> tuple[Indices, int]:
     """For each row of the prompt, the cached row that it continues, and how many columns all rows can reuse."""
-    length, batch = min(contents.timeline.length, keys.shape[1]), contents.timeline.rows
-    cached, marks = contents.origin.token_keys(length), contents.timeline.all_marks()[:, :length]
+    length, batch = min(kv_cache.padding_mask.length, keys.shape[1]), kv_cache.padding_mask.rows
+    cached, marks = kv_cache.origin.token_keys(length), kv_cache.padding_mask.all_marks()[:, :length]
     rows = np.arange(len(keys)) * batch // len(keys)
 
     def shared(row: int, candidates: Indices) -> Indices:
@@ -36,13 +36,13 @@ def match_prefix(contents: Contents, keys: Indices, mask: Mask) -> tuple[Indices
     return rows, int(lengths.min())
 
 
-def cut_to_prefix(contents: Contents, rows: Indices, length: int) -> Contents | None:
+def cut_to_prefix(kv_cache: PagedKVCache, rows: Indices, length: int) -> PagedKVCache | None:
     """The first columns of these rows, or None if they would keep a trace of the tokens that follow them."""
-    prefix = contents.select(rows)
-    if length == contents.timeline.length:
+    prefix = kv_cache.select(rows)
+    if length == kv_cache.padding_mask.length:
         return prefix
     try:
-        prefix.crop(contents.timeline.length - length)
+        prefix.crop(kv_cache.padding_mask.length - length)
     except InputError:  # the older tokens have been evicted, have slid out, or are summed up in a state
         return None
-    return prefix if (prefix.origin.plain >= prefix.timeline.live_counts).all() else None
+    return prefix if (prefix.origin.cacheable_prefix_len >= prefix.padding_mask.live_counts).all() else None

@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.arrangement import Arrangement, Group
+from kvfold.cache.groups import KVCacheGroup, LayerGrouping
 from kvfold.cache.tokens import LayerTokens
-from kvfold.errors import RecipeError
+from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import ModelSpec
-from kvfold.pages.codec import LARGEST, SMALLEST_NORMAL
-from kvfold.pages.indexing import Mask, on_device
-from kvfold.recipe import Recipe
+from kvfold.paging.codec import LARGEST, SMALLEST_NORMAL
+from kvfold.paging.indexing import Mask, on_device
+from kvfold.utils.errors import RecipeError
 
 _SIDES = "keys", "values"
 # Underflow changes a number by at most 3e-8, which only a weight far beyond those of trained models makes visible.
@@ -27,16 +27,16 @@ _TOKENS_TO_JUDGE_A_CHANNEL = 16  # over fewer, a channel can be tiny by chance
 class Ranges:
     """The magnitudes that each group of layers can store under one recipe."""
 
-    def __init__(self, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, arrangement: Arrangement) -> None:
+    def __init__(self, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, grouping: LayerGrouping) -> None:
         self._model, self._attention_type, self._recipe = model, type(spec.first_attention()), recipe
         self.limits = [
-            _limits(recipe, group, has_adapters=bool(arrangement.routes[group.layers[0]].adapters))
-            for group in arrangement.groups
+            _limits(recipe, group, has_adapters=bool(grouping.layer_mappings[group.layers[0]].adapters))
+            for group in grouping.groups
         ]
         """For each group, the largest magnitude of a key and of a value, or None where nothing is narrowed."""
-        self.vectors_per_row = [group.sides[0].coders[0].parts if group.sides else 1 for group in arrangement.groups]
+        self.vectors_per_row = [group.sides[0].coders[0].parts if group.sides else 1 for group in grouping.groups]
         """A coded format may store the vectors of several heads or layers side by side."""
-        self._routes = arrangement.routes
+        self._layer_mappings = grouping.layer_mappings
         self._amplifies: dict[int, bool] = {}
 
     def check(self, group: int, side: int, layers: Sequence[int], peaks: NDArray[np.float32]) -> None:
@@ -54,7 +54,7 @@ class Ranges:
                 )
             if largest > limit:
                 raise self._refusal(f"{subject} reach {largest:,.0f}", f"magnitudes above {limit:,.0f}")
-            if len(tiny) and any(map(self._has_amplifying_weights, self._routes[layer].stored_with)):
+            if len(tiny) and any(map(self._has_amplifying_weights, self._layer_mappings[layer].stored_with)):
                 raise self._refusal(
                     f"{subject} are as small as {tiny.min():.1e} and the model scales them up again",
                     f"magnitudes below {SMALLEST_NORMAL:.1e} precisely",
@@ -87,7 +87,7 @@ class Ranges:
         return [module for module in self._model.modules() if isinstance(module, self._attention_type)]
 
 
-def _limits(recipe: Recipe, group: Group, *, has_adapters: bool) -> tuple[float | None, float | None]:
+def _limits(recipe: Recipe, group: KVCacheGroup, *, has_adapters: bool) -> tuple[float | None, float | None]:
     if group.sides:
         return group.sides[0].coders[0].largest, group.sides[1].coders[0].largest
     head, body = group.shape.head, group.layouts[0].body
@@ -96,7 +96,7 @@ def _limits(recipe: Recipe, group: Group, *, has_adapters: bool) -> tuple[float 
     # Summaries of keys are float16. So are the queries that a scorer remembers, which are large where keys are tiny.
     needs = recipe.scorer.needs if recipe.scorer else None
     keeps_queries = needs and (needs.query_moments or (needs.last_queries and head.dtype == "float32"))
-    is_summarised = head.dtype != "float16" and (recipe._selection or keeps_queries)
+    is_summarised = head.dtype != "float16" and (recipe.selection or keeps_queries)
     return LARGEST if is_narrowed or is_summarised else None, LARGEST if is_narrowed else None
 
 

@@ -11,21 +11,21 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
-from kvfold.cache.contents import Contents
 from kvfold.cache.limits import Limits
 from kvfold.cache.model_runner import observe
-from kvfold.cache.timeline import LIVE
+from kvfold.cache.padding import LIVE
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.token_log import are_ids
 from kvfold.cache.tokens import LayerTokens
-from kvfold.errors import ContextLengthError
-from kvfold.eviction import KVzip
-from kvfold.eviction.budget import Quota
-from kvfold.eviction.evictor import EvictingHeads
-from kvfold.eviction.view import stage
-from kvfold.kernels.plan import Plan, Queries
+from kvfold.methods.eviction import KVzip
+from kvfold.methods.eviction.evictor import EvictingGroupCache
+from kvfold.methods.eviction.view import stage
 from kvfold.models.probe import find_models
-from kvfold.pages.indexing import Indices, Mask, on_device, ranges
-from kvfold.tokenization.templates import ChatTemplate
+from kvfold.models.tokenization.templates import ChatTemplate
+from kvfold.paging.budget import TokenBudget
+from kvfold.paging.indexing import Indices, Mask, on_device, ranges
+from kvfold.paging.metadata import AttentionMetadata, Queries
+from kvfold.utils.errors import ContextLengthError
 
 _REQUESTS = (
     "\n\nRepeat the previous context exactly.",
@@ -76,29 +76,29 @@ def _requests_by_name(name: str) -> Requests:
         return Requests()
 
 
-def unreplayed_tokens(contents: Contents) -> Indices:
+def unreplayed_tokens(kv_cache: PagedKVCache) -> Indices:
     """Return each row's tokens since its last cut. They are those whose positions are not written down."""
     counts = [
         heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)
-        for heads in contents.groups
+        for heads in kv_cache.groups
     ]
-    return np.asarray(np.min([count.reshape(contents.timeline.rows, -1).min(1) for count in counts], axis=0))
+    return np.asarray(np.min([count.reshape(kv_cache.padding_mask.rows, -1).min(1) for count in counts], axis=0))
 
 
-def compress_latest(model: torch.nn.Module, contents: Contents, limits: Limits) -> None:
+def compress_latest(model: torch.nn.Module, kv_cache: PagedKVCache, limits: Limits) -> None:
     """Cut the tokens since the last cut, in place, but for a question at their end."""
     whole = find_models(model)[0]
-    keys, live = contents.origin.token_keys(contents.timeline.length), contents.timeline.all_marks() == LIVE
-    is_latest = live[:, ::-1].cumsum(1)[:, ::-1] <= unreplayed_tokens(contents)[:, None]
+    keys, live = kv_cache.origin.token_keys(kv_cache.padding_mask.length), kv_cache.padding_mask.all_marks() == LIVE
+    is_latest = live[:, ::-1].cumsum(1)[:, ::-1] <= unreplayed_tokens(kv_cache)[:, None]
     ids = torch.from_numpy(np.where(are_ids(keys), keys, 0)).to(whole.device)
     valid, requests = live & is_latest & are_ids(keys), find_requests(whole.name_or_path or "", None)
-    compress_by_replay(model, contents, ids, valid, limits, requests, question_tokens=QUESTION_TOKENS)
+    compress_by_replay(model, kv_cache, ids, valid, limits, requests, question_tokens=QUESTION_TOKENS)
 
 
 @torch.no_grad()
 def compress_by_replay(
     model: torch.nn.Module,
-    contents: Contents,
+    kv_cache: PagedKVCache,
     ids: Tensor,
     valid: Mask,
     limits: Limits,
@@ -111,24 +111,24 @@ def compress_by_replay(
 
     The last `question_tokens` stay, as far as they take no more than half of the share.
     """
-    scorer, lengths = contents.blueprint.recipe.scorer, contents.timeline.live_counts
+    scorer, lengths = kv_cache.kv_config.recipe.scorer, kv_cache.padding_mask.live_counts
     assert isinstance(scorer, KVzip)
-    quota = limits.scorer_quota(scorer, contents, lengths, is_prompt=True, set_aside=contents.timeline.nbytes)
+    quota = limits.scorer_quota(scorer, kv_cache, lengths, is_prompt=True, set_aside=kv_cache.padding_mask.nbytes)
     # Earlier text has no scores left to compete with, so it stays, and the new text gets a share of its own.
     added = valid.sum(1)
-    earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in contents.groups], axis=0) - added
+    earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in kv_cache.groups], axis=0) - added
     new_share = quota.budgets * added / np.maximum(lengths, 1)
     with_share = np.maximum(earlier, 0) + new_share
-    quota = Quota(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
+    quota = TokenBudget(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
     for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
         # The row's fork is gone before the cut, so that the pages are cut in place.
         scores = (replays or {}).get(row) or replay_scores(
-            model, scorer, contents.select(np.array([row])), ids[row, valid[row].tolist()], requests
+            model, scorer, kv_cache.select(np.array([row])), ids[row, valid[row].tolist()], requests
         )
         if replays is not None:
             replays[row] = scores
-        for heads, group_scores in zip(contents.groups, scores, strict=True):
-            assert isinstance(heads, EvictingHeads)
+        for heads, group_scores in zip(kv_cache.groups, scores, strict=True):
+            assert isinstance(heads, EvictingGroupCache)
             if spared := int(min(question_tokens, new_share[row] / 2)):
                 group_scores[:, -spared:] = _PROTECTED_SCORE
             heads.cut_by_replay(row, group_scores, quota)
@@ -137,7 +137,7 @@ def compress_by_replay(
 def replay_scores(
     model: torch.nn.Module,
     scorer: KVzip,
-    contents: Contents,
+    kv_cache: PagedKVCache,
     ids: Tensor,
     requests: Requests,
     on_layer: Callable[[int], None] = lambda tokens: None,
@@ -146,7 +146,7 @@ def replay_scores(
 
     `on_layer` is called after each layer of each pass, with the pass's length.
     """
-    groups = [heads for heads in contents.groups if isinstance(heads, EvictingHeads)]
+    groups = [heads for heads in kv_cache.groups if isinstance(heads, EvictingGroupCache)]
     seen, text = int(groups[0].seen[0]), ids.tolist()
     if tuple(text[: len(requests.opening)]) == requests.opening:
         text = text[len(requests.opening) :]
@@ -156,11 +156,11 @@ def replay_scores(
         group_scores[:, :start] = _PROTECTED_SCORE
 
     def score_layer(chunk: range, layer: int, tokens: LayerTokens) -> None:
-        group, place = contents.places[layer]
+        group, place = kv_cache.places[layer]
         _score_chunk(groups[group], place, tokens, min(scorer.sinks, chunk.start), chunk, scores[group])
         on_layer(tokens.keys.shape[3])
 
-    size, limit = scorer.chunk, contents.blueprint.spec.context_length
+    size, limit = scorer.chunk, kv_cache.kv_config.spec.context_length
     if limit:
         room = limit - seen - max(len(requests.first), len(requests.later) + _CUE_TOKENS) - len(requests.handover)
         if room < _CUE_TOKENS:
@@ -174,12 +174,12 @@ def replay_scores(
         request = [*requests.later, *text[first - min(_CUE_TOKENS, size) : first]] if first else requests.first
         chunk = range(start + first, start + first + len(repeated))
         replayed = ids.new_tensor([[*request, *requests.handover, *repeated]])
-        observe(model, contents, replayed, functools.partial(score_layer, chunk))
+        observe(model, kv_cache, replayed, functools.partial(score_layer, chunk))
     return scores
 
 
 def _score_chunk(
-    heads: EvictingHeads, place: int, tokens: LayerTokens, sinks: int, chunk: range, scores: Tensor
+    heads: EvictingGroupCache, place: int, tokens: LayerTokens, sinks: int, chunk: range, scores: Tensor
 ) -> None:
     """Scores by a softmax of its own, over only the sinks, the chunk and the replay."""
     assert tokens.queries is not None
@@ -196,7 +196,9 @@ def _score_chunk(
     staged = stage(heads.keys, counts, torch.cat(stored, dim=1))
     own_keys = torch.cat((tokens.keys, tokens.values)[:sides], dim=-1)[:, 0]
     tables, queries = staged.tables(), tokens.queries[:, 0]
-    attend = heads.kernel.prepare(Plan(tables, tables, np.array([[0, 0, count]], np.int32), 1, len(numbers)))
+    attend = heads.kernel.prepare(
+        AttentionMetadata(tables, tables, np.array([[0, 0, count]], np.int32), 1, len(numbers))
+    )
     _, log_sum_exp = attend(0, queries, own_keys, own_keys, scale=1.0, softcap=shape.softcap)
     asked = Queries(
         queries[0].unflatten(0, (len(numbers), -1)).transpose(1, 2),
@@ -204,7 +206,7 @@ def _score_chunk(
         np.zeros((len(numbers), count), np.int64),
     )
     everything = np.stack([asked.positions, asked.positions + counts[:, None]], axis=-1)
-    most = heads.kernel.tally(tables, asked, everything, shape.softcap, "max")
+    most = heads.kernel.attention_scores(tables, asked, everything, shape.softcap, "max")
     inside = positions >= chunk.start
     entries = ranges(np.zeros_like(counts), counts)[1]
     head, entry, number, position = (

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from kvfold.cache.contents import Contents
-from kvfold.cache.timeline import LIVE
+from kvfold.cache.padding import LIVE
+from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.token_log import are_ids
-from kvfold.errors import InputError
 from kvfold.models.hooks import Arguments
-from kvfold.pages.indexing import Indices
+from kvfold.paging.indexing import Indices
+from kvfold.utils.errors import InputError
 
 
-def whole_text_arguments(contents: Contents, keys: Indices, arguments: Arguments) -> Arguments:
+def whole_text_arguments(kv_cache: PagedKVCache, keys: Indices, arguments: Arguments) -> Arguments:
     """The inputs of a pass over the cached tokens and then the new ones, for an empty cache."""
-    seen, rows = contents.timeline.length, np.arange(len(keys)) * contents.timeline.rows // len(keys)
-    text = np.hstack([contents.origin.token_keys(seen)[rows], keys])
+    seen, rows = kv_cache.padding_mask.length, np.arange(len(keys)) * kv_cache.padding_mask.rows // len(keys)
+    text = np.hstack([kv_cache.origin.token_keys(seen)[rows], keys])
     if not are_ids(text).all():
         raise InputError(
-            f"This model changes its rotary frequencies at {contents.blueprint.spec.rotary_limit:,} tokens, so the "
+            f"This model changes its rotary frequencies at {kv_cache.kv_config.spec.rotary_limit:,} tokens, so the "
             "whole text must be prefilled again, and the cache does not have all its ids. Pass it to an empty cache."
         )
     device = arguments["input_ids"].device
     mask = arguments.get("attention_mask")
     if mask is None:
-        live = np.hstack([contents.timeline.all_marks()[rows] == LIVE, np.ones(keys.shape, bool)])
+        live = np.hstack([kv_cache.padding_mask.all_marks()[rows] == LIVE, np.ones(keys.shape, bool)])
         mask = torch.from_numpy(live).to(device)
     positions = (mask[:, : text.shape[1]].long().cumsum(1) - 1).clamp(min=0)
     given = arguments.get("position_ids")

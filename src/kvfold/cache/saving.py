@@ -5,17 +5,17 @@ from pathlib import Path
 
 import torch
 
-from kvfold import archive
-from kvfold.archive import Archive
-from kvfold.cache.contents import Contents
-from kvfold.cache.origin import Origin
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.provenance import Provenance
 from kvfold.cache.snapshot import describe_layouts, export_state
 from kvfold.cache.token_log import TokenLog
-from kvfold.errors import InputError
-from kvfold.models.fingerprint import ModelIdentity, fingerprint, identify
+from kvfold.methods.recipe import Recipe
+from kvfold.models.identity.fingerprint import ModelIdentity, fingerprint, identify
 from kvfold.models.probe import name_of
-from kvfold.places import replacing
-from kvfold.recipe import Recipe
+from kvfold.utils import archive
+from kvfold.utils.archive import Archive
+from kvfold.utils.errors import InputError
+from kvfold.utils.paths import replacing
 
 VERSION = 2
 """Version 1 had no `ids`, `long_rope` or `patches`."""
@@ -23,10 +23,10 @@ VERSION = 2
 _DIFFERENCES = {"weights": "weights or adapters", "configuration": "configuration", "dtype": "dtype"}
 
 
-def unchanged_identity(model: torch.nn.Module, contents: Contents) -> ModelIdentity:
+def unchanged_identity(model: torch.nn.Module, kv_cache: PagedKVCache) -> ModelIdentity:
     """The model's identity now. Raises if other weights made these contents."""
-    made_by, current = contents.origin.model, identify(model)
-    if made_by and contents.timeline.length and made_by.content != current.content:
+    made_by, current = kv_cache.origin.model, identify(model)
+    if made_by and kv_cache.padding_mask.length and made_by.content != current.content:
         raise InputError(
             "The model's weights, adapters or configuration have changed since this cache read its first token, so it "
             "would be stored under the wrong model. Store a cache before changing the model."
@@ -35,25 +35,25 @@ def unchanged_identity(model: torch.nn.Module, contents: Contents) -> ModelIdent
 
 
 def save(
-    model: torch.nn.Module, recipe: Recipe, contents: Contents, max_bytes: int | None, salt: str, path: Path
+    model: torch.nn.Module, recipe: Recipe, kv_cache: PagedKVCache, max_bytes: int | None, salt: str, path: Path
 ) -> None:
-    identity, origin, stage = unchanged_identity(model, contents), contents.origin, contents.blueprint.recipe
+    identity, origin, stage = unchanged_identity(model, kv_cache), kv_cache.origin, kv_cache.kv_config.recipe
     made_by = origin.model or identity
     about = {
-        "recipe": recipe._resolved(),
-        **({} if stage == recipe else {"stage": stage._resolved()}),
+        "recipe": recipe.resolved(),
+        **({} if stage == recipe else {"stage": stage.resolved()}),
         "model": name_of(model),
         "fingerprint": fingerprint(model, made_by),
         "patches": made_by.patch_code,
-        "layouts": describe_layouts(contents),
-        "tokens": contents.timeline.length,
+        "layouts": describe_layouts(kv_cache),
+        "tokens": kv_cache.padding_mask.length,
         "shifted": origin.is_shifted,
         "long_rope": origin.has_long_rope,
         "max_bytes": max_bytes or 0,
         "salt": salt,
-        **({"calibration": digest} if (digest := contents.blueprint.calibration_digest) else {}),
+        **({"calibration": digest} if (digest := kv_cache.kv_config.calibration_digest) else {}),
     }
-    tensors = {"ids": origin.token_keys(contents.timeline.length), **export_state(contents)}
+    tensors = {"ids": origin.token_keys(kv_cache.padding_mask.length), **export_state(kv_cache)}
     with replacing(path) as file:
         archive.write(file, "cache", about, tensors, VERSION)
 
@@ -76,13 +76,13 @@ def open_saved(model: torch.nn.Module, identity: ModelIdentity, path: Path) -> A
     return saved
 
 
-def restored_origin(contents: Contents, saved: Archive, identity: ModelIdentity) -> Origin:
+def restored_origin(kv_cache: PagedKVCache, saved: Archive, identity: ModelIdentity) -> Provenance:
     """For contents that have been read from the file."""
-    origin, timeline = dataclasses.replace(contents.origin, model=identity), contents.timeline
+    origin, padding_mask = dataclasses.replace(kv_cache.origin, model=identity), kv_cache.padding_mask
     if saved.version == 1:  # without its ids, nothing shows which text it may be stored under
-        is_long = contents.blueprint.spec.has_long_rope(int(timeline.live_counts.max()))
-        return dataclasses.replace(origin.plain_up_to(0), has_long_rope=is_long)
+        is_long = kv_cache.kv_config.spec.has_long_rope(int(padding_mask.live_counts.max()))
+        return dataclasses.replace(origin.cacheable_up_to(0), has_long_rope=is_long)
     if saved.about["fingerprint"].get("patches", "") != identity.patches:  # the same hooks, with other values
-        origin = origin.plain_up_to(0)
-    tokens = TokenLog.of(saved.read("ids", (timeline.rows, timeline.length), "I64").copy())
+        origin = origin.cacheable_up_to(0)
+    tokens = TokenLog.of(saved.read("ids", (padding_mask.rows, padding_mask.length), "I64").copy())
     return dataclasses.replace(origin, tokens=tokens, has_long_rope=saved.field("long_rope", bool))

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from kvfold.models.hooks import ID_BITS
-from kvfold.pages.indexing import Indices, Mask
+from kvfold.paging.indexing import Indices, Mask
 
 UNKNOWN = -1
 """A token of a file that was saved without its ids."""

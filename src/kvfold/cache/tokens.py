@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvfold.models.recurrent import RecurrentPass, States
-from kvfold.pages.indexing import Mask
+from kvfold.paging.indexing import Mask
 
 _TOKEN_AXIS = 3
 

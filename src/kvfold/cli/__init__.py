@@ -62,7 +62,7 @@ def main() -> None:
     except RuntimeError as error:
         if type(error).__name__ != "OutOfMemoryError":  # by name, as torch may not have been imported
             raise
-        from kvfold.devices.memory import REMEDY
+        from kvfold.utils.devices.memory import REMEDY
 
         print_error(kvfold.CacheFullError(f"The GPU is out of memory. {REMEDY}"))
         sys.exit(2)

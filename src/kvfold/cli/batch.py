@@ -21,13 +21,13 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import check_writable, note, print_json
-from kvfold.dates import parse_date
-from kvfold.errors import InputError
-from kvfold.recipe import DEFAULT_RECIPE, Recipe
-from kvfold.sizes import format_size, parse_size
+from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.utils.dates import parse_date
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
-    from kvfold.batching.job import BatchReport
+    from kvfold.tools.offline.job import BatchReport
 
 _LOG_SECONDS = 30
 
@@ -85,7 +85,7 @@ def batch(
     fitted = read_calibration(calibration, [parsed], model)
     note(f"Loading {model}")
 
-    from kvfold.batching.job import run_batch
+    from kvfold.tools.offline.job import run_batch
 
     progress = _Progress()
 

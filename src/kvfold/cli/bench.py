@@ -19,12 +19,12 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
-from kvfold.recipe import DEFAULT_RECIPE, Recipe
-from kvfold.sizes import format_sizes
-from kvfold.text import read_text, sample_text
+from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.utils.sizes import format_sizes
+from kvfold.utils.text import read_text, sample_text
 
 if TYPE_CHECKING:
-    from kvfold.evaluation.bench import Result
+    from kvfold.tools.evaluation.bench import Result
 
 _DEFAULT_CONTEXT = 4096
 
@@ -59,9 +59,9 @@ def bench(
     fitted = read_calibration(calibration, recipes, model)
     note(f"Loading {model}")
 
-    from kvfold.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passages
-    from kvfold.evaluation.machine import describe_machine
     from kvfold.models.loading import load
+    from kvfold.tools.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passages
+    from kvfold.tools.evaluation.machine import describe_machine
 
     network, tokenizer = load(model, dtype.value, device)
     contenders = contenders_for(network, recipes, spill_dir, fitted)
@@ -83,8 +83,8 @@ def bench(
         print(f"{describe_machine(network.device)}, kernel {results[-1].kernel}\n")
         print_results(results)
     if profile_out:
-        from kvfold.evaluation.profiling import fit_profile
-        from kvfold.simulation.profile import write_profile
+        from kvfold.tools.evaluation.profiling import fit_profile
+        from kvfold.tools.simulation.profile import write_profile
 
         with ProgressBar("Timing a server's steps") as progress:
             profile = fit_profile(

@@ -8,10 +8,10 @@ import typer
 
 from kvfold.cli.options import DeviceOption, Dtype, DtypeOption, JsonOption, ModelArgument
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json
-from kvfold.errors import InputError
-from kvfold.recipe import Recipe
-from kvfold.sizes import format_size, parse_count
-from kvfold.text import read_text
+from kvfold.methods.recipe import Recipe
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size, parse_count
+from kvfold.utils.text import read_text
 
 _LEAST_CONTEXT, _MOST_CONTEXT = 128, 1 << 20
 
@@ -37,13 +37,13 @@ def calibrate(
     check_writable(output, inputs=[text])
     note(f"Loading {model}")
 
-    from kvfold.calibration import fitting
     from kvfold.models.loading import load
+    from kvfold.tools import calibrate
 
     (network, tokenizer), began = load(model, dtype.value, device), time.perf_counter()
     with ProgressBar("Calibrating") as progress:
         options = {"samples": samples, "context": length, "seed": seed}
-        found = fitting.calibrate(network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options)
+        found = calibrate.calibrate(network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options)
     found.save(output)
     tokens, size, seconds = found._about["tokens"], output.stat().st_size, time.perf_counter() - began
     if as_json:

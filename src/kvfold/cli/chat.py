@@ -13,6 +13,7 @@ from typing import Annotated
 import typer
 
 from kvfold.cli.documents import is_standard_input, read_files, read_piped, to_attach
+from kvfold.cli.history import Document, History, HistoryFile
 from kvfold.cli.options import (
     CalibrationOption,
     DeviceOption,
@@ -25,11 +26,10 @@ from kvfold.cli.options import (
     StoreOption,
 )
 from kvfold.cli.output import note, print_error
-from kvfold.cli.speaker import Settings, Speaker
-from kvfold.dates import parse_date
-from kvfold.errors import Error, InputError, suggest
-from kvfold.history import Document, History, HistoryFile
-from kvfold.recipe import DEFAULT_RECIPE
+from kvfold.cli.session import ChatConfig, ChatSession
+from kvfold.methods.recipe import DEFAULT_RECIPE
+from kvfold.utils.dates import parse_date
+from kvfold.utils.errors import Error, InputError, suggest
 
 FileOption = Annotated[
     list[Path] | None, typer.Option(metavar="DOC", help="A text file for the model to read first; repeat it.")
@@ -73,7 +73,7 @@ def generate(
     as_json: JsonOption = False,
 ) -> None:
     """Answer one prompt, optionally about documents. What is piped in is a document too."""
-    settings = Settings(
+    settings = ChatConfig(
         model,
         recipe,
         max_new_tokens,
@@ -93,10 +93,10 @@ def generate(
         documents += read_piped(is_only_input=not (question or documents))
     if not (question or documents):
         raise InputError("Give a --prompt, a --file, or a text on standard input.")
-    speaker = Speaker(settings, history)
+    session = ChatSession(settings, history)
     if date is None:
-        speaker.explain_date()
-    speaker.answer(question, to_attach(documents))
+        session.explain_date()
+    session.answer(question, to_attach(documents))
 
 
 def chat(
@@ -120,7 +120,7 @@ def chat(
     as_json: JsonOption = False,
 ) -> None:
     """Talk to a model. In a terminal, type /help; piped input is a turn for each line."""
-    settings = Settings(
+    settings = ChatConfig(
         model,
         recipe,
         max_new_tokens,
@@ -152,19 +152,19 @@ def chat(
 
             asked = [message["content"] for message in start.turns if message["role"] == "user"]
             turns = stack.enter_context(terminal_turns([*asked, *filter(None, [start.unanswered])]))
-        speaker = Speaker(settings, dataclasses.replace(start, date=pinned or start.date))
+        session = ChatSession(settings, dataclasses.replace(start, date=pinned or start.date))
         if not (pinned or saved):
-            speaker.explain_date()
-        _Chat(speaker, documents, saved, pinned).run(turns)
+            session.explain_date()
+        _Chat(session, documents, saved, pinned).run(turns)
 
 
 class _Chat:
     """Takes turns and commands, and keeps the history's file up to date."""
 
     def __init__(
-        self, speaker: Speaker, documents: list[Document], file: HistoryFile | None, date: datetime.date | None
+        self, session: ChatSession, documents: list[Document], file: HistoryFile | None, date: datetime.date | None
     ) -> None:
-        self._speaker, self._conversation = speaker, speaker.conversation
+        self._session, self._conversation = session, session.conversation
         self._documents, self._file, self._pinned_date = documents, file, date
         self._unsaved: History | None = None
 
@@ -200,7 +200,7 @@ class _Chat:
         # Saved first, so that the turn outlives even a process that is killed.
         self._save(dataclasses.replace(before, unanswered=turn))
         try:
-            self._speaker.answer(turn, self._unread())
+            self._session.answer(turn, self._unread())
         finally:
             if self._conversation.history is not before:  # also by the part of a reply that was cut short
                 self._unsaved = self._conversation.history

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvfold.cli.history import Document
 from kvfold.cli.output import note
-from kvfold.errors import InputError
-from kvfold.history import Document
-from kvfold.text import read_text
+from kvfold.utils.errors import InputError
+from kvfold.utils.text import read_text
 
 STANDARD_INPUT = Path("-")
 _PIPE_SECONDS = 30

@@ -21,10 +21,10 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
-from kvfold.errors import InputError
-from kvfold.evaluation.questions import read_questions
-from kvfold.recipe import DEFAULT_RECIPE, Recipe
-from kvfold.text import read_text, sample_text
+from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.tools.evaluation.questions import read_questions
+from kvfold.utils.errors import InputError
+from kvfold.utils.text import read_text, sample_text
 
 _DEFAULT_CONTEXT = 2000
 
@@ -79,12 +79,12 @@ def evaluate(
     fitted = read_calibration(calibration, recipes, model)
     note(f"Loading {model}")
 
-    from kvfold.evaluation import report, suite
-    from kvfold.evaluation.bench import fitting_context
     from kvfold.models.loading import load
+    from kvfold.tools.evaluation import report, suite
+    from kvfold.tools.evaluation.bench import fitting_context
 
     network, tokenizer = load(model, dtype.value, device)
-    settings = suite.Settings(
+    settings = suite.EvaluationConfig(
         wanted or fitting_context(network, _DEFAULT_CONTEXT, steps + 1), steps, samples, seed, qa_visible, qa_truncate
     )
     with ProgressBar("Evaluating") as progress:

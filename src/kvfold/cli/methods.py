@@ -10,7 +10,7 @@ import typer
 
 from kvfold.cli.options import JsonOption
 from kvfold.cli.output import print_json
-from kvfold.methods import FAMILIES, METHODS, UNTRACED, Method, Source, find
+from kvfold.methods.catalogue import FAMILIES, METHODS, UNTRACED, PublishedMethod, Source, find
 
 _MORE = "docs/methods.md says where ours depart, and what they measured."
 # From the widest to the one that fits 80 columns: two of the headings, and how a source is cited.
@@ -38,16 +38,16 @@ def methods(
         print(*(_card(method, width) for method in found), _MORE, sep="\n\n")
 
 
-def _record(method: Method) -> dict[str, object]:
+def _record(method: PublishedMethod) -> dict[str, object]:
     derived = {"family": method.family, "part": method.part, "needs_calibration": method.needs_calibration}
     return dataclasses.asdict(method) | derived
 
 
-def _use(method: Method) -> str:
+def _use(method: PublishedMethod) -> str:
     return method.recipe or method.command or "always on"
 
 
-def _row(method: Method, cite: Callable[[Source], str]) -> tuple[str, ...]:
+def _row(method: PublishedMethod, cite: Callable[[Source], str]) -> tuple[str, ...]:
     name = method.name + "*" * method.experimental
     return name, cite(method.source), _use(method), "yes" if method.needs_calibration else "no"
 
@@ -80,7 +80,7 @@ def _legend(width: int) -> str:
     return "\n".join(textwrap.fill(note, width) for note in notes)
 
 
-def _card(method: Method, width: int) -> str:
+def _card(method: PublishedMethod, width: int) -> str:
     fields = {
         "Also called": ", ".join(method.aliases),
         "Title": method.source.title,

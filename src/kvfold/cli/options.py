@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from kvfold.errors import InputError
-from kvfold.recipe import Recipe
-from kvfold.sizes import parse_count
+from kvfold.methods.recipe import Recipe
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import parse_count
 
 if TYPE_CHECKING:
-    from kvfold.calibration.file import Calibration
+    from kvfold.methods.calibration.file import Calibration
 
 
 class CommandGroup(TyperGroup):
@@ -79,8 +79,8 @@ def read_calibration(path: Path | None, recipes: Iterable[Recipe], model: str) -
     """Before the model loads, so that a missing one is reported at once."""
     if path is None:
         for recipe in recipes:
-            recipe._check_uncalibrated(model)
+            recipe.check_uncalibrated(model)
         return None
-    from kvfold.calibration.file import Calibration
+    from kvfold.methods.calibration.file import Calibration
 
     return Calibration.load(path)

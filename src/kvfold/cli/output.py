@@ -8,8 +8,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from kvfold.errors import InputError
-from kvfold.reporting import Table
+from kvfold.utils.errors import InputError
+from kvfold.utils.reporting import Table
 
 if TYPE_CHECKING:
     from rich.progress import Progress

@@ -7,9 +7,9 @@ import typer
 
 from kvfold.cli.options import ContextOption, DeviceOption, Dtype, JsonOption
 from kvfold.cli.output import print_json, print_tables
-from kvfold.errors import InputError
-from kvfold.planning.scenarios import SCENARIOS
-from kvfold.sizes import format_size, parse_count, parse_size, size_above
+from kvfold.tools.planning.scenarios import SCENARIOS
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size, parse_count, parse_size, size_above
 
 
 def plan(
@@ -31,7 +31,7 @@ def plan(
     as_json: JsonOption = False,
 ) -> None:
     """Say what fits and which recipe to use, from a model's configuration alone."""
-    from kvfold.planning import planner, report
+    from kvfold.tools.planning import planner, report
 
     found = planner.plan(
         model,

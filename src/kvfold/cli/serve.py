@@ -23,16 +23,16 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import note
-from kvfold.cluster.settings import MOST_REPLICAS, ClusterSettings
-from kvfold.dates import parse_date
-from kvfold.devices.host import checked_device
-from kvfold.errors import InputError
-from kvfold.recipe import DEFAULT_RECIPE, Recipe
-from kvfold.scheduling.conductor import ROUTINGS
-from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, checked_policy
-from kvfold.serving.options import checked_sampling
-from kvfold.serving.settings import SWAP_BYTES, EngineSettings, imported_predictor
-from kvfold.sizes import exact_size, parse_size
+from kvfold.engine.policies.settings import DEFAULT_POLICY, OPTIONS, checked_policy
+from kvfold.engine.sampling_params import checked_sampling
+from kvfold.engine.settings import SWAP_BYTES, EngineSettings, imported_predictor
+from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.server.cluster.settings import MOST_REPLICAS, ClusterSettings
+from kvfold.server.router import ROUTINGS
+from kvfold.utils.dates import parse_date
+from kvfold.utils.devices.host import checked_device
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import exact_size, parse_size
 
 _BACKLOG = 2048
 
@@ -184,7 +184,7 @@ def serve(
         if not importlib.util.find_spec(package):
             extra = "ray" if cluster else "serve"
             raise InputError(f"The server needs the package {package}. Install kvfold with its extra: kvfold[{extra}].")
-    from kvfold.serving.http.origins import Origins
+    from kvfold.server.origins import Origins
 
     hosts, origins = [*(allow_host or ())], allow_origin or ()
     Origins(hosts, origins)
@@ -194,11 +194,11 @@ def serve(
         read_calibration(calibration, [parsed], model)
         note(f"Loading {model}")
 
-        from kvfold.cluster.launch import running
-        from kvfold.devices.choice import choose_device
         from kvfold.models.loading import checked_name
-        from kvfold.serving.http import server
-        from kvfold.serving.http.app import Service
+        from kvfold.server import server
+        from kvfold.server.app import Service
+        from kvfold.server.cluster.launch import running
+        from kvfold.utils.devices.choice import choose_device
 
         if not ray_address:  # before the server says that it is listening, or starts Ray
             chosen = choose_device(device)

@@ -10,16 +10,16 @@ import typer
 
 from kvfold.cli.options import HtmlOption, JsonOption, RecipeOption
 from kvfold.cli.output import check_writable, note, print_json, print_table, print_tables, write_page
-from kvfold.errors import InputError, suggest
-from kvfold.recipe import DEFAULT_RECIPE, Recipe
-from kvfold.scheduling.conductor import ROUTINGS, Objectives
-from kvfold.scheduling.settings import DEFAULT_POLICY, OPTIONS, Settings
-from kvfold.sizes import parse_size
+from kvfold.engine.policies.settings import DEFAULT_POLICY, OPTIONS, PolicyConfig
+from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.server.router import ROUTINGS, Objectives
+from kvfold.utils.errors import InputError, suggest
+from kvfold.utils.sizes import parse_size
 
 if TYPE_CHECKING:
-    from kvfold.simulation.cluster import ClusterResult
-    from kvfold.simulation.simulator import Server
-    from kvfold.simulation.workload import Workload
+    from kvfold.tools.simulation.cluster import ClusterResult
+    from kvfold.tools.simulation.simulator import Server
+    from kvfold.tools.simulation.workload import Workload
 
 _SYNTHETIC_REQUESTS = 3000
 _MOST_REQUESTS = 10_000_000
@@ -88,7 +88,7 @@ def simulate(
 ) -> None:
     """Simulate a server under a load, to compare policies and plan capacity."""
     names = [own for name in policy or [DEFAULT_POLICY] for own in (OPTIONS if name.lower() == "all" else [name])]
-    policies, parsed = list(dict.fromkeys(map(Settings.parse, names))), Recipe.parse(recipe)
+    policies, parsed = list(dict.fromkeys(map(PolicyConfig.parse, names))), Recipe.parse(recipe)
     positive = {
         "rate": rate,
         "rate-scale": rate_scale,
@@ -112,10 +112,10 @@ def simulate(
     if html:
         check_writable(html, inputs=[Path(trace), profile])
 
-    from kvfold.simulation import report, study
-    from kvfold.simulation.profile import A100, read_profile
-    from kvfold.simulation.search import Objective
-    from kvfold.simulation.simulator import Server
+    from kvfold.tools.simulation import report, study
+    from kvfold.tools.simulation.profile import A100, read_profile
+    from kvfold.tools.simulation.search import Objective
+    from kvfold.tools.simulation.simulator import Server
 
     machine, sweeps = read_profile(profile) if profile else A100, bool(sweep or html or max_latency or max_ttft)
     if preemption == Preemption.swap and machine.timing(parsed).swap_s is None:
@@ -130,7 +130,7 @@ def simulate(
     elif tune or replicas or not sweeps:
         raise InputError(f"{trace} has no arrival times. Give --rate, in requests a second.")
     if replicas:
-        from kvfold.simulation.cluster import Cluster, simulate_cluster
+        from kvfold.tools.simulation.cluster import Cluster, simulate_cluster
 
         stored = 10 * server.kv_tokens if store_tokens is None else store_tokens
         cluster = Cluster(replicas, stored, parse_size(bandwidth, "--bandwidth"), Objectives(max_ttft, max_tbt))
@@ -212,8 +212,8 @@ def _print_cluster(
 
 
 def _workload(trace: str, requests: int | None, seed: int) -> "Workload":
-    from kvfold.simulation.traces import read_trace
-    from kvfold.simulation.workload import synthetic
+    from kvfold.tools.simulation.traces import read_trace
+    from kvfold.tools.simulation.workload import synthetic
 
     made = None if os.path.exists(trace) else synthetic(trace, requests or _SYNTHETIC_REQUESTS, seed)
     return made or read_trace(Path(trace), requests)

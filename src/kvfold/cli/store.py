@@ -10,8 +10,8 @@ import typer
 
 from kvfold.cli.options import JsonOption
 from kvfold.cli.output import ProgressBar, print_json, print_table
-from kvfold.errors import InputError
-from kvfold.sizes import format_size, parse_size
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size, parse_size
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Look into a store's directory, or tidy it.")
 
@@ -25,7 +25,7 @@ def _printable(text: str) -> str:
 @app.command()
 def ls(directory: Directory, as_json: JsonOption = False) -> None:
     """List what is stored, by model and recipe."""
-    from kvfold.store.upkeep import listings
+    from kvfold.cache.store.upkeep import listings
 
     rows = listings(directory.expanduser())
     if as_json:
@@ -49,7 +49,7 @@ def ls(directory: Directory, as_json: JsonOption = False) -> None:
 @app.command()
 def stats(directory: Directory, as_json: JsonOption = False) -> None:
     """Show the size, the cap and the hits of all processes so far."""
-    from kvfold.store.upkeep import totals
+    from kvfold.cache.store.upkeep import totals
 
     found = totals(directory.expanduser())
     if as_json:
@@ -65,7 +65,7 @@ def stats(directory: Directory, as_json: JsonOption = False) -> None:
 @app.command()
 def verify(directory: Directory, as_json: JsonOption = False) -> None:
     """Check every entry against its checksums. The exit status is 1 if one is damaged."""
-    from kvfold.store import upkeep
+    from kvfold.cache.store import upkeep
 
     with ProgressBar("Checking") as progress:
         count, damaged = upkeep.verify(directory.expanduser(), progress)
@@ -93,7 +93,7 @@ def prune(
     if older_than is not None and not 0 <= older_than < math.inf:
         raise InputError(f"--older-than must be a number of days from 0 up, not {older_than}.")
 
-    from kvfold.store import upkeep
+    from kvfold.cache.store import upkeep
 
     with ProgressBar("Checking") as progress:
         entries, freed = upkeep.prune(directory.expanduser(), size, older_than and older_than * 86400, progress)

@@ -21,11 +21,11 @@ from kvfold.cli.options import (
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
-from kvfold.errors import InputError
-from kvfold.evaluation.questions import read_questions
-from kvfold.recipe import Recipe
-from kvfold.text import read_text
-from kvfold.tuning.demands import Demands
+from kvfold.methods.recipe import Recipe
+from kvfold.tools.evaluation.questions import read_questions
+from kvfold.tools.tuning.demands import Demands
+from kvfold.utils.errors import InputError
+from kvfold.utils.text import read_text
 
 
 def tune(
@@ -58,9 +58,9 @@ def tune(
     fitted = read_calibration(calibration, [], model)
     note(f"Loading {model}")
 
-    from kvfold.evaluation.shared import SharedPrefill
     from kvfold.models.loading import load
-    from kvfold.tuning import report, tuner
+    from kvfold.tools.evaluation.shared import SharedPrefill
+    from kvfold.tools.tuning import report, tuner
 
     shared = SharedPrefill(*load(model, dtype.value, device), spill_dir, fitted)
     with ProgressBar("Searching") as progress:
@@ -74,7 +74,7 @@ def tune(
         if found.recipe:
             words = ["kvfold", "chat", model, "--recipe", found.recipe, "--dtype", found.dtype]
             words += ["--device", device] * (device != "cpu")
-            words += ["--calibration", str(calibration)] * bool(Recipe.parse(found.recipe)._calibrated_as)
+            words += ["--calibration", str(calibration)] * bool(Recipe.parse(found.recipe).calibrated_as)
             print(f"\n  {shlex.join(words)}")
     if html:
         write_page(html, report.page(found))

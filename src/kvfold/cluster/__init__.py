@@ -1,1 +1,1 @@
-"""Serving from several replicas, after Mooncake (FAST 2025), on Ray Serve."""
+"""The import path that `serve run` is given."""

@@ -6,20 +6,20 @@ import warnings
 
 import torch
 
-from kvfold.devices.choice import missing_triton
-from kvfold.devices.threads import follow_cpu_limit
-from kvfold.errors import InputError, SlowKernelWarning, suggest
-from kvfold.kernels.plan import Kernel
+from kvfold.kernels.backend import AttentionBackend
 from kvfold.kernels.reference import REFERENCE
-from kvfold.pages.layout import Layouts
+from kvfold.paging.layout import Layouts
+from kvfold.utils.devices.choice import missing_triton
+from kvfold.utils.devices.threads import follow_cpu_limit
+from kvfold.utils.errors import InputError, SlowKernelWarning, suggest
 
 
-def available_kernels(device: torch.device) -> list[Kernel]:
+def available_kernels(device: torch.device) -> list[AttentionBackend]:
     """Fastest first."""
     return [*_fused_kernels(device)[0], REFERENCE]
 
 
-def choose_kernel(device: torch.device) -> Kernel:
+def choose_kernel(device: torch.device) -> AttentionBackend:
     """The one that `KVFOLD_KERNEL` names, or else the fastest, with a warning if that is slow."""
     follow_cpu_limit()
     kernels = available_kernels(device)
@@ -41,7 +41,9 @@ def choose_kernel(device: torch.device) -> Kernel:
     )
 
 
-def kernel_for(preferred: Kernel, layouts: Layouts, recipe: object, *, is_sparse: bool = False) -> Kernel:
+def kernel_for(
+    preferred: AttentionBackend, layouts: Layouts, recipe: object, *, is_sparse: bool = False
+) -> AttentionBackend:
     """The reference, with a warning, for pages that the preferred kernel cannot read."""
     if is_sparse and not preferred.is_sparse:
         _warn_once(f"The {preferred.name} kernel has no sparse attention, so {recipe} is on the slow reference path.")
@@ -55,7 +57,7 @@ def kernel_for(preferred: Kernel, layouts: Layouts, recipe: object, *, is_sparse
     return REFERENCE
 
 
-def _fused_kernels(device: torch.device) -> tuple[list[Kernel], str | None]:
+def _fused_kernels(device: torch.device) -> tuple[list[AttentionBackend], str | None]:
     if device.type == "cpu":
         return _cpu_kernels()
     if device.type != "cuda":
@@ -76,14 +78,14 @@ def _triton_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def _triton() -> Kernel:
+def _triton() -> AttentionBackend:
     from kvfold.kernels.gpu.kernel import TRITON
 
     return TRITON
 
 
 @functools.cache
-def _cpu_kernels() -> tuple[list[Kernel], str | None]:
+def _cpu_kernels() -> tuple[list[AttentionBackend], str | None]:
     """The native kernels, and what is wrong with them, if anything."""
     try:
         from kvfold.kernels import cpu

@@ -9,30 +9,31 @@ import numpy as np
 import torch  # before the native module, which must find PyTorch's OpenMP runtime already loaded
 from torch import Tensor
 
-from kvfold.errors import SpillError
 from kvfold.kernels import _native
+from kvfold.kernels.backend import AttentionBackend, NativeAttend, Reduction, Sparsity
 from kvfold.kernels.descriptors import native_format, offloaded_slab
-from kvfold.kernels.plan import Kernel, NativeAttend, Plan, Queries, Reduction, Sparsity
-from kvfold.pages.indexing import Indices
-from kvfold.pages.pool import Pool
-from kvfold.pages.shelf import FarSlab
-from kvfold.pages.slab import Slab
-from kvfold.pages.summaries import Summaries
-from kvfold.pages.tables import Tables
-from kvfold.placement.checksums import CheckedFile
+from kvfold.paging.checksums import CheckedFile
+from kvfold.paging.indexing import Indices
+from kvfold.paging.metadata import AttentionMetadata, Queries
+from kvfold.paging.offload_segment import OffloadedSlab
+from kvfold.paging.pool import Pool
+from kvfold.paging.slab import Slab
+from kvfold.paging.spans import PageSpans
+from kvfold.paging.summaries import Summaries
+from kvfold.utils.errors import SpillError
 
 THREADED = _native.is_threaded()
 
 _resident_slabs: weakref.WeakKeyDictionary[Slab, _native.Slab] = weakref.WeakKeyDictionary()
 
 
-def kernels() -> list[Kernel]:
+def kernels() -> list[AttentionBackend]:
     """Return those that this CPU can run, fastest first."""
     return [
-        Kernel(
+        AttentionBackend(
             name,
             functools.partial(_CpuAttend, name),
-            functools.partial(_tally, name),
+            functools.partial(_attention_scores, name),
             None if name == "cpu-portable" else functools.partial(_multiply, name),
             write_plain=functools.partial(_write_plain, name),
             is_sparse=True,
@@ -51,9 +52,9 @@ def spill_error(error: OSError) -> SpillError:
 
 
 class _CpuAttend(NativeAttend):
-    def __init__(self, name: str, plan: Plan) -> None:
+    def __init__(self, name: str, plan: AttentionMetadata) -> None:
         self._pool = plan.keys.pool  # whose files must stay open
-        self.native_plan = _native.Plan(
+        self.native_plan = _native.AttentionMetadata(
             kernel=name,
             slabs=_slabs(self._pool),
             keys=_tables(plan.keys),
@@ -104,18 +105,18 @@ class _CpuAttend(NativeAttend):
         return torch.from_numpy(output), torch.from_numpy(log_sum_exp)
 
 
-def _tally(
+def _attention_scores(
     name: str,
-    keys: Tables,
+    keys: PageSpans,
     queries: Queries,
     visible: Indices,
     softcap: float,
     reduction: Reduction,
-    latents: Tables | None = None,
+    latents: PageSpans | None = None,
 ) -> Tensor:
     output = np.zeros((len(keys.spans), keys.lengths.max()), np.float32)
     try:
-        _native.tally(
+        _native.attention_scores(
             kernel=name,
             slabs=_slabs(keys.pool),
             keys=_tables(keys),
@@ -149,8 +150,8 @@ def _slabs(pool: Pool) -> list[_native.Slab | None]:
     return [_slab(slab) if slab else None for slab in pool.slabs]
 
 
-def _slab(slab: Slab | FarSlab) -> _native.Slab:
-    if isinstance(slab, FarSlab):
+def _slab(slab: Slab | OffloadedSlab) -> _native.Slab:
+    if isinstance(slab, OffloadedSlab):
         file = slab.backing if isinstance(slab.backing, CheckedFile) else None
         return offloaded_slab(slab.page, len(slab.references), file, slab.block.nbytes, slab.block.by_token)
     if (described := _resident_slabs.get(slab)) is None:
@@ -158,9 +159,9 @@ def _slab(slab: Slab | FarSlab) -> _native.Slab:
     return described
 
 
-def _tables(tables: Tables) -> _native.Tables:
+def _tables(tables: PageSpans) -> _native.PageSpans:
     if not (coding := tables.coding):
-        return _native.Tables(pages=tables.pages, spans=tables.spans, width=tables.width)
+        return _native.PageSpans(pages=tables.pages, spans=tables.spans, width=tables.width)
     programs = coding.programs
     native_coding = _native.Coding(
         steps=programs.steps,
@@ -171,7 +172,7 @@ def _tables(tables: Tables) -> _native.Tables:
         headers=coding.headers,
         turns=coding.turns,
     )
-    return _native.Tables(pages=tables.pages, spans=tables.spans, width=tables.width, coding=native_coding)
+    return _native.PageSpans(pages=tables.pages, spans=tables.spans, width=tables.width, coding=native_coding)
 
 
 def _sparsity(sparsity: Sparsity) -> _native.Sparsity:

@@ -3,8 +3,8 @@
 import functools
 
 from kvfold.kernels import _native
-from kvfold.pages.layout import PageFormat
-from kvfold.placement.checksums import CheckedFile
+from kvfold.paging.checksums import CheckedFile
+from kvfold.paging.layout import PageFormat
 
 
 @functools.cache

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.kernels.plan import SPARSE_BLOCK, SPARSE_TILE, Kernel, Plan, Queries, Reduction, Sparsity
-from kvfold.pages.indexing import Indices, Mask, on_device, ranges
-from kvfold.pages.summaries import Summaries
-from kvfold.pages.tables import Tables
+from kvfold.kernels.backend import SPARSE_BLOCK, SPARSE_TILE, AttentionBackend, Reduction, Sparsity
+from kvfold.paging.indexing import Indices, Mask, on_device, ranges
+from kvfold.paging.metadata import AttentionMetadata, Queries
+from kvfold.paging.spans import PageSpans
+from kvfold.paging.summaries import Summaries
 
 _KEY_TILE = 1024
 _QUERY_TILE = 256
@@ -25,7 +26,7 @@ def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[
 
 
 class _Reference:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AttentionMetadata) -> None:
         self._plan = plan
         self._stored = plan.keys.lengths
 
@@ -72,11 +73,11 @@ class _Reference:
 
     def _elsewhere(self, heads: Indices) -> Mask | None:
         keys, stored = self._plan.keys, self._stored[heads]
-        if not keys.pool.shelves:
+        if not keys.pool.offload_segments:
             return None
         owners, indices = ranges(np.zeros_like(stored), stored)
         skipped = np.zeros((len(heads), stored.max()), bool)
-        skipped[owners, indices] = keys.pool.is_far(keys.locate(heads[owners], indices)[0], "worker")
+        skipped[owners, indices] = keys.pool.is_offloaded(keys.locate(heads[owners], indices)[0], "worker")
         return skipped
 
     def _passed_over(
@@ -179,21 +180,21 @@ def _sees(sparsity: Sparsity, sequence: int, stored: Indices, tokens: Indices, k
     return seen if sparsity.asking is None else seen & sparsity.asking[sequence].reshape(*by_kv_head, 1, 1)
 
 
-def _tally(
-    keys: Tables,
+def _attention_scores(
+    keys: PageSpans,
     queries: Queries,
     visible: Indices,
     softcap: float,
     reduction: Reduction,
-    latents: Tables | None = None,
+    latents: PageSpans | None = None,
 ) -> Tensor:
     stored, heads = keys.lengths, np.arange(len(keys.spans))
     vectors, log_sum_exp = queries.vectors.transpose(1, 2), queries.log_sum_exp.transpose(1, 2)
     begins, ends = visible[..., 0], np.minimum(visible[..., 1], stored[:, None])
     output = vectors.new_zeros(len(heads), int(stored.max()))
     for low in range(0, output.shape[1], _KEY_TILE):
-        tally = output[:, low : low + _KEY_TILE]
-        wanted, sides = np.ones(tally.shape, bool), filter(None, (keys, latents))
+        attention_scores = output[:, low : low + _KEY_TILE]
+        wanted, sides = np.ones(attention_scores.shape, bool), filter(None, (keys, latents))
         key_tile = torch.cat(
             [_read_tile(own, heads, stored, vectors[:, 0, :0, : own.width], low, wanted) for own in sides], dim=-1
         )
@@ -203,7 +204,11 @@ def _tally(
                 scores = _scores(vectors[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
             gaps = scores - log_sum_exp[:, :, part, None].nan_to_num(neginf=0.0)
             weights = (gaps > 0).float() if reduction == "votes" else gaps.clamp_(max=0).exp_()
-            tally.copy_(tally.maximum(weights.amax((1, 2))) if reduction == "max" else tally + weights.sum((1, 2)))
+            attention_scores.copy_(
+                attention_scores.maximum(weights.amax((1, 2)))
+                if reduction == "max"
+                else attention_scores + weights.sum((1, 2))
+            )
     return output
 
 
@@ -217,7 +222,7 @@ def _scores(queries: Tensor, keys: Tensor, low: int, begins: Indices, ends: Indi
     return scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
 
 
-def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low: int, wanted: Mask) -> Tensor:
+def _read_tile(tables: PageSpans, heads: Indices, stored: Indices, new: Tensor, low: int, wanted: Mask) -> Tensor:
     """[*wanted.shape, width], from `low` on: each head's stored tokens if wanted, then its new ones, else zeros."""
     high = low + wanted.shape[1]
     tile = new.new_zeros(len(heads), high - low, new.shape[-1], dtype=torch.float32)
@@ -231,4 +236,4 @@ def _read_tile(tables: Tables, heads: Indices, stored: Indices, new: Tensor, low
     return tile
 
 
-REFERENCE = Kernel("reference", _Reference, _tally, is_sparse=True)
+REFERENCE = AttentionBackend("reference", _Reference, _attention_scores, is_sparse=True)

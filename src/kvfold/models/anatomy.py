@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvfold.models.configs import MOST_LAYERS, Config
-from kvfold.pages.layout import HeadShape
+from kvfold.paging.layout import HeadShape
 
 # For files from before `layer_types`: one layer in this many has full attention, and the others slide.
 _PERIODS = {"gemma2": 2, "gpt_oss": 2, "gemma3_text": 6, "cohere2": 4, "olmo3": 4, "exaone4": 4, "gemma3n_text": 5}

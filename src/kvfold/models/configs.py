@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvfold.errors import InputError
 from kvfold.models.families import defaults_of
-from kvfold.text import read_text
+from kvfold.utils.errors import InputError
+from kvfold.utils.text import read_text
 
 MOST_LAYERS = 4096
 

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvfold.tokenization.reasoning import ReasoningFormat
-from kvfold.tokenization.templates import ChatTemplate
-from kvfold.tokenization.vocabulary import special_tokens
+from kvfold.models.tokenization.reasoning import ReasoningFormat
+from kvfold.models.tokenization.templates import ChatTemplate
+from kvfold.models.tokenization.vocabulary import special_tokens
 
 
 def eos_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:

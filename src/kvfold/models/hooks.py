@@ -17,8 +17,8 @@ import xxhash
 from torch import Tensor
 from transformers import GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 
-from kvfold.models.routing import RoutedCache, cache_among
-from kvfold.pages.indexing import Indices, Mask
+from kvfold.models.hf_attention import AttendingCache, cache_among
+from kvfold.paging.indexing import Indices, Mask
 
 Arguments = dict[str, Any]
 
@@ -29,7 +29,7 @@ _MEDIA = ("image", "video", "audio")
 _PER_TOKEN_ARGUMENTS = ("attention_mask", "position_ids", "inputs_embeds", "token_type_ids", "logits_to_keep")
 
 
-class TokenAwareCache(RoutedCache, ABC):
+class TokenAwareCache(AttendingCache, ABC):
     @abstractmethod
     def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
         """Takes the token keys [batch, tokens] of a pass, and returns the arguments to run it with."""

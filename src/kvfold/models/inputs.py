@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
-from kvfold.errors import InputError, RecipeError
 from kvfold.models.forward_context import forward_context
+from kvfold.models.hf_attention import AttendingCache, AttentionCall, cache_among
 from kvfold.models.probe import describe, find_models, watch
-from kvfold.models.routing import AttentionCall, RoutedCache, cache_among
+from kvfold.utils.errors import InputError, RecipeError
 
 _TRIAL_TOKENS = 5
 
@@ -20,7 +20,7 @@ class _Reached(Exception):
     """Carries the keys and values out of the module."""
 
 
-class _Stopper(RoutedCache):
+class _Stopper(AttendingCache):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> NoReturn:
         raise _Reached(key_states, value_states)
 
@@ -60,7 +60,7 @@ class Projection:
         self._widths = [leaves[place].shape[2] for place in self._places]
         self.width = sum(self._widths)
         self._constants = [
-            _Stopper([]) if isinstance(leaf, RoutedCache) else None if isinstance(leaf, Tensor) else leaf
+            _Stopper([]) if isinstance(leaf, AttendingCache) else None if isinstance(leaf, Tensor) else leaf
             for leaf in leaves
         ]
 

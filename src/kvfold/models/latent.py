@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvfold.errors import UnsupportedModelError
-from kvfold.models.routing import AttentionCall
+from kvfold.models.hf_attention import AttentionCall
+from kvfold.utils.errors import UnsupportedModelError
 
 _TOLERANCE = 0.03  # which leaves room for bfloat16
 

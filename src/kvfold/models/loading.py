@@ -21,15 +21,15 @@ from transformers import (
 )
 from transformers.utils.peft_utils import find_adapter_config_file
 
-from kvfold.devices.choice import choose_device
-from kvfold.devices.host import free_memory
-from kvfold.errors import Error, InputError, UnsupportedModelError
-from kvfold.models.fingerprint import seal
 from kvfold.models.generation import adopt_eos_tokens
+from kvfold.models.identity.fingerprint import seal
 from kvfold.models.narrow import narrow_weights, narrowable_weights
+from kvfold.models.tokenization.templates import adopt_chat_template
 from kvfold.models.weight_files import LazyTensor, open_tensors
-from kvfold.sizes import format_size
-from kvfold.tokenization.templates import adopt_chat_template
+from kvfold.utils.devices.choice import choose_device
+from kvfold.utils.devices.host import free_memory
+from kvfold.utils.errors import Error, InputError, UnsupportedModelError
+from kvfold.utils.sizes import format_size
 
 
 def chosen_dtype(name: str, device: torch.device) -> torch.dtype:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.errors import SlowKernelWarning
 from kvfold.kernels.choice import choose_kernel
 from kvfold.models.narrow_weight import NarrowWeight, fits_in, widen
 from kvfold.models.narrow_weight import stored as stored
+from kvfold.utils.errors import SlowKernelWarning
 
 HALVES = torch.bfloat16, torch.float16
 _BLOCK = 16
@@ -21,7 +21,7 @@ _NOTICEABLE_SHARE = 0.1  # of the weights
 Slot = tuple[torch.nn.Module, str]
 
 
-class NarrowLinear(torch.nn.Linear):
+class W16A32Linear(torch.nn.Linear):
     """Computes in its input's dtype, whatever that of its weight."""
 
     multiply: Callable[[Tensor, Tensor], Tensor]
@@ -48,7 +48,7 @@ class NarrowLinear(torch.nn.Linear):
 def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
     """What the layer would give, without its bias, if this part of its `stored` weight were all."""
     is_native = (
-        isinstance(layer, NarrowLinear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in HALVES
+        isinstance(layer, W16A32Linear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in HALVES
     )
     if is_native and not numbers.requires_grad and all(size % _BLOCK == 0 for size in part.shape):
         return vars(layer)["multiply"](numbers, part)  # type: ignore[no-any-return]
@@ -77,7 +77,7 @@ def narrow_weights(model: torch.nn.Module) -> None:
         for module, name in slots:
             setattr(module, name, narrow)
             if type(module) is torch.nn.Linear:
-                module.__class__ = NarrowLinear
+                module.__class__ = W16A32Linear
                 vars(module)["multiply"] = multiply
     _widen_what_the_model_reads(model)
 
@@ -138,7 +138,7 @@ def narrowed_weights(model: torch.nn.Module) -> set[int]:
     """Return the ids of the 16-bit weights that stand for float32 ones."""
     found = {id(weight) for weight in model.parameters() if isinstance(weight, NarrowWeight)}
     if next(model.parameters()).dtype == torch.float32:  # or else the whole model has been cast since
-        layers = (module for module in model.modules() if isinstance(module, NarrowLinear))
+        layers = (module for module in model.modules() if isinstance(module, W16A32Linear))
         found |= {id(layer.weight) for layer in layers if layer.weight.dtype in HALVES}
     return found
 

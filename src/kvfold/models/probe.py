@@ -14,12 +14,12 @@ from torch import Tensor
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.cache_utils import get_layer_types_and_kwargs
 
-from kvfold.errors import UnsupportedModelError
 from kvfold.models.configs import rope_settings, scaled_length
+from kvfold.models.hf_attention import MASK_DTYPE, AttendingCache, AttentionCall, eager_attention, hook_decoder, route
 from kvfold.models.latent import check_absorbable
 from kvfold.models.recurrent import RecurrentPass, States, StateShape
-from kvfold.models.routing import MASK_DTYPE, AttentionCall, RoutedCache, eager_attention, hook_decoder, route
-from kvfold.pages.layout import MAX_WIDTH, HeadShape
+from kvfold.paging.layout import MAX_WIDTH, HeadShape
+from kvfold.utils.errors import UnsupportedModelError
 
 _RECURRENT_LAYERS = {"linear_attention", "conv"}
 _HYBRID_LAYERS = {"hybrid", "hybrid_sliding"}
@@ -271,7 +271,7 @@ def _watched(model: PreTrainedModel, layers: int, states: RecurrentPass, **input
     return watcher
 
 
-class _Watcher(RoutedCache):
+class _Watcher(AttendingCache):
     def __init__(self, layers: int) -> None:
         super().__init__([0] * layers, may_be_latent=True)
         self.cached: dict[int, Tensor] = {}

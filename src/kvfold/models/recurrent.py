@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.errors import InputError
+from kvfold.utils.errors import InputError
 
 States = dict[str, Tensor]
 """Each has the rows as its first axis, and is never changed in place. The names are part of the stored formats."""

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvfold.devices.copies import send
-from kvfold.errors import UnsupportedModelError
 from kvfold.models.probe import ModelSpec, context_length, describe, find_models, watch
+from kvfold.utils.devices.copies import send
+from kvfold.utils.errors import UnsupportedModelError
 
 _TRIAL_POSITIONS = (0, 1, 29, 500)
 _TOLERANCE = 0.05  # of the keys' norm, which leaves room for bfloat16

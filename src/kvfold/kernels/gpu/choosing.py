@@ -12,10 +12,10 @@ from kvfold.kernels.gpu.launching import launch
 from kvfold.kernels.gpu.reading import half_codes, half_numbers, only_if, pointer
 from kvfold.kernels.gpu.shapes import Block, Strided, power_of_two
 from kvfold.kernels.gpu.softmax import JOB, KV_HEAD, NEVER, ROW, START, capped, load_rows, product, scores_of
-from kvfold.kernels.plan import Plan
-from kvfold.pages.columns import BODY
-from kvfold.pages.indexing import Indices, on_device
-from kvfold.pages.layout import SKETCH_BLOCK
+from kvfold.paging.columns import BODY
+from kvfold.paging.indexing import Indices, on_device
+from kvfold.paging.layout import SKETCH_BLOCK
+from kvfold.paging.metadata import AttentionMetadata
 
 _TABLE, _ORIGIN, _BEGIN, _END, _SCAN = map(tl.constexpr, range(5))
 """A job's scan: where its summaries are listed, the first token that they cover, and the tokens to choose among."""
@@ -121,7 +121,7 @@ def scan_boxes(
 class Chooser:
     """`heads` is [layers, jobs]."""
 
-    def __init__(self, plan: Plan, heads: Indices, begins: Indices, ends: Indices) -> None:
+    def __init__(self, plan: AttentionMetadata, heads: Indices, begins: Indices, ends: Indices) -> None:
         assert plan.summaries is not None
         self._plan, self._summaries, self._rule = plan, plan.summaries, plan.summaries.rule
         self.ends = ends
@@ -135,7 +135,7 @@ class Chooser:
         self._within_entry = torch.arange(self._rule.entry_tokens, dtype=torch.int32, device=device)
 
     @classmethod
-    def of(cls, plan: Plan, heads: Indices) -> Self | None:
+    def of(cls, plan: AttentionMetadata, heads: Indices) -> Self | None:
         if not (summaries := plan.summaries):
             return None
         if plan.first_visible is not None:

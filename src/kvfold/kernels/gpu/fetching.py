@@ -8,17 +8,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvfold.devices import copies
 from kvfold.kernels.gpu.launching import launch
 from kvfold.kernels.gpu.reading import BODY, COUNT, ENTRY, FIRST, SPAN, pointer
 from kvfold.kernels.gpu.shapes import Block, Side
 from kvfold.kernels.gpu.softmax import BODY_BEGIN, BODY_END, JOB, KEY_SPANS, VALUE_SPANS
-from kvfold.kernels.plan import Plan
-from kvfold.pages import tables
-from kvfold.pages.addresses import FAR
-from kvfold.pages.indexing import Indices, on_device, ranges
-from kvfold.pages.pool import Pool
-from kvfold.pages.shelf import FarSlab
+from kvfold.paging.addresses import FAR
+from kvfold.paging.indexing import Indices, on_device, ranges
+from kvfold.paging.metadata import AttentionMetadata
+from kvfold.paging.offload_segment import OffloadedSlab
+from kvfold.paging.pool import Pool
+from kvfold.paging.spans import COUNT, ENTRY, FIRST
+from kvfold.utils.devices import copies
 
 _AT_ONCE = tl.constexpr(4096)
 
@@ -79,7 +79,7 @@ class Fetcher:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: AttentionMetadata,
         heads: Indices,
         begin: Indices,
         end: Indices,
@@ -88,11 +88,11 @@ class Fetcher:
     ) -> None:
         self._pool, self._sides, self._addresses = plan.keys.pool, sides, addresses
         spans, tokens = plan.keys.spans[heads.ravel()], sides[0].tokens
-        origin = spans[:, 0, tables.COUNT] - spans[:, 1, tables.FIRST]
+        origin = spans[:, 0, COUNT] - spans[:, 1, FIRST]
         begin, end = begin[heads.ravel()], end[heads.ravel()]
         owners, columns = ranges((begin - origin) // tokens, -((origin - end) // tokens) * (begin < end))
-        pages = plan.keys.pages[spans[owners, 1, tables.ENTRY] + columns]
-        is_fetched = self._pool.is_far(pages) & ~self._pool.is_far(pages, "worker")
+        pages = plan.keys.pages[spans[owners, 1, ENTRY] + columns]
+        is_fetched = self._pool.is_offloaded(pages) & ~self._pool.is_offloaded(pages, "worker")
         layers, jobs = np.divmod(owners[is_fetched], heads.shape[1])
         cells = np.stack([jobs, columns[is_fetched], pages[is_fetched]])
         self._cells = np.split(cells, np.searchsorted(layers, np.arange(1, len(heads))), axis=1)
@@ -110,7 +110,7 @@ class Fetcher:
         cells, device = self._cells[layer], self._pool.device
         if not cells.size:
             return
-        in_files = cells[:, self._pool.is_far(cells[2], "file")]
+        in_files = cells[:, self._pool.is_offloaded(cells[2], "file")]
         for column in range(int(cells[1].min()), int(cells[1].max()) + 1, self._columns):
             buffer, staged, last_read = self._turns[0]
             with copies.copying(device, after=last_read):
@@ -140,7 +140,7 @@ def _read_files(pool: Pool, pages: Indices, tokens: Indices | None) -> tuple[Ind
     """
     addresses, kept = np.empty((len(pages), 2), np.int64), []
     for slab, where, slots in pool.by_slab(pages):
-        assert isinstance(slab, FarSlab)
+        assert isinstance(slab, OffloadedSlab)
         block = slab.block
         skipped = tokens[where] * block.token_bytes if tokens is not None and block.by_token else 0
         size = block.token_bytes if tokens is not None and block.by_token else block.nbytes
@@ -150,12 +150,12 @@ def _read_files(pool: Pool, pages: Indices, tokens: Indices | None) -> tuple[Ind
     return addresses, kept
 
 
-def copies_of_tokens(plan: Plan, layer: int, chosen: Tensor) -> tuple[Tensor, list[Tensor]]:
+def copies_of_tokens(plan: AttentionMetadata, layer: int, chosen: Tensor) -> tuple[Tensor, list[Tensor]]:
     """[jobs, 2, chosen] stand-ins for those that are in files. The host has to wait to learn which they are."""
     pool, indices = plan.keys.pool, chosen.cpu().numpy()
     jobs, places = np.nonzero(indices >= 0)
     heads = (jobs // plan.kv_heads * plan.layers + layer) * plan.kv_heads + jobs % plan.kv_heads
     pages, tokens, _ = plan.keys.locate(heads, indices[jobs, places])
-    own, table = pool.is_far(pages, "file"), np.zeros((len(indices), 2, indices.shape[1]), np.int64)
+    own, table = pool.is_offloaded(pages, "file"), np.zeros((len(indices), 2, indices.shape[1]), np.int64)
     table[jobs[own], :, places[own]], kept = _read_files(pool, pages[own], tokens[own])
     return on_device(table, pool.device), kept

@@ -1,10 +1,10 @@
 """The Triton kernels, behind the contract in `plan.py`."""
 
+from kvfold.kernels.backend import AttentionBackend
 from kvfold.kernels.gpu.packing import write
+from kvfold.kernels.gpu.scores import attention_scores
 from kvfold.kernels.gpu.step import Step
-from kvfold.kernels.gpu.tallying import tally
-from kvfold.kernels.plan import Kernel
-from kvfold.pages.layout import Layouts
+from kvfold.paging.layout import Layouts
 
 _WIDEST = 512
 
@@ -15,4 +15,4 @@ def _reads(layouts: Layouts) -> bool:
     return is_alike and not keys.is_coded and max(keys.width, values.width) <= _WIDEST
 
 
-TRITON = Kernel("triton", Step, tally, write=write, reads=_reads)
+TRITON = AttentionBackend("triton", Step, attention_scores, write=write, reads=_reads)

@@ -9,7 +9,7 @@ import torch
 import triton.language as tl
 
 from kvfold.kernels.gpu.shapes import Side, power_of_two
-from kvfold.pages.addresses import Mirror
+from kvfold.paging.addresses import Mirror
 
 FEW_QUERIES = 16
 LARGEST_TILE = 64
@@ -32,7 +32,7 @@ _WIDE_ROW, _SMALLEST = 2048, Blocks(8, 16, 4, 1)
 
 
 def side_of(mirror: Mirror) -> Side:
-    return Side.of(mirror.layout, mirror.far_slabs[0].block if mirror.far_slabs else None)
+    return Side.of(mirror.layout, mirror.offloaded_slabs[0].block if mirror.offloaded_slabs else None)
 
 
 def _row_bytes(keys: Side, values: Side, dtype: Any) -> int:

@@ -8,11 +8,11 @@ from torch import Tensor
 from kvfold.kernels.gpu.launching import launch
 from kvfold.kernels.gpu.reading import HALF_MAX
 from kvfold.kernels.gpu.shapes import Block, power_of_two
-from kvfold.pages import codec
-from kvfold.pages.addresses import addresses_of
-from kvfold.pages.indexing import Indices, on_device
-from kvfold.pages.layout import PageFormat
-from kvfold.pages.pool import Pool
+from kvfold.paging import codec
+from kvfold.paging.addresses import addresses_of
+from kvfold.paging.indexing import Indices, on_device
+from kvfold.paging.layout import PageFormat
+from kvfold.paging.pool import Pool
 
 _NUMBERS_A_PROGRAM = 2048
 _TINY, _FITTING_ROUNDS = tl.constexpr(codec.TINY), tl.constexpr(codec.FITTING_ROUNDS)

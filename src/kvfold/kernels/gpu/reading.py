@@ -8,9 +8,9 @@ import triton
 import triton.language as tl
 
 from kvfold.kernels.gpu.shapes import Block
-from kvfold.pages import tables
+from kvfold.paging import spans
 
-ENTRY, FIRST, COUNT, FRAME = map(tl.constexpr, (tables.ENTRY, tables.FIRST, tables.COUNT, tables.FRAME))
+ENTRY, FIRST, COUNT, FRAME = map(tl.constexpr, (spans.ENTRY, spans.FIRST, spans.COUNT, spans.FRAME))
 SPAN, BODY = tl.constexpr(4), tl.constexpr(1)
 """The numbers of a span, and which of a head's four spans is its body."""
 HALF_MAX = tl.constexpr(65504.0)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 import triton.language as tl
 
-from kvfold.pages.layout import Layout
-from kvfold.pages.shelf import Block as FarBlock
+from kvfold.paging.layout import Layout
+from kvfold.paging.offload_segment import Block as FarBlock
 
 Block: TypeAlias = tl.tensor
 """A value inside a kernel: a scalar, a pointer, a block of either, or a tuple of those."""
@@ -72,7 +72,7 @@ class Side:
             groups,
             power_of_two(groups),
             tl.float16 if body.is_packed else triton_dtype(body.kind),
-            triton_dtype(layout.exact_dtype) if layout.ring else None,
+            triton_dtype(layout.exact_dtype) if layout.residual else None,
             layout.framed,
             body.nbytes,
             far.token_bytes if far and far.by_token else 0,

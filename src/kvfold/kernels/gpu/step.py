@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.devices import copies
 from kvfold.kernels.gpu import attention, launching, softmax
 from kvfold.kernels.gpu.choosing import Chooser
 from kvfold.kernels.gpu.fetching import Fetcher, copies_of_tokens
 from kvfold.kernels.gpu.launching import Blocks, launch
 from kvfold.kernels.gpu.shapes import Shape, Strided, power_of_two, strided, triton_dtype
-from kvfold.kernels.plan import Plan
-from kvfold.pages.indexing import Indices, on_device
-from kvfold.pages.tables import COUNT, FIRST
+from kvfold.paging.indexing import Indices, on_device
+from kvfold.paging.metadata import AttentionMetadata
+from kvfold.paging.spans import COUNT, FIRST
+from kvfold.utils.devices import copies
 
 _LEAST_TILES = 4  # for a slot, or merging would cost more than the split gains
 _WAVES = 2
@@ -36,7 +36,7 @@ class _Call:
 
 
 class Step:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: AttentionMetadata) -> None:
         self._plan, self._device = plan, plan.keys.pool.device
         mirrors = plan.keys.mirror, plan.values.mirror
         assert mirrors[0] is not None
@@ -54,7 +54,7 @@ class Step:
         self._longest = np.maximum(end - begin, 0)[heads].max(1).tolist()
         self._jobs = self._send_jobs(heads, begin, end)
         self._fetcher = None
-        if mirrors[0].far_slabs:
+        if mirrors[0].offloaded_slabs:
             copies.wait_for(self._device, copies.copies_so_far(self._device))  # pages that are still on their way out
             self._fetcher = Fetcher(plan, heads, begin, end, (self._keys, self._values), self._tables)
 

@@ -1,0 +1,243 @@
+// Tiled attention with a running softmax, for one task. Compiled once for each instruction set.
+#include "isa/activations.hpp"
+#include "isa/checksum.hpp"
+#include "isa/coded.hpp"
+#include "isa/packed.hpp"
+#include "isa/products.hpp"
+#include "isa/summaries.hpp"
+
+namespace kvfold {
+namespace {
+
+template <class Body> KVFOLD_INLINE void with_plain_rows(const Piece& piece, Body&& body) {
+    const uint8_t* data = piece.data + piece.first * piece.stride;
+    const intptr_t ahead = reinterpret_cast<intptr_t>(piece.ahead) - reinterpret_cast<intptr_t>(data);
+    const int width = piece.format->width;
+    if (piece.format->kind == Kind::float32) body(PlainRows<float>{data, piece.stride, piece.count, width, ahead});
+    else if (piece.format->kind == Kind::float16) body(PlainRows<Half>{data, piece.stride, piece.count, width, ahead});
+    else body(PlainRows<BrainHalf>{data, piece.stride, piece.count, width, ahead});
+}
+
+int query_width(const Task& task) { return task.key_width + (task.is_latent ? task.value_width : 0); }
+
+void load_queries(const Task& task) {
+    const Format format{task.query_kind, 0, 1, query_width(task), 0};
+    for (int q = 0; q < task.query_count; ++q) {
+        const uint8_t* data = task.queries[q].data;
+        const Piece query{data, data, nullptr, &format, 0, 0, 1};
+        with_plain_rows(query, [&](const auto& rows) {
+            for (int c = 0; c < rows.width; c += kLanes)
+                store(task.scaled_queries + q * rows.width + c, load(rows.row(0) + c) * task.scale);
+        });
+    }
+}
+
+// A page of columns yields all its tokens' scores, of which a range that starts or ends inside it wants only some.
+void score_part_of_page(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
+    const PackedRows page(piece);
+    alignas(64) float whole[kMostQueries][kMaxPageTokens];
+    for (int first = 0; first < task.query_count; first += kMostQueries) {
+        const int count = smaller(kMostQueries, task.query_count - first);
+        PackedMixer mixer(queries.from(first, 0), {whole[0], kMaxPageTokens}, count);
+        mixer.queue(page, 0, page.rows, 0, 0, false);
+        mixer.run();
+        for (int q = 0; q < count; ++q)
+            __builtin_memcpy(scores.row(first + q), whole[q] + piece.first, sizeof(float) * piece.count);
+    }
+}
+
+// May write up to kScoreSlack scores past the piece's own, which the next piece overwrites.
+void score_rows(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
+    const auto score = [&](const auto& rows) {
+        if (task.query_count <= kFewRows) dot_plain(queries, task.query_count, rows, scores);
+        else mix_plain<false>(queries, task.query_count, transpose_rows(rows, task.tiles), scores, false);
+    };
+    if (piece.format->kind != Kind::rows) return with_plain_rows(piece, score);
+    with_bits(piece.format->bits, [&](auto bits) {
+        score(unpack_rows<decltype(bits)::value>(piece, task.tiles + kPieceTokens * piece.format->width));
+    });
+}
+
+// Scores as many of the next pieces as fit in a block, moves `keys` past them, and returns their tokens.
+int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
+    const Matrix queries{task.scaled_queries, query_width(task)};
+    const Piece* const last = task.keys + task.key_pieces;
+    PackedMixer mixer(queries, scores, task.query_count);
+    int count = 0;
+    for (; keys < last && count + keys->count <= kBlockTokens; count += keys++->count) {
+        const Format& format = *keys->format;
+        if (format.kind == Kind::coded) score_coded(task, *keys, queries, scores.from(0, count));
+        else if (format.kind != Kind::columns) score_rows(task, *keys, queries, scores.from(0, count));
+        else if (keys->count < format.tokens) score_part_of_page(task, *keys, queries, scores.from(0, count));
+        else mixer.queue(PackedRows(*keys), 0, format.width, 0, count, false);
+    }
+    mixer.run();
+    return count;
+}
+
+// Which of the keys [first, first + count) a query sees, counted from `first`.
+struct Visible {
+    int begin, end;
+
+    Visible(const Query& query, int first, int count)
+        : begin(smaller(larger(query.begin - first, 0), count)), end(larger(smaller(query.end - first, count), begin)) {
+    }
+
+    KVFOLD_INLINE Floats or_else(int t, Floats numbers, Floats hidden) const {
+        return (Words)(lane_numbers() + (t - begin)) < uint32_t(end - begin) ? numbers : hidden;
+    }
+};
+
+// Hides all but every `dilation`th of the keys up to `last`, which is counted from the first score.
+void dilate(float* scores, int count, int last, int dilation) {
+    int hidden = 0;
+    for (int seen = (last % dilation + dilation) % dilation; hidden < count; hidden = seen + 1, seen += dilation)
+        for (int t = hidden; t < smaller(seen, count); ++t) scores[t] = -kInfinity;
+}
+
+// Turns one query's scores for keys [first, first + count) into weights, and rescales what it has gathered.
+KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int first, int count) {
+    const int padded = round_up(count, 2 * kLanes);
+    const Visible visible(task.queries[q], first, count);
+    cap_scores(task.softcap, scores, count);
+    if (task.dilation > 1) dilate(scores, count, task.queries[q].end - 1 - first, task.dilation);
+    if (visible.begin > 0 || visible.end < padded)
+        for (int t = visible.begin > 0 ? 0 : visible.end / kLanes * kLanes; t < padded; t += kLanes)
+            store(scores + t, visible.or_else(t, load(scores + t), splat(-kInfinity)));
+    const Floats old_peak = splat(task.peak[q]);
+    Floats peak = old_peak, other = old_peak;
+    for (int t = 0; t < padded; t += 2 * kLanes) {
+        peak = max(load(scores + t), peak);
+        other = max(load(scores + t + kLanes), other);
+    }
+    peak = reduce<Max>(max(peak, other));
+    Floats total{};
+    for (int t = 0; t < count; t += kLanes) {
+        const Floats weight = exp_negative(load(scores + t) - peak);
+        store(scores + t, weight);
+        total += weight;
+    }
+    if (peak[0] > old_peak[0]) {
+        const Floats decay = exp_negative(old_peak - peak);
+        float* weighted = task.weighted + q * task.value_width;
+        for (int c = 0; c < task.value_width; c += kLanes) store(weighted + c, load(weighted + c) * decay);
+        task.total[q] *= decay[0];
+        task.peak[q] = peak[0];
+    }
+    task.total[q] += reduce<Sum>(total)[0];
+}
+
+// A place among the values, which need not be cut into pieces at the same tokens as the keys.
+struct Cursor {
+    const Piece* piece;
+    int used;
+
+    // Moves on by up to `most` tokens of one piece, and returns those.
+    KVFOLD_INLINE Piece take(int most) {
+        Piece part = *piece;
+        part.first += used, part.count = smaller(part.count - used, most);
+        if ((used += part.count) == piece->count) ++piece, used = 0;
+        return part;
+    }
+};
+
+void add_latent_scores(const Task& task, Cursor& values, const Matrix scores, int count) {
+    const Matrix queries{task.scaled_queries + task.key_width, query_width(task)},
+        more = scores.from(task.query_count, 0);
+    for (int done = 0; done < count;) {
+        const Piece piece = values.take(count - done);
+        score_rows(task, piece, queries, more.from(0, done));
+        done += piece.count;
+    }
+    for (int q = 0; q < task.query_count; ++q)
+        for (int t = 0; t < count; t += kLanes)
+            store(scores.row(q) + t, load(scores.row(q) + t) + load(more.row(q) + t));
+}
+
+void gather_values(const Task& task, Cursor& values, const Matrix weights, int count) {
+    const Matrix out{task.weighted, task.value_width};
+    PackedMixer mixer(weights, out, task.query_count);
+    for (int done = 0; done < count;) {
+        const Piece piece = values.take(count - done);
+        const Matrix own = weights.from(0, done);
+        if (piece.format->kind == Kind::rows) {
+            mixer.queue(PackedRows(piece), piece.first, piece.first + piece.count, done, 0, true);
+        } else if (piece.format->kind == Kind::coded) {
+            gather_coded(task, piece, own, out);
+        } else {
+            with_plain_rows(piece, [&](const auto& rows) {
+                if (task.query_count <= kFewRows) mix_plain<true>(own, task.query_count, rows, out, true);
+                else mix_plain<false>(own, task.query_count, copy_rows(rows, task.tiles), out, true);
+            });
+        }
+        done += piece.count;
+    }
+    mixer.run();
+}
+
+template <Reduction Kind> void reduce_block(const Task& task, const Matrix scores, int first, int count) {
+    alignas(64) float block[kBlockTokens] = {};
+    for (int q = 0; q < task.query_count; ++q) {
+        const Visible visible(task.queries[q], first, count);
+        const float log_sum_exp = task.log_sum_exp[q];
+        float* own = scores.row(q);
+        cap_scores(task.softcap, own, count);
+        for (int t = visible.begin / kLanes * kLanes; t < visible.end; t += kLanes) {
+            // A key that has been packed since the query saw it can score above the log-sum-exp.
+            const Floats gap = log_sum_exp - load(own + t);
+            const Floats weight =
+                Kind == Reduction::votes ? (gap < 0 ? splat(1) : Floats{}) : exp_negative(-max(gap, Floats{}));
+            const Floats seen = visible.or_else(t, weight, Floats{});
+            store(block + t, Kind == Reduction::max ? max(load(block + t), seen) : load(block + t) + seen);
+        }
+    }
+    float* key_scores = task.key_scores + first;
+    for (int t = 0; t < count; ++t)
+        key_scores[t] = Kind != Reduction::max     ? key_scores[t] + block[t]
+                        : key_scores[t] > block[t] ? key_scores[t]
+                                                   : block[t];
+}
+
+void score_keys(const Task& task, const Matrix scores) {
+    const Piece* keys = task.keys;
+    Cursor values{task.values, 0};
+    for (int first = task.first_key, count; keys < task.keys + task.key_pieces; first += count) {
+        count = score_block(task, keys, scores);
+        if (task.is_latent) add_latent_scores(task, values, scores, count);
+        if (task.reduction == Reduction::sum) reduce_block<Reduction::sum>(task, scores, first, count);
+        else if (task.reduction == Reduction::max) reduce_block<Reduction::max>(task, scores, first, count);
+        else reduce_block<Reduction::votes>(task, scores, first, count);
+    }
+}
+
+void attend(const Task& task) {
+    load_queries(task);
+    const Matrix scores{task.scores + kScoreSlack, kScoreStride};
+    if (task.key_scores) return score_keys(task, scores);
+
+    const Piece* keys = task.keys;
+    Cursor values{task.values, 0};
+    for (int first = task.first_key; keys < task.keys + task.key_pieces;) {
+        const int count = score_block(task, keys, scores);
+        if (Cursor same = values; task.is_latent) add_latent_scores(task, same, scores, count);
+        for (int q = 0; q < task.query_count; ++q) update_softmax(task, q, scores.row(q), first, count);
+        gather_values(task, values, scores, count);
+        first += count;
+    }
+}
+
+} // namespace
+
+extern const Kernel KVFOLD_KERNEL;
+const Kernel KVFOLD_KERNEL{.attend = attend,
+                           .scan_sketches = scan_sketches,
+                           .scan_boxes = scan_boxes,
+                           .add_weights = add_weights,
+                           .multiply = multiply,
+                           .apply_gate = apply_gate,
+                           .apply_softcap = apply_softcap,
+                           .widen = widen,
+                           .narrow = narrow,
+                           .are_intact = are_intact};
+
+} // namespace kvfold

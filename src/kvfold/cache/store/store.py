@@ -1,0 +1,379 @@
+"""`kvfold.Store`."""
+
+import dataclasses
+import functools
+import itertools
+import os
+import threading
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+import torch
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.padding import PADDING, PaddingMask
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.saving import unchanged_identity
+from kvfold.cache.store.blocks import Blocks
+from kvfold.cache.store.chains import Chain, Ids, StarChain
+from kvfold.cache.store.disk import DiskTier
+from kvfold.cache.store.hierarchy import Hierarchy
+from kvfold.cache.store.index import Entry
+from kvfold.cache.store.loading import Loader, Match, match
+from kvfold.cache.store.remote import RedisTier
+from kvfold.cache.store.store_keys import InputIds, Salt, StoreKeys, checked_ids, digest_of
+from kvfold.cache.store.tier import RamTier, Tier, TierError
+from kvfold.cache.token_log import TokenLog, are_ids
+from kvfold.methods.base import Method
+from kvfold.methods.calibration.file import Calibrated
+from kvfold.methods.recipe import Recipe
+from kvfold.models.identity.fingerprint import ModelIdentity, identify
+from kvfold.models.probe import find_models
+from kvfold.paging.spill_dirs import SpillDirs
+from kvfold.utils.errors import InputError, StoreWarning
+from kvfold.utils.paths import PathName, cache_directory, checked_path
+from kvfold.utils.sizes import parse_size
+from kvfold.utils.stats import StoreStats
+
+Size = int | str | None
+
+_WAIT_FOR_WRITE_SECONDS = 10.0
+
+
+class Store:
+    """Keeps the caches of texts that have been read, so that no prefix is prefilled twice.
+
+    Args:
+        ram: The size of a tier in this process.
+        disk: A directory, which processes may share. With no tier named, one in the user's cache directory.
+        disk_bytes: Its cap. The directory remembers it, and starts with 10 GiB.
+        redis: The URL of a Redis or Valkey server.
+        redis_bytes: The cap there. The server remembers it, and starts with 1 GiB.
+
+    Threads may share a store.
+    """
+
+    def __init__(
+        self,
+        *,
+        ram: Size = None,
+        disk: PathName | None = None,
+        disk_bytes: Size = None,
+        redis: str | None = None,
+        redis_bytes: Size = None,
+    ) -> None:
+        sizes = {"ram": ram, "disk_bytes": disk_bytes, "redis_bytes": redis_bytes}
+        ram_cap, disk_cap, redis_cap = (
+            None if size is None else parse_size(size, name) for name, size in sizes.items()
+        )
+        if redis_cap and redis is None:
+            raise InputError("redis_bytes needs the server's URL, as redis.")
+        remote = [] if redis is None else [RedisTier(redis, redis_cap)]
+        tiers: list[Tier] = [RamTier(ram_cap)] if ram_cap else []
+        if disk is not None or disk_cap or not (tiers or remote):
+            tiers.append(
+                DiskTier(
+                    checked_path(cache_directory() / "store" if disk is None else disk, "disk").absolute(), disk_cap
+                )
+            )
+        self.tiers = Hierarchy([*tiers, *remote])
+        self._process: int | None = os.getpid()
+        self._writes: list[tuple[Chain, threading.Event]] = []
+        self._loads: list[threading.Thread] = []
+        self._lock, self._queue_number = threading.Lock(), 0
+        for level in self.tiers.levels:
+            if isinstance(level.tier, DiskTier):
+                try:
+                    level.tier.used_bytes()
+                except TierError as error:
+                    if not error.is_passing:
+                        raise InputError(f"Cannot keep a store in {level.tier.where}: {error}.") from None
+                    level.fail("read", str(error))
+
+    def check_open(self) -> None:
+        if self._process != os.getpid():
+            state = "is closed" if self._process is None else "belongs to another process"
+            raise InputError(f"This store {state}. Make a new one on the same tiers.")
+
+    def open(
+        self,
+        model: torch.nn.Module,
+        recipe: str | Method | Recipe,
+        input_ids: InputIds,
+        *,
+        salt: Salt = None,
+        max_bytes: Size = None,
+        spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
+        dropped: Salt = None,
+        by_layer: bool = False,
+    ) -> Cache:
+        """A cache that holds the longest stored prefix of the ids, at most all but the last, and may be empty.
+
+        For a batch it is a prefix that all rows have. Only texts with the same `salt` are shared. `dropped` also
+        accepts a shifted cache that was put with the same. With `by_layer`, it returns at once, and the first pass
+        waits for each layer and raises `DamagedError` if one is damaged.
+        """
+        self.check_open()
+        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
+        cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs, calibration=calibration)
+        cache.state.expect_prompt(*rows.shape)
+        identity = identify(model)
+        addresses, differing = _addresses(cache, own_salt, identity), np.flatnonzero((rows != rows[0]).any(0))
+        # One token more than the rows have in common, as the last is never loaded.
+        ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
+        matches = [
+            self._match(addresses, ids, rows.shape[1], cut)
+            for cut in dict.fromkeys(["", digest_of(dropped, "dropped")])
+        ]
+        best = max(matches, key=lambda found: found.tokens)
+        least, computed = max(addresses.least_tokens(rows.shape[1]), 1), 0
+        if isinstance(best.chain, StarChain) and least == 1 and best is matches[0]:
+            matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
+            best = matches[0]
+        kv_cache, tier = self._load(cache.state.empty, best, least, by_layer=by_layer)
+        if kv_cache:
+            _adopt(cache, kv_cache, ids, identity, is_shifted=best is not matches[0])
+        cache.state.salt = own_salt
+        self._count(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
+        return cache
+
+    def _fill_gaps(
+        self, empty: Cache, identity: ModelIdentity, addresses: StoreKeys, found: Match, length: int
+    ) -> tuple[Match, int]:
+        """Reads and stores the text that lies before blocks which are stored. Also returns how many tokens that was."""
+        chain, computed = found.chain, 0
+        present = self.tiers.present(chain.blocks)
+        while later := [block for block in range(found.blocks, len(chain.blocks)) if chain.blocks[block] in present]:
+            # The gap's last pages are packed only once they have left the exact window.
+            end = chain.tokens_in(later[0]) + addresses.shape.most_waiting
+            if not found.tokens < end < chain.tokens_in(later[-1]):
+                break
+            cache, (kv_cache, _) = empty.fork(), self._load(empty.state.empty, found, 1)
+            if kv_cache:
+                _adopt(cache, kv_cache, chain.ids, identity, is_shifted=False)
+            begin = cache.get_seq_length()
+            gap = torch.tensor(chain.ids[None, begin:end], device=find_models(cache.state.model)[0].device)
+            cache.feed(gap, np.ones(gap.shape, bool), following=length - begin - gap.shape[1])
+            self.put_row(addresses, cache.state.snapshot(), chain.ids[:end], length, "")
+            computed, before, found = computed + end - begin, found, self._match(addresses, chain.ids, length, "")
+            if found.tokens <= before.tokens:
+                break
+        return found, computed
+
+    def _load(
+        self,
+        make_empty: Callable[[int, int], PagedKVCache],
+        found: Match,
+        least: int,
+        is_abandoned: Callable[[], bool] = lambda: False,
+        *,
+        by_layer: bool = False,
+    ) -> tuple[PagedKVCache | None, str]:
+        """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
+        loader, kv_cache = Loader(self.tiers, found, functools.partial(make_empty, 1), is_abandoned), None
+        if found.tokens >= least:
+            kv_cache = loader.load_by_layer() if by_layer else loader.load()
+        if loader.thread:
+            with self._lock:
+                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
+        if kv_cache and kv_cache.padding_mask.length == len(found.chain.ids):
+            kv_cache.crop(1)
+        is_enough = kv_cache and kv_cache.padding_mask.length >= least
+        return kv_cache if is_enough else None, self.tiers.levels[loader.deepest_level].tier.name
+
+    def _count(self, asked: int, found: int, tier: str) -> None:
+        self.tiers.count(lookups=1, asked_tokens=asked, hit_tokens=found, **{f"{tier}_hits": int(found > 0)})
+
+    def _match(self, addresses: StoreKeys, ids: Ids, length: int, dropped: str) -> Match:
+        chain = addresses.chain(ids, length, dropped)
+        self.wait_for_writes(chain, addresses.shape)
+        return match(self.tiers, chain, addresses.shape)
+
+    def wait_for_writes(self, chain: Chain, shape: Blocks) -> None:
+        for written, done in list(self._writes):
+            common = min(len(written.ids), len(chain.ids), shape.step)
+            if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
+                done.wait(_WAIT_FOR_WRITE_SECONDS)
+
+    def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None, dropped: Salt = None) -> None:
+        """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
+
+        The ids must begin with those tokens, padding included, as `generate`'s output does. A cache from `open` keeps
+        its salt. A shifted cache needs `dropped`: the text that was cut from it, or anything that identifies that.
+        """
+        self.check_open()
+        if not isinstance(cache, Cache):
+            raise InputError(f"put() takes a kvfold.Cache, not {type(cache).__name__}.")
+        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
+        if own_salt and cache.state.salt not in ("", own_salt):
+            raise InputError("This cache was opened with another salt.")
+        kv_cache = cache.state.snapshot()
+        if not kv_cache.padding_mask.length:
+            return
+        _check_ids(kv_cache, rows)
+        cut = digest_of(dropped, "dropped") if kv_cache.origin.is_shifted else ""
+        if kv_cache.origin.is_shifted and not cut:
+            raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
+        identity = unchanged_identity(cache.state.model, kv_cache)
+        if identity != kv_cache.origin.model:
+            message = "The model's hooks, or the values they use, changed after this cache began. It is not stored."
+            warnings.warn(message, StoreWarning, stacklevel=2)
+            return
+        addresses = _addresses(cache, own_salt or cache.state.salt, identity)
+        marks = kv_cache.padding_mask.all_marks()
+        for index, ids in enumerate(rows):
+            row = index * len(marks) // len(rows)
+            own = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
+            if len(own):
+                self.put_row(addresses, kv_cache.select(np.array([row])), own, int((marks[row] != PADDING).sum()), cut)
+
+    def put_row(self, addresses: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
+        origin, blocks = kv_cache.origin, Blocks(kv_cache)
+        chain = addresses.chain(ids[: origin.cacheable_prefix_len[0]], length, dropped)
+        keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
+        lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
+        count = len(keys)
+        if len(chain.ids) == length:
+            keys, lengths = [*keys, chain.end(length)], [*lengths, length]
+            kv_cache.padding_mask = PaddingMask(1, length)
+
+        def make(places: Sequence[int]) -> Iterator[list[Entry]]:
+            frames, step = blocks.frames() if places else "", blocks.at_once
+            wanted = [place for place in places if place < count]
+            batches = [wanted[first : first + step] for first in range(0, len(wanted), step)] + [[count]] * (
+                count in places
+            )
+            for batch in batches:
+                abouts: list[dict[str, object]] = [
+                    {"key": keys[place].hex(), "tokens": lengths[place], "label": addresses.label, "frames": frames}
+                    for place in batch
+                ]
+                made = [blocks.export_end(abouts[0])] if batch == [count] else blocks.export(batch, abouts)
+                yield [
+                    Entry(keys[place], len(data), lengths[place], addresses.label, data)
+                    for place, data in zip(batch, made, strict=True)
+                ]
+
+        if keys and (done := self.tiers.write(keys, make, kv_cache.nbytes)):
+            with self._lock:
+                self._writes = [*(write for write in self._writes if not write[1].is_set()), (chain, done)]
+
+    def prefetch(
+        self,
+        model: torch.nn.Module,
+        recipe: str | Method | Recipe,
+        jobs: Iterable[InputIds],
+        *,
+        salt: Salt = None,
+        max_bytes: Size = None,
+        calibration: Calibrated = None,
+    ) -> None:
+        """Tells the store the ids of the jobs that are coming, in order, in place of any earlier queue.
+
+        In the background their entries move to the nearest tier. They are evicted last, from the queue's end.
+        """
+        self.check_open()
+        listed = list(jobs) if isinstance(jobs, Iterable) else [jobs]
+        is_one_text = bool(listed) and all(
+            isinstance(job, int | np.integer | torch.Tensor) and not np.ndim(job) for job in listed
+        )
+        texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
+        cache = Cache(model, recipe, max_bytes, calibration=calibration)
+        cache.state.expect_prompt(1, len(texts[0]) if texts else 1)
+        addresses = _addresses(cache, digest_of(salt, "salt"))
+        self._expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
+
+    def _expect(self, chains: list[Chain], shape: Blocks) -> None:
+        self._queue_number += 1
+        self.tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
+        self.tiers.in_background(functools.partial(self._prefetch, chains, shape, self._queue_number))
+
+    def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
+        tiers, wanted = self.tiers, []
+        for place, chain in enumerate(chains):
+            if queue_number != self._queue_number:
+                return
+            found = match(tiers, chain, shape)
+            ends = [chain.end(tokens) for tokens in found.ends[:1]]
+            tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
+            wanted.append(chain.blocks[: found.blocks] + ends)
+        for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
+            if not tiers.fetch_to_top(keys, shape.at_once):
+                return
+
+    def stats(self) -> StoreStats:
+        """What this object has done, and how full its tiers are."""
+        self.check_open()
+        counts, levels = self.tiers.counts.copy(), self.tiers.levels
+        hits = {level.tier.name: counts[f"{level.tier.name}_hits"] for level in levels}
+        return StoreStats(
+            hits=sum(hits.values()),
+            misses=counts["lookups"] - sum(hits.values()),
+            asked_tokens=counts["asked_tokens"],
+            hit_tokens=counts["hit_tokens"],
+            damaged=counts["damaged"],
+            failures=sum(level.failures for level in levels),
+            hits_by_tier=hits,
+            bytes_by_tier={level.tier.name: level.attempt("read", level.tier.used_bytes, 0) for level in levels},
+        )
+
+    def flush(self) -> None:
+        """Waits for all that is being done in the background."""
+        self.check_open()
+        for thread in self._loads:
+            thread.join()
+        self.tiers.flush()
+
+    def close(self) -> None:
+        """Flushes, and frees the tier in RAM. Caches that were opened go on working."""
+        if self._process == os.getpid():
+            self.flush()
+            self._process = None
+            self.tiers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *failure: object) -> None:
+        self.close()
+
+
+def _addresses(cache: Cache, salt: str, identity: ModelIdentity | None = None) -> StoreKeys:
+    return StoreKeys(cache.state.model, cache.state.empty(1), salt, identity, cache.state.limits)
+
+
+def _adopt(cache: Cache, kv_cache: PagedKVCache, ids: Ids, identity: ModelIdentity, *, is_shifted: bool) -> None:
+    """Gives a cache the loaded contents, which hold the first of these ids."""
+    length = kv_cache.padding_mask.length
+    kv_cache.origin = dataclasses.replace(
+        kv_cache.origin,
+        tokens=TokenLog.of(ids[None, :length].copy()),
+        model=identity,
+        is_shifted=is_shifted,
+        has_long_rope=cache.state.spec.has_long_rope(length),
+    )
+    cache.state.adopt(kv_cache)
+
+
+def _check_ids(kv_cache: PagedKVCache, ids: Ids) -> None:
+    rows, length, has_beams = kv_cache.padding_mask.rows, kv_cache.padding_mask.length, kv_cache.origin.has_beams
+    # The best beams may have ended before the search did.
+    if (rows != len(ids) or ids.shape[1] < length) and not (has_beams and rows >= len(ids)):
+        raise InputError(
+            f"The cache has seen {rows} rows of {length} tokens, but the ids are {len(ids)} of {ids.shape[1]}. "
+            "Pass all that it has read, such as generate()'s output."
+        )
+    seen = kv_cache.origin.token_keys(length)[:, : ids.shape[1]]
+    is_token = kv_cache.padding_mask.all_marks()[:, : ids.shape[1]] != PADDING
+    is_compared = is_token & are_ids(seen)
+    if has_beams:  # past their common prompt, the best beams need not be in these rows
+        is_compared &= is_token.cumsum(1) <= kv_cache.origin.cacheable_prefix_len[:, None]
+    cached_rows = np.arange(len(ids)) * rows // len(ids)
+    for row, column in np.argwhere(is_compared[cached_rows] & (seen[cached_rows] != ids[:, :length]))[:1]:
+        raise InputError(
+            f"These ids do not begin with the tokens that the cache has read: token {column} of row {row} is "
+            f"{ids[row, column]}, and the cache read {seen[cached_rows[row], column]}."
+        )

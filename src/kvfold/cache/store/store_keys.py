@@ -1,0 +1,104 @@
+"""Decides what a text is stored under, and how much of a cache may be."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.cache.limits import Limits
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.snapshot import describe_layouts
+from kvfold.cache.store.blocks import Blocks
+from kvfold.cache.store.chains import Chain, Ids, StarChain, root_key
+from kvfold.methods.attention import Star
+from kvfold.methods.offload import Offload
+from kvfold.methods.recipe import Recipe
+from kvfold.models.hooks import placeholder_ids
+from kvfold.models.identity.fingerprint import ModelIdentity, fingerprint
+from kvfold.models.probe import find_models, name_of
+from kvfold.utils.errors import InputError
+
+InputIds = Tensor | Sequence[int] | Sequence[Sequence[int]]
+Salt = str | bytes | None
+
+_MOST_LABEL_CHARACTERS = 120
+
+
+def checked_ids(input_ids: object) -> Ids:
+    """[rows, tokens]"""
+    try:
+        ids = torch.atleast_2d(torch.as_tensor(getattr(input_ids, "sequences", input_ids))).cpu()
+    except (TypeError, ValueError, RuntimeError, KeyError):
+        raise InputError(f"The store takes token ids, not {type(input_ids).__name__}.") from None
+    if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
+        raise InputError(f"The store takes integer ids [rows, tokens], not {ids.dtype} of shape {tuple(ids.shape)}.")
+    numbers: Ids = ids.numpy().astype(np.int64)
+    if numbers.min() < 0 or numbers.max() >> 32:
+        raise InputError("Token ids must be from 0 to 4,294,967,295.")
+    return numbers
+
+
+def digest_of(text: Salt, name: str) -> str:
+    """Empty for None."""
+    if not isinstance(text, str | bytes | None):
+        raise InputError(f"{name} must be a text or bytes, not {type(text).__name__}.")
+    data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
+    return "" if data is None else hashlib.sha256(data).hexdigest()
+
+
+class StoreKeys:
+    """For one model, recipe and salt."""
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        empty: PagedKVCache,
+        salt: str,
+        identity: ModelIdentity | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        """`empty` is a cache of one row with no tokens. `limits` matter where `max_bytes` sets a scorer's budget."""
+        kv_config, whole = empty.kv_config, find_models(model)[0]
+        recipe, self._spec, self._config, self.shape = kv_config.recipe, kv_config.spec, whole.config, Blocks(empty)
+        # Where pages lie changes none of them, and the layouts say the rest.
+        parts = [part for part in recipe.parts if not isinstance(part, Offload)]
+        self._settings = [
+            fingerprint(model, identity),
+            Recipe(*parts).resolved() + kv_config.calibration_digest,
+            describe_layouts(self.shape.kv_cache),
+            limits.max_bytes if limits and limits.sets_budget else None,
+            salt,
+        ]
+        self._star = recipe.pattern if isinstance(recipe.pattern, Star) else None
+        name = name_of(whole).encode(errors="replace").decode()
+        self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
+
+    def salted(self, salt: str) -> Self:
+        """For another salt, without hashing the weights again."""
+        other = copy.copy(self)
+        other._settings = [*self._settings[:-1], salt]
+        return other
+
+    def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
+        """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""
+        root = root_key(*self._settings, dropped, bool(self.least_tokens(length)))
+        own, star = (root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step), self._star
+        if star and self.shape.are_enough and not any(self._spec.windows):
+            return StarChain(*own, star.anchor_tokens, star.block)
+        return Chain(*own)
+
+    def least_tokens(self, length: int) -> int:
+        """Past some length, a few models give every token other keys, and must resume past it too."""
+        limit = self._spec.restart_length
+        return limit + 1 if self._spec.needs_restart and limit and length > limit else 0
+
+    def _shareable(self, ids: Ids, length: int) -> int:
+        if (limit := self._spec.rotary_limit) and not self._spec.needs_restart and length > limit:
+            return 0  # every length has frequencies of its own
+        # A question must see everything, so it cannot be what a longer text had as context. The last is never loaded.
+        most = self._star.context_of(length) + 1 if self._star else len(ids)
+        return int(np.append(np.flatnonzero(np.isin(ids[:most], placeholder_ids(self._config))), most)[0])

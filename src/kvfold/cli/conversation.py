@@ -1,0 +1,296 @@
+"""A conversation with a model that reads each part of its history only once."""
+
+import bisect
+import contextlib
+import dataclasses
+import datetime
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.headroom import check_reply_fits
+from kvfold.cache.replay import QUESTION_TOKENS
+from kvfold.cache.store.blocks import Blocks
+from kvfold.cache.store.store import Store
+from kvfold.cli.history import Document, History
+from kvfold.engine.replies import generate_reply
+from kvfold.methods.eviction import KVzip
+from kvfold.models.probe import describe
+from kvfold.models.tokenization.prompts import Prompts, common_prefix, vocabulary_of
+from kvfold.utils.errors import ContextLengthError, Error, InputError, UnsupportedModelError
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_new_tokens: int = 256
+    temperature: float = 0.0
+    """0 always takes the likeliest token."""
+
+
+@dataclass(frozen=True)
+class TurnOutput:
+    text: str
+    reasoning_content: str | None
+    finish_reason: str
+    """ "stop" if the model ended the reply, "length" if a limit did, and "interrupted" if the caller did."""
+    prompt_tokens: int
+    cached_tokens: int
+    """Of the prompt: those that did not have to be read again."""
+    dropped_messages: int
+    """The earlier messages that the model no longer saw."""
+    new_tokens: int
+    first_token_s: float
+    tokens_per_s: float | None
+    """After the first token, if there was another."""
+
+
+class Conversation:
+    """Works with a kvfold cache, which reads in chunks, or an ordinary one.
+
+    A model without a chat template continues the plain text. With a store, `cache` may be replaced by one from it.
+    """
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        cache: transformers.Cache,
+        system: str | None = None,
+        chunk_tokens: int = 1024,
+        store: Store | None = None,
+    ) -> None:
+        self._model: Any = model
+        self._spec = describe(model)
+        endless = isinstance(cache, Cache) and cache.state.kv_config.is_endless
+        self._context_length = None if endless else self._spec.context_length
+        self._tokenizer = tokenizer
+        self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
+        self.cache, self._store = cache, store
+        self._chunk_tokens = chunk_tokens
+        self.resume(History([{"role": "system", "content": system}] if system else []))
+        self._cached: list[int] = []
+
+    @property
+    def uses_date(self) -> bool:
+        return self._prompts.uses_date
+
+    def resume(self, history: History) -> None:
+        """Go on from this history. If the template reads the clock, the date is fixed from here on."""
+        today = (history.saved_on or datetime.date.today()) if self.uses_date else None
+        self.history = dataclasses.replace(history, date=history.date or today)
+
+    def reset(self, date: datetime.date | None = None) -> None:
+        """Start over with only the system message, on the given date or today."""
+        self.resume(History(self.history.opening, date=date))
+        self._empty_cache()
+
+    def check_documents(self, documents: Sequence[Document]) -> None:
+        """Raise ContextLengthError if these and the history's documents leave no room for any turn."""
+        history = self.history.with_turn("?", documents)
+        if history.opening or history.documents:
+            self._shortest_prompt(history)
+
+    def ask(
+        self,
+        text: str,
+        sampling: Sampling,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+        on_text: Callable[[str], None] = lambda text: None,
+        *,
+        documents: Sequence[Document] = (),
+        on_reasoning: Callable[[str], None] = lambda text: None,
+        on_overflow: Callable[[int], None] = lambda dropped: None,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> TurnOutput:
+        """Answer a turn, with any documents in front of it.
+
+        It first reports how many messages had to be dropped, then the progress of the prefill, then the reply as it
+        comes. A turn that fails before its reply begins is forgotten. Later, the part that has come is kept.
+        `should_stop` ends a reply after the current token, and a prefill with KeyboardInterrupt.
+        """
+        began, asked = time.perf_counter(), self.history.with_turn(text, documents)
+        whole = self._encode(asked)
+        history, prompt = self._make_room(asked, whole, sampling)
+        room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
+        longest = min(sampling.max_new_tokens, room)
+        if isinstance(self.cache, Cache):
+            check_reply_fits(self.cache, len(prompt), longest)
+        content: list[str] = []
+        reasoning: list[str] = []
+
+        def report_progress(done: int, total: int) -> None:
+            if should_stop():
+                raise _StoppedPrefill
+            on_progress(done, total)
+
+        try:
+            if history.dropped > asked.dropped:
+                on_overflow(history.dropped)
+                self._shift(whole, prompt)
+            reused = self._reuse_prefix(prompt, history)
+            self._cached = prompt[:-1]
+            self._prefill(prompt, history, reused, report_progress)
+            generated = generate_reply(
+                self._model,
+                self._tokenizer,
+                prompt,
+                self.cache,
+                max_new_tokens=longest,
+                temperature=sampling.temperature,
+                is_chat=self._prompts.has_template,
+                on_text=_collecting(content, on_text),
+                on_reasoning=_collecting(reasoning, on_reasoning),
+                should_stop=should_stop,
+            )
+        except BaseException as error:
+            if content or reasoning:
+                self.history = history.with_reply("".join(content), "".join(reasoning))
+            # A pass may have been cut off halfway, or the cache shifted for a turn that is now forgotten.
+            if not isinstance(error, Error | _StoppedPrefill) or self.history.dropped != history.dropped:
+                self._empty_cache()
+            raise
+        reply = generated.reply
+        self.history = history.with_reply(reply.text, reply.reasoning_content or "")
+        self._cached = (output := prompt + reply.token_ids)[:-1]
+        self._put(output, history)
+        first, *later = generated.token_times
+        return TurnOutput(
+            text=reply.text,
+            reasoning_content=reply.reasoning_content or None,
+            finish_reason=reply.finish_reason,
+            prompt_tokens=len(prompt),
+            cached_tokens=reused,
+            dropped_messages=history.dropped,
+            new_tokens=len(reply.token_ids),
+            first_token_s=first - began,
+            tokens_per_s=len(later) / (later[-1] - first) if later else None,
+        )
+
+    def _empty_cache(self) -> None:
+        self._cached = []
+        self.cache.reset()
+
+    def _encode(self, history: History, dropped: int | None = None) -> list[int]:
+        self._prompts.date = history.date
+        kept = history if dropped is None else dataclasses.replace(history, dropped=dropped)
+        return self._prompts.encode(kept.in_context)
+
+    def _shortest_prompt(self, history: History) -> list[int]:
+        """Return the ids of what is never dropped: the system message, the documents and the last turn."""
+        try:
+            return self._prompts.checked(self._encode(history, len(history.turns) - 1))
+        except ContextLengthError as error:
+            if not (history.opening or history.documents):
+                raise
+            raise ContextLengthError(
+                f"{error} That counts no earlier turns, but the system message and the documents, which always stay."
+            ) from None
+
+    def _make_room(self, history: History, whole: list[int], sampling: Sampling) -> tuple[History, list[int]]:
+        """If the context overflows, drop the oldest turns until half of the room for turns is free."""
+        limit, turns = self._context_length, history.turns
+        starts = [place for place in range(history.dropped + 1, len(turns)) if turns[place]["role"] == "user"]
+        if not limit or not starts or len(whole) <= (most := limit - min(sampling.max_new_tokens, limit // 4)):
+            return history, self._prompts.checked(whole)
+        self._shortest_prompt(history)
+        pinned = len(self._encode(History(history.opening, date=history.date).with_turn("?", history.documents)))
+        most = min(most, (limit + pinned) // 2)
+        enough = bisect.bisect_left(starts[:-1], True, key=lambda start: len(self._encode(history, start)) <= most)
+        history = dataclasses.replace(history, dropped=starts[enough])
+        return history, self._prompts.checked(self._encode(history))
+
+    def _shift(self, whole: list[int], kept: list[int]) -> None:
+        """Cuts the same tokens out of the cache. Where it cannot, the kept ones are read again."""
+        first, count = common_prefix(whole, kept), len(whole) - len(kept)
+        held = self._reuse_prefix(whole, self.history)
+        if (
+            isinstance(self.cache, Cache)
+            and count > 0
+            and whole[first + count :] == kept[first:]
+            and held > first + count
+        ):
+            with contextlib.suppress(InputError, UnsupportedModelError):
+                self.cache.shift(count, first=first)
+                self._cached = kept[: held - count]
+
+    def _reuse_prefix(self, prompt: list[int], history: History) -> int:
+        """Leaves in the cache as much of the prompt as it or the store has."""
+        held, cache = self._rewind_to(prompt), self.cache
+        if not held and self._store and isinstance(cache, Cache):
+            options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache.state.kv_config.directories}
+            options["calibration"] = cache.state.kv_config.calibration
+            self.cache = self._store.open(self._model, cache.recipe, prompt, dropped=history.dropped_text, **options)
+            held = self.cache.get_seq_length()
+        self._cached = prompt[:held]
+        return held
+
+    def _put(self, ids: list[int], history: History) -> None:
+        if self._store and isinstance(self.cache, Cache):
+            self._store.put(self.cache, ids, dropped=history.dropped_text)
+
+    def _rewind_to(self, prompt: list[int]) -> int:
+        """Leaves in the cache only what the prompt starts with. A template may have rewritten the earlier turns."""
+        held = self.cache.get_seq_length()
+        shared = common_prefix(self._cached[:held], prompt[:-1])
+        if shared < self._first_chunk(prompt):
+            shared = 0
+        try:
+            if 0 < shared < held:
+                self.cache.crop(shared - held)
+        except InputError:  # sliding layers and evicted ones cannot go back
+            shared = 0
+        if not shared:
+            self.cache.reset()
+        return shared
+
+    def _first_chunk(self, prompt: list[int]) -> int:
+        """A model that changes its rotary frequencies past some length must see more than that in its first pass."""
+        if self._spec.has_dynamic_rope(len(prompt)):
+            return len(prompt)
+        limit = self._spec.restart_length
+        return limit + 1 if limit and self._spec.needs_restart and len(prompt) > limit else 0
+
+    def _prefill(self, prompt: list[int], history: History, done: int, on_progress: Callable[[int, int], None]) -> None:
+        """Reads all but the last token, which `generate` needs."""
+        end = len(prompt) - 1
+        if self._first_chunk(prompt) > end or done == end:
+            return
+        cache, document = self.cache, done
+        if isinstance(cache, Cache):
+            scorer, document = cache.recipe.scorer, end
+            # Such a cache resumes only where it was stored, so it is stored before the question.
+            is_stateful = self._store is not None and not Blocks(cache.state.empty(1)).are_enough
+            reads_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
+            before_question = max(end - QUESTION_TOKENS, self._first_chunk(prompt), 1)
+            if isinstance(scorer, KVzip):
+                # It is meant to compress a document before the questions come, and must not cut those.
+                document = done or before_question
+            elif is_stateful and not reads_question and not done and before_question > QUESTION_TOKENS:
+                document = before_question
+            if document > done:
+                options: dict[str, Any] = {"chunk_size": self._chunk_tokens, "tokenizer": self._tokenizer}
+                cache.prefill(prompt[done:document], on_progress=on_progress, **options)
+                if is_stateful:
+                    self._put(prompt, history)
+        if document < end:
+            with torch.no_grad():
+                ids = torch.tensor([prompt[document:end]], device=self._model.device)
+                self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+
+
+def _collecting(pieces: list[str], report: Callable[[str], None]) -> Callable[[str], None]:
+    def collect(piece: str) -> None:
+        pieces.append(piece)
+        report(piece)
+
+    return collect
+
+
+class _StoppedPrefill(KeyboardInterrupt):
+    """Raised between two chunks, where the cache is whole."""

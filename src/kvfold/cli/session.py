@@ -1,0 +1,171 @@
+"""Loads the model of `generate` and `chat`, and prints each reply with its figures."""
+
+import contextlib
+import dataclasses
+import math
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from kvfold.cli.history import Document, History
+from kvfold.cli.options import Dtype, read_calibration
+from kvfold.cli.output import ProgressBar, note, print_json
+from kvfold.methods.quant import Auto
+from kvfold.methods.recipe import Recipe
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size, parse_size
+
+if TYPE_CHECKING:
+    from kvfold.cli.conversation import TurnOutput
+
+
+@dataclass(frozen=True)
+class ChatConfig:
+    """The options of both commands, checked before any input is waited for."""
+
+    model: str
+    recipe: str
+    max_new_tokens: int | None
+    temperature: float
+    seed: int | None
+    max_bytes: str | None
+    store: Path | None
+    calibration: Path | None
+    spill_dirs: list[Path] | None
+    dtype: Dtype
+    device: str
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        is_auto, cap = isinstance(Recipe.parse(self.recipe).format, Auto), self.cap
+        if not math.isfinite(self.temperature) or 0 < self.temperature < 1e-5:
+            raise InputError(f"--temperature must be 0, or a number from 0.00001 up, not {self.temperature}.")
+        if is_auto and cap is None:
+            raise InputError("auto needs a size to stay within, such as --max-bytes 64MiB.")
+
+    @property
+    def cap(self) -> int | None:
+        return None if self.max_bytes is None else parse_size(self.max_bytes, "--max-bytes")
+
+
+class ChatSession:
+    def __init__(self, settings: ChatConfig, history: History) -> None:
+        recipe = Recipe.parse(settings.recipe)
+        calibration = read_calibration(settings.calibration, [recipe], settings.model)
+        note(f"Loading {settings.model}")
+
+        import torch
+
+        from kvfold.cache.cache import Cache
+        from kvfold.cache.store.store import Store
+        from kvfold.cli.conversation import Conversation, Sampling
+        from kvfold.engine.defaults import GenerationSettings
+        from kvfold.models.loading import load
+
+        self._store = Store(disk=settings.store) if settings.store else None
+        model, tokenizer = load(settings.model, settings.dtype.value, settings.device)
+        cache = Cache(model, recipe, settings.cap, spill_dirs=settings.spill_dirs, calibration=calibration)
+        self.conversation = Conversation(model, tokenizer, cache, store=self._store)
+        self.conversation.resume(history)
+        longest = settings.max_new_tokens or GenerationSettings.of(model, tokenizer).max_new_tokens
+        self._sampling = Sampling(longest or Sampling.max_new_tokens, settings.temperature)
+        self._as_json = settings.as_json
+        dtype = str(model.dtype).removeprefix("torch.")
+        self._about = {"model": settings.model, "recipe": str(recipe), "dtype": dtype}
+        self._open_line: TextIO | None = None
+        torch.seed() if settings.seed is None else torch.manual_seed(settings.seed)
+
+    def explain_date(self) -> None:
+        if self._store and self.conversation.uses_date:
+            note(
+                "This model's prompts begin with today's date, so the store serves them only today. "
+                f"To reuse them on other days, add --date {self.conversation.history.date}."
+            )
+
+    def answer(self, text: str, documents: list[Document]) -> None:
+        """Print the reply as it comes. After Ctrl-C, raise KeyboardInterrupt once the part that has come is kept."""
+        with _stopping_signals() as stop:
+            with ProgressBar("Reading the prompt") as progress, contextlib.ExitStack() as stack:
+                stack.callback(self._end_line)
+                reply = self.conversation.ask(
+                    text,
+                    self._sampling,
+                    progress,
+                    lambda piece: self._stream(piece, sys.stdout),
+                    documents=documents,
+                    on_reasoning=lambda piece: self._stream(piece, sys.stderr),
+                    on_overflow=_note_overflow,
+                    should_stop=stop.is_set,
+                )
+            if self._store:
+                self._store.flush()
+            self._report(reply)
+        if stop.is_set():
+            raise KeyboardInterrupt
+
+    def _report(self, reply: "TurnOutput") -> None:
+        from kvfold.cache.cache import Cache
+
+        cache = self.conversation.cache
+        assert isinstance(cache, Cache)
+        stats = cache.stats()
+        if self._as_json:
+            figures = {**dataclasses.asdict(stats), "ratio": stats.ratio}
+            print_json({**self._about, **dataclasses.asdict(reply), "stats": figures})
+            return
+        ending = {"length": ", cut at the limit", "interrupted": ", interrupted"}.get(reply.finish_reason, "")
+        speed = f" at {reply.tokens_per_s:.1f} tokens/s" if reply.tokens_per_s else ""
+        cached = f", {reply.cached_tokens:,} of them cached," if reply.cached_tokens else ""
+        offloaded = f"; {format_size(stats.offloaded_bytes)} offloaded" if stats.offloaded_bytes else ""
+        note(
+            f"[{reply.prompt_tokens:,} prompt tokens{cached} in {reply.first_token_s:.1f} s; "
+            f"{reply.new_tokens:,} new{speed}"
+            f"{ending}; {stats.recipe} cache {format_size(stats.bytes)} ({stats.bytes:,} bytes), "
+            f"ratio {stats.ratio:.2f}x to 16-bit{offloaded}; kernel {stats.kernel}]"
+        )
+
+    def _stream(self, text: str, stream: TextIO) -> None:
+        if not self._as_json:
+            if stream is not self._open_line:
+                self._end_line()
+            print(text, end="", file=stream, flush=True)
+            self._open_line = None if text.endswith("\n") else stream
+
+    def _end_line(self) -> None:
+        if stream := self._open_line:
+            self._open_line = None
+            print(file=stream, flush=True)
+
+
+def _note_overflow(count: int) -> None:
+    note(
+        f"The context is full, so the model no longer sees the oldest {count} messages. "
+        "It still sees the system message and the documents."
+    )
+
+
+@contextlib.contextmanager
+def _stopping_signals() -> Iterator[threading.Event]:
+    """Let Ctrl-C set an event, so that a reply ends between two tokens and its cache stays whole.
+
+    A second Ctrl-C does not wait. SIGTERM and SIGHUP end the process by an exception, which lets a history be saved.
+    """
+    stop = threading.Event()
+
+    def handle(number: int, frame: object) -> None:
+        if number != signal.SIGINT:
+            raise SystemExit(128 + number)
+        if stop.is_set():
+            raise KeyboardInterrupt
+        stop.set()
+
+    with contextlib.ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            # A signal that is ignored, as under nohup, stays so. Only the main thread can take signals.
+            if signal.getsignal(number) != signal.SIG_IGN and threading.current_thread() is threading.main_thread():
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield stop

@@ -1,0 +1,243 @@
+"""`kvfold.Engine`."""
+
+import datetime
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Mapping
+from collections.abc import Sequence as Listing
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
+
+from kvfold.cache.replay import Requests, find_requests
+from kvfold.cache.store.store import Store
+from kvfold.engine.capacity import default_capacity
+from kvfold.engine.core import EngineCore
+from kvfold.engine.input_processor import InputProcessor, Predictor
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.kv_connector import KVConnector
+from kvfold.engine.loop import EngineLoop
+from kvfold.engine.memory import PoolMemory
+from kvfold.engine.model_watch import ModelWatch
+from kvfold.engine.policies.policy import SchedulerContext
+from kvfold.engine.policies.registry import POLICIES
+from kvfold.engine.policies.settings import DEFAULT_POLICY, checked_policy
+from kvfold.engine.request import Request, RequestOutput
+from kvfold.engine.sampling_params import SamplingParams, check_number, checked_sampling
+from kvfold.engine.sequence import Sequence
+from kvfold.engine.settings import SWAP_BYTES
+from kvfold.engine.stages import Stages
+from kvfold.engine.swap import Swap
+from kvfold.engine.trials import check_packing, measure_costs
+from kvfold.methods.base import Method
+from kvfold.methods.calibration.file import Calibrated
+from kvfold.methods.eviction import KVzip
+from kvfold.methods.quant import Auto
+from kvfold.methods.recipe import Recipe
+from kvfold.models.loading import load
+from kvfold.models.probe import find_models
+from kvfold.paging.spill_dirs import SpillDirs
+from kvfold.utils.dates import parse_date
+from kvfold.utils.errors import InputError, SpillError, suggest
+from kvfold.utils.sizes import format_size, parse_size
+from kvfold.utils.stats import EngineStats
+
+Prompt = str | Tensor | Listing[int] | Listing[Mapping[str, Any]]
+
+_PREEMPTIONS = ("auto", "recompute", "swap")
+_LONGEST_CHUNK = 4096  # bounds the activations of policies that read prompts whole
+_MAX_WAIT_S = 5.0
+
+
+class Engine:
+    """Runs many requests at once on one pool of pages, in a thread of its own. Any thread may give it requests.
+
+    Args:
+        model: A transformers decoder, or a hub id or folder to load it and its tokenizer from.
+        recipe: How every request's tokens are stored.
+        tokenizer: Without one, prompts are token ids and replies have no text.
+        kv_memory: The size of the pool. By default, a share of the memory that is free.
+        store: Finds prefixes there too, and puts them there. Close it after the engine.
+        policy: Which requests run in each step, such as "chunked" or "wait(max_wait=2)".
+        predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the reply's likely length.
+        preemption: How a request makes way when the pool is full: "recompute", "swap", or "auto" for the cheaper.
+        swap_bytes: The cap on all swapped requests together. One that would pass it is computed again.
+        share_prefixes: Whether finished caches stay in the pool until their room is needed.
+        chunk_tokens: The tokens of one step.
+        max_running: The most requests that run at once.
+        max_waiting: The most that wait, before `submit` raises `QueueFullError`.
+        spill_dirs: For swapped requests, and the files of `recall` and `offload`.
+        calibration: For a recipe that needs one.
+        sampling: Defaults for requests, such as `{"top_k": 20}`, that come before the model's own.
+        date: What a chat template takes for today, so that its prefixes stay the same.
+
+    The model may be changed while the engine is open. No cache of the earlier model is used afterwards.
+    """
+
+    caches: KVCacheManager
+    input_processor: InputProcessor
+
+    def __init__(
+        self,
+        model: torch.nn.Module | str | os.PathLike[str],
+        recipe: str | Method | Recipe = "exact",
+        *,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        kv_memory: int | str | None = None,
+        store: Store | None = None,
+        policy: str = DEFAULT_POLICY,
+        predictor: Predictor | None = None,
+        preemption: str = "auto",
+        swap_bytes: int | str = SWAP_BYTES,
+        share_prefixes: bool = True,
+        chunk_tokens: int = 512,
+        max_running: int = 128,
+        max_waiting: int = 1024,
+        spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
+        sampling: Mapping[str, float | None] | None = None,
+        date: datetime.date | str | None = None,
+        _is_model_private: bool = False,
+    ) -> None:
+        recipe, capacity = Recipe.parse(recipe), None if kv_memory is None else parse_size(kv_memory, "kv_memory")
+        swap_bytes, sampling, date = parse_size(swap_bytes, "swap_bytes"), checked_sampling(sampling), parse_date(date)
+        if preemption not in _PREEMPTIONS:
+            raise InputError(f"There is no preemption {preemption!r}. {suggest(str(preemption), _PREEMPTIONS)}")
+        if store is not None and not isinstance(store, Store):
+            raise InputError(f"store must be a kvfold.Store, not {type(store).__name__}.")
+        auto = recipe.format if isinstance(recipe.format, Auto) else None
+        if auto and (store is not None or preemption == "swap"):
+            raise InputError(
+                "With auto, an engine changes its format as the load changes, and could not read back what it had "
+                f"{'swapped' if store is None else 'stored'}. Name a recipe such as q4."
+            )
+        check_number("chunk_tokens", chunk_tokens, 1)
+        check_number("max_running", max_running, 1)
+        check_number("max_waiting", max_waiting, 0)
+        settings = checked_policy(policy, predictor)
+        self._policy = str(settings)
+        chunk_tokens = settings.chunk_tokens or chunk_tokens
+        settings = settings.with_defaults(max_running=max(max_running, settings.cap or 0), chunk_tokens=chunk_tokens)
+        if settings.name != "paced":
+            settings = settings.with_defaults(max_wait=_MAX_WAIT_S)
+        if isinstance(model, str | os.PathLike):
+            model, loaded_tokenizer = load(os.fspath(model))
+            tokenizer, _is_model_private = loaded_tokenizer if tokenizer is None else tokenizer, True
+        module, whole, reference = model, find_models(model)[0], weakref.ref(self)
+        self.tokenizer, self.max_waiting = tokenizer, max_waiting
+        self._recipe = recipe
+        self._capacity = pool_bytes = capacity or default_capacity(whole.device)
+
+        def build() -> tuple[KVCacheManager, Stages | None]:
+            """The engine's thread calls it again when the model has changed, and must not keep the engine alive."""
+            stages = Stages.of(module, auto, pool_bytes, chunk_tokens, spill_dirs) if auto else None
+            every = (
+                stages.every
+                if stages
+                else [KVCacheManager(module, recipe, chunk_tokens, spill_dirs, calibration, whole_context=True)]
+            )
+            if engine := reference():
+                engine.caches = every[0]
+                engine.input_processor = InputProcessor(
+                    whole, tokenizer, recipe, every, pool_bytes, predictor, date=date, sampling=sampling
+                )
+            return every[0], stages
+
+        caches, stages = build()
+        if (least := self.input_processor.most_bytes(1, 1)) > self._capacity:
+            raise InputError(
+                f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
+                f"{format_size(least)} with this model and {recipe}."
+            )
+        check_packing(model)
+
+        self.loop = loop = EngineLoop()
+        swap = None if auto else _open_swap(caches, spill_dirs, swap_bytes, is_needed=preemption == "swap")
+        watch, connector = None if _is_model_private else ModelWatch(model), None
+        if store is not None:
+            identity = watch.identity if watch else None
+            connector = KVConnector(
+                store, caches, identity, loop.wake, capacity=pool_bytes, waits_for_writes=not share_prefixes
+            )
+        requests = (
+            find_requests(whole.name_or_path or "", tokenizer) if isinstance(recipe.scorer, KVzip) else Requests()
+        )
+        memory = PoolMemory(
+            caches,
+            pool_bytes,
+            preemption=preemption,
+            swap=swap,
+            connector=connector,
+            shares_prefixes=share_prefixes,
+            swap_bytes=swap_bytes,
+            replay_requests=requests,
+        )
+        measure_costs(memory, swap)
+        context = SchedulerContext(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
+        loop.start(EngineCore(memory, POLICIES[settings.name](memory, settings, context), stages, watch, build))
+        self._finalizer = weakref.finalize(self, loop.close, 0)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self._recipe
+
+    @property
+    def policy(self) -> str:
+        return self._policy
+
+    def submit(self, prompt: Prompt, **options: Any) -> Request:
+        """Queues a text to continue, token ids, or a list of chat messages, and returns at once."""
+        sequence = self.input_processor.sequence(
+            *self.input_processor.prompts.ids_of(prompt), SamplingParams.of(options)
+        )
+        self.submit_sequences([sequence])
+        return sequence.request
+
+    def submit_sequences(self, sequences: list[Sequence]) -> None:
+        self.loop.submit(sequences, self.max_waiting, self)
+
+    def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[RequestOutput]:
+        """The replies to all the prompts, in their order. `max_waiting` does not apply."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("generate() takes a list of prompts. Put a single one in brackets.")
+        checked = SamplingParams.of(options)
+        sequences = [
+            self.input_processor.sequence(*self.input_processor.prompts.ids_of(prompt), checked) for prompt in prompts
+        ]
+        self.loop.submit(sequences, None, self)
+        try:
+            return [sequence.request.result() for sequence in sequences]
+        finally:
+            for sequence in sequences:
+                sequence.request.cancel()
+
+    def stats(self) -> EngineStats:
+        return self.loop.stats()
+
+    def close(self, timeout: float | None = None) -> None:
+        """Lets the requests finish, cancels any that are left after `timeout` seconds, and frees the pool."""
+        if self._finalizer.detach():
+            self.loop.close(timeout)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *failure: object) -> None:
+        self.close(None if kind is None else 0)
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _open_swap(caches: KVCacheManager, spill_dirs: SpillDirs, swap_bytes: int, *, is_needed: bool) -> Swap | None:
+    try:
+        return Swap(caches, spill_dirs, swap_bytes)
+    except SpillError as error:
+        if is_needed or spill_dirs is not None:
+            raise
+        warnings.warn(f"{error} Preempted requests will be computed again.", RuntimeWarning, stacklevel=3)
+        return None

@@ -1,0 +1,89 @@
+"""Checks prompts and options, and makes sequences of them."""
+
+import datetime
+import numbers
+from collections.abc import Callable, Mapping
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.cache.advice import advice
+from kvfold.engine.defaults import GenerationSettings
+from kvfold.engine.detokenizer import ReplyFormat
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.sampling_params import OptionError, SamplingParams, check_number
+from kvfold.engine.sequence import Sequence
+from kvfold.methods.recipe import Recipe
+from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
+from kvfold.utils.errors import CacheFullError, ContextLengthError, Error
+from kvfold.utils.sizes import format_size
+
+Predictor = Callable[[list[int], int], float]
+
+
+class InputProcessor:
+    """Any thread may use it. A request must fit in `capacity` bytes at one of the `stages`."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase | None,
+        recipe: Recipe,
+        stages: list[KVCacheManager],
+        capacity: int,
+        predictor: Predictor | None = None,
+        *,
+        date: datetime.date | str | None = None,
+        sampling: Mapping[str, float | None] | None = None,
+    ) -> None:
+        self.tokenizer, self.capacity = tokenizer, capacity
+        self._recipe, self._stages, self._predictor = recipe, stages, predictor
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest, date)
+        self._model, self._sampling, self._format = model, sampling, ReplyFormat(tokenizer)
+        self._settings = self._describe_config(), GenerationSettings.of(model, tokenizer, sampling)
+
+    def _describe_config(self) -> str:
+        return repr(getattr(getattr(self._model, "generation_config", None), "__dict__", None))
+
+    @property
+    def settings(self) -> GenerationSettings:
+        """They follow edits of the model's `generation_config`."""
+        if (config := self._describe_config()) != self._settings[0]:
+            self._settings = config, GenerationSettings.of(self._model, self.tokenizer, self._sampling)
+        return self._settings[1]
+
+    def sequence(self, ids: list[int], continues_text: bool, options: SamplingParams) -> Sequence:
+        settings = self.settings
+        options = settings.resolve(options)
+        caches, prompt, asked = self._stages[0], len(ids), options.max_tokens
+        if options.stops and self.tokenizer is None:
+            raise OptionError("stop", "stop needs the engine to have a tokenizer.")
+        for token in options.logit_bias:
+            check_number("logit_bias", token, 0, self.prompts.vocabulary - 1)
+        room = caches.longest - prompt
+        if (least := (options.min_tokens or 0) if asked is None else asked) > room:
+            raise ContextLengthError(
+                f"The prompt has {prompt:,} tokens and the reply may have {least:,}, but the model's context is "
+                f"{caches.longest:,}. Shorten the prompt, or lower max_tokens to {room:,}."
+            )
+        usual = max(settings.max_new_tokens or caches.context_length, least)
+        most, longest = min(room, usual) if asked is None else asked, -1
+        for stage in self._stages:
+            longest = longest if longest == most else max(longest, stage.longest_reply(prompt, self.capacity, most))
+        if longest < (least := max(least, asked is None)):
+            remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
+            fitting = advice(caches.kv_config.spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
+            raise CacheFullError(
+                f"A prompt of {prompt:,} tokens with a reply of {least:,} needs "
+                f"{format_size(self.most_bytes(prompt, least))} with {self._recipe}, and all the KV memory is "
+                f"{format_size(self.capacity)}. {fitting} {remedy} the prompt, or raise the KV memory."
+            )
+        sequence = Sequence(ids, options, longest, self._format, settings, continues_text=continues_text)
+        if self._predictor:
+            length = self._predictor(list(ids), longest)
+            if not isinstance(length, numbers.Real) or length != length:
+                raise Error(f"The predictor must return a number of tokens, not a {type(length).__name__} like this.")
+            sequence.predicted = longest if length > longest else round(max(float(length), 1))
+        return sequence
+
+    def most_bytes(self, prompt: int, output: int) -> int:
+        return min(stage.most_bytes(prompt, output) for stage in self._stages)

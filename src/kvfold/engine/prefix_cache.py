@@ -1,0 +1,121 @@
+"""Caches that stay in the pool for later requests, until their room is needed."""
+
+import bisect
+import math
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.paging.indexing import Indices
+from kvfold.utils.errors import SpillError
+
+MOST_PREFIXES = 1024  # bounds the Python objects, which the pool does not count
+
+_SALT_BYTES, _ID_BYTES = 64, 4
+
+
+@dataclass(frozen=True)
+class Hit:
+    tokens: int = 0
+    source: bytes = b""
+    common: int = 0
+    """The most tokens that any entry shares with the text, whether or not it can be resumed there."""
+
+
+def shared_length(first: Indices, second: Indices) -> int:
+    count = min(len(first), len(second))
+    differing = first[:count] != second[:count]
+    return int(differing.argmax()) if differing.any() else count
+
+
+def _key(salt: str, ids: Indices) -> bytes:
+    return salt.encode().ljust(_SALT_BYTES) + ids.astype(">u4").tobytes()
+
+
+def _shared_tokens(first: bytes, second: bytes) -> int:
+    """Negative if the salts differ."""
+    shared = shared_length(np.frombuffer(first, np.int8), np.frombuffer(second, np.int8))
+    return (shared - _SALT_BYTES) // _ID_BYTES
+
+
+class PrefixCache:
+    """An entry's key is its salt and its very ids. In sorted order, a text's neighbours share the most with it."""
+
+    def __init__(self, caches: KVCacheManager, most_offloaded: float = math.inf) -> None:
+        """`most_offloaded` caps the bytes in spill files, which the pool does not count, bar the newest entry's."""
+        self._caches, self._most_offloaded, self._offloaded = caches, most_offloaded, 0
+        self._entries: OrderedDict[bytes, tuple[PagedKVCache, int]] = OrderedDict()  # least recently used first
+        self._sorted: list[bytes] = []
+        self.bytes_beside_pages = 0
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def add(self, salt: str, ids: Indices, kv_cache: PagedKVCache) -> None:
+        """Takes over the contents, which must not change any more."""
+        key = _key(salt, ids)
+        if key in self._entries:
+            self._entries.move_to_end(key)
+            return
+        if self._caches.is_lossless and self._caches.resumes_anywhere and (shorter := self._longest_within(key)):
+            self._remove(shorter)
+        size = kv_cache.bytes_beside_pages + len(key)
+        self._entries[key] = kv_cache, size
+        self.bytes_beside_pages += size
+        bisect.insort(self._sorted, key)
+        self._offloaded += kv_cache.offloaded_bytes
+        while len(self._entries) > (MOST_PREFIXES if self._offloaded <= self._most_offloaded else 1):
+            self.evict()
+
+    def find(self, salt: str, ids: Indices) -> Hit:
+        """The longest beginning of the ids that can be had. It changes nothing."""
+        key = _key(salt, ids)
+        whole = self._longest_within(key)
+        tokens, source, common = max(_shared_tokens(whole, key), 0), whole, 0
+        tokens = tokens and self._caches.cut_point(self._entries[whole][0], tokens, len(ids))
+        place = bisect.bisect_left(self._sorted, key)
+        for neighbour in self._sorted[max(place - 1, 0) : place + 1]:
+            if (shared := _shared_tokens(neighbour, key)) > 0:
+                common = max(common, shared)
+                if (cut := self._caches.cut_point(self._entries[neighbour][0], shared, len(ids))) > tokens:
+                    tokens, source = cut, neighbour
+        return Hit(tokens, source, common)
+
+    def _longest_within(self, key: bytes) -> bytes:
+        """The longest entry that is wholly a beginning of this key, or nothing."""
+        while place := bisect.bisect_right(self._sorted, key):
+            before = self._sorted[place - 1]
+            if key.startswith(before):
+                return before
+            if (shared := _shared_tokens(before, key)) <= 0:
+                break
+            key = key[: _SALT_BYTES + _ID_BYTES * shared]
+        return b""
+
+    def open(self, hit: Hit) -> PagedKVCache | None:
+        """None if its spill file has failed."""
+        self._entries.move_to_end(hit.source)
+        kv_cache = self._entries[hit.source][0].fork()
+        try:
+            if excess := kv_cache.padding_mask.length - hit.tokens:
+                kv_cache.crop(excess)
+        except SpillError:
+            self._remove(hit.source)
+            return None
+        return kv_cache
+
+    def evict(self) -> bool:
+        """Drops the least recently used, if there is any."""
+        if not self._entries:
+            return False
+        self._remove(next(iter(self._entries)))
+        return True
+
+    def _remove(self, key: bytes) -> None:
+        kv_cache, size = self._entries.pop(key)
+        self.bytes_beside_pages -= size
+        self._offloaded -= kv_cache.offloaded_bytes
+        del self._sorted[bisect.bisect_left(self._sorted, key)]

@@ -1,0 +1,122 @@
+"""Spreads kvzip's replay over an engine's steps, so that the other requests keep decoding."""
+
+import threading
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, Requests, compress_by_replay, replay_scores, unreplayed_tokens
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.sequence import Sequence
+from kvfold.methods.eviction import KVzip
+
+
+class _Stopped(Exception):
+    """Unwinds a replay that is no longer wanted."""
+
+
+class _Replay:
+    """A pass of the replay has thousands of tokens, and cutting it would change the scores. So it pauses between
+    layers. It has a thread only to keep its stack: that thread and the engine's never run at the same time.
+    """
+
+    def __init__(self, work: Callable[[Callable[[float], None]], list[Tensor]]) -> None:
+        """`work` is given a function to call with the tokens' worth of computing that it has just done."""
+        self.scores: list[Tensor] | None = None
+        self._error: Exception | None = None
+        self._allowance, self._is_stopped = 0.0, False
+        self._resumed, self._paused = threading.Semaphore(0), threading.Semaphore(0)
+        self._thread = threading.Thread(target=self._run, args=(work,), name="kvfold-replay", daemon=True)
+        self._thread.start()
+
+    @torch.inference_mode()
+    def _run(self, work: Callable[[Callable[[float], None]], list[Tensor]]) -> None:
+        try:
+            self._wait()
+            self.scores = work(self._spend)
+        except _Stopped:
+            pass
+        except Exception as error:
+            self._error = error
+        finally:
+            self._paused.release()
+
+    def _wait(self) -> None:
+        self._resumed.acquire()
+        if self._is_stopped:
+            raise _Stopped
+
+    def _spend(self, tokens: float) -> None:
+        self._allowance -= tokens
+        if self._allowance <= 0:
+            self._paused.release()
+            self._wait()
+
+    def advance(self, tokens: int) -> None:
+        """Runs for about as long as a prefill of this many tokens, and at least one layer."""
+        self._allowance = tokens
+        self._resumed.release()
+        self._paused.acquire()
+        if self._error:
+            raise self._error
+
+    def stop(self) -> None:
+        """Returns once it holds no pages."""
+        self._is_stopped = True
+        self._resumed.release()
+        self._thread.join()
+
+
+class ReplayQueue:
+    """The running requests that have been prefilled up to where kvzip cuts them. They replay one at a time."""
+
+    def __init__(self, requests: Requests) -> None:
+        self._requests = requests
+        self.due: dict[Sequence, int] = {}
+        """For each, how many of its last tokens have not been cut before."""
+        self._current: tuple[Sequence, _Replay] | None = None
+
+    def add(self, sequence: Sequence) -> bool:
+        """Returns False if too little has gathered since the last cut."""
+        assert sequence.kv_cache is not None
+        uncut = int(unreplayed_tokens(sequence.kv_cache)[0])
+        if not sequence.hit or uncut >= LEAST_REPLAYED_TOKENS:
+            self.due[sequence] = uncut
+        return sequence in self.due
+
+    def remove(self, sequence: Sequence) -> bool:
+        """Gives up its replay, if it has begun. Returns whether it was due."""
+        if self._current and self._current[0] is sequence:
+            self._current[1].stop()
+            self._current = None
+        return self.due.pop(sequence, None) is not None
+
+    def advance(self, sequence: Sequence, caches: KVCacheManager, tokens: int) -> bool:
+        """Goes on with the replay of the first that is due. Returns True once its cache has been cut."""
+        scorer, text = caches.recipe.scorer, sequence.ids[sequence.cached - self.due[sequence] : sequence.cached]
+        assert isinstance(scorer, KVzip)
+        assert sequence.kv_cache is not None
+        ids, scores = torch.tensor([text], device=caches.pools[0].device), None
+        if not scorer.budget or scorer.budget < sequence.cached:
+            if not self._current:
+                self._current = sequence, self._begin(sequence, caches, scorer, ids)
+            self._current[1].advance(tokens)
+            if (scores := self._current[1].scores) is None:
+                return False
+        self.remove(sequence)
+        valid, replays = np.ones(ids.shape, bool), {0: scores} if scores else None
+        compress_by_replay(caches.model, sequence.kv_cache, ids, valid, caches.limits, self._requests, replays)
+        return True
+
+    def _begin(self, sequence: Sequence, caches: KVCacheManager, scorer: KVzip, ids: Tensor) -> _Replay:
+        assert sequence.kv_cache is not None
+        kv_cache, layers = sequence.kv_cache.fork(), len(sequence.kv_cache.places)
+
+        def work(spend: Callable[[float], None]) -> list[Tensor]:
+            return replay_scores(
+                caches.model, scorer, kv_cache, ids[0], self._requests, lambda tokens: spend(tokens / layers)
+            )
+
+        return _Replay(work)

@@ -1,0 +1,107 @@
+"""A request as its caller sees it. The engine only ever appends to it, so a slow reader holds nobody up."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Logprob:
+    """From the model's own distribution, before temperature and penalties."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest ids there, with their log-probabilities."""
+    is_content: bool = True
+    """False for a token of a chat's reasoning, or of the markup around it."""
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    text: str
+    token_ids: list[int]
+    """All that were generated, with those of an end token or a stop string."""
+    finish_reason: str
+    """ "stop", "length" or "cancelled"."""
+    prompt_tokens: int
+    cached_tokens: int
+    """Of the prompt: those that did not have to be read."""
+    logprobs: list[Logprob]
+    prompt_logprobs: list[Logprob]
+    """From the second token on."""
+    first_token_s: float | None
+    total_s: float
+    preemptions: int
+    reasoning_content: str = ""
+    """What a chat model wrote before its answer, which is in `text`."""
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str
+    logprobs: list[Logprob] = field(default_factory=list)
+    reasoning_content: str = ""
+
+    @classmethod
+    def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
+        return cls(
+            "".join(delta.text for delta in deltas),
+            [logprob for delta in deltas for logprob in delta.logprobs],
+            "".join(delta.reasoning_content for delta in deltas),
+        )
+
+
+class Request:
+    """Iterate over it for the text as it comes, or wait for its `result`."""
+
+    def __init__(self, prompt_ids: list[int]) -> None:
+        self.prompt_ids = prompt_ids
+        self.deltas: list[Delta] = []
+        self.prompt_logprobs: list[Logprob] = []
+        self._outcome: RequestOutput | Exception | None = None
+        self._changed = threading.Condition()
+        self.on_delta: Callable[[], None] = lambda: None
+        self.on_end: Callable[[], None] = lambda: None
+        self.on_cancel: Callable[[], None] | None = None
+
+    @property
+    def done(self) -> bool:
+        return self._outcome is not None
+
+    def cancel(self) -> None:
+        """Ends it before the next step, with what it has so far."""
+        if cancel := self.on_cancel:
+            cancel()
+
+    def result(self, timeout: float | None = None) -> RequestOutput:
+        """Raises what made it fail, or `TimeoutError` while it goes on."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.done, timeout)
+        if self._outcome is None:
+            raise TimeoutError(f"The request has not finished in {timeout} s.")
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
+
+    def __iter__(self) -> Iterator[str]:
+        read = 0
+        while True:
+            with self._changed:
+                while not self.done and len(self.deltas) == read:
+                    self._changed.wait()
+                deltas = self.deltas[read:]
+            if not deltas:
+                self.result()
+                return
+            read += len(deltas)
+            yield from (delta.text for delta in deltas if delta.text)
+
+    def publish(self, delta: Delta | None = None, outcome: RequestOutput | Exception | None = None) -> None:
+        with self._changed:
+            if delta:
+                self.deltas.append(delta)
+            if outcome is not None:
+                self._outcome, self.on_cancel = outcome, None
+            self._changed.notify_all()
+        (self.on_delta if outcome is None else self.on_end)()

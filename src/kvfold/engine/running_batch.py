@@ -1,0 +1,70 @@
+"""Holds the caches of the running requests."""
+
+from collections.abc import Collection, Iterator
+
+import numpy as np
+
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.engine.sequence import Sequence
+
+
+class RunningBatch:
+    """Those that decode are the rows of one `PagedKVCache`, so that a step plans, attends and stores once for all of
+    them. Joining and leaving copy page tables, and no page.
+    """
+
+    def __init__(self) -> None:
+        self.rows: list[Sequence] = []
+        self.batch: PagedKVCache | None = None
+        self._apart: dict[Sequence, None] = {}
+
+    def __iter__(self) -> Iterator[PagedKVCache]:
+        return filter(None, (self.batch, *(sequence.kv_cache for sequence in self._apart)))
+
+    def __len__(self) -> int:
+        return len(self.rows) + len(self._apart)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._apart or sequence in self.rows
+
+    @property
+    def reading(self) -> list[Sequence]:
+        return [sequence for sequence in self._apart if sequence.unread]
+
+    def add(self, sequence: Sequence, kv_cache: PagedKVCache) -> None:
+        sequence.kv_cache, self._apart[sequence] = kv_cache, None
+
+    def arrange(self, decoding: list[Sequence]) -> None:
+        """Makes these the `rows`, in some order."""
+        if decoding == self.rows:
+            return
+        wanted = set(decoding)
+        self.detach([sequence for sequence in self.rows if sequence not in wanted])
+        if joining := [sequence for sequence in decoding if sequence.kv_cache]:
+            first, *rest = filter(None, (self.batch, *(sequence.kv_cache for sequence in joining)))
+            self.batch, self.rows = first.join(rest) if rest else first, self.rows + joining
+            for sequence in joining:
+                sequence.kv_cache = None
+                del self._apart[sequence]
+
+    def detach(self, sequences: Collection[Sequence]) -> None:
+        """Gives each its own `contents`. If a failure has broken the batch, all its rows leave with none."""
+        leaving = [row for row, sequence in enumerate(self.rows) if sequence in sequences]
+        if not leaving or not self.batch:
+            return
+        if not self.batch.is_intact or len(self.rows) == 1:
+            for sequence in self.rows:
+                sequence.kv_cache, self._apart[sequence] = self.batch if self.batch.is_intact else None, None
+            self.batch, self.rows = None, []
+            return
+        for row in leaving:
+            self.add(self.rows[row], self.batch.select(np.array([row])))
+        staying = np.delete(np.arange(len(self.rows)), leaving)
+        self.batch, self.rows = self.batch.select(staying) if len(staying) else None, [self.rows[i] for i in staying]
+
+    def take(self, sequence: Sequence) -> PagedKVCache | None:
+        """Lets go of its cache, and returns that if it is intact."""
+        self.detach([sequence])
+        kv_cache, sequence.kv_cache = sequence.kv_cache, None
+        self._apart.pop(sequence, None)
+        return kv_cache if kv_cache and kv_cache.is_intact else None

@@ -1,0 +1,143 @@
+"""Chooses a request's next token. Each request has its own random numbers, so its neighbours change nothing."""
+
+import math
+import random
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.engine.request import Logprob
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.utils.errors import Error
+
+_LEAST_TEMPERATURE = 1e-5
+_FIRST_CANDIDATES = 128  # top_p seldom needs more, and sorting a whole vocabulary takes milliseconds
+_SCORED_ROWS = 32  # at a time, so that a chunk's logits are not held twice
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Processors:
+    """transformers' logits processors, by their place among the sampler's own steps. They run on the CPU."""
+
+    before_penalty: Sequence[Processor] = ()
+    after_penalty: Sequence[Processor] = ()
+    truncations: Sequence[Processor] = ()
+
+
+class Sampler:
+    """A sampling field that is None changes nothing."""
+
+    def __init__(
+        self,
+        options: SamplingParams,
+        prompt: Sequence[int],
+        eos_token_ids: Collection[int],
+        processors: Processors | None = None,
+    ) -> None:
+        self._options, self._eos_token_ids = options, list(eos_token_ids)
+        self._temperature, self._penalty = options.temperature or 0.0, options.repetition_penalty or 1.0
+        self._min_tokens, self._processors = options.min_tokens or 0, processors or Processors()
+        # As a text, since the sign of a number would be ignored.
+        self._random = random.Random(None if options.seed is None else str(options.seed))
+        self._counts: Counter[int] = Counter()
+        self._seen = set(prompt) if self._penalty != 1 else None
+        self._ids = None if self._processors == Processors() else torch.tensor([prompt])
+        self._bias: tuple[Tensor, Tensor] | None = None
+        self._generated = 0
+
+    def choose(self, logits: Tensor, argmax: int | None = None) -> int:
+        adjusted = self._adjusted(logits if self._ids is None else logits.cpu())
+        if self._temperature >= _LEAST_TEMPERATURE:
+            token = self._draw(adjusted)
+        else:
+            token = argmax if adjusted is logits and argmax is not None else int(adjusted.argmax())
+        self._counts[token] += 1
+        self._generated += 1
+        if self._seen is not None:
+            self._seen.add(token)
+        if self._ids is not None:
+            self._ids = torch.cat([self._ids, torch.tensor([[token]])], dim=1)
+        return token
+
+    def _processed(self, logits: Tensor, processors: Sequence[Processor]) -> Tensor:
+        for processor in processors:
+            assert self._ids is not None
+            logits = processor(self._ids, logits[None].clone())[0]
+        return logits
+
+    def _adjusted(self, logits: Tensor) -> Tensor:
+        options = self._options
+
+        def indices(ids: Collection[int]) -> Tensor:
+            return torch.tensor(list(ids), dtype=torch.long, device=logits.device)
+
+        logits = self._processed(logits, self._processors.before_penalty)
+        if self._seen:
+            scores, penalty = logits[seen := indices(self._seen)], self._penalty
+            logits = logits.index_put((seen,), torch.where(scores < 0, scores * penalty, scores / penalty))
+        if self._counts and (options.presence_penalty or options.frequency_penalty):
+            costs = options.presence_penalty + options.frequency_penalty * logits.new_tensor([*self._counts.values()])
+            logits = logits.index_add(0, indices(self._counts), -costs)
+        if options.logit_bias:
+            self._bias = self._bias or (indices(options.logit_bias), logits.new_tensor([*options.logit_bias.values()]))
+            logits = logits.index_add(0, *self._bias)
+        if self._generated < self._min_tokens and self._eos_token_ids:
+            logits = logits.index_fill(0, indices(self._eos_token_ids), -math.inf)
+        return self._processed(logits, self._processors.after_penalty)
+
+    def _draw(self, logits: Tensor) -> int:
+        options, ids = self._options, None
+        probs = (logits if options.truncates_first else (logits - logits.max()) / self._temperature).softmax(0)
+        if options.top_k and options.top_k > 0:
+            probs, ids = probs.topk(min(options.top_k, len(probs)))
+        if options.top_p is not None and options.top_p < 1:
+            wanted, count = options.top_p * float(probs.sum()), _FIRST_CANDIDATES
+            while (best := probs.topk(min(count, len(probs)))).values.sum() < wanted and count < len(probs):
+                count *= 16
+            kept = int((best.values.cumsum(0) < wanted).sum()) + 1
+            probs, ids = best.values[:kept], best.indices[:kept] if ids is None else ids[best.indices[:kept]]
+        if options.min_p:
+            probs = probs * (probs >= options.min_p * probs.max())
+        if self._processors.truncations:
+            probs = self._processed(probs.log(), self._processors.truncations).softmax(0)
+        if options.truncates_first:
+            probs = (probs / probs.max()) ** (1 / self._temperature)
+        bounds = probs.cumsum(0, dtype=torch.float64)
+        # Above 0 and at most the total, so that it never lands on a token with no chance.
+        place = int(torch.searchsorted(bounds, (1 - self._random.random()) * bounds[-1]))
+        return place if ids is None else int(ids[place])
+
+
+def argmax_rows(logits: Tensor) -> list[int]:
+    """Return each row's likeliest token, or -1 where its logits are not finite."""
+    if logits.is_cpu:  # NumPy is several times faster at this
+        array = logits.numpy()
+        tokens = array.argmax(1).tolist()
+        peaks = [array[row, token] for row, token in enumerate(tokens)]
+    else:
+        peaks, tokens = (part.tolist() for part in logits.max(1))
+    return [token if math.isfinite(peak) else -1 for token, peak in zip(tokens, peaks, strict=True)]
+
+
+def check_finite(argmaxes: list[int]) -> None:
+    if -1 in argmaxes:
+        raise Error("The model gave logits that are not finite. Try another dtype or recipe.")
+
+
+def logprobs_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:
+    """For [tokens, vocabulary], and the token that followed each."""
+    if len(logits) > _SCORED_ROWS:
+        slices = (slice(start, start + _SCORED_ROWS) for start in range(0, len(logits), _SCORED_ROWS))
+        return [logprob for rows in slices for logprob in logprobs_of(logits[rows], tokens[rows], top)]
+    logprobs = logits.log_softmax(1)
+    own = logprobs.gather(1, torch.tensor(tokens, dtype=torch.long, device=logits.device)[:, None])[:, 0].tolist()
+    values, ids = (part.tolist() for part in logprobs.topk(min(top, logits.shape[1])))
+    return [
+        Logprob(token, logprob, list(zip(*best, strict=True)))
+        for token, logprob, *best in zip(tokens, own, ids, values, strict=True)
+    ]

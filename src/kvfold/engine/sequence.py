@@ -1,0 +1,140 @@
+"""A request as the engine sees it: its tokens, its cache, and its reply so far."""
+
+import dataclasses
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+import numpy as np
+from torch import Tensor
+
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.store.store_keys import digest_of
+from kvfold.engine.defaults import GenerationSettings
+from kvfold.engine.detokenizer import ReplyDecoder, ReplyFormat
+from kvfold.engine.policies.jobs import Job
+from kvfold.engine.request import Delta, Logprob, Request, RequestOutput
+from kvfold.engine.sampler import Sampler, check_finite, logprobs_of
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.paging.indexing import Indices
+
+if TYPE_CHECKING:
+    from kvfold.engine.kv_connector import Lookup
+    from kvfold.engine.kv_transfer import KVSender
+    from kvfold.engine.swap import Swapped
+
+
+class Sequence(Job):
+    def __init__(
+        self,
+        prompt: list[int],
+        options: SamplingParams,
+        max_output: int,
+        form: ReplyFormat,
+        settings: GenerationSettings,
+        *,
+        continues_text: bool,
+    ) -> None:
+        super().__init__(time.monotonic(), len(prompt), max_output)
+        self.request, self.options = Request(prompt), options
+        self.ids, self.prompt_array = list(prompt), np.array(prompt, np.int64)
+        self.salt = digest_of(options.cache_salt, "cache_salt")
+
+        self.kv_cache: PagedKVCache | None = None
+        """Its cache, unless that is a row of the decoding batch, or it is not running."""
+        self.swapped: Swapped | None = None
+        self.lookup: Lookup | None = None
+        self.may_fetch = True
+        """From the store."""
+        self.kv_sender: KVSender | None = None
+        """If set, all but its last token are read, and the cache goes to another engine."""
+        self.incoming: dict[int, bytes] | None = None
+        """What another engine has read for it."""
+        self.hit: int | None = None
+        """The tokens that it found cached, once it has been admitted."""
+        self.checkpoint = 0
+        """A length within its prompt at which others are likely to resume."""
+        self.furthest = 0
+        """The most tokens that its cache has had."""
+        self.is_suspect = False
+        """Whether it was in a pass that failed, and so runs alone until it has got further."""
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+
+        self._eos_token_ids = set(() if options.ignore_eos else settings.eos_token_ids)
+        if stops := options.stops:  # so that min_tokens holds these back too
+            self._eos_token_ids |= {token for token, spelling in form.special.items() if spelling in stops}
+        self._sampler = Sampler(options, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
+        self._decoder = ReplyDecoder(form, prompt, stops, continues_text=continues_text)
+        self._held: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
+
+    def cached_ids(self) -> Indices:
+        return np.array(self.ids[: self.cached], np.int64)
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.options.prompt_logprobs and len(self.request.prompt_logprobs) < self.prompt - 1
+
+    def advance(self, logits: Tensor, argmaxes: list[int]) -> str | None:
+        """Take the logits of the last tokens in its cache, and `argmax_rows` of them. Return any reason to finish.
+
+        Every way of generating calls this after each pass: the engine, batch jobs and the commands.
+        """
+        check_finite(argmaxes)
+        if self.lacks_prompt_logprobs:
+            self._score_prompt(logits)
+        return self._generate(logits[-1], argmaxes[-1]) if self.cached == len(self.ids) else None
+
+    def _score_prompt(self, logits: Tensor) -> None:
+        """From the logits of the last tokens in its cache."""
+        scored, first = self.request.prompt_logprobs, self.cached - len(logits)
+        begin, end = len(scored), min(self.cached, self.prompt - 1)
+        if begin < end:
+            own = logits[begin - first : end - first]
+            scored += logprobs_of(own, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
+
+    def _generate(self, logits: Tensor, argmax: int) -> str | None:
+        """Adds a token to the reply, and returns the reason if that ends it."""
+        if not self.max_output:
+            return "length"
+        token = self._sampler.choose(logits, argmax)
+        self.ids.append(token)
+        self.output += 1
+        decoder, is_eos = self._decoder, token in self._eos_token_ids
+        begin, may_stop = decoder.content.length, self.output >= (self.options.min_tokens or 0)
+        text, reasoning = decoder.add(token, may_stop=may_stop, is_eos=is_eos)
+        if self.options.logprobs is not None:
+            logprob = logprobs_of(logits[None], [token], self.options.logprobs)[0]
+            if decoder.is_content:
+                self._held.append((max(decoder.content.length, begin + 1), logprob))
+            else:
+                self._held.append((begin, dataclasses.replace(logprob, is_content=False)))
+        if delta := self._delta(text, reasoning, is_all=False):
+            self.request.publish(delta)
+        return "stop" if is_eos or decoder.has_stopped else "length" if self.output >= self.max_output else None
+
+    def _delta(self, text: str, reasoning: str, *, is_all: bool) -> Delta | None:
+        """A token's log-probability goes out with its text, so those of a stop string never do."""
+        logprobs = []
+        while self._held and (is_all or self._held[0][0] <= self._decoder.content.released):
+            logprobs.append(self._held.popleft()[1])
+        return Delta(text, logprobs, reasoning) if text or logprobs or reasoning else None
+
+    def end(self, reason: str) -> None:
+        request, rest = self.request, self._decoder.end()
+        last = self._delta(*rest, is_all=not self._decoder.has_stopped)
+        deltas = [*request.deltas, last] if last else request.deltas
+        reply = RequestOutput(
+            text="".join(delta.text for delta in deltas),
+            token_ids=self.ids[self.prompt :],
+            finish_reason=reason,
+            prompt_tokens=self.prompt,
+            cached_tokens=self.hit or 0,
+            logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
+            prompt_logprobs=request.prompt_logprobs,
+            first_token_s=None if self.first_token_at is None else self.first_token_at - self.arrival,
+            total_s=time.monotonic() - self.arrival,
+            preemptions=self.preemptions,
+            reasoning_content="".join(delta.reasoning_content for delta in deltas),
+        )
+        request.publish(last, reply)

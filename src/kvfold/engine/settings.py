@@ -1,0 +1,93 @@
+"""The options of `kvfold serve` that make an engine. They are plain values, so that they can go to a replica."""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from kvfold.engine.policies.settings import DEFAULT_POLICY
+from kvfold.methods.recipe import DEFAULT_RECIPE
+from kvfold.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from kvfold.engine.engine import Engine
+
+SWAP_BYTES = 4 << 30
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    model: str
+    recipe: str = DEFAULT_RECIPE
+    kv_memory: int | None = None
+    store: str | None = None
+    disk_bytes: int | None = None
+    redis: str | None = field(default=None, repr=False)  # it may hold a password
+    redis_bytes: int | None = None
+    share_prefixes: bool = True
+    policy: str = DEFAULT_POLICY
+    predictor: str | None = None
+    preemption: str = "auto"
+    swap_bytes: int = SWAP_BYTES
+    chunk_tokens: int = 512
+    max_running: int = 128
+    max_waiting: int = 256
+    calibration: str | None = None
+    spill_dir: tuple[str, ...] = ()
+    dtype: str = "auto"
+    device: str = "cpu"
+    date: str | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+    @property
+    def sampling(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+
+    @contextlib.contextmanager
+    def engine(self, neighbours: int = 1) -> Iterator["Engine"]:
+        """One of so many `neighbours` takes that share of the usual memory."""
+        from kvfold.cache.store.store import Store
+        from kvfold.engine.capacity import default_capacity
+        from kvfold.engine.engine import Engine
+        from kvfold.models.loading import load
+
+        tiers: dict[str, Any] = {name: getattr(self, name) for name in ("disk_bytes", "redis", "redis_bytes")}
+        has_store = self.store is not None or self.redis is not None
+        with Store(disk=self.store, **tiers) if has_store else contextlib.nullcontext() as store:
+            model, tokenizer = load(self.model, self.dtype, self.device)
+            with Engine(
+                model,
+                self.recipe,
+                tokenizer=tokenizer,
+                kv_memory=self.kv_memory or default_capacity(model.device) // neighbours,
+                store=store,
+                policy=self.policy,
+                predictor=imported_predictor(self.predictor),
+                preemption=self.preemption,
+                swap_bytes=self.swap_bytes,
+                share_prefixes=self.share_prefixes,
+                chunk_tokens=self.chunk_tokens,
+                max_running=self.max_running,
+                max_waiting=self.max_waiting,
+                spill_dirs=self.spill_dir or None,
+                calibration=self.calibration,
+                sampling=self.sampling,
+                date=self.date,
+                _is_model_private=True,
+            ) as engine:
+                yield engine
+
+
+def imported_predictor(name: str | None) -> Any:
+    try:
+        return pkgutil.resolve_name(name) if name else None
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Cannot find the predictor {name!r}: {error}. Write module:function, with the module on PYTHONPATH. "
+            "The built-in one is --policy 'wait(predictor=learned)'."
+        ) from None

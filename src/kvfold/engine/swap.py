@@ -1,0 +1,122 @@
+"""Moves a preempted request's cache to the next tier and back, and measures whether that beats computing it again."""
+
+import io
+import os
+import tempfile
+import time
+import warnings
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import numpy as np
+
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.snapshot import export_state, import_state
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.paging.spill_dirs import SpillDirs, checked_directories
+from kvfold.utils import archive
+from kvfold.utils.archive import Archive, Array
+from kvfold.utils.errors import DamagedError, SpillError
+
+_MEMORY = 0.9  # the weight that a measurement keeps when the next one comes
+_TRIAL_BYTES = 1 << 20
+
+
+class Rate:
+    """Seconds a unit, over the recent measurements."""
+
+    def __init__(self) -> None:
+        self._seconds = self._units = 0.0
+
+    def add(self, seconds: float, units: float) -> None:
+        self._seconds, self._units = _MEMORY * self._seconds + seconds, _MEMORY * self._units + units
+
+    def of(self, units: float) -> float:
+        return units * self._seconds / self._units if self._units else 0.0
+
+
+@dataclass(frozen=True, eq=False)
+class Swapped:
+    file: BinaryIO
+    tokens: int
+    nbytes: int
+    """That the cache had in the pool."""
+    size: int
+    seconds: float
+
+
+class Swap:
+    """The next tier is a nameless file for a model on the CPU, and RAM for one on an accelerator."""
+
+    def __init__(self, caches: KVCacheManager, spill_dirs: SpillDirs, capacity: int) -> None:
+        self.caches, self._capacity, self._turn = caches, capacity, 0
+        self._swapped: list[Swapped] = []
+        on_cpu = any(pool.device.type == "cpu" for pool in caches.pools)
+        self._directories = checked_directories(spill_dirs) if on_cpu else []
+        self._fixed_seconds, self._rate = 0.0, Rate()
+
+    def calibrate(self, small: PagedKVCache) -> None:
+        """Finds the cost of a swap from a cache with next to nothing in it, and that of its bytes from a trial."""
+        began = time.perf_counter()
+        if swapped := self.put_away(small):
+            self.bring_back(swapped)
+            self._fixed_seconds, self._rate, began = time.perf_counter() - began, Rate(), time.perf_counter()
+            with self._open() as file:
+                archive.write(file, "swap", {}, {"trial": np.zeros(_TRIAL_BYTES, np.uint8)})
+                _archive(file).verify()
+            self._rate.add(time.perf_counter() - began, _TRIAL_BYTES)
+
+    def seconds_for(self, size: int) -> float:
+        """There and back."""
+        return self._fixed_seconds + self._rate.of(size)
+
+    def _open(self) -> BinaryIO:
+        if not self._directories:
+            return io.BytesIO()
+        self._turn += 1
+        return tempfile.TemporaryFile(prefix="kvfold-", dir=self._directories[self._turn % len(self._directories)])
+
+    def put_away(self, kv_cache: PagedKVCache) -> Swapped | None:
+        """None if it would take the files past their cap, or, with a warning, if it cannot be written."""
+        began, tokens = time.perf_counter(), kv_cache.padding_mask.length
+        self._swapped = [swapped for swapped in self._swapped if not swapped.file.closed]
+        room = self._capacity - sum(swapped.size for swapped in self._swapped)
+        if kv_cache.nbytes + kv_cache.offloaded_bytes > room:
+            return None
+        try:
+            file = self._open()
+            archive.write(file, "swap", {"tokens": tokens, "shifted": False}, export_state(kv_cache))
+            size = file.seek(0, os.SEEK_END)
+        except (OSError, SpillError) as error:
+            _warn(error)
+            return None
+        if size > room:
+            file.close()
+            return None
+        self._swapped.append(Swapped(file, tokens, kv_cache.nbytes, size, time.perf_counter() - began))
+        return self._swapped[-1]
+
+    def bring_back(self, swapped: Swapped) -> PagedKVCache | None:
+        """None, with a warning, if it cannot be read."""
+        began, kv_cache = time.perf_counter(), self.caches.empty(swapped.tokens)
+        try:
+            with swapped.file:
+                import_state(kv_cache, _archive(swapped.file))
+        except (OSError, SpillError, DamagedError) as error:
+            _warn(error)
+            return None
+        self._rate.add(max(swapped.seconds + time.perf_counter() - began - self._fixed_seconds, 0), swapped.size)
+        return kv_cache
+
+
+def _archive(file: BinaryIO) -> Archive:
+    def fetch(offset: int, count: int) -> Array:
+        file.seek(offset)
+        return np.frombuffer(file.read(count), np.uint8)
+
+    return Archive("A swap file", file.seek(0, os.SEEK_END), fetch)
+
+
+def _warn(error: Exception) -> None:
+    cause = (error.strerror if isinstance(error, OSError) else str(error)) or type(error).__name__
+    warnings.warn(f"Cannot swap a request, so it is computed again: {cause.rstrip('.')}.", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,41 @@
+"""How a token is stored. Each class is the recipe part of the same name."""
+
+from kvfold.methods.quant import (
+    F16,
+    MLA,
+    Q2,
+    Q4,
+    Q8,
+    Auto,
+    Exact,
+    Format,
+    Gear,
+    Kivi,
+    KVQuant,
+    MiniCache,
+    Mixed,
+    Palu,
+    Rotate,
+    Smooth,
+    ZipCache,
+)
+
+__all__ = [
+    "F16",
+    "MLA",
+    "Q2",
+    "Q4",
+    "Q8",
+    "Auto",
+    "Exact",
+    "Format",
+    "Gear",
+    "KVQuant",
+    "Kivi",
+    "MiniCache",
+    "Mixed",
+    "Palu",
+    "Rotate",
+    "Smooth",
+    "ZipCache",
+]

@@ -1,0 +1,127 @@
+"""The contract between the cache and its kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from kvfold.paging.indexing import Indices, Mask
+from kvfold.paging.layout import Layouts
+from kvfold.paging.metadata import AttentionMetadata, Queries
+from kvfold.paging.pool import PlainWriter, Writer
+from kvfold.paging.spans import PageSpans
+
+SPARSE_TILE = 64
+SPARSE_BLOCK = 16
+
+
+class Attend(Protocol):
+    def __call__(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        sink_logits: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Attends to the layer's stored tokens and, causally, to the new `keys` and `values`. It changes nothing.
+
+        Inputs are [rows, heads, tokens, width], without gradients. If there are fewer queries than keys, they are
+        those of the last tokens. Pages that a worker holds are left out.
+        It returns the float32 output, [rows, tokens, query heads, value width], and its
+        log-sum-exp, [rows, tokens, query heads]. Outside every sequence these are 0 and minus infinity.
+        """
+
+
+class NativeAttend:
+    """An `Attend` that the native decoder can call itself, with no Python between two layers."""
+
+    native_plan: Any
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Single keys that all queries of a head read. Tensors are float32 [sequences, query heads, columns, width]."""
+
+    indices: Indices
+    """[sequences, query heads, columns], rising. Those past the head's end are ignored."""
+    keys: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """The keys that each query of one layer reads, by their index among the stored and the new ones: its *band* up to
+    its own key, and of those before the band, the opening, its tile's blocks and the columns.
+    """
+
+    first: Indices
+    """[sequences, KV heads, most new tokens]: where each band begins."""
+    opening: Indices
+    """[sequences, KV heads]: how many of the first keys."""
+    dilation: int = 1
+    """A band has only the keys that lie a multiple of this before its last."""
+    asking: Mask | None = None
+    """[sequences, query heads]: the others read nothing, and give zeros."""
+    blocks: Mask | None = None
+    """[sequences, query heads, tiles, blocks]. Both are cut at multiples of their size, from the head's first key on.
+    Tile 0 is that of its first new token."""
+    columns: Columns | None = None
+
+
+class SparseAttend(Protocol):
+    def __call__(
+        self,
+        layer: int,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float = 0.0,
+        sink_logits: Tensor | None = None,
+        sparsity: Sparsity | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The same, for heads that do not slide, in pages that are not coded."""
+
+
+Reduction = Literal["sum", "max", "votes"]
+
+
+class AttentionScores(Protocol):
+    def __call__(
+        self,
+        keys: PageSpans,
+        queries: Queries,
+        visible: Indices,
+        softcap: float,
+        reduction: Reduction,
+        latents: PageSpans | None = None,
+    ) -> Tensor:
+        """float32 [heads, the most keys]: the weights `exp(score - log_sum_exp)` that each key gets, reduced over the
+        queries, without ever holding them all. "votes" counts those above 1; otherwise they are capped at 1.
+
+        `visible` is [heads, tokens, 2]: the begin and the end of the keys that each query sees.
+        `latents` are the values, in latent attention.
+        """
+
+
+@dataclass(frozen=True)
+class AttentionBackend:
+    name: str
+    prepare: Callable[[AttentionMetadata], Attend]
+    """Checks a plan, once a step. The result is valid for a layer until that layer's heads change."""
+    attention_scores: AttentionScores
+    multiply: Callable[[Tensor, Tensor], Tensor] | None = None
+    """A linear layer of float32 input and 16-bit weights, where that beats PyTorch. The native decoder needs it."""
+    write: Writer | None = None
+    """Takes the place of the codec in PyTorch."""
+    write_plain: PlainWriter | None = None
+    reads: Callable[[Layouts], bool] = lambda layouts: True
+    """Whether it can attend to such pages."""
+    is_sparse: bool = False
+    """Whether it prepares a `SparseAttend`."""

@@ -1,0 +1,1 @@
+"""What a recipe can name: formats, eviction, attention methods and offloading."""

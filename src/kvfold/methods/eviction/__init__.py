@@ -1,0 +1,25 @@
+"""Which tokens stay. Each class is the recipe part of the same name."""
+
+from kvfold.methods.eviction.allocators import AdaKV, Pyramid
+from kvfold.methods.eviction.base import Needs, Scorer
+from kvfold.methods.eviction.expected import Expected
+from kvfold.methods.eviction.h2o import H2O
+from kvfold.methods.eviction.keydiff import KeyDiff
+from kvfold.methods.eviction.kvzip import KVzip
+from kvfold.methods.eviction.scissorhands import Scissorhands
+from kvfold.methods.eviction.snapkv import SnapKV
+from kvfold.methods.eviction.streaming import Streaming
+
+__all__ = [
+    "H2O",
+    "AdaKV",
+    "Expected",
+    "KVzip",
+    "KeyDiff",
+    "Needs",
+    "Pyramid",
+    "Scissorhands",
+    "Scorer",
+    "SnapKV",
+    "Streaming",
+]

@@ -1,0 +1,1 @@
+"""Tells models apart, so that a cache is never used with another one."""

@@ -1,0 +1,1 @@
+"""The native decoder's Python side."""

@@ -1,0 +1,155 @@
+"""Maps a model's modules onto the structs of csrc/decoder/decoder.hpp. The weights are borrowed, not copied."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+
+from kvfold.kernels import _native
+from kvfold.kernels.cpu import export
+from kvfold.models import module_overrides
+from kvfold.models.narrow import W16A32Linear
+from kvfold.models.narrow_weight import NarrowWeight, stored
+from kvfold.models.native.families import Family, NotNativeError
+from kvfold.models.native.snapshot import code_of, hook_tables
+
+_ACTIVATIONS = {
+    nn.SiLU: _native.Activation.silu,
+    activations.SiLUActivation: _native.Activation.silu,
+    activations.GELUTanh: _native.Activation.gelu_tanh,
+    activations.NewGELUActivation: _native.Activation.gelu_tanh,
+}
+_LIBRARIES = "torch", "transformers", "kernels", "kvfold"
+# transformers' hooks stay for good once a call has asked for hidden states. Neither kind changes a result.
+_PASSIVE_HOOKS = "transformers.utils.output_capturing", "kvfold."
+
+
+def check_stock(modules: Iterable[nn.Module]) -> None:
+    """Raise NotNativeError if any of the modules would run code that the native decoder does not have."""
+    for module in modules:
+        name = type(module).__name__
+        hooks = (hook for table in hook_tables(module) for hook in table.values())
+        if not all(str(getattr(hook, "__module__", "")).startswith(_PASSIVE_HOOKS) for hook in hooks):
+            raise NotNativeError(f"a {name} has a hook")
+        if not module_overrides.is_passive(vars(module).get("forward")):
+            raise NotNativeError(f"a {name} has its own forward")
+        if module.training and (vars(module).get("attention_dropout") or vars(module).get("p")):
+            raise NotNativeError("it is in training mode, with dropout")
+        check_stock_class(type(module))
+
+
+def check_stock_class(kind: type) -> None:
+    functions = [getattr(*place) for place in code_of(kind)]
+    # By where the code is, since functools.wraps copies __module__.
+    homes = [getattr(function, "__globals__", {}).get("__name__") or function.__module__ for function in functions]
+    if any(home.partition(".")[0] not in _LIBRARIES for home in [kind.__module__, *homes]):
+        raise NotNativeError(f"{kind.__name__} is not transformers' own code")
+
+
+def convert_decoder(decoder: Any, family: Family, kernel: str, rope_types: list[str | None]) -> _native.Decoder:
+    """`rope_types` are the layer types in the order of a step's ropes, or just None."""
+    layers = decoder.layers[: decoder.config.num_hidden_layers]
+    package = type(decoder).__module__
+    for module in decoder.modules():
+        is_generic = type(module) in (nn.Linear, W16A32Linear, nn.Embedding, nn.ModuleList, nn.Dropout, *_ACTIVATIONS)
+        if not is_generic and type(module).__module__ != package:
+            raise NotNativeError(f"it has a {type(module).__name__}")
+    embedding = decoder.embed_tokens
+    if embedding.max_norm is not None:
+        raise NotNativeError("its embedding has a max_norm")
+    return _native.Decoder(
+        kernel=kernel,
+        embedding=_native.Weights(export(_matrix(embedding))),
+        lookup_scale=float(embedding.embed_scale) if family.scales_embeddings else 1.0,
+        input_scale=decoder.embedding_multiplier if family.has_multipliers else 1.0,
+        layers=[_convert_layer(layer, index, family, rope_types) for index, layer in enumerate(layers)],
+        final_norm=_norm(decoder.norm, family),
+        head_dim=layers[0].self_attn.head_dim,
+    )
+
+
+def convert_head(model: Any, family: Family) -> _native.LmHead:
+    config = model.config
+    return _native.LmHead(
+        _linear(model.lm_head),
+        divisor=config.logits_scaling if family.has_multipliers else 1.0,
+        softcap=(config.final_logit_softcapping if family.has_logit_softcap else None) or 0.0,
+    )
+
+
+def attention_softcap(attention: Any, family: Family) -> float:
+    return (attention.attn_logit_softcapping if family.has_attention_softcap else None) or 0.0
+
+
+def _convert_layer(layer: Any, index: int, family: Family, rope_types: list[str | None]) -> _native.DecoderLayer:
+    attention, mlp = layer.self_attn, layer.mlp
+    if attention.layer_idx != index:
+        raise NotNativeError("its layers have been rearranged")
+    if family.has_fused_projections:
+        query_width = attention.o_proj.in_features
+        kv_width = (attention.qkv_proj.out_features - query_width) // 2
+        query, key, value = _split(attention.qkv_proj, [query_width, kv_width, kv_width])
+        gate, up = _split(mlp.gate_up_proj, [mlp.down_proj.in_features] * 2)
+        activation = type(mlp.activation_fn)
+    else:
+        query, key, value = map(_linear, (attention.q_proj, attention.k_proj, attention.v_proj))
+        gate, up, activation = _linear(mlp.gate_proj), _linear(mlp.up_proj), type(mlp.act_fn)
+    if activation not in _ACTIVATIONS:
+        raise NotNativeError(f"its activation is {activation.__name__}")
+    rope = rope_types.index(attention.layer_type if family.has_rope_per_layer_type else None)
+    after_attention = _norm(layer.post_attention_layernorm, family)
+    return _native.DecoderLayer(
+        attention_norm=_norm(layer.input_layernorm, family),
+        query=query,
+        key=key,
+        value=value,
+        output=_linear(attention.o_proj),
+        query_norm=_norm(attention.q_norm, family) if family.has_qk_norm else None,
+        key_norm=_norm(attention.k_norm, family) if family.has_qk_norm else None,
+        rope=None if family.has_nope_layers and not attention.use_rope else rope,
+        attention_scale=attention.scaling,
+        attention_softcap=attention_softcap(attention, family),
+        attention_output_norm=after_attention if family.has_output_norms else None,
+        mlp_norm=_norm(layer.pre_feedforward_layernorm, family) if family.has_output_norms else after_attention,
+        gate=gate,
+        up=up,
+        down=_linear(mlp.down_proj),
+        activation=_ACTIVATIONS[activation],
+        mlp_output_norm=_norm(layer.post_feedforward_layernorm, family) if family.has_output_norms else None,
+        residual_scale=layer.residual_multiplier if family.has_multipliers else 1.0,
+    )
+
+
+def _borrowed(weight: Any, *, may_be_narrow: bool = False) -> Tensor:
+    tensor = stored(weight).detach()
+    is_float32 = tensor.dtype == torch.float32 or (may_be_narrow and isinstance(weight, NarrowWeight))
+    if not (isinstance(weight, nn.Parameter) and type(tensor) is Tensor and tensor.is_cpu and is_float32):
+        raise NotNativeError("its weights are not plain float32 parameters on the CPU")
+    if not tensor.is_contiguous():
+        raise NotNativeError("a weight is not contiguous")
+    return tensor
+
+
+def _matrix(module: Any) -> Tensor:
+    return _borrowed(module.weight, may_be_narrow=True)
+
+
+def _linear(module: Any) -> _native.Weights:
+    (weights,) = _split(module, [module.weight.shape[0]])
+    return weights
+
+
+def _split(module: Any, sizes: list[int]) -> list[_native.Weights]:
+    if type(module) not in (nn.Linear, W16A32Linear):
+        raise NotNativeError(f"it has a {type(module).__name__} in place of a linear layer")
+    biases = [None] * len(sizes) if module.bias is None else [*map(export, _borrowed(module.bias).split(sizes))]
+    return [
+        _native.Weights(export(rows), bias) for rows, bias in zip(_matrix(module).split(sizes), biases, strict=True)
+    ]
+
+
+def _norm(module: Any, family: Family) -> _native.RmsNorm:
+    epsilon = module.eps if family.norm_offset else module.variance_epsilon
+    return _native.RmsNorm(export(_borrowed(module.weight)), epsilon=epsilon, offset=family.norm_offset)

@@ -1,0 +1,183 @@
+"""Sends the replies to one HTTP request, whole or as events, and cancels them if the client leaves."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import Iterator
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import Receive, Scope, Send
+
+from kvfold.engine.sampling_params import OptionError
+from kvfold.server.budget import Budget, Usage
+from kvfold.server.errors import ApiError
+from kvfold.server.openai_request import OpenAIRequest
+from kvfold.server.workers import Workers
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+_JSON_HEADERS = [(b"content-type", b"application/json")]
+_RECOUNT_SECONDS = 0.5
+_PIECE_CHARACTERS = 64 << 10
+_ITEMS_AT_ONCE = 256
+# Up to these, writing takes a few milliseconds, and is done on the event loop in one piece.
+_INLINE_ENTRIES, _INLINE_BYTES = 2000, 4 << 20
+
+_encode = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Answer(Response):
+    """A large answer is written a piece at a time, as fast as the client reads it."""
+
+    def __init__(self, order: OpenAIRequest, usage: Usage, budget: Budget, workers: Workers) -> None:
+        """It takes over the request's place in the budget."""
+        super().__init__()
+        self._order, self._body, self._choices = order, order.body, order.choices
+        self._usage, self._budget, self._workers = usage, budget, workers
+        self._changed, self._has_failed = asyncio.Event(), False
+        self._overrun: Exception | None = None
+        """Why its replies were cancelled, if they have outgrown a limit."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        loop, changed = asyncio.get_running_loop(), self._changed
+
+        def notify() -> None:
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                loop.call_soon_threadsafe(changed.set)
+
+        for choice in self._choices:
+            if self._body.stream:
+                choice.request.on_delta = notify
+            choice.request.on_end = notify
+        changed.set()
+        # Nothing is written while a request waits or reads its prompt, so only `receive` shows a client leave.
+        answering = asyncio.create_task(self._stream(send) if self._body.stream else self._whole(scope, receive, send))
+        leaving = asyncio.create_task(_disconnection(receive))
+        try:
+            while not (answering.done() or leaving.done()):
+                await asyncio.wait([answering, leaving], timeout=_RECOUNT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
+                self._recount()
+            if answering.done():
+                answering.result()
+        finally:
+            for task in (answering, leaving):
+                task.cancel()
+            self._cancel()
+            self._budget.release(self._usage)
+
+    def _cancel(self) -> None:
+        for choice in self._choices:
+            choice.request.cancel()
+
+    def _recount(self) -> None:
+        """Also while the client is not reading, since its replies grow all the same."""
+        try:
+            self._budget.update(self._usage)
+        except (ApiError, OptionError) as error:
+            if not all(choice.request.done for choice in self._choices):
+                self._overrun = error.with_traceback(None)
+                self._cancel()
+
+    async def _wait(self) -> None:
+        await self._changed.wait()
+        self._changed.clear()
+
+    def _refusal(self, error: Exception) -> ApiError:
+        return ApiError.of(self._overrun or error)
+
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        response = None
+        try:
+            while None in [choice.reply() for choice in self._choices]:
+                await self._wait()
+            self._recount()
+            if self._usage.entries <= _INLINE_ENTRIES and self._usage.nbytes <= _INLINE_BYTES:
+                response = JSONResponse(self._order.answer())
+        except Exception as error:
+            response = self._refusal(error).response
+        if response:
+            await response(scope, receive, send)
+        else:
+            await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+            await self._send(send, self._whole_text(), is_large=True)
+            await send({"type": "http.response.body", "body": b""})
+
+    def _whole_text(self) -> Iterator[str]:
+        yield _encode(self._order.head | {"usage": self._order.usage()})[:-1] + ',"choices":['
+        for index, choice in enumerate(self._choices):
+            yield "," * bool(index)
+            yield from _encode_in_pieces(choice.take(streamed=False)[0])
+        yield "]}"
+
+    async def _stream(self, send: Send) -> None:
+        with_usage, written = self._body.stream_options.include_usage, 0
+        head = self._order.head | ({"usage": None} if with_usage else {})
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        while not self._has_failed and not all(choice.has_ended for choice in self._choices):
+            await self._wait()
+            if self._order.has_logprobs:
+                self._recount()
+            is_large = self._usage.entries - written > _INLINE_ENTRIES
+            # Until every choice has begun, some prompt's log-probabilities are still to be written.
+            if is_large and all(choice.request.done or choice.request.deltas for choice in self._choices):
+                written = self._usage.entries
+            await self._send(send, self._events(head, is_large=is_large), is_large=is_large)
+        last = ""
+        if with_usage and not self._has_failed:
+            last = f"data: {_encode({**head, 'choices': [], 'usage': self._order.usage()})}\n\n"
+        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+
+    def _events(self, head: dict[str, object], *, is_large: bool) -> Iterator[str]:
+        for choice in self._choices:
+            try:
+                parts = choice.take(streamed=True)
+            except Exception as error:
+                self._has_failed = True
+                yield f"data: {_encode(self._refusal(error).body)}\n\n"
+                return
+            for part in parts:
+                if is_large:
+                    yield f'data: {_encode(head)[:-1]},"choices":['
+                    yield from _encode_in_pieces(part)
+                    yield "]}\n\n"
+                else:
+                    yield f"data: {_encode({**head, 'choices': [part]})}\n\n"
+
+    async def _send(self, send: Send, texts: Iterator[str], *, is_large: bool) -> None:
+        while data := await self._workers.write(_gather, texts) if is_large else _gather(texts):
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+            if len(data) >= _PIECE_CHARACTERS:
+                await asyncio.sleep(0)  # `send` lets others run only when the client is behind
+
+
+def _gather(texts: Iterator[str]) -> bytes:
+    """The next piece of a body, which is empty at its end."""
+    gathered, length = [], 0
+    for text in texts:
+        gathered.append(text)
+        if (length := length + len(text)) >= _PIECE_CHARACTERS:
+            break
+    return "".join(gathered).encode()
+
+
+def _encode_in_pieces(value: object) -> Iterator[str]:
+    """One call of the encoder would hold the interpreter's lock until all of a long list is written."""
+    if isinstance(value, dict) and value:
+        for index, (key, inner) in enumerate(value.items()):
+            yield f"{',' if index else '{'}{_encode(key)}:"
+            yield from _encode_in_pieces(inner)
+        yield "}"
+    elif isinstance(value, list) and value:
+        for begin in range(0, len(value), _ITEMS_AT_ONCE):
+            yield ("," if begin else "[") + _encode(value[begin : begin + _ITEMS_AT_ONCE])[1:-1]
+        yield "]"
+    else:
+        yield _encode(value)
+
+
+async def _disconnection(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,1 @@
+"""Serving from several replicas, after Mooncake (FAST 2025), on Ray Serve."""

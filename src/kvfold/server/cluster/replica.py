@@ -1,0 +1,213 @@
+"""An engine as a Ray Serve replica."""
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import importlib
+import time
+from collections import deque
+from collections.abc import AsyncIterator
+from typing import Any
+
+import ray
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from kvfold.engine.kv_transfer import COMMON, KVSender
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.sequence import Sequence
+from kvfold.engine.settings import EngineSettings
+from kvfold.server.cluster import wire
+from kvfold.server.cluster.wire import Message, ReplicaLost
+from kvfold.utils.errors import Error
+
+STATUS_SECONDS = 0.25
+_FAILED_SECONDS = 30  # for which one that could not start says why, before it is replaced
+_MOST_LATENCIES = 100_000
+_FETCHED_BYTES_A_SECOND = 200e6  # until a load has been timed
+
+
+def listen_on_the_node_alone() -> None:
+    """Serve opens a port for calls between deployments on all interfaces, even where the rest of Ray keeps to one."""
+    serving: Any = importlib.import_module("ray.serve._private.replica")
+    add_port, host = serving.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    serving.add_port_to_grpc_server = lambda server, own: add_port(server, address if own == "[::]:0" else own)
+
+
+def neighbours_among(replicas: int) -> int:
+    """As many as Ray could place on this one's machine, since they may all take their pools at the same moment."""
+    context = ray.get_runtime_context()
+    cpus = next(own["Resources"]["CPU"] for own in ray.nodes() if own["NodeID"] == context.get_node_id())
+    return min(replicas, int(cpus / context.get_assigned_resources()["CPU"] + 1e-6))
+
+
+class Replica:
+    def __init__(self, settings: dict[str, Any], replicas: int) -> None:
+        listen_on_the_node_alone()
+        neighbours = 1 if settings["device"].startswith("cuda") else neighbours_among(replicas)
+        self._open, self._failure = contextlib.ExitStack(), None
+        self._latencies: deque[tuple[str, float]] = deque(maxlen=_MOST_LATENCIES)
+        try:
+            self._engine = self._open.enter_context(EngineSettings(**settings).engine(neighbours))
+        except Error as error:  # which Serve would only retry
+            self._failure = wire.plain_error(error), time.monotonic()
+        else:
+            self._engine.loop.runner.on_latency = lambda *own: self._latencies.append(own)
+
+    async def check_health(self) -> None:
+        if time.monotonic() > self._failure[1] + _FAILED_SECONDS if self._failure else self._engine.loop.failure:
+            raise Error("The engine is not running.")
+
+    def __del__(self) -> None:
+        if not self._failure:
+            self._engine.close(0)
+        self._open.close()
+
+    async def watch(self) -> AsyncIterator[Message]:
+        """For as long as it lives, so that the gateway learns of its end at once."""
+        if self._failure:
+            yield "error", self._failure[0]
+            return
+        engine, prompts = self._engine, self._engine.input_processor.prompts
+        about = {"longest": engine.caches.longest, "vocabulary": prompts.vocabulary, "policy": engine.policy}
+        yield "ready", about | {"date": prompts.date and prompts.date.isoformat()}
+        while not engine.loop.failure:
+            latencies = [self._latencies.popleft() for _ in range(len(self._latencies))]
+            yield "status", {"stats": dataclasses.asdict(engine.stats()), "latencies": latencies, **self._traits()}
+            await asyncio.sleep(STATUS_SECONDS)
+
+    def _traits(self) -> dict[str, Any]:
+        runner = self._engine.loop.runner
+        memory, connector = runner.memory, runner.memory.connector
+        levels = connector._store.tiers.levels if connector else ()
+        token_bytes = max(sum(ramp.slope for ramp in memory.caches.footprint.ramps), 1)
+        step_s, decode_s, prefill_s = runner.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
+        return {
+            "seconds": {"step": step_s, "decode": decode_s, "prefill": prefill_s},
+            "fetch_s": (connector and connector.rate.of(1)) or token_bytes / _FETCHED_BYTES_A_SECOND,
+            "token_bytes": token_bytes,
+            "chunk_tokens": runner.policy.chunk_tokens,
+            "has_lost_redis": any(own.is_paused and own.tier.name == "redis" for own in levels),
+        }
+
+    async def drain(self) -> None:
+        self._engine.loop.runner.policy.is_flushing = True
+
+    def _sequence(self, order: dict[str, Any]) -> Sequence:
+        if self._failure or self._engine.loop.failure:
+            raise ReplicaLost
+        sequence = self._engine.input_processor.sequence(
+            order["ids"], order["continues_text"], SamplingParams(**order["options"])
+        )
+        sequence.may_fetch = order["may_fetch"]
+        return sequence
+
+    async def answer(self, order: dict[str, Any]) -> AsyncIterator[Message]:
+        """With a `reader`, that replica reads the prompt first."""
+        try:
+            sequence = self._sequence(order)
+            if order["reader"]:
+                async for message in self._fetch_prompt(order, sequence):
+                    yield message
+            async for message in self._run(sequence, is_streamed=order["is_streamed"]):
+                yield message
+        except Exception as error:
+            yield "error", wire.plain_error(error)
+
+    async def _run(self, sequence: Sequence, *, is_streamed: bool) -> AsyncIterator[Message]:
+        request, changed, read, has_begun = sequence.request, _Signal(), 0, False
+        request.on_delta = request.on_end = changed.set
+        self._engine.submit_sequences([sequence])
+        try:
+            yield "accepted", None
+            while True:
+                await changed.wait()
+                is_done, deltas = request.done, request.deltas[read:]
+                if is_done and (self._engine.loop.failure or request.result().finish_reason == "cancelled"):
+                    raise ReplicaLost
+                if not has_begun:
+                    has_begun = True
+                    yield "begun", wire.plain_logprobs(request.prompt_logprobs)
+                if is_done:
+                    yield "end", (wire.plain_delta(deltas), wire.plain_reply(request.result()))
+                    return
+                if not is_streamed:
+                    request.on_delta = lambda: None
+                elif deltas:
+                    read += len(deltas)
+                    yield "delta", wire.plain_delta(deltas)
+        finally:
+            request.cancel()
+
+    async def read(self, order: dict[str, Any]) -> AsyncIterator[Message]:
+        """Reads all but a prompt's last token, and puts each layer in the object store as soon as it has them."""
+        parts: deque[tuple[int, bytes]] = deque()
+        changed = _Signal()
+
+        def send(part: int, data: bytes) -> None:
+            parts.append((part, data))
+            changed.set()
+
+        try:
+            sequence = self._sequence(order | {"options": order["options"] | {"max_tokens": 1, "min_tokens": 0}})
+            sequence.kv_sender, sequence.request.on_end = KVSender(send), changed.set
+            self._engine.submit_sequences([sequence])
+            try:
+                yield "accepted", None
+                while parts or not sequence.request.done:
+                    if parts:
+                        part, data = parts.popleft()
+                        yield "part", (part, await asyncio.to_thread(ray.put, data))
+                    else:
+                        await changed.wait()
+            finally:
+                sequence.request.cancel()
+            if self._engine.loop.failure or (reply := sequence.request.result()).finish_reason == "cancelled":
+                raise ReplicaLost
+            yield "read", reply.cached_tokens
+        except Exception as error:
+            yield "error", wire.plain_error(error)
+
+    async def _fetch_prompt(self, order: dict[str, Any], sequence: Sequence) -> AsyncIterator[Message]:
+        parts: dict[int, bytes] = {}
+        response: Any = _handle(*order["reader"]).read.remote(order)
+        try:
+            async for kind, content in response:
+                if kind == "part":
+                    parts[content[0]] = await content[1]
+                elif kind == "read":
+                    sequence.incoming, sequence.hit = parts, content
+                    yield "handed", sum(map(len, parts.values()))
+                elif kind == "error":
+                    raise wire.error_of(content)
+                else:
+                    yield kind, content
+        except (ray.exceptions.RayError, serve.exceptions.RayServeException):
+            raise ReplicaLost from None
+        finally:
+            if not sequence.incoming:
+                response.cancel()
+        if COMMON not in parts:
+            raise ReplicaLost
+
+
+@functools.cache
+def _handle(deployment: str, application: str) -> DeploymentHandle[Any]:
+    return serve.get_deployment_handle(deployment, application, _check_exists=False).options(stream=True)
+
+
+class _Signal:
+    """Any thread sets it, and a task waits for it."""
+
+    def __init__(self) -> None:
+        self.loop, self._event = asyncio.get_running_loop(), asyncio.Event()
+
+    def set(self) -> None:
+        with contextlib.suppress(RuntimeError):  # the replica has stopped
+            self.loop.call_soon_threadsafe(self._event.set)
+
+    async def wait(self) -> None:
+        await self._event.wait()
+        self._event.clear()

@@ -1,0 +1,72 @@
+"""What passes between the gateway and the replicas: plain values, in messages of a kind and a content."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from kvfold.engine.request import Delta, Logprob, RequestOutput
+from kvfold.engine.sampling_params import OptionError, SamplingParams
+from kvfold.utils import errors
+
+BLOCK_TOKENS = 16
+Message = tuple[str, Any]
+
+
+class ReplicaLost(Exception):
+    """The request may be tried again elsewhere."""
+
+
+def blocks_of(salt: str, ids: list[int]) -> list[int]:
+    """A number for each whole block, which stands for the text up to its end."""
+    data, size, digest = np.array(ids, "<u4").tobytes(), 4 * BLOCK_TOKENS, xxhash.xxh3_64(salt.encode())
+    blocks = []
+    for end in range(size, len(data) + 1, size):
+        digest.update(data[end - size : end])
+        blocks.append(digest.intdigest())
+    return blocks
+
+
+def plain_options(options: SamplingParams) -> dict[str, Any]:
+    return {own.name: getattr(options, own.name) for own in dataclasses.fields(options)}
+
+
+def plain_logprobs(logprobs: list[Logprob]) -> list[Any]:
+    return [(own.token_id, own.logprob, own.top, own.is_content) for own in logprobs]
+
+
+def logprobs_of(plain: list[Any]) -> list[Logprob]:
+    return [Logprob(*own) for own in plain]
+
+
+def plain_delta(deltas: list[Delta]) -> Any:
+    delta = Delta.joined(deltas)
+    return delta.text, plain_logprobs(delta.logprobs), delta.reasoning_content
+
+
+def delta_of(plain: Any) -> Delta:
+    return Delta(plain[0], logprobs_of(plain[1]), plain[2])
+
+
+def plain_reply(reply: RequestOutput) -> dict[str, Any]:
+    return vars(reply) | {name: plain_logprobs(getattr(reply, name)) for name in ("logprobs", "prompt_logprobs")}
+
+
+def reply_of(plain: dict[str, Any]) -> RequestOutput:
+    scores: dict[str, Any] = {name: logprobs_of(plain[name]) for name in ("logprobs", "prompt_logprobs")}
+    return RequestOutput(**plain | scores)
+
+
+def plain_error(error: Exception) -> tuple[str, str, str | None]:
+    if isinstance(error, ReplicaLost | errors.Error):
+        return type(error).__name__, str(error), getattr(error, "option", None)
+    return "Error", f"The request failed with {type(error).__name__}.", None
+
+
+def error_of(plain: tuple[str, str, str | None]) -> Exception:
+    name, message, option = plain
+    if option is not None:
+        return OptionError(option, message)
+    error: Exception = (ReplicaLost if name == ReplicaLost.__name__ else getattr(errors, name, errors.Error))(message)
+    return error

@@ -1,0 +1,1 @@
+"""Planning, tuning, evaluation, calibration, simulation and offline batch jobs."""

@@ -1,0 +1,128 @@
+"""F1 of a model's answers to the user's questions."""
+
+import collections
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kvfold.cache.cache import Cache
+from kvfold.engine.defaults import check_decoding
+from kvfold.engine.replies import generate_reply
+from kvfold.methods.recipe import Recipe
+from kvfold.models.probe import context_length
+from kvfold.models.tokenization.prompts import Prompts, common_prefix
+from kvfold.tools.evaluation.intervals import Estimate, bootstrap
+from kvfold.tools.evaluation.questions import Question
+from kvfold.tools.evaluation.shared import SharedPrefill
+from kvfold.utils.errors import ContextLengthError
+
+ANSWER_TOKENS = 32
+_INSTRUCTION = "Answer in a few words, from the text above."
+_WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff]+")  # CJK has no spaces
+
+
+@dataclass(frozen=True)
+class Answers:
+    f1: Estimate
+    question: str
+    """ "visible" or "hidden", when the cache was compressed."""
+    documents_cut: int
+
+
+def f1(answer: str, references: tuple[str, ...]) -> float:
+    """SQuAD's measure: shared words, without case, punctuation or articles, against the nearest reference."""
+
+    def words(text: str) -> collections.Counter[str]:
+        found = _WORD.findall(re.sub(r"[^\w\s]|_", "", text.lower()))
+        return collections.Counter([word for word in found if word not in ("a", "an", "the")] or found)
+
+    given = words(answer)
+    return max(
+        2 * (given & wanted).total() / (given.total() + wanted.total() or 1) for wanted in map(words, references)
+    )
+
+
+def _split_prompts(prompts: Prompts, document: str, questions: list[Question]) -> tuple[list[int], list[list[int]]]:
+    """Return the ids up to the document's end, and for each question the rest of the prompt that a chat would get."""
+
+    def encode(text: str) -> list[int]:
+        return prompts.encode([{"role": "user", "content": text}])
+
+    cue = "" if prompts.has_template else "\nAnswer:"
+    asked = [encode(f"{document}\n\n{_INSTRUCTION}\nQuestion: {row.question}{cue}") for row in questions]
+    alone = encode(document)
+    end = max(min(common_prefix(alone, ids) for ids in asked), 1)
+    return asked[0][:end], [ids[end:] for ids in asked]
+
+
+def _greedy(shared: SharedPrefill, cache: Cache, prompt: list[int]) -> str:
+    is_chat = shared.prompts.has_template
+    reply = generate_reply(shared.model, shared.tokenizer, prompt, cache, max_new_tokens=ANSWER_TOKENS, is_chat=is_chat)
+    return reply.reply.text.strip().partition("\n")[0]
+
+
+def _by_document(questions: list[Question]) -> dict[str, list[Question]]:
+    by_document = collections.defaultdict(list)
+    for question in questions:
+        by_document[question.document].append(question)
+    return by_document
+
+
+def _room(limit: int, endings: list[list[int]]) -> int:
+    if (room := limit - ANSWER_TOKENS - max(map(len, endings))) < 1:
+        raise ContextLengthError(f"A question leaves its document no room in the context of {limit:,} tokens.")
+    return room
+
+
+def check_questions(
+    shared: SharedPrefill, questions: list[Question], *, may_cut: bool, most: int | None = None
+) -> None:
+    """Refuses what `measure_answers` could not ask in full, before any work."""
+    check_decoding(shared.model.generation_config)
+    if not (limit := most or context_length(shared.model.config)):
+        return
+    for text, its_questions in _by_document(questions).items():
+        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+        if len(ids) > (room := _room(limit, endings)) and not may_cut:
+            raise ContextLengthError(
+                f"The document of question {questions.index(its_questions[0]) + 1}, which begins {text[:40]!r}, has "
+                f"{len(ids):,} tokens, and the context of {limit:,} leaves it {room:,}. Shorten it, or pass "
+                "--qa-truncate to cut off the end of such documents."
+            )
+
+
+def measure_answers(
+    shared: SharedPrefill,
+    recipes: list[Recipe],
+    questions: list[Question],
+    *,
+    visible: bool,
+    advance: Callable[[float], None],
+    most: int | None = None,
+) -> dict[Recipe, Answers]:
+    """Each document is read once. One that `most` tokens, or the model's context, cannot hold loses its end."""
+    scores: dict[Recipe, list[list[float]]] = {recipe: [] for recipe in recipes}
+    limit, cut = most or context_length(shared.model.config), 0
+    for text, its_questions in _by_document(questions).items():
+        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+        room = _room(limit, endings) if limit else len(ids)
+        cut += len(ids) > room
+        document = shared.record(shared.as_row(ids[:room]))
+        unasked = {} if visible else {recipe: shared.fill(recipe, document) for recipe in recipes}
+        for recipe in recipes:
+            scores[recipe].append([])
+        for question, ending in zip(its_questions, endings, strict=True):
+            asked = shared.record(shared.as_row(ending[:-1]), after=document) if visible else None
+            for recipe in recipes:
+                cache = shared.fill(recipe, asked) if asked else unasked[recipe].fork()
+                scores[recipe][-1].append(f1(_greedy(shared, cache, ids[:room] + ending), question.answers))
+            advance(1 / len(questions))
+    return {
+        # With a single document, its questions are all that there is to resample.
+        recipe: Answers(
+            bootstrap(blocks if len(blocks) > 1 else [[score] for score in blocks[0]]),
+            "visible" if visible else "hidden",
+            cut,
+        )
+        for recipe, blocks in scores.items()
+    }

@@ -1,0 +1,56 @@
+"""How far a recipe's predictions are from the full cache's, token by token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvfold.methods.recipe import Recipe
+from kvfold.tools.evaluation.bench import differences_between
+from kvfold.tools.evaluation.intervals import Estimate, bootstrap
+from kvfold.tools.evaluation.shared import SharedPrefill
+
+_BLOCK_TOKENS = 16
+_TOKENS_A_BATCH = 8192  # bounds the recording
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    kl: Estimate
+    top1_agreement: Estimate
+    perplexity: Estimate
+
+
+@torch.no_grad()
+def measure_fidelity(
+    shared: SharedPrefill, recipes: list[Recipe], passages: Tensor, steps: int, advance: Callable[[float], None]
+) -> dict[Recipe, Fidelity]:
+    """Feeds the `steps` tokens before each passage's last, one at a time. The first recipe is the full cache."""
+    context = passages.shape[1] - steps - 1
+    rows: dict[Recipe, list[Tensor]] = {recipe: [] for recipe in recipes}
+    for batch in passages.split(max(1, _TOKENS_A_BATCH // context)):
+        recording = shared.record(batch[:, :context])
+        caches = [shared.fill(recipe, recording) for recipe in recipes]
+        del recording
+        figures = []
+        for step in range(context, context + steps):
+            token, following = batch[:, step : step + 1], batch[:, step + 1]
+            logits = [shared.model(token, cache=cache, use_cache=True).logits[:, -1].float() for cache in caches]
+            losses = [torch.nn.functional.cross_entropy(own, following, reduction="none") for own in logits]
+            figures.append(
+                torch.stack(
+                    [
+                        torch.column_stack([differences_between(logits[0], own), loss])
+                        for own, loss in zip(logits, losses, strict=True)
+                    ]
+                )
+            )
+            advance(len(batch) / len(passages) / steps)
+        for recipe, own in zip(recipes, torch.stack(figures, dim=2), strict=True):
+            rows[recipe] += [block for passage in own for block in passage.split(_BLOCK_TOKENS)]
+
+    def estimate(recipe: Recipe, column: int) -> Estimate:
+        return bootstrap([block[:, column].clamp(min=0).tolist() for block in rows[recipe]])
+
+    return {recipe: Fidelity(estimate(recipe, 0), estimate(recipe, 1), estimate(recipe, 3).exp()) for recipe in recipes}

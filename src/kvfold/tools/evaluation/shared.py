@@ -1,0 +1,129 @@
+"""One prefill for many recipes.
+
+A pass attends to its own tokens exactly, whatever the recipe. So its keys, values and queries can be recorded once, and
+each cache then takes them just as it would have from the model.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.cache.cache import Cache
+from kvfold.cache.groups import LayerMapping
+from kvfold.cache.model_runner import observe
+from kvfold.cache.replay import Requests, compress_by_replay
+from kvfold.cache.tokens import LayerTokens
+from kvfold.methods.attention import DejaVu, Depth
+from kvfold.methods.calibration.file import Calibrated
+from kvfold.methods.eviction import KVzip
+from kvfold.methods.quant import Mixed
+from kvfold.methods.quant.adapters.linear import Linear
+from kvfold.methods.recipe import Recipe
+from kvfold.models.recurrent import States
+from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
+from kvfold.paging.spill_dirs import SpillDirs
+
+
+@dataclass(frozen=True)
+class Recording:
+    ids: Tensor
+    layers: dict[int, LayerTokens]
+    states: States
+    replays: dict[int, list[Tensor]] = field(default_factory=dict)
+    """kvzip's scores, by row."""
+
+
+def _adapted(tokens: LayerTokens, route: LayerMapping) -> LayerTokens:
+    if not route.adapters:
+        return tokens
+    head = route.shape.head
+    keys, values = tokens.keys[:, 0, ..., : head.key_width], tokens.values[:, 0]
+    for adapter in route.adapters:
+        assert isinstance(adapter, Linear)
+        values = values if adapter.values is None else values[..., : adapter.values.shape[1]]
+        _, keys, values = adapter.inward(keys[:, :, :1], keys, values, None)
+    sides = zip((keys, values), head.padded_widths, strict=True)
+    return LayerTokens(*(functional.pad(own, (0, width - own.shape[-1])).unsqueeze(1) for own, width in sides))
+
+
+class SharedPrefill:
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        spill_dirs: SpillDirs = None,
+        calibration: Calibrated = None,
+    ) -> None:
+        self.model, self.tokenizer, self.spill_dirs = model, tokenizer, spill_dirs
+        self.calibration = calibration
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, None)
+        self._empty: dict[Recipe, Cache] = {}
+
+    def empty(self, recipe: Recipe) -> Cache:
+        if recipe not in self._empty:
+            self._empty[recipe] = Cache(self.model, recipe, spill_dirs=self.spill_dirs, calibration=self.calibration)
+        return self._empty[recipe].fork()
+
+    def encode(self, text: str) -> Tensor:
+        return self.as_row(self.prompts.encode_plain(text, add_special_tokens=False))
+
+    def as_row(self, ids: list[int]) -> Tensor:
+        return torch.tensor([ids], device=self.model.device)
+
+    def record(self, ids: Tensor, after: Recording | None = None) -> Recording:
+        layers: dict[int, LayerTokens] = {}
+        cache = self.fill(Recipe(), after) if after else self.empty(Recipe())
+        _, states = observe(self.model, cache.state.kv_cache, ids, layers.__setitem__)
+        if after is None:
+            return Recording(ids, layers, states)
+        joined = {layer: LayerTokens.join([after.layers[layer], tokens]) for layer, tokens in layers.items()}
+        return Recording(torch.cat([after.ids, ids], dim=1), joined, states)
+
+    def fill(self, recipe: Recipe, recording: Recording, *, reuses_replay: bool = False) -> Cache:
+        """A cache that has read the recorded tokens as one prompt.
+
+        With `reuses_replay`, kvzip takes the scores of an earlier replay, which may have read another format.
+        """
+        cache = self.empty(recipe)
+        kv_config = cache.state.kv_config
+        changes_basis = recipe.smooth or recipe.rotate or isinstance(recipe.format, Mixed)
+        # These need what a recording lacks: inputs, the loss in the prompt itself, or queries in another basis.
+        if (
+            kv_config.projections
+            or recipe.latent
+            or recipe.pattern
+            or isinstance(recipe.routing, Depth)
+            or (changes_basis and (kv_config.needs_queries or kv_config.spec.latents))
+        ):
+            cache.prefill(recording.ids, chunk_size=recording.ids.shape[1], tokenizer=self.tokenizer)
+            return cache
+        layer_mappings = kv_config.grouping.layer_mappings
+        layers = recording.layers.items()
+        cache.state.fill(
+            {layer: _adapted(own, layer_mappings[layer]) if changes_basis else own for layer, own in layers},
+            recording.states,
+        )
+        if isinstance(recipe.scorer, KVzip):
+            valid, replays = np.ones(recording.ids.shape, bool), recording.replays if reuses_replay else None
+            state, requests = cache.state, Requests.of(self.tokenizer)
+            compress_by_replay(self.model, state.kv_cache, recording.ids, valid, state.limits, requests, replays)
+        return cache
+
+    @torch.no_grad()
+    def continues_with(self, cache: Cache, prompt: Tensor, answer: Tensor) -> bool:
+        """Whether greedy decoding after the prompt gives this answer. It leaves the cache alone."""
+        if cache.recipe.selection or isinstance(cache.recipe.routing, DejaVu):
+            # A pass of several tokens reads everything, so each token of the answer must come from a decode step.
+            cache = cache.fork()
+            if prompt.shape[1] > 1:
+                self.model(prompt[:, :-1], cache=cache, use_cache=True, logits_to_keep=1)
+            steps = torch.cat([prompt[:, -1:], answer[:, :-1]], dim=1).split(1, dim=1)
+            found = (self.model(token, cache=cache, use_cache=True).logits.argmax(-1) for token in steps)
+            return all(map(torch.equal, found, answer.split(1, dim=1)))
+        ids = torch.cat([prompt, answer[:, :-1]], dim=1)
+        logits, _ = observe(self.model, cache.state.kv_cache, ids, lambda layer, tokens: None, answer.shape[1])
+        return torch.equal(logits.argmax(-1), answer)

@@ -1,0 +1,372 @@
+"""`kvfold.run_batch`."""
+
+import contextlib
+import dataclasses
+import datetime
+import functools
+import gc
+import itertools
+import os
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+
+from kvfold.cache.advice import advice
+from kvfold.engine.engine import Engine
+from kvfold.engine.input_processor import InputProcessor
+from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.sampling_params import SamplingParams, check_number
+from kvfold.engine.sequence import Sequence
+from kvfold.methods.base import Method
+from kvfold.methods.calibration.file import Calibrated, Calibration, opened, sketch_by
+from kvfold.methods.quant import Auto
+from kvfold.methods.recipe import Recipe
+from kvfold.models import loading
+from kvfold.models.identity.fingerprint import seal
+from kvfold.paging.spill_dirs import SpillDirs, checked_directories
+from kvfold.tools.offline import arranging, heap, machine
+from kvfold.tools.offline.arranging import EngineSize
+from kvfold.tools.offline.checkpoint import Checkpoint
+from kvfold.tools.offline.feeder import BatchFeeder
+from kvfold.tools.offline.identity import identify_job
+from kvfold.tools.offline.placement import MemoryTier, Placement, Program, best_placement
+from kvfold.tools.offline.requests import read_requests
+from kvfold.tools.offline.results import Results
+from kvfold.tools.offline.schedule import Schedule, check_schedule
+from kvfold.tools.offline.storage import MicroBatchStorage
+from kvfold.tools.offline.streamed import StreamedModel
+from kvfold.utils.dates import parse_date
+from kvfold.utils.devices.choice import choose_device
+from kvfold.utils.devices.host import free_memory
+from kvfold.utils.errors import CacheFullError, Error, InputError, UnsupportedModelError
+from kvfold.utils.paths import PathName, checked_path
+from kvfold.utils.sizes import format_size, parse_size
+
+_FREE_SHARE = 0.8
+_NO_CAPACITY = 1 << 62
+_PROGRESS_SECONDS = 0.5
+_ADVISED_RECIPES = "f16", "q8", "q4"
+
+Size = int | str | None
+
+
+@dataclass(frozen=True)
+class BatchReport:
+    """docs/batch.md describes the fields."""
+
+    requests: int
+    resumed: int
+    answered: int
+    failed: int
+    runner: str = ""
+    placement: dict[str, Any] = field(default_factory=dict)
+    predicted_tokens_per_s: float | None = None
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+    tokens_per_s: float = 0.0
+    weight_bytes_read: int = 0
+
+
+def run_batch(
+    model: PathName,
+    input: PathName,
+    output: PathName,
+    *,
+    recipe: str | Method | Recipe = "exact",
+    memory: Size = None,
+    device_memory: Size = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    ignore_columns: Collection[str] = (),
+    date: datetime.date | str | None = None,
+    micro_batch_size: int | None = None,
+    micro_batches: int | None = None,
+    drop_pages: bool = False,
+    dry_run: bool = False,
+    dtype: str = "auto",
+    device: str = "cpu",
+    spill_dirs: SpillDirs = None,
+    calibration: Calibrated = None,
+    on_plan: Callable[[BatchReport], None] = lambda report: None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> BatchReport:
+    """Answers the requests in `input` that `output` lacks. `model` is a hub id or a folder."""
+    recipe, chosen = Recipe.parse(recipe), choose_device(device)
+    source, target = checked_path(input, "input"), checked_path(output, "output")
+    given = {"max_tokens": max_tokens, "temperature": temperature}
+    SamplingParams.of(given)
+    date, ignore_columns = parse_date(date), [ignore_columns] if isinstance(ignore_columns, str) else ignore_columns
+    if not isinstance(ignore_columns, Collection) or not all(isinstance(column, str) for column in ignore_columns):
+        raise InputError("ignore_columns must be a list of names.")
+    for option, count in (("micro_batch_size", micro_batch_size), ("micro_batches", micro_batches)):
+        check_number(option, 1 if count is None else count, 1, 4096)
+    if not isinstance(model, str | os.PathLike) or dtype not in ("auto", "float32", "float16", "bfloat16"):
+        raise InputError("run_batch takes a hub id or a folder, and a dtype of auto, float32, float16 or bfloat16.")
+    if target.exists() and source.exists() and target.samefile(source):
+        raise InputError(f"The output would overwrite the input file {source}.")
+    limits = {MemoryTier.ram: _limit(memory, "memory", "cpu")}
+    if chosen.type != "cpu":
+        limits[MemoryTier.device] = _limit(device_memory, "device_memory", str(chosen))
+    elif device_memory is not None:
+        raise InputError("--device-memory is for a GPU. Give --device cuda too, or only --memory.")
+    name = loading.checked_name(os.fspath(model))
+    # The model's code counts as the interpreter's own memory, and all that follows as the job's.
+    AutoModelForCausalLM._model_mapping[type(loading.fetch(AutoConfig, name, "configuration"))]
+    baseline = heap.anonymous_bytes()
+    defaults = {option: value for option, value in given.items() if value is not None}
+    requests = read_requests(source, defaults, ignore_columns)
+    fitted = opened(calibration) if recipe.calibrated_as else None
+    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(name)
+    settings = loading.chosen_dtype(dtype, chosen), str(recipe), fitted.digest(recipe) if fitted else ""
+    identify = functools.partial(identify_job, checkpoint, tokenizer, *settings)
+    with Results(target, identify, requests, date=date, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
+        report = BatchReport(len(requests), results.answered + results.failed, results.answered, results.failed)
+        if not results.missing:
+            if not dry_run:
+                results.begin()
+            return report
+        if not dry_run:
+            results.identity()  # now, while no weights take up the memory
+        job = _Job(
+            checkpoint, tokenizer, results.date, recipe, fitted, limits, baseline, dtype, chosen, spill_dirs, stack
+        )
+        feeder, run, plan = job.prepare(
+            functools.partial(BatchFeeder, name, results=results, on_progress=on_progress),
+            micro_batch_size,
+            micro_batches,
+        )
+        plan = plan if feeder.work.sequences else {}
+        on_plan(report := dataclasses.replace(report, failed=report.failed + len(feeder.refused), **plan))
+        if dry_run:
+            return report
+        results.begin()
+        feeder.settle()
+        seconds, read = run()
+        counts = {"answered": results.answered, "failed": results.failed, "weight_bytes_read": read}
+        counts |= {"prompt_tokens": feeder.prompt_tokens, "completion_tokens": feeder.completion_tokens}
+        speed = feeder.completion_tokens / seconds if seconds else 0.0
+        return dataclasses.replace(report, seconds=seconds, tokens_per_s=speed, **counts)  # type: ignore[arg-type]
+
+
+def _limit(size: Size, name: str, device: str) -> int:
+    return int(free_memory(device) * _FREE_SHARE) if size is None else parse_size(size, name)
+
+
+Run = Callable[[], tuple[float, int]]
+"""Returns its seconds, and the bytes of weights that it read."""
+Prepared = tuple[BatchFeeder, Run, dict[str, Any]]
+
+
+@dataclass
+class _Job:
+    checkpoint: Checkpoint
+    tokenizer: PreTrainedTokenizerBase
+    date: datetime.date
+    recipe: Recipe
+    calibration: Calibration | None
+    limits: dict[MemoryTier, int]
+    baseline: int
+    dtype: str
+    device: torch.device
+    spill_dirs: SpillDirs
+    stack: contextlib.ExitStack
+
+    def prepare(
+        self, make_desk: Callable[[InputProcessor], BatchFeeder], rows: int | None, batches: int | None
+    ) -> Prepared:
+        self._make_desk = make_desk
+        dtype, is_forced = loading.chosen_dtype(self.dtype, self.device), bool(rows or batches)
+        numbers = sum(torch.Size(own.shape).numel() for own in self.checkpoint.tensors.values())
+        # Loading in the usual way holds the weights in the model's dtype, and for a moment in 16 bits too.
+        peak = numbers * (dtype.itemsize + 2)
+        can_load = (
+            not is_forced and peak <= self.limits[MemoryTier.ram] and numbers * dtype.itemsize <= self._compute_limit
+        )
+        if can_load and 2 * peak <= self.limits[MemoryTier.ram] and (prepared := self._loaded(must_run=False)):
+            return prepared
+        try:
+            return self._streamed(StreamedModel.of(self.checkpoint, dtype, self.device), rows, batches)
+        except UnsupportedModelError as error:
+            if can_load and (prepared := self._loaded(must_run=True)):
+                return prepared
+            raise UnsupportedModelError(
+                f"{error} Loading it whole takes {format_size(peak)} and room for requests."
+            ) from None
+
+    @property
+    def _compute_limit(self) -> int:
+        return self.limits.get(MemoryTier.device, self.limits[MemoryTier.ram])
+
+    def _survey(self, model: PreTrainedModel, recipe: Recipe) -> tuple[KVCacheManager, BatchFeeder]:
+        # auto is sized as the smallest of the formats that it takes to run more at once.
+        sized = Recipe.parse("q4") if isinstance(recipe.format, Auto) else recipe
+        caches = KVCacheManager(model, sized, 0, self.spill_dirs, self.calibration)
+        return caches, self._make_desk(
+            InputProcessor(model, self.tokenizer, recipe, [caches], _NO_CAPACITY, date=self.date)
+        )
+
+    def _used_ram(self) -> int:
+        gc.collect()
+        heap.trim()
+        return max(heap.anonymous_bytes() - self.baseline, 0)
+
+    def _loaded(self, *, must_run: bool) -> Prepared | None:
+        model = loading.load_weights(self.checkpoint.name, self.dtype, self.device)
+        caches, feeder = self._survey(model, self.recipe)
+        weights = sum(own.nbytes for own in model.parameters())
+        used = weights if MemoryTier.device in self.limits else max(self._used_ram(), weights)
+        sizes = machine.sizes_of(caches, feeder.work, None, 0)
+        free, needs_engine = self._compute_limit - used, bool(arranging.unscheduled_part(self.recipe))
+        settings = arranging.engine_size(feeder.work, sizes, free, must_run=must_run or needs_engine)
+        if must_run and not settings:
+            room, tokens = arranging.cache_room(sizes, free), round(feeder.work.prompt + feeder.work.reply)
+            raise CacheFullError(
+                f"This model has to be loaded whole, which leaves {format_size(room)} for caches, and a request needs "
+                f"{format_size(feeder.work.usual_cache_bytes)} with {self.recipe}. "
+                f"{advice(model, tokens, room, failed=self.recipe, in_engine=True)} "
+                "Give more memory, or shorten the requests."
+            )
+        return self._on_engine(model, feeder, settings, lambda: None) if settings else None
+
+    def _streamed(self, model: StreamedModel, rows: int | None, batches: int | None) -> Prepared:
+        self.stack.callback(model.streamer.close)
+        if self.calibration:
+            self.calibration.accept_by_sketch(model.model, self.recipe, sketch_by(model.samplers))
+        caches, feeder = self._survey(model.model, self.recipe)
+        model.streamer.place({})
+        sizes, home = machine.sizes_of(caches, feeder.work, model, self._used_ram()), self._home
+        if home == MemoryTier.device:
+            sizes = dataclasses.replace(sizes, fixed_working=sizes.fixed_working + model.resident_bytes)
+        free = (
+            self._compute_limit
+            - sizes.weights
+            - sizes.fixed_working
+            + 2 * sizes.unit
+            - sizes.fixed_ram * (home == MemoryTier.ram)
+        )
+        must_run, whole = bool(arranging.unscheduled_part(self.recipe)), machine.sizes_of(caches, feeder.work, None, 0)
+        if not (rows or batches) and (settings := arranging.engine_size(feeder.work, whole, free, must_run=must_run)):
+            return self._on_engine(model.model, feeder, settings, lambda: model.streamer.place({home: sizes.units}))
+        arranging.check_scheduled(self.recipe, is_forced=bool(rows or batches))
+        if not feeder.work.sequences:
+            return feeder, lambda: (0.0, 0), {}
+        homes = MicroBatchStorage(caches, checked_directories(self.spill_dirs), drops_pages=self.checkpoint.drops_pages)
+        self.stack.callback(homes.close)
+
+        def programs_with(recipe: Recipe) -> list[Program]:
+            other_caches, other_desk = self._survey(model.model, recipe)
+            other = machine.sizes_of(other_caches, other_desk.work, model, 0)
+            other = dataclasses.replace(other, fixed_ram=sizes.fixed_ram, fixed_working=sizes.fixed_working)
+            return arranging.programs_for(other_desk.work, other, homes.tiers, rows, batches)
+
+        candidates = arranging.programs_for(feeder.work, sizes, homes.tiers, rows, batches)
+        if not (programs := arranging.fitting_programs(candidates, self.limits)):
+            raise arranging.too_small(candidates, self.limits, self._advice(programs_with))
+        check_schedule(model, homes)
+        files = self.checkpoint.nbytes + min(feeder.work.sequences, 256) * feeder.work.cache_bytes
+        cached = 0 if homes.drops_pages else min(max(free_memory("cpu") - self.limits[MemoryTier.ram], 0) / files, 1)
+        homes.is_cold, homes.heap_limit = cached < 1, self._heap_limit(self.limits[MemoryTier.ram])
+        model.streamer.looks_ahead = False
+        speeds = machine.measure(model, homes, feeder.work, sizes, max(own.shape.tokens for own in programs), cached)
+        placement = best_placement(programs, speeds, self.limits)
+        plan = {"runner": "block schedule", "placement": _described(placement)}
+        predicted = feeder.work.sequences * feeder.work.reply / placement.seconds
+
+        def run() -> tuple[float, int]:
+            heap.trim()
+            model.streamer.place(placement.weights)
+            homes.heap_limit = self._heap_limit(placement.tokens * sizes.token_working)
+            schedule, coming = Schedule(model, homes, placement, feeder.size_of), feeder.sequences()
+            began, read = time.perf_counter(), self.checkpoint.bytes_read
+            while schedule.step(coming):
+                self.checkpoint.check_unchanged()  # each step reads the weights again
+                feeder.settle()
+            feeder.settle()
+            return time.perf_counter() - began, self.checkpoint.bytes_read - read
+
+        return feeder, run, plan | {"predicted_tokens_per_s": predicted}
+
+    def _advice(self, programs_with: Callable[[Recipe], list[Program]]) -> str:
+        """Names the least lossy recipe with which the block schedule fits."""
+        for name in _ADVISED_RECIPES:
+            with contextlib.suppress(Error):  # it does not suit the model
+                if name != str(self.recipe) and arranging.fitting_programs(
+                    programs_with(Recipe.parse(name)), self.limits
+                ):
+                    return f"The recipe {name} would fit."
+        return "No other recipe would fit."
+
+    def _heap_limit(self, working: int) -> int:
+        """Past this, the next layer's activations could take the process over its limit."""
+        return self.baseline + self.limits[MemoryTier.ram] - working * 3 // 4 * (self._home == MemoryTier.ram)
+
+    @property
+    def _home(self) -> MemoryTier:
+        return MemoryTier.device if MemoryTier.device in self.limits else MemoryTier.ram
+
+    def _on_engine(
+        self, model: PreTrainedModel, feeder: BatchFeeder, settings: EngineSize, load: Callable[[], None]
+    ) -> Prepared:
+        def run() -> tuple[float, int]:
+            if not feeder.work.sequences:
+                return 0.0, 0
+            load()
+            limit = self._heap_limit(settings.working_bytes)
+            for module in (
+                own for layers in model.modules() if isinstance(layers, torch.nn.ModuleList) for own in layers
+            ):
+                module.register_forward_pre_hook(lambda *_: heap.trim(limit))
+            options: dict[str, Any] = {
+                "spill_dirs": self.spill_dirs,
+                "calibration": self.calibration,
+                **settings.options,
+            }
+            seal(model)
+            with Engine(model, self.recipe, tokenizer=self.tokenizer, date=self.date, **options) as engine:
+                began = time.perf_counter()
+                _feed(engine, feeder, 2 * settings.max_running)
+                return time.perf_counter() - began, 0
+
+        return feeder, run, {"runner": "engine", "placement": settings.options}
+
+
+def _feed(engine: Engine, feeder: BatchFeeder, most: int) -> None:
+    """A few more than can run, so that the queue is never empty and never holds the whole job."""
+    coming, ended = feeder.sequences(engine.input_processor), threading.Event()
+    live: list[Sequence] = []
+
+    def check() -> None:
+        if engine.loop.failure:
+            raise Error(f"The engine has stopped with {type(engine.loop.failure).__name__}. Run the job again.")
+
+    while True:
+        ended.clear()
+        live = [own for own in live if not own.request.done]
+        new = list(itertools.islice(coming, most - len(live)))
+        for sequence in new:
+            sequence.request.on_end = ended.set
+        check()
+        engine.loop.submit(new, None, engine)
+        feeder.settle(check)
+        if not (live := live + new):
+            return
+        ended.wait(_PROGRESS_SECONDS)
+
+
+def _described(placement: Placement) -> dict[str, Any]:
+    def shares(counts: dict[MemoryTier, int]) -> dict[str, float]:
+        return {str(tier): count / sum(counts.values()) for tier, count in counts.items()}
+
+    return {
+        "micro_batch_size": placement.rows,
+        "micro_batches": sum(placement.cache.values()),
+        "chunk_tokens": placement.tokens,
+        **{name: shares(getattr(placement, name)) for name in ("weights", "cache", "activations")},
+        "bytes": {str(tier): size for tier, size in placement.bytes.items()},
+    }

@@ -1,0 +1,130 @@
+"""Builds a model without its weights, and finds where in the checkpoint each of them lies."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers.core_model_loading import build_glob_alternation, revert_weight_conversion
+
+from kvfold.models.loading import fetch
+from kvfold.models.probe import name_of
+from kvfold.tools.offline.checkpoint import DTYPES, Checkpoint, Stored, Weight
+from kvfold.utils.errors import InputError, UnsupportedModelError
+
+
+def refusal(name: str, reason: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"The model '{name}' cannot be read a layer at a time: {reason}.")
+
+
+def read_generation_config(name: str) -> GenerationConfig:
+    """As in `from_pretrained`, a checkpoint without a generation_config.json has the settings of its config.json."""
+    try:
+        return cast(GenerationConfig, fetch(GenerationConfig, name, "generation settings"))
+    except InputError as error:
+        if not isinstance(error.__cause__, OSError):
+            raise
+    options = {"config_file_name": "config.json", "_from_model_config": True}
+    return cast(GenerationConfig, fetch(GenerationConfig, name, "generation settings", **options))
+
+
+def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
+    """Its parameters are on the meta device, and its buffers are real."""
+    config = fetch(AutoConfig, name, "configuration")
+    if getattr(config, "quantization_config", None):
+        raise refusal(name, "its weights are quantised")
+
+    def to_meta(module: torch.nn.Module, _: str, own: torch.nn.Parameter) -> torch.nn.Parameter:
+        return own if own is None or own.is_meta else torch.nn.Parameter(own.to("meta"), requires_grad=False)
+
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
+        model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+    model.generation_config = read_generation_config(name)
+    model.eval().requires_grad_(False)
+    if kept_wide := model._get_dtype_plan(dtype):  # what from_pretrained keeps in float32 in a 16-bit model
+        pattern = build_glob_alternation(list(kept_wide))[0]
+        for name, tensor in model.state_dict(keep_vars=True).items():
+            if pattern.search(name):
+                tensor.data = tensor.data.float()
+    return model
+
+
+def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
+    count = model.config.get_text_config(decoder=True).num_hidden_layers
+    lists = [own for own in model.modules() if isinstance(own, torch.nn.ModuleList) and len(own) == count]
+    if not lists:
+        raise refusal(name_of(model), "it has no list of layers")
+    return list(max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters())))
+
+
+class _KeepingViews(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0] if func in (Tensor.contiguous, Tensor.clone) else func(*args, **(kwargs or {}))
+
+
+def locate(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, Weight]:
+    """Finds each entry of the state dict but the buffers that are not stored. Tied names may each have their own.
+
+    transformers renames some tensors, and joins others such as experts. Undoing that on meta tensors gives views, whose
+    offsets say which stored tensor goes where.
+    """
+    tensors = model.state_dict(keep_vars=True)
+    stand_ins = {name: torch.empty(own.shape, dtype=torch.uint8, device="meta") for name, own in tensors.items()}
+    owners = {own.untyped_storage()._cdata: name for name, own in stand_ins.items()}
+    with _KeepingViews():
+        reverted = revert_weight_conversion(model, dict(stand_ins))
+    prefix = f"{model.base_model_prefix}."
+
+    def stored_as(name: str) -> Stored | None:
+        return next(filter(None, map(checkpoint.tensors.get, (name, name.removeprefix(prefix), prefix + name))), None)
+
+    pieces: dict[str, dict[int, Stored]] = defaultdict(dict)
+    for name, view in reverted.items():
+        stored, owner = stored_as(name), owners.get(view.untyped_storage()._cdata)
+        if stored and owner and stored.shape == view.shape and view.is_contiguous():
+            pieces[owner][int(view.storage_offset())] = stored
+    found: dict[str, Weight] = {}
+    for name, tensor in tensors.items():
+        own = stored_as(name)
+        parts = (own,) if own and own.shape == tensor.shape else tuple(part for _, part in sorted(pieces[name].items()))
+        dtypes = {part.dtype for part in parts}
+        if len(dtypes) == 1 and dtypes <= DTYPES.keys():
+            weight = Weight(parts, tuple(tensor.shape))
+            if weight.nbytes == tensor.numel() * weight.dtype.itemsize:
+                found[name] = weight
+        if own and name not in found:
+            raise refusal(checkpoint.name, f"its checkpoint holds {name} in another shape or type")
+    by_tensor = {id(tensors[name]): weight for name, weight in reversed(found.items())}
+    for name, tensor in tensors.items():
+        if id(tensor) in by_tensor:
+            found.setdefault(name, by_tensor[id(tensor)])
+        elif tensor.is_meta:
+            raise refusal(checkpoint.name, f"its checkpoint lacks {name}, or holds it in another form")
+    return found
+
+
+def bind(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[int, Weight]:
+    """Finds each parameter and stored buffer, by its id.
+
+    As in `from_pretrained`, weights that the config ties are untied if the checkpoint holds different values for them.
+    """
+    tensors, bound = model.state_dict(keep_vars=True), dict[int, Weight]()
+    located = locate(model, checkpoint)
+    for name, tensor in tensors.items():
+        if (weight := located.get(name)) is None or (first := bound.setdefault(id(tensor), weight)) == weight:
+            continue
+        if tensor.is_meta and not _are_equal(checkpoint, first, weight, tensor.dtype):
+            path, _, attribute = name.rpartition(".")
+            untied = torch.nn.Parameter(torch.empty_like(tensor), requires_grad=False)
+            setattr(model.get_submodule(path), attribute, untied)
+            bound[id(untied)] = weight
+    return bound
+
+
+def _are_equal(checkpoint: Checkpoint, left: Weight, right: Weight, dtype: torch.dtype) -> bool:
+    pairs = zip(checkpoint.chunks(left), checkpoint.chunks(right), strict=False)
+    return all(torch.equal(one.to(dtype), other.to(dtype)) for one, other in pairs)

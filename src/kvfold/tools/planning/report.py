@@ -1,0 +1,57 @@
+"""A plan in words."""
+
+from kvfold.tools.planning.planner import Choice, Plan, measured_losses
+from kvfold.utils.reporting import Table
+from kvfold.utils.sizes import format_size
+
+
+def opening(plan: Plan) -> str:
+    layers = ", ".join(f"{count} {kind}" for kind, count in plan.layers.items())
+    state = f", and {format_size(plan.state_bytes)} of recurrent state a user" if plan.state_bytes else ""
+    return (
+        f"{plan.model} in {plan.dtype}; layers: {layers}\n"
+        f"Weights: about {format_size(plan.weights_bytes)} ({plan.parameters / 1e6:,.0f} million)\n"
+        f"Python, the tokenizer and activations: about {format_size(plan.overhead_bytes)}\n"
+        f"A 16-bit cache: {plan.bytes_per_token:,} bytes a token{state}; {format_size(plan.bytes_16bit)} here"
+    )
+
+
+def table(plan: Plan) -> Table:
+    users = f"{plan.users:,} user" + "s" * (plan.users > 1)
+    return Table(
+        f"{users} at {plan.context:,} tokens, in {format_size(plan.memory)} for everything",
+        ["Recipe", "In memory", "On disk", "Below 16-bit", "Fits", "Longest context", "Most users", "Loss (KL)"],
+        [
+            [
+                own.recipe,
+                format_size(own.bytes),
+                format_size(own.offloaded_bytes) if own.offloaded_bytes else "",
+                f"{own.ratio:.1f}x",
+                "yes" if own.fits else "no",
+                f"{own.longest_context:,}",
+                f"{own.most_users:,}",
+                _loss(own),
+            ]
+            for own in plan.recipes
+        ],
+    )
+
+
+def _loss(choice: Choice) -> str:
+    if choice.kl is None:
+        return "not measured"
+    return "none" if choice.is_lossless else f"{choice.kl:.3f}" if choice.kl >= 0.001 else "under 0.001"
+
+
+def closing(plan: Plan) -> str:
+    best, is_measured = plan.recommendation, plan.model in measured_losses()
+    losses = (
+        "Losses are in nats, measured on this model after 7,680 tokens of WikiText."
+        if is_measured
+        else "No loss has been measured on this model."
+    )
+    notes = [*plan.notes, f"{losses} kvfold tune measures them on your own text."]
+    title = f"Recommended for {plan.scenario}" if best.fits else f"The smallest for {plan.scenario}"
+    return "\n".join(
+        ["", *(f"- {note}" for note in notes), "", f"{title}: {best.recipe}", best.reason, "", f"  {best.command}"]
+    )

@@ -1,0 +1,143 @@
+"""What the simulator knows of a model on a machine, and its file."""
+
+import dataclasses
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kvfold.engine.policies.costs import Costs
+from kvfold.engine.policies.footprint import Footprint, HeadGroup
+from kvfold.methods.recipe import Recipe
+from kvfold.paging.layout import MAX_WIDTH, HeadShape
+from kvfold.utils.errors import Error, InputError
+from kvfold.utils.paths import replacing
+from kvfold.utils.text import read_text
+
+VERSION = 1
+_FORMAT = "kvfold-profile"
+_MAX_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Timing:
+    costs: Costs
+    swap_s: float | None = None
+    """For each byte, out and back in."""
+    error: float = 0
+    """How far the costs are from the steps that they were fitted to, as a median share."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    model: str
+    machine: str
+    heads: tuple[HeadGroup, ...]
+    kv_tokens: int
+    """The memory for caches, in tokens of a 16-bit one."""
+    page_tokens: int
+    timed_tokens: int
+    """The longest prompts that its times are known to hold for."""
+    timings: dict[str, Timing]
+    """By recipe."""
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(group.token_bytes_16bit for group in self.heads)
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        return Footprint.of(recipe, self.heads, self.page_tokens)
+
+    def has_timed(self, recipe: Recipe) -> bool:
+        """A 16-bit model's `exact` and `f16` store the same bytes, so the times of either hold for both."""
+        plain = {"exact", "f16"}
+        is_16_bit = all(group.head.dtype != "float32" for group in self.heads)
+        return str(recipe) in self.timings or (is_16_bit and str(recipe) in plain and bool(plain & self.timings.keys()))
+
+    def timing(self, recipe: Recipe) -> Timing:
+        """For a recipe that was not timed, reading a token takes as long as its bytes do in one that was."""
+        if str(recipe) in self.timings:
+            return self.timings[str(recipe)]
+        own = self._stored_bytes(recipe)
+        ratios = {name: own / self._stored_bytes(Recipe.parse(name)) for name in self.timings}
+        nearest = min(ratios, key=lambda name: (abs(math.log(ratios[name])), len(name)))
+        timing = self.timings[nearest]
+        costs = dataclasses.replace(timing.costs, read_s=timing.costs.read_s * ratios[nearest])
+        return dataclasses.replace(timing, costs=costs)
+
+    def _stored_bytes(self, recipe: Recipe) -> float:
+        groups = (own.under(recipe) for own in self.heads)
+        sides = [(group.count, side.body) for group in groups for side in recipe.layouts(group.head)]
+        return sum(count * page.nbytes / page.tokens for count, page in sides)
+
+
+# Fitted to Vidur's measurements (arXiv 2405.05465): a step takes max(10.1 ms, 72 µs a token) and 306 ns a cached token.
+A100 = Profile(
+    model="Llama-2-7B",
+    machine="A100 80 GB",
+    heads=(HeadGroup(32 * 32, HeadShape(128, 128, "float16"), kv_heads=32),),
+    kv_tokens=137_000,
+    page_tokens=1,
+    timed_tokens=512,
+    timings={"exact": Timing(Costs(((0.0101 / 7.2e-5, 0.0101), (4096, 4096 * 7.2e-5)), read_s=3.06e-7))},
+)
+
+
+def write_profile(path: Path, profile: Profile) -> None:
+    with replacing(path) as file:
+        stored = {"format": _FORMAT, "version": VERSION, **dataclasses.asdict(profile)}
+        file.write(json.dumps(stored, indent=1).encode() + b"\n")
+
+
+def read_profile(path: Path) -> Profile:
+    text, remedy = read_text(path, limit=_MAX_BYTES), "Make one with kvfold bench MODEL --profile-out FILE."
+    try:
+        stored = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        where = f" at line {error.lineno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{path} is not valid JSON{where}, so it is no profile. {remedy}") from None
+    if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
+        raise InputError(f"{path} is not a kvfold profile. {remedy}")
+    try:
+        if _number(stored, "version", 1) > VERSION:
+            raise InputError(f"it was made by a newer kvfold, with version {stored['version']}. Upgrade kvfold")
+        counts = {key: int(_number(stored, key, 1)) for key in ("kv_tokens", "page_tokens", "timed_tokens")}
+        timings = {str(Recipe.parse(recipe)): _timing(own) for recipe, own in stored["timings"].items()}
+        if not timings or not (heads := tuple(map(_heads, stored["heads"]))):
+            raise InputError("it has no timings, or no heads")
+        return Profile(str(stored["model"]), str(stored["machine"]), heads, timings=timings, **counts)
+    except Error as error:
+        raise InputError(f"Cannot use the profile {path}: {str(error).rstrip('.')}.") from None
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else "a field has the wrong shape"
+        raise InputError(f"Cannot use the profile {path}: {cause}. {remedy}") from None
+
+
+def _number(fields: Any, key: str, least: float, most: float = 1e12) -> float:
+    value = fields[key]
+    if type(value) not in (int, float) or not least <= value <= most:
+        raise InputError(f"{key} must be a number from {least:g} to {most:g}, not {value!r:.40}")
+    return float(value)
+
+
+def _heads(fields: Any) -> HeadGroup:
+    head = fields["head"]
+    if head["dtype"] not in ("float32", "float16", "bfloat16"):
+        raise InputError("dtype must be float32, float16 or bfloat16")
+    key_width, value_width = (int(_number(head, key, 1, MAX_WIDTH)) for key in ("key_width", "value_width"))
+    shape = HeadShape(key_width, value_width, head["dtype"])
+    count, kv_heads = (int(_number(fields, key, 1, 1e6)) for key in ("count", "kv_heads"))
+    return HeadGroup(count, shape, int(_number(fields, "window", 0)), kv_heads)
+
+
+def _timing(fields: Any) -> Timing:
+    costs = fields["costs"]
+    points = [dict(zip(("tokens", "seconds"), point, strict=True)) for point in costs["curve"]]
+    curve = tuple((_number(point, "tokens", 0), _number(point, "seconds", 1e-9)) for point in points)
+    if not curve or any(left[0] >= right[0] for left, right in itertools.pairwise(curve)):
+        raise InputError("the curve's tokens must rise")
+    rates = (_number(costs, key, 0) for key in ("prefill_s", "decode_s", "read_s", "pair_s"))
+    swap = None if fields["swap_s"] is None else _number(fields, "swap_s", 0)
+    return Timing(Costs(curve, *rates), swap, _number(fields, "error", 0))

@@ -1,0 +1,56 @@
+"""A search's result in words, and as one self-contained page."""
+
+from kvfold.tools.evaluation.report import plot_against_bytes
+from kvfold.tools.tuning.results import Trial, Tuning
+from kvfold.utils.reporting import Table, render
+from kvfold.utils.sizes import format_size, format_sizes
+
+
+def table(title: str, trials: list[Trial]) -> Table:
+    has_answers = any(own.f1 is not None for own in trials)
+    return Table(
+        title,
+        ["Recipe", "Size", "Below 16-bit", "KL, nats", "Tokens", "Speed", *["F1"] * has_answers],
+        [
+            [
+                own.recipe,
+                format_sizes(own.bytes, own.offloaded_bytes),
+                f"{own.ratio:.1f}x",
+                f"{own.kl.mean:.4f}",
+                f"{own.kl.n:,}",
+                f"{own.speed:.2f}x",
+                *["" if own.f1 is None else f"{own.f1:.2f}"] * has_answers,
+            ]
+            for own in trials
+        ],
+    )
+
+
+def frontier(tuning: Tuning) -> Table:
+    title = (
+        f"The frontier of {len(tuning.trials)} recipes at {tuning.context:,} tokens; speed is against the stock cache"
+    )
+    return table(title, tuning.frontier)
+
+
+def verdict(tuning: Tuning) -> list[str]:
+    if not tuning.recipe:
+        return tuning.notes
+    lines = [f"Best within {format_size(tuning.max_bytes)}: {tuning.recipe}"]
+    if own := tuning.confirmation:
+        lines.append(
+            f"On unseen text: KL {own.kl.text('.4f')}, {format_sizes(own.bytes, own.offloaded_bytes)}, "
+            f"{own.speed:.2f} times the stock speed."
+        )
+    return lines + tuning.notes
+
+
+def page(tuning: Tuning) -> str:
+    ordered = tuning.frontier + [own for own in tuning.trials if own not in tuning.frontier]
+    return render(
+        "tools/tuning/report.html",
+        tuning=tuning,
+        verdict=[*filter(None, [tuning.problem]), *verdict(tuning)],
+        plot=plot_against_bytes([(own.recipe, own.bytes, own.kl) for own in ordered]),
+        tables=[frontier(tuning), table("All that were tried", tuning.trials)],
+    )

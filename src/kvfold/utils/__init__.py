@@ -1,0 +1,1 @@
+"""Errors, sizes, files and devices: what every other package uses."""

@@ -1,0 +1,35 @@
+"""Reads the `key=value, ...` of a recipe's part or a policy."""
+
+import re
+from collections.abc import Sequence
+
+from kvfold.utils.errors import Error, suggest
+
+_OPTION = re.compile(r"([a-z_]\w*)\s*=\s*([^=]+)", re.ASCII)
+_INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
+_DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
+
+
+def parse_options(name: str, arguments: str, known: Sequence[str], error: type[Error]) -> dict[str, object]:
+    options: dict[str, object] = {}
+    for argument in filter(None, map(str.strip, arguments.split(","))):
+        if not known:
+            raise error(f"{name} takes no options, but was given {argument!r}.")
+        option = _OPTION.fullmatch(argument)
+        if not option:
+            raise error(f"{name}: write {argument!r} as key=value, with a key from: {', '.join(known)}.")
+        key, value = option.groups()
+        if key not in known:
+            raise error(f"{name} has no option '{key}'. {suggest(key, known)}")
+        if key in options:
+            raise error(f"{name}: {key} is given twice.")
+        options[key] = _parse_value(value)
+    return options
+
+
+def _parse_value(text: str) -> object:
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _DECIMAL.fullmatch(text):
+        return float(text)
+    return {"true": True, "false": False}.get(text, text)

@@ -1,0 +1,48 @@
+"""Where kvfold keeps files when it is not told, and how it replaces one."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from kvfold.utils.errors import InputError
+
+PathName = str | os.PathLike[str]
+
+
+def cache_directory() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    if not os.path.isabs(home):
+        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    return Path(home, "kvfold")
+
+
+def checked_path(path: object, what: str) -> Path:
+    with suppress(UnicodeEncodeError):
+        if isinstance(path, str | os.PathLike) and (name := os.fsencode(path)) and b"\0" not in name:
+            return Path(os.path.expanduser(os.fsdecode(name)))
+    raise InputError(f"{what} must be a path, not {path!r}.")
+
+
+@contextmanager
+def replacing(name: Path) -> Iterator[BinaryIO]:
+    """A private file that gets its name only once it is whole, so that a failure leaves an older one as it was."""
+    path = Path(os.path.realpath(name))
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise InputError(f"Cannot write {name}: it is not a file.")
+    try:
+        descriptor, partial = tempfile.mkstemp(prefix=".kvfold-", suffix=".part", dir=path.parent)
+        try:
+            with open(descriptor, "wb") as file:
+                yield file
+                file.flush()
+                os.fsync(descriptor)
+            os.replace(partial, path)
+        except BaseException:
+            os.unlink(partial)
+            raise
+    except OSError as error:
+        raise InputError(f"Cannot write {name}: {error.strerror}.") from None

@@ -1,0 +1,137 @@
+"""Reads text files as people save them."""
+
+import codecs
+import contextlib
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from kvfold.utils.errors import InputError
+from kvfold.utils.sizes import format_size
+
+MAX_FILE_BYTES = 64 << 20
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_GZIP = b"\x1f\x8b"
+_DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document", _GZIP: "gzip data"}
+_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x19\x1c-\x1f]")
+_SAMPLE = 1 << 16
+
+
+def read_text(
+    path: Path,
+    *,
+    limit: int | None = None,
+    unpacks: bool = False,
+    keeps_bad_bytes: bool = False,
+    allow_empty: bool = False,
+) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input.
+
+    With `keeps_bad_bytes`, those that are not UTF-8 become lone surrogates. With `allow_empty`, a blank file
+    gives an empty string and no error.
+    """
+    limit = limit or MAX_FILE_BYTES
+    name = "Standard input" if str(path) == "-" else str(path)
+    try:
+        with _opened(path) as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+    if unpacks and data.startswith(_GZIP) and len(data) <= limit:
+        try:
+            data = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limit + 1)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{name} is damaged gzip data: {error}.") from None
+    if len(data) > limit:
+        raise InputError(f"{name} is larger than the limit of {format_size(limit)}. Split it.")
+    text = _decode(data, name, keeps_bad_bytes).lstrip("\ufeff").removesuffix("\x1a")
+    if not text.strip():
+        if allow_empty:
+            return ""
+        raise InputError(f"{name} has no text in it.")
+    return re.sub(r"\r\r\n|\r\n?", "\n", text)
+
+
+def read_lines(path: Path) -> Generator[str, None, None]:
+    """Yields the text of a file or of gzip data a line at a time, reading no further than the caller asks.
+
+    A very long line comes in pieces, of which only the last ends with `\\n`. Bytes that are not text become U+FFFD.
+    """
+    name = "Standard input" if str(path) == "-" else str(path)
+    try:
+        with contextlib.ExitStack() as stack:
+            file: Any = stack.enter_context(_opened(path))
+            stack.callback((file := io.BufferedReader(file)).detach)
+            if file.peek(len(_GZIP)).startswith(_GZIP):
+                file = gzip.GzipFile(fileobj=file)
+            stack.callback((text := io.TextIOWrapper(file, _encoding_of(file.peek(_SAMPLE), name), "replace")).detach)
+            while line := text.readline(_SAMPLE):
+                yield line.lstrip("\ufeff").removesuffix("\x1a")
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{name} is damaged gzip data: {error}.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
+
+
+def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
+    if str(path) != "-":
+        return path.open("rb")
+    if sys.stdin is None:
+        raise InputError("Standard input is closed. Name a file.")
+    return contextlib.nullcontext(sys.stdin.buffer)
+
+
+def _encoding_of(data: bytes, name: str) -> str:
+    for signature, kind in _DOCUMENTS.items():
+        if data.startswith(signature):
+            raise InputError(f"{name} is {kind}, not a text file. Extract its text first.")
+    return next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess_encoding(data)
+
+
+def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
+    encoding = _encoding_of(data, name)
+    sample = data[:_SAMPLE].decode(encoding, errors="replace")
+    binary = InputError(f"{name} is a binary file, not text in UTF-8 or UTF-16.")
+    if "\0" in sample or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):
+        raise binary
+    try:
+        text = data.decode(encoding, "surrogateescape" if keeps_bad_bytes and encoding == "utf-8" else "strict")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, errors="replace").count("\n") + 1
+        raise InputError(
+            f"{name} is not {encoding.upper()} text: line {line} has the byte 0x{data[error.start]:02x}. It is a "
+            "binary file, or in an older encoding that cannot be told from others. Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise binary
+    return text
+
+
+def _guess_encoding(data: bytes) -> str:
+    """UTF-16 without a mark shows by its spaces and line ends, whose zero bytes are all on one side."""
+    sample = data[:_SAMPLE]
+    even, odd = sample[0::2].count(0), sample[1::2].count(0)
+    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(sample) // 100, 1):
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        if re.search(r"\s|^[ -~]+$", sample.decode(encoding, errors="replace"), re.ASCII):
+            return encoding
+    return "utf-8"
+
+
+def sample_text() -> str:
+    """Some 100,000 tokens of real English: the language reference that comes with Python."""
+    from pydoc_data.topics import topics
+
+    return "\n".join(topics[name] for name in sorted(topics))

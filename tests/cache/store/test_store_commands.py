@@ -1,0 +1,120 @@
+import json
+
+import pytest
+from support import build_model, entry_files, model_pair, put, tokens
+
+import kvfold
+from kvfold.cli.conversation import Conversation, Sampling
+from kvfold.utils.text import sample_text
+
+DOCUMENT = sample_text()[:1500]
+
+
+@pytest.mark.parametrize("recipe", ["exact", "recall", "keydiff(keep=0.5)"])
+def test_generate_reads_a_document_once(run, model_folder, tmp_path, recipe):
+    (tmp_path / "document").write_text(DOCUMENT)
+    common = (
+        "generate",
+        model_folder,
+        "--file",
+        tmp_path / "document",
+        "--recipe",
+        recipe,
+        "--max-new-tokens",
+        5,
+        "--json",
+    )
+    first, second, alone = (
+        json.loads(run(*common, "--prompt", prompt, *more)[1])
+        for prompt, more in (("Why?", ["--store", tmp_path]), ("And how?", ["--store", tmp_path]), ("And how?", []))
+    )
+    assert first["cached_tokens"] == 0 < second["prompt_tokens"] - 128 < second["cached_tokens"]
+    assert recipe != "exact" or second["text"] == alone["text"]
+
+
+def test_a_chat_goes_on_in_a_new_process_past_the_context(run, model_folder, tmp_path):
+    options = "--max-new-tokens", 4, "--json", "--store", tmp_path / "kv", "--history", tmp_path / "chat.json"
+    replies, notes = [], ""
+    for turn in range(9):
+        _, output, more = run("chat", model_folder, *options, stdin=f"{turn} " + "word " * 90)
+        replies.append(json.loads(output))
+        notes += more
+    history = json.loads((tmp_path / "chat.json").read_text())
+    assert "no longer sees the oldest" in notes
+    assert [message["content"][0] for message in history["messages"][::2]] == list("012345678")
+    assert history["dropped"] > 0
+    assert all(reply["prompt_tokens"] - 180 < reply["cached_tokens"] > 60 for reply in replies[1:])
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_overflow_shifts_the_cache_or_else_reads_the_kept_turns_again(tokenizer, family):
+    model = build_model(family, vocab_size=len(tokenizer), max_position_embeddings=500, num_hidden_layers=1)
+    conversation = Conversation(model, tokenizer, kvfold.Cache(model), system="Be brief.")
+    while not conversation.history.dropped:
+        reply = conversation.ask(f"{len(conversation.history.messages)} " + "word " * 40, Sampling(4))
+    assert reply.prompt_tokens <= 265
+    assert (reply.cached_tokens > 100) == (family == "llama")
+    # With one layer, a shift is exact.
+    fresh = Conversation(model, tokenizer, kvfold.Cache(model))
+    fresh.history = conversation.history
+    assert conversation.ask("Why?", Sampling(4)).text == fresh.ask("Why?", Sampling(4)).text
+
+
+def test_ls_stats_verify_and_prune(run, tmp_path):
+    model = model_pair("llama")[0]
+    with kvfold.Store(disk=tmp_path) as store:
+        for recipe in ("exact", "q4"):
+            put(store, model, tokens(1, 300), recipe)
+        store.open(model, "q4", tokens(1, 300))
+
+    def report(*command):
+        status, output, _ = run("store", *command, tmp_path, "--json")
+        return status, json.loads(output)
+
+    files = entry_files(tmp_path)
+    assert [(row["recipe"], row["entries"], row["longest_tokens"]) for row in report("ls")[1]] == [
+        ("q4", 5, 300),
+        ("exact", 5, 300),
+    ]
+    assert sum(row["bytes"] for row in report("ls")[1]) == sum(path.stat().st_size for path in files)
+    assert report("stats")[1].items() >= {"entries": 10, "hits": 1, "misses": 0, "hit_tokens": 299}.items()
+    assert all(run("store", command, tmp_path)[0] == 0 for command in ("ls", "stats", "verify", "prune"))
+
+    foreign = [
+        tmp_path / "notes.part",
+        tmp_path / files[0].name,
+        files[0].with_name("mine.safetensors"),
+        files[0].parents[1] / "mine",
+    ]
+    for path in [*foreign, half := files[1].with_suffix(".part")]:
+        path.write_text("mine")
+    files[0].write_bytes(files[0].read_bytes()[:-1] + b"?")
+    status, found = report("verify")
+    assert (status, len(found["damaged"])) == (1, 1)
+    assert report("prune", "--older-than", 1)[1]["deleted_entries"] == 1
+    assert not half.exists()
+    assert report("verify") == (0, {"entries": 9, "damaged": []})
+    report("prune", "--max-bytes", "200KB")
+    assert 0 < report("stats")[1]["entries"] < 9
+    report("prune", "--all")
+    assert not any(path.exists() for path in files)
+    assert [path.read_text() for path in foreign] == ["mine"] * 4
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("store ls {root}/absent", "no kvfold store"),
+        ("store prune {root}", "no kvfold store"),
+        ("store prune {root} --older-than -1", "--older-than must be"),
+        ("generate {model} --prompt x --store {root}/notes", "not a directory"),
+        ("chat {model} --history {root}/notes", "would be overwritten"),
+        ("chat {model} --history {root}/absent/chat.json", "Cannot write"),
+    ],
+)
+def test_errors_are_one_line_and_touch_nothing(run, model_folder, tmp_path, command, message):
+    (tmp_path / "notes").write_text("mine")
+    status, _, notes = run(*command.format(model=model_folder, root=tmp_path).split())
+    assert status == 2
+    assert message in notes.splitlines()[-1]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
