@@ -214,6 +214,6 @@ def test_kvzip_compresses_short_turns_too():
 def test_a_hit_is_passed_over_if_the_reply_would_not_fit_after_it():
     (model, _), (prompt,) = model_pair("llama"), prompts_of(200)
     with Engine(model, "snapkv(keep=0.25)") as sizer:
-        memory = sizer._caches.most_bytes(200, 400)
+        memory = sizer.caches.most_bytes(200, 400)
     with Engine(model, "snapkv(keep=0.25)", kv_memory=memory) as engine:
         assert engine.submit(prompt + ask(engine, prompt, 300).token_ids).result().finish_reason == "length"

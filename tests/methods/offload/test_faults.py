@@ -206,12 +206,12 @@ for cache in caches:
 if not os.fork():
     for cache in caches:
         try:
-            cache.state.contents.groups[0].keys.pool.shelves[0].backing.check()
+            cache.state.kv_cache.groups[0].keys.pool.offload_segments[0].backing.check()
         except kvfold.SpillError as error:
             print(error, flush=True)
     os._exit(0)
 os.wait()
-print(cache.state.contents._depots[0].crew.workers[0].process.pid, flush=True)
+print(cache.state.kv_cache._offload_backends[0].worker_pool.workers[0].process.pid, flush=True)
 os.kill(os.getpid(), 9)
 """
     # The worker inherits standard error, so this returns only once the worker has closed that too.

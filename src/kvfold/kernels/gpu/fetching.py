@@ -17,7 +17,6 @@ from kvfold.paging.indexing import Indices, on_device, ranges
 from kvfold.paging.metadata import AttentionMetadata
 from kvfold.paging.offload_segment import OffloadedSlab
 from kvfold.paging.pool import Pool
-from kvfold.paging.spans import COUNT, ENTRY, FIRST
 from kvfold.utils.devices import copies
 
 _AT_ONCE = tl.constexpr(4096)
@@ -88,10 +87,10 @@ class Fetcher:
     ) -> None:
         self._pool, self._sides, self._addresses = plan.keys.pool, sides, addresses
         spans, tokens = plan.keys.spans[heads.ravel()], sides[0].tokens
-        origin = spans[:, 0, COUNT] - spans[:, 1, FIRST]
+        origin = spans[:, 0, COUNT.value] - spans[:, 1, FIRST.value]
         begin, end = begin[heads.ravel()], end[heads.ravel()]
         owners, columns = ranges((begin - origin) // tokens, -((origin - end) // tokens) * (begin < end))
-        pages = plan.keys.pages[spans[owners, 1, ENTRY] + columns]
+        pages = plan.keys.pages[spans[owners, 1, ENTRY.value] + columns]
         is_fetched = self._pool.is_offloaded(pages) & ~self._pool.is_offloaded(pages, "worker")
         layers, jobs = np.divmod(owners[is_fetched], heads.shape[1])
         cells = np.stack([jobs, columns[is_fetched], pages[is_fetched]])

@@ -130,7 +130,7 @@ def columns_tile(address: Block, first: Block, is_read: Block, side: tl.constexp
     offsets = pairs[:, None] * (side.tokens * side.bits // 16) + first // tile * count + tl.arange(0, count)
     is_inside = only_if(is_read, (pairs < side.width // 2)[:, None])
     words = tl.load(pointer(address, tl.int32) + side.width + offsets, is_inside, 0)
-    header, is_inside = pointer(address, tl.float16) + channels, is_read & (channels < side.width)
+    header, is_inside = pointer(address, tl.float16) + channels, only_if(is_read, channels < side.width)
     scales, zeros = tl.load(header, is_inside, 0.0), tl.load(header + side.width, is_inside, 0.0)
     return half_numbers(half_codes(words, side.bits), scales[:, None, None], zeros[:, None, None]).reshape(
         side.padded, tile
