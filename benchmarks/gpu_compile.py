@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from kvfold import Recipe
 from kvfold.cli.output import print_table
-from kvfold.kernels.gpu.kernel import TRITON
+from kvfold.kernels.gpu.backend import TRITON
 from kvfold.kernels.offload.backend import OffloadBackend
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.index import PageIndex

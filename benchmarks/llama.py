@@ -23,8 +23,8 @@ from torch import Tensor
 import kvfold
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
-from kvfold.models.stock import stock_cache_bytes
 from kvfold.tools.evaluation import bench
+from kvfold.tools.evaluation.bench import stock_cache_bytes
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import read_text, sample_text

@@ -20,8 +20,7 @@ from kvfold.cache.limits import unlimited
 from kvfold.cache.tokens import LayerTokens
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
-from kvfold.models.stock import stock_cache_bytes
-from kvfold.tools.evaluation.bench import differences_between, passages
+from kvfold.tools.evaluation.bench import differences_between, passages, stock_cache_bytes
 from kvfold.tools.evaluation.intervals import bootstrap
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.tools.evaluation.recall import measure_recall

@@ -8,7 +8,7 @@ import kvfold
 from kvfold.cli.conversation import Conversation, Sampling
 from kvfold.cli.output import print_table
 from kvfold.models.loading import load
-from kvfold.models.stock import stock_cache_bytes
+from kvfold.tools.evaluation.bench import stock_cache_bytes
 from kvfold.utils.sizes import format_size
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,1 +1,1 @@
-"""Attention over pages: a plan for each step, and kernels that run it for each layer."""
+"""Attention backends. Each prepares a forward pass's metadata once, and then attends in each layer."""

@@ -1,4 +1,4 @@
-"""The contract between the cache and its kernels."""
+"""The contract between the cache and its attention backends."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,9 +30,9 @@ class Attend(Protocol):
     ) -> tuple[Tensor, Tensor]:
         """Attends to the layer's stored tokens and, causally, to the new `keys` and `values`. It changes nothing.
 
-        Inputs are [rows, heads, tokens, width], without gradients. If there are fewer queries than keys, they are
+        Inputs are [rows, heads, tokens, head_dim], without gradients. If there are fewer queries than keys, they are
         those of the last tokens. Pages that a worker holds are left out.
-        It returns the float32 output, [rows, tokens, query heads, value width], and its
+        It returns the float32 output, [rows, tokens, query heads, value head_dim], and its
         log-sum-exp, [rows, tokens, query heads]. Outside every sequence these are 0 and minus infinity.
         """
 
@@ -45,7 +45,7 @@ class NativeAttend:
 
 @dataclass(frozen=True)
 class Columns:
-    """Single keys that all queries of a head read. Tensors are float32 [sequences, query heads, columns, width]."""
+    """Single keys that all queries of a head read. Tensors are float32 [sequences, query heads, columns, head_dim]."""
 
     indices: Indices
     """[sequences, query heads, columns], rising. Those past the head's end are ignored."""
@@ -55,21 +55,24 @@ class Columns:
 
 @dataclass(frozen=True)
 class Sparsity:
-    """The keys that each query of one layer reads, by their index among the stored and the new ones: its *band* up to
-    its own key, and of those before the band, the opening, its tile's blocks and the columns.
+    """The keys that each query of one layer reads, by their index among the stored and the new keys.
+
+    A query reads its *band*, which ends at its own key. Before the band it reads the opening, its tile's blocks and the
+    columns.
     """
 
     first: Indices
     """[sequences, KV heads, most new tokens]: where each band begins."""
     opening: Indices
-    """[sequences, KV heads]: how many of the first keys."""
+    """[sequences, KV heads]: how many of the first keys every query reads."""
     dilation: int = 1
-    """A band has only the keys that lie a multiple of this before its last."""
+    """A band holds every `dilation`-th key, counting back from its last."""
     asking: Mask | None = None
-    """[sequences, query heads]: the others read nothing, and give zeros."""
+    """[sequences, query heads]: which heads attend. The others read nothing, and give zeros."""
     blocks: Mask | None = None
-    """[sequences, query heads, tiles, blocks]. Both are cut at multiples of their size, from the head's first key on.
-    Tile 0 is that of its first new token."""
+    """[sequences, query heads, tiles, blocks]: which blocks of keys each tile of queries reads. Tiles and blocks are
+    aligned to the head's first key, and tile 0 holds its first new token.
+    """
     columns: Columns | None = None
 
 
@@ -86,7 +89,7 @@ class SparseAttend(Protocol):
         sink_logits: Tensor | None = None,
         sparsity: Sparsity | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The same, for heads that do not slide, in pages that are not coded."""
+        """As `Attend`, with an optional `sparsity`. The heads must have no sliding window and no coded pages."""
 
 
 Reduction = Literal["sum", "max", "votes"]
@@ -102,11 +105,11 @@ class AttentionScores(Protocol):
         reduction: Reduction,
         latents: PageSpans | None = None,
     ) -> Tensor:
-        """float32 [heads, the most keys]: the weights `exp(score - log_sum_exp)` that each key gets, reduced over the
-        queries, without ever holding them all. "votes" counts those above 1; otherwise they are capped at 1.
+        """Return float32 [heads, most keys]: each key's weights `exp(score - log_sum_exp)`, reduced over the queries.
 
-        `visible` is [heads, tokens, 2]: the begin and the end of the keys that each query sees.
-        `latents` are the values, in latent attention.
+        The weights are never all held at once. "votes" counts those above 1; the other reductions cap them at 1.
+        `visible` is [heads, tokens, 2]: the begin and the end of the keys that each query sees. `latents` are the
+        values, in latent attention.
         """
 
 
@@ -114,14 +117,14 @@ class AttentionScores(Protocol):
 class AttentionBackend:
     name: str
     prepare: Callable[[AttentionMetadata], Attend]
-    """Checks a plan, once a step. The result is valid for a layer until that layer's heads change."""
+    """Checks the metadata, once per forward pass. The result is valid for a layer until that layer's heads change."""
     attention_scores: AttentionScores
     multiply: Callable[[Tensor, Tensor], Tensor] | None = None
     """A linear layer of float32 input and 16-bit weights, where that beats PyTorch. The native decoder needs it."""
     write: Writer | None = None
-    """Takes the place of the codec in PyTorch."""
+    """Quantises and writes tokens in place of the PyTorch codec."""
     write_plain: PlainWriter | None = None
     reads: Callable[[Layouts], bool] = lambda layouts: True
-    """Whether it can attend to such pages."""
+    """Whether the backend can attend to pages of these layouts."""
     is_sparse: bool = False
-    """Whether it prepares a `SparseAttend`."""
+    """Whether `prepare` returns a `SparseAttend`."""

@@ -1,4 +1,4 @@
-"""Chooses the kernel for a device."""
+"""Chooses the attention backend for a device."""
 
 import functools
 import os
@@ -15,36 +15,36 @@ from kvfold.utils.errors import InputError, SlowKernelWarning, suggest
 
 
 def available_kernels(device: torch.device) -> list[AttentionBackend]:
-    """Fastest first."""
+    """Return the backends that can run on this device, fastest first."""
     return [*_fused_kernels(device)[0], REFERENCE]
 
 
 def choose_kernel(device: torch.device) -> AttentionBackend:
-    """The one that `KVFOLD_KERNEL` names, or else the fastest, with a warning if that is slow."""
+    """Return the backend that `KVFOLD_KERNEL` names, or else the fastest, with a warning if that is slow."""
     follow_cpu_limit()
-    kernels = available_kernels(device)
+    backends = available_kernels(device)
     wanted = os.environ.get("KVFOLD_KERNEL", "").strip().lower()
     if wanted in ("", "auto"):
         if problem := _fused_kernels(device)[1]:
             _warn_once(problem)
-        return kernels[0]
+        return backends[0]
     if wanted == "triton":
         if obstacle := _triton_obstacle(device):
             raise InputError(f"KVFOLD_KERNEL names 'triton', and {obstacle}")
         return _triton()
-    for kernel in kernels:
-        if wanted in (kernel.name, *kernel.name.split("-")):
-            return kernel
+    for backend in backends:
+        if wanted in (backend.name, *backend.name.split("-")):
+            return backend
     raise InputError(
         f"KVFOLD_KERNEL names '{wanted}', which this installation cannot run on this {device.type} device. "
-        + suggest(wanted, [kernel.name for kernel in kernels])
+        + suggest(wanted, [backend.name for backend in backends])
     )
 
 
 def kernel_for(
     preferred: AttentionBackend, layouts: Layouts, recipe: object, *, is_sparse: bool = False
 ) -> AttentionBackend:
-    """The reference, with a warning, for pages that the preferred kernel cannot read."""
+    """Return `preferred`, or the reference backend with a warning if `preferred` cannot run this recipe."""
     if is_sparse and not preferred.is_sparse:
         _warn_once(f"The {preferred.name} kernel has no sparse attention, so {recipe} is on the slow reference path.")
         return REFERENCE
@@ -79,14 +79,14 @@ def _triton_obstacle(device: torch.device) -> str | None:
 
 
 def _triton() -> AttentionBackend:
-    from kvfold.kernels.gpu.kernel import TRITON
+    from kvfold.kernels.gpu.backend import TRITON
 
     return TRITON
 
 
 @functools.cache
 def _cpu_kernels() -> tuple[list[AttentionBackend], str | None]:
-    """The native kernels, and what is wrong with them, if anything."""
+    """Return the native backends, and a warning's text if they are missing or slow."""
     try:
         from kvfold.kernels import cpu
     except ImportError as error:

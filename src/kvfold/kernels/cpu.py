@@ -1,4 +1,4 @@
-"""The C++ kernels, behind the contract in `plan.py`."""
+"""The C++ kernels, behind the contract in `backend.py`."""
 
 import functools
 import math
@@ -12,13 +12,13 @@ from torch import Tensor
 from kvfold.kernels import _native
 from kvfold.kernels.backend import AttentionBackend, NativeAttend, Reduction, Sparsity
 from kvfold.kernels.descriptors import native_format, offloaded_slab
-from kvfold.paging.checksums import CheckedFile
 from kvfold.paging.indexing import Indices
 from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.offload_segment import OffloadedSlab
 from kvfold.paging.pool import Pool
 from kvfold.paging.slab import Slab
 from kvfold.paging.spans import PageSpans
+from kvfold.paging.spill_file import CheckedFile
 from kvfold.paging.summaries import Summaries
 from kvfold.utils.errors import SpillError
 
@@ -28,7 +28,7 @@ _resident_slabs: weakref.WeakKeyDictionary[Slab, _native.Slab] = weakref.WeakKey
 
 
 def kernels() -> list[AttentionBackend]:
-    """Return those that this CPU can run, fastest first."""
+    """Return the backends that this CPU can run, fastest first."""
     return [
         AttentionBackend(
             name,
@@ -52,21 +52,21 @@ def spill_error(error: OSError) -> SpillError:
 
 
 class _CpuAttend(NativeAttend):
-    def __init__(self, name: str, plan: AttentionMetadata) -> None:
-        self._pool = plan.keys.pool  # whose files must stay open
+    def __init__(self, name: str, metadata: AttentionMetadata) -> None:
+        self._pool = metadata.keys.pool  # keeps the spill files open
         self.native_plan = _native.AttentionMetadata(
             kernel=name,
             slabs=_slabs(self._pool),
-            keys=_tables(plan.keys),
-            values=_tables(plan.values),
-            sequences=plan.sequences,
-            layers=plan.layers,
-            kv_heads=plan.kv_heads,
-            window=plan.window,
-            first_visible=plan.first_visible,
-            fetch_buffer=np.empty(plan.buffer_bytes, np.uint8) if plan.buffer_bytes else None,
-            index=_index(plan.summaries) if plan.summaries else None,
-            is_latent=plan.is_latent,
+            keys=_page_spans(metadata.keys),
+            values=_page_spans(metadata.values),
+            sequences=metadata.sequences,
+            layers=metadata.layers,
+            kv_heads=metadata.kv_heads,
+            window=metadata.window,
+            first_visible=metadata.first_visible,
+            fetch_buffer=np.empty(metadata.buffer_bytes, np.uint8) if metadata.buffer_bytes else None,
+            index=_index(metadata.summaries) if metadata.summaries else None,
+            is_latent=metadata.is_latent,
         )
 
     def __call__(
@@ -119,8 +119,8 @@ def _attention_scores(
         _native.attention_scores(
             kernel=name,
             slabs=_slabs(keys.pool),
-            keys=_tables(keys),
-            latents=_tables(latents) if latents else None,
+            keys=_page_spans(keys),
+            latents=_page_spans(latents) if latents else None,
             queries=queries.vectors.contiguous().numpy(),
             log_sum_exp=queries.log_sum_exp.contiguous().numpy(),
             visible=visible.astype(np.int32),
@@ -159,9 +159,9 @@ def _slab(slab: Slab | OffloadedSlab) -> _native.Slab:
     return described
 
 
-def _tables(tables: PageSpans) -> _native.PageSpans:
-    if not (coding := tables.coding):
-        return _native.PageSpans(pages=tables.pages, spans=tables.spans, width=tables.width)
+def _page_spans(spans: PageSpans) -> _native.PageSpans:
+    if not (coding := spans.coding):
+        return _native.PageSpans(pages=spans.pages, spans=spans.spans, width=spans.width)
     programs = coding.programs
     native_coding = _native.Coding(
         steps=programs.steps,
@@ -172,7 +172,7 @@ def _tables(tables: PageSpans) -> _native.PageSpans:
         headers=coding.headers,
         turns=coding.turns,
     )
-    return _native.PageSpans(pages=tables.pages, spans=tables.spans, width=tables.width, coding=native_coding)
+    return _native.PageSpans(pages=spans.pages, spans=spans.spans, width=spans.width, coding=native_coding)
 
 
 def _sparsity(sparsity: Sparsity) -> _native.Sparsity:

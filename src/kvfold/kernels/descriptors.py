@@ -3,8 +3,8 @@
 import functools
 
 from kvfold.kernels import _native
-from kvfold.paging.checksums import CheckedFile
 from kvfold.paging.layout import PageFormat
+from kvfold.paging.spill_file import CheckedFile
 
 
 @functools.cache
@@ -16,7 +16,7 @@ def native_format(page: PageFormat) -> _native.PageFormat:
 def offloaded_slab(
     page: PageFormat, count: int, file: CheckedFile | None, block_bytes: int, by_token: bool
 ) -> _native.Slab:
-    """Without a file, another process attends to these pages."""
+    """Describe a slab of offloaded pages. `file` is None if another process attends to them."""
     return _native.Slab.offloaded(
         native_format(page),
         pages=count,

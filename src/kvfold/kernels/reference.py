@@ -19,16 +19,16 @@ _QUERY_TILE = 256
 
 
 def merge(first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-    """The (output, log-sum-exp) over two sets of keys, from those over each."""
+    """Merge the (output, log-sum-exp) of attention over two disjoint sets of keys."""
     total = torch.logaddexp(first[1], second[1])
     finite = total.nan_to_num(neginf=0.0)
     return first[0] * (first[1] - finite).exp()[..., None] + second[0] * (second[1] - finite).exp()[..., None], total
 
 
 class _Reference:
-    def __init__(self, plan: AttentionMetadata) -> None:
-        self._plan = plan
-        self._stored = plan.keys.lengths
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self._metadata = metadata
+        self._stored = metadata.keys.lengths
 
     def __call__(
         self,
@@ -42,37 +42,37 @@ class _Reference:
         sink_logits: Tensor | None = None,
         sparsity: Sparsity | None = None,
     ) -> tuple[Tensor, Tensor]:
-        plan = self._plan
+        metadata = self._metadata
         rows, query_heads, tokens, _ = queries.shape
         without_query = keys.shape[2] - tokens
         output = queries.new_zeros(rows, tokens, query_heads, values.shape[-1], dtype=torch.float32)
         log_sum_exp = output.new_full(output.shape[:-1], -math.inf)
-        for sequence, (row, start, count) in enumerate(plan.sequences.tolist()):
+        for sequence, (row, start, count) in enumerate(metadata.sequences.tolist()):
             first = max(0, without_query - start)
             if first >= count:
                 continue
-            heads = (sequence * plan.layers + layer) * plan.kv_heads + np.arange(plan.kv_heads)
+            heads = (sequence * metadata.layers + layer) * metadata.kv_heads + np.arange(metadata.kv_heads)
             new, asking = (
                 slice(start, start + count),
                 slice(start + first - without_query, start + count - without_query),
             )
-            grouped = (queries[row, :, asking].float() * scale).unflatten(0, (plan.kv_heads, -1))
+            grouped = (queries[row, :, asking].float() * scale).unflatten(0, (metadata.kv_heads, -1))
             inputs = heads, np.arange(first, count), grouped, keys[row, :, new], values[row, :, new]
             attend = functools.partial(self._attend, *inputs, softcap, sink_logits)
             with torch.autocast(queries.device.type, enabled=False):
-                skipped = self._elsewhere(heads)
+                skipped = self._held_by_workers(heads)
                 if sparsity:
                     attend = functools.partial(
                         attend, sees=functools.partial(_sees, sparsity, sequence, self._stored[heads])
                     )
-                elif plan.summaries and count == 1:
-                    skipped = self._passed_over(plan.summaries, heads, grouped[:, :, 0], softcap, attend)
+                elif metadata.summaries and count == 1:
+                    skipped = self._unselected(metadata.summaries, heads, grouped[:, :, 0], softcap, attend)
                 result = attend(skipped)
             output[row, asking], log_sum_exp[row, asking] = (part.flatten(0, 1).transpose(0, 1) for part in result)
         return output, log_sum_exp
 
-    def _elsewhere(self, heads: Indices) -> Mask | None:
-        keys, stored = self._plan.keys, self._stored[heads]
+    def _held_by_workers(self, heads: Indices) -> Mask | None:
+        keys, stored = self._metadata.keys, self._stored[heads]
         if not keys.pool.offload_segments:
             return None
         owners, indices = ranges(np.zeros_like(stored), stored)
@@ -80,7 +80,7 @@ class _Reference:
         skipped[owners, indices] = keys.pool.is_offloaded(keys.locate(heads[owners], indices)[0], "worker")
         return skipped
 
-    def _passed_over(
+    def _unselected(
         self,
         summaries: Summaries,
         heads: Indices,
@@ -88,13 +88,13 @@ class _Reference:
         softcap: float,
         attend: Callable[[Mask], tuple[Tensor, Tensor]],
     ) -> Mask:
-        """The stored tokens that one token's queries, [KV heads, group, width], do not choose."""
+        """Return the mask of the stored tokens that one token's queries, [KV heads, group, head_dim], do not select."""
         rule, begins = summaries.rule, self._visible(heads, np.zeros(1, np.int64))[0][:, 0]
-        candidates = [summaries.candidates(*own) for own in zip(heads.tolist(), begins.tolist(), strict=True)]
+        candidates = [summaries.candidates(*pair) for pair in zip(heads.tolist(), begins.tolist(), strict=True)]
         skipped = np.zeros((len(heads), self._stored[heads].max()), bool)
-        for own, tokens in zip(skipped, candidates, strict=True):
-            own[tokens.start : tokens.stop] = True
-        others = attend(skipped)[1]
+        for head_skipped, tokens in zip(skipped, candidates, strict=True):
+            head_skipped[tokens.start : tokens.stop] = True
+        other_log_sum_exp = attend(skipped)[1]
         for index, (head, tokens) in enumerate(zip(heads.tolist(), candidates, strict=True)):
             if not tokens:
                 continue
@@ -105,18 +105,18 @@ class _Reference:
                 ranks = (scores - scores.amax(1, keepdim=True)).amax(0)
             else:
                 scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-                ranks = torch.cat([scores, others[index]], dim=1).log_softmax(1)[:, :-1].logsumexp(0)
+                ranks = torch.cat([scores, other_log_sum_exp[index]], dim=1).log_softmax(1)[:, :-1].logsumexp(0)
             entries = first + ranks.argsort(stable=True)[-rule.top :].cpu().numpy()
             chosen = origin + entries[:, None] * rule.entry_tokens + np.arange(rule.entry_tokens)
             skipped[index, chosen[chosen >= 0]] = False
         return skipped
 
     def _visible(self, heads: Indices, tokens: Indices) -> tuple[Indices, Indices]:
-        """[heads, tokens]: the begin and the end of the keys that each of these new tokens sees."""
-        plan, ends = self._plan, self._stored[heads, None] + tokens + 1
-        if plan.first_visible is not None:
-            return plan.first_visible[heads][:, tokens], ends
-        return np.maximum(ends - plan.window, 0) if plan.window else np.zeros_like(ends), ends
+        """Return the begin and the end of the keys that each of these new tokens sees, each [heads, tokens]."""
+        metadata, ends = self._metadata, self._stored[heads, None] + tokens + 1
+        if metadata.first_visible is not None:
+            return metadata.first_visible[heads][:, tokens], ends
+        return np.maximum(ends - metadata.window, 0) if metadata.window else np.zeros_like(ends), ends
 
     def _attend(
         self,
@@ -130,8 +130,8 @@ class _Reference:
         skipped: Mask | None,
         sees: Callable[[Indices, Indices], Mask] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """One sequence, whose queries are [KV heads, group, tokens, width]. `skipped` is [KV heads, stored tokens]."""
-        plan, stored = self._plan, self._stored[heads]
+        """Attend in one sequence. `queries` is [KV heads, group, tokens, head_dim], `skipped` [KV heads, stored]."""
+        metadata, stored = self._metadata, self._stored[heads]
         begins, ends = self._visible(heads, tokens)
         output = queries.new_zeros(*queries.shape[:-1], values.shape[-1])
         log_sum_exp = queries.new_full(queries.shape[:-1], -math.inf)
@@ -140,16 +140,18 @@ class _Reference:
             unread = np.zeros((len(heads), high - low), bool)
             if skipped is not None:
                 unread[:, : skipped[:, low:high].shape[1]] = skipped[:, low:high]
-            key_tile = _read_tile(plan.keys, heads, stored, keys, low, ~unread)
-            value_tile = _read_tile(plan.values, heads, stored, values, low, ~unread)
-            key_tile = torch.cat([key_tile, value_tile], dim=-1) if plan.is_latent else key_tile
+            key_tile = _read_tile(metadata.keys, heads, stored, keys, low, ~unread)
+            value_tile = _read_tile(metadata.values, heads, stored, values, low, ~unread)
+            key_tile = torch.cat([key_tile, value_tile], dim=-1) if metadata.is_latent else key_tile
             for first in range(0, len(tokens), _QUERY_TILE):
-                part = slice(first, first + _QUERY_TILE)
-                if ends[:, part].max() <= low or begins[:, part].min() >= high:
+                query_tile = slice(first, first + _QUERY_TILE)
+                if ends[:, query_tile].max() <= low or begins[:, query_tile].min() >= high:
                     continue
-                if sees and not (seen := sees(tokens[part], np.arange(low, high))).any():
+                if sees and not (seen := sees(tokens[query_tile], np.arange(low, high))).any():
                     continue
-                scores = _scores(queries[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
+                scores = _scores(
+                    queries[:, :, query_tile], key_tile, low, begins[:, query_tile], ends[:, query_tile], softcap
+                )
                 if sees:
                     scores.masked_fill_(on_device(~seen, scores.device), -math.inf)
                 scores.masked_fill_(on_device(unread, scores.device)[:, None, None], -math.inf)
@@ -157,26 +159,30 @@ class _Reference:
                 weights = (scores - peak).exp_()
                 total = weights.sum(-1, keepdim=True)
                 mixed = torch.einsum("hgqk,hkd->hgqd", weights, value_tile) / total.clamp(min=1.0)
-                so_far = output[:, :, part], log_sum_exp[:, :, part]
-                output[:, :, part], log_sum_exp[:, :, part] = merge(so_far, (mixed, (peak + total.log())[..., 0]))
+                so_far = output[:, :, query_tile], log_sum_exp[:, :, query_tile]
+                output[:, :, query_tile], log_sum_exp[:, :, query_tile] = merge(
+                    so_far, (mixed, (peak + total.log())[..., 0])
+                )
         if sink_logits is None:
             return output, log_sum_exp
         return merge((output, log_sum_exp), (output.new_zeros(1), sink_logits.float().view(len(heads), -1, 1)))
 
 
 def _sees(sparsity: Sparsity, sequence: int, stored: Indices, tokens: Indices, keys: Indices) -> Mask:
-    """[KV heads, group or 1, tokens, keys]"""
-    own, by_kv_head = (stored[:, None] + tokens)[:, None, :, None], (len(stored), -1)
-    first = np.minimum(sparsity.first[sequence][:, None, tokens, None], own)
+    """Return which keys each query reads: [KV heads, group or 1, tokens, keys]."""
+    diagonal, by_kv_head = (stored[:, None] + tokens)[:, None, :, None], (len(stored), -1)
+    first = np.minimum(sparsity.first[sequence][:, None, tokens, None], diagonal)
     is_listed = keys < sparsity.opening[sequence][:, None, None, None]
     if sparsity.blocks is not None:
         blocks = sparsity.blocks[sequence].reshape(*by_kv_head, *sparsity.blocks.shape[2:])
-        tiles = np.take_along_axis(blocks, own // SPARSE_TILE - (stored // SPARSE_TILE)[:, None, None, None], axis=2)
+        tiles = np.take_along_axis(
+            blocks, diagonal // SPARSE_TILE - (stored // SPARSE_TILE)[:, None, None, None], axis=2
+        )
         is_listed = is_listed | tiles[..., np.minimum(keys // SPARSE_BLOCK, blocks.shape[3] - 1)]
     if sparsity.columns:
         columns = np.stack([np.isin(keys, head) for head in sparsity.columns.indices[sequence]])
         is_listed = is_listed | columns.reshape(*by_kv_head, 1, len(keys))
-    seen: Mask = np.where(keys >= first, (keys <= own) & ((own - keys) % sparsity.dilation == 0), is_listed)
+    seen: Mask = np.where(keys >= first, (keys <= diagonal) & ((diagonal - keys) % sparsity.dilation == 0), is_listed)
     return seen if sparsity.asking is None else seen & sparsity.asking[sequence].reshape(*by_kv_head, 1, 1)
 
 
@@ -193,27 +199,27 @@ def _attention_scores(
     begins, ends = visible[..., 0], np.minimum(visible[..., 1], stored[:, None])
     output = vectors.new_zeros(len(heads), int(stored.max()))
     for low in range(0, output.shape[1], _KEY_TILE):
-        attention_scores = output[:, low : low + _KEY_TILE]
-        wanted, sides = np.ones(attention_scores.shape, bool), filter(None, (keys, latents))
+        reduced = output[:, low : low + _KEY_TILE]
+        wanted, sides = np.ones(reduced.shape, bool), filter(None, (keys, latents))
         key_tile = torch.cat(
-            [_read_tile(own, heads, stored, vectors[:, 0, :0, : own.width], low, wanted) for own in sides], dim=-1
+            [_read_tile(spans, heads, stored, vectors[:, 0, :0, : spans.width], low, wanted) for spans in sides], dim=-1
         )
         for first in range(0, visible.shape[1], _QUERY_TILE):
-            part = slice(first, first + _QUERY_TILE)
+            query_tile = slice(first, first + _QUERY_TILE)
             with torch.autocast(vectors.device.type, enabled=False):
-                scores = _scores(vectors[:, :, part], key_tile, low, begins[:, part], ends[:, part], softcap)
-            gaps = scores - log_sum_exp[:, :, part, None].nan_to_num(neginf=0.0)
+                scores = _scores(
+                    vectors[:, :, query_tile], key_tile, low, begins[:, query_tile], ends[:, query_tile], softcap
+                )
+            gaps = scores - log_sum_exp[:, :, query_tile, None].nan_to_num(neginf=0.0)
             weights = (gaps > 0).float() if reduction == "votes" else gaps.clamp_(max=0).exp_()
-            attention_scores.copy_(
-                attention_scores.maximum(weights.amax((1, 2)))
-                if reduction == "max"
-                else attention_scores + weights.sum((1, 2))
+            reduced.copy_(
+                reduced.maximum(weights.amax((1, 2))) if reduction == "max" else reduced + weights.sum((1, 2))
             )
     return output
 
 
 def _scores(queries: Tensor, keys: Tensor, low: int, begins: Indices, ends: Indices, softcap: float) -> Tensor:
-    """[heads, group, queries, keys] for the keys from index `low` on, with minus infinity for those not seen."""
+    """Return [heads, group, queries, keys] for the keys from index `low` on, with minus infinity where masked."""
     scores = torch.einsum("hgqd,hkd->hgqk", queries, keys)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
@@ -222,13 +228,16 @@ def _scores(queries: Tensor, keys: Tensor, low: int, begins: Indices, ends: Indi
     return scores.masked_fill_((indices < begin) | (indices >= end), -math.inf)
 
 
-def _read_tile(tables: PageSpans, heads: Indices, stored: Indices, new: Tensor, low: int, wanted: Mask) -> Tensor:
-    """[*wanted.shape, width], from `low` on: each head's stored tokens if wanted, then its new ones, else zeros."""
+def _read_tile(spans: PageSpans, heads: Indices, stored: Indices, new: Tensor, low: int, wanted: Mask) -> Tensor:
+    """Return [*wanted.shape, head_dim] from index `low` on: each head's wanted stored tokens, then its new ones.
+
+    All other rows are zeros.
+    """
     high = low + wanted.shape[1]
     tile = new.new_zeros(len(heads), high - low, new.shape[-1], dtype=torch.float32)
     owners, indices = np.nonzero(wanted & (np.arange(low, high) < stored[:, None]))
     if len(owners):
-        tile[on_device(owners, new.device), on_device(indices, new.device)] = tables.read(heads[owners], low + indices)
+        tile[on_device(owners, new.device), on_device(indices, new.device)] = spans.read(heads[owners], low + indices)
     for head, length in enumerate(stored.tolist()):
         begin, end = max(low, length), min(high, length + new.shape[1])
         if begin < end:

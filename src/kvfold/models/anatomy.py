@@ -29,15 +29,15 @@ class Attention:
     window: int = 0
     is_latent: bool = False
     is_shared: bool = False
-    """Whether it reads an earlier layer's keys and values, and caches none."""
+    """Whether the layer reads an earlier layer's keys and values, and caches none."""
 
 
 @dataclass(frozen=True)
 class Recurrence:
     convolved: int
-    """The numbers of its convolution's state, which has the model's dtype."""
+    """The elements of the convolution's state, which has the model's dtype."""
     state: int
-    """Those of its recurrent state, in float32."""
+    """The elements of the recurrent state, which is float32."""
     weights: int
 
 
@@ -56,17 +56,17 @@ def layers_of(config: Config, dtype: str) -> list[Layer]:
     for index, kind in enumerate(kinds):
         if kind not in (*_ATTENDING, *_RECURRENT, "mlp", "moe"):
             raise config.error(f"layer {index} is {kind!r:.40}, whose cache kvfold cannot size")
-        own = config.updated(config.within("per_layer_config").within(overrides.get(str(index), "")).settings)
+        layer_config = config.updated(config.within("per_layer_config").within(overrides.get(str(index), "")).settings)
         is_shared = index >= first_shared or (modes or [])[index : index + 1] == ["reuse"]
-        attention = _attention(own, kind, dtype, is_shared=is_shared) if kind in _ATTENDING else None
-        layers.append(Layer(kind, attention, _recurrence(own, kind) if kind in _RECURRENT else None))
+        attention = _attention(layer_config, kind, dtype, is_shared=is_shared) if kind in _ATTENDING else None
+        layers.append(Layer(kind, attention, _recurrence(layer_config, kind) if kind in _RECURRENT else None))
     return layers
 
 
 def _check_family(config: Config) -> None:
     if config.family in _UNSIZED or config.family.startswith("rwkv"):
         raise config.error(f"the model is a {config.family!r:.40}, whose recurrent state kvfold cannot size")
-    is_masked = any(own.endswith("ForMaskedLM") for own in config.listed("architectures", str) or [])
+    is_masked = any(name.endswith("ForMaskedLM") for name in config.listed("architectures", str) or [])
     if (is_masked or config.family.endswith(("bert", "berta"))) and not config.get("is_decoder"):
         raise config.error("the model is an encoder, which has no KV cache")
 
@@ -81,19 +81,19 @@ def _kinds(config: Config) -> list[str]:
     if config.family == "falcon_h1":
         return ["hybrid"] * len(layers)
     if (attending := _attending_layers(config, layers)) is not None:
-        other = "conv" if config.family.startswith("lfm2") else "linear_attention"
-        return ["full_attention" if index in attending else other for index in layers]
+        recurrent_kind = "conv" if config.family.startswith("lfm2") else "linear_attention"
+        return ["full_attention" if index in attending else recurrent_kind for index in layers]
     if not _window(config):
         return ["full_attention"] * len(layers)
     period = config.get("sliding_window_pattern", _PERIODS.get(config.family, 4 * (config.family == "llama4_text")))
     period = len(period) if isinstance(period, str) else period if isinstance(period, int) else 0
     first = config.count("max_window_layers", 0)
     slides = (index >= first and not (period and (index + 1) % period == 0) for index in layers)
-    return ["sliding_attention" if own else "full_attention" for own in slides]
+    return ["sliding_attention" if is_sliding else "full_attention" for is_sliding in slides]
 
 
 def _attending_layers(config: Config, layers: range) -> set[int] | None:
-    """Of a recurrent hybrid."""
+    """Return the attention layers of a recurrent hybrid, or None if the model is not one."""
     if config.get("attn_layer_period"):
         return set(layers[config.count("attn_layer_offset", 0) :: config.count("attn_layer_period")])
     if config.get("linear_attn_config"):
@@ -121,13 +121,15 @@ def _attention(config: Config, kind: str, dtype: str, *, is_shared: bool) -> Att
         return Attention(head, 1, heads, window, is_latent=True)
     if kind == "full_attention":
         names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
-        config = config.updated({name: config.get(own) for name, own in names.items() if config.get(own)})
+        config = config.updated(
+            {name: config.get(global_name) for name, global_name in names.items() if config.get(global_name)}
+        )
     is_multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
     kv_heads = 1 if is_multi_query else config.count("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.error(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads})")
-    width = config.count("head_dim", 0) or max(config.count("hidden_size") // heads, 1)
-    head = HeadShape(width, config.count("v_head_dim", width), dtype)
+    head_dim = config.count("head_dim", 0) or max(config.count("hidden_size") // heads, 1)
+    head = HeadShape(head_dim, config.count("v_head_dim", head_dim), dtype)
     return Attention(head, kv_heads, heads, window, is_shared=is_shared)
 
 
@@ -140,17 +142,17 @@ def _recurrence(config: Config, kind: str) -> Recurrence:
     if kind == "conv":
         return Recurrence(hidden * config.count("conv_L_cache", 3), 0, 4 * hidden**2)
     if config.get("linear_num_value_heads"):  # a gated delta rule
-        heads, width = config.count("linear_num_value_heads"), config.count("linear_key_head_dim")
-        keys, values = config.count("linear_num_key_heads") * width, heads * config.count("linear_value_head_dim")
+        heads, head_dim = config.count("linear_num_value_heads"), config.count("linear_key_head_dim")
+        keys, values = config.count("linear_num_key_heads") * head_dim, heads * config.count("linear_value_head_dim")
         kernel = config.count("linear_conv_kernel_dim", 4)
-        return Recurrence((2 * keys + values) * kernel, width * values, hidden * (2 * keys + 3 * values + 2 * heads))
+        return Recurrence((2 * keys + values) * kernel, head_dim * values, hidden * (2 * keys + 3 * values + 2 * heads))
     if config.get("linear_num_heads") or config.get("linear_attn_config"):  # Kimi's delta attention
         older = config.within("linear_attn_config")
         heads = config.count("linear_num_heads", older.get("num_heads"))
-        width = config.count("linear_head_dim", older.get("head_dim"))
+        head_dim = config.count("linear_head_dim", older.get("head_dim"))
         kernel = config.count("linear_conv_kernel_dim", older.get("short_conv_kernel_size", 4))
-        inner = heads * width
-        return Recurrence(3 * inner * kernel, inner * width, 4 * hidden * inner + 2 * width * (hidden + inner))
+        inner = heads * head_dim
+        return Recurrence(3 * inner * kernel, inner * head_dim, 4 * hidden * inner + 2 * head_dim * (hidden + inner))
     state = first("mamba_d_state", "ssm_state_size", "state_size")
     inner = config.count("mamba_d_ssm", first("mamba_expand", "expand", default=2) * hidden)
     if config.get("mamba_num_heads"):

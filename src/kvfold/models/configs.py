@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvfold.models.families import defaults_of
 from kvfold.utils.errors import InputError
 from kvfold.utils.text import read_text
 
@@ -27,21 +26,50 @@ _ALSO_CALLED = {
     "layer_types": ("layers_block_type",),
     "dtype": ("torch_dtype",),
 }
+_SHAPE = (
+    "num_hidden_layers",
+    "num_attention_heads",
+    "hidden_size",
+    "intermediate_size",
+    "vocab_size",
+    "max_position_embeddings",
+)
+_SHAPES = {
+    "llama": (32, 32, 4096, 11008, 32000, 2048),
+    "mistral": (32, 32, 4096, 14336, 32000, 131072),
+    "gemma": (28, 16, 3072, 24576, 256000, 8192),
+    "gemma2": (26, 8, 2304, 9216, 256000, 8192),
+    "gemma3_text": (26, 8, 2304, 9216, 262208, 131072),
+    "qwen2": (32, 32, 4096, 22016, 151936, 32768),
+    "qwen3": (32, 32, 4096, 22016, 151936, 32768),
+}
+_UNTIED = {"tie_word_embeddings": False}
+OPTIONAL: dict[str, dict[str, Any]] = {
+    "llama": _UNTIED,
+    "phi3": _UNTIED,
+    "qwen2": _UNTIED,
+    "qwen3": _UNTIED | {"head_dim": 128},
+    "mixtral": _UNTIED | {"num_key_value_heads": 8},
+    "mistral": _UNTIED | {"num_key_value_heads": 8, "sliding_window": 4096},
+    "gemma": {"head_dim": 256, "num_key_value_heads": 16},
+    "gemma2": {"head_dim": 256, "num_key_value_heads": 4, "sliding_window": 4096},
+    "gemma3_text": {"head_dim": 256, "num_key_value_heads": 4, "sliding_window": 4096},
+}
 
 
 class Config:
-    """A decoder's settings under their usual names. One that is null counts as missing."""
+    """A decoder's settings under their usual names. A setting that is null counts as missing."""
 
     def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
         self.source, self.settings = source, settings
         self.family = str(settings.get("model_type", ""))
 
     def get(self, name: str, default: Any = None) -> Any:
-        found = (self.settings.get(own) for own in (name, *_ALSO_CALLED.get(name, ())))
-        return next((own for own in found if own is not None), default)
+        values = (self.settings.get(alias) for alias in (name, *_ALSO_CALLED.get(name, ())))
+        return next((value for value in values if value is not None), default)
 
     def count(self, name: str, default: int | None = None) -> int:
-        """Above 0, unless the default is 0."""
+        """Return a whole-number setting, which must be above 0 unless the default is 0. Raises `InputError` if not."""
         value = self.get(name, default)
         if value is None:
             raise InputError(f"The configuration of {self.source} lacks {name}.")
@@ -52,7 +80,7 @@ class Config:
 
     def listed(self, name: str, kind: type = int) -> list[Any] | None:
         value = self.get(name)
-        if value is not None and not (isinstance(value, list) and all(isinstance(own, kind) for own in value)):
+        if value is not None and not (isinstance(value, list) and all(isinstance(entry, kind) for entry in value)):
             raise self.error(f"{name} must be a list of {'numbers' if kind is int else 'names'}")
         return value
 
@@ -69,12 +97,12 @@ class Config:
 
 
 def rope_settings(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    own = settings.get("rope_parameters") or settings.get("rope_scaling")
-    return [own, *(inner for inner in own.values() if isinstance(inner, dict))] if isinstance(own, dict) else []
+    rope = settings.get("rope_parameters") or settings.get("rope_scaling")
+    return [rope, *(inner for inner in rope.values() if isinstance(inner, dict))] if isinstance(rope, dict) else []
 
 
 def scaled_length(length: object, settings: Mapping[str, Any]) -> int | None:
-    """How many positions a model of `max_position_embeddings` is made for, with its rotary scaling."""
+    """Return the context length of a model with this `max_position_embeddings`, after its rotary scaling."""
     if not isinstance(length, int) or length <= 0:
         return None
     ropes = rope_settings(settings)
@@ -86,12 +114,14 @@ def scaled_length(length: object, settings: Mapping[str, Any]) -> int | None:
         for rope in ropes
         if rope.get("rope_type", rope.get("type")) in kinds
     ]
-    usable = [pair for pair in scaled if all(isinstance(own, int | float) and 0 < own < _LARGEST for own in pair)]
+    usable = [
+        pair for pair in scaled if all(isinstance(number, int | float) and 0 < number < _LARGEST for number in pair)
+    ]
     return int(max([length, *(factor * original for factor, original in usable)]))
 
 
 def read_config(name: str) -> Config:
-    """From a file, a folder or a hub id."""
+    """Read the decoder's configuration from a file, a folder or a hub id."""
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path := path / "config.json").is_file():
@@ -110,19 +140,30 @@ def read_config(name: str) -> Config:
     return decoder_config(name, settings)
 
 
+def defaults_of(family: str, *, is_nested: bool) -> dict[str, Any]:
+    """Return what transformers assumes for the settings that a family's `config.json` leaves out.
+
+    Older files leave even the shape out of a nested decoder. Elsewhere a missing shape is a mistake, to be reported.
+    """
+    shape = dict(zip(_SHAPE, _SHAPES[family], strict=True)) if is_nested and family in _SHAPES else {}
+    return shape | OPTIONAL.get(family, {})
+
+
 def decoder_config(source: str, settings: object) -> Config:
     if not isinstance(settings, dict):
         raise InputError(f"{source} is not a model's configuration, which is a JSON object.")
-    whole = Config(source, settings)
-    if whole.get("is_encoder_decoder"):
+    outer = Config(source, settings)
+    if outer.get("is_encoder_decoder"):
         raise InputError(f"{source} is an encoder-decoder model. kvfold runs decoder-only language models.")
-    inner = next((whole.within(name) for name in _DECODERS if whole.get(name)), None)
+    inner = next((outer.within(name) for name in _DECODERS if outer.get(name)), None)
     if inner is None:
-        return Config(source, defaults_of(whole.family, is_nested=False) | settings)
-    shared = {name: whole.get(name) for name in ("dtype", "quantization_config", "tie_word_embeddings")}
-    own = {name: value for name, value in inner.settings.items() if value is not None or name not in shared}
+        return Config(source, defaults_of(outer.family, is_nested=False) | settings)
+    shared = {name: outer.get(name) for name in ("dtype", "quantization_config", "tie_word_embeddings")}
+    inner_settings = {name: value for name, value in inner.settings.items() if value is not None or name not in shared}
     shared = {name: value for name, value in shared.items() if value is not None}
-    return Config(source, defaults_of(inner.family, is_nested=True) | shared | own | {"has_other_towers": True})
+    return Config(
+        source, defaults_of(inner.family, is_nested=True) | shared | inner_settings | {"has_other_towers": True}
+    )
 
 
 def _download(name: str) -> Path:

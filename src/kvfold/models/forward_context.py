@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 ModuleOverrides = dict[torch.nn.Module, Callable[..., Any]]
-"""Each is called with the module's stock `forward`, and then with its arguments."""
+"""Replacements for modules' `forward`. Each is called with the stock `forward`, and then with its arguments."""
 
 ModuleInputs = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -22,9 +22,9 @@ class ForwardContext(threading.local):
 
     cache: OverridesSource | None = None
     overrides: ModuleOverrides | None = None
-    """The cache's, once the first overridable module has asked for them."""
+    """The cache's overrides, once the first overridable module has asked for them."""
     module_inputs: ModuleInputs | None = None
-    """Of the attention module that is running, if `inputs.py` listens to it."""
+    """The inputs of the attention module that is running, if `inputs.py` listens to it."""
     latent: tuple[Callable[[], Any], int, Tensor, Tensor] | None = None
     """In latent attention: a weak reference to the cache, the layer, its latents and its rotary keys."""
 

@@ -1,4 +1,4 @@
-"""The tokens at which a model's replies end, by one rule for every way to run it."""
+"""The EOS tokens of a model, by one rule for every way to run it."""
 
 from typing import Any
 
@@ -11,21 +11,21 @@ from kvfold.models.tokenization.vocabulary import special_tokens
 
 
 def eos_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
-    """The end tokens of the generation config, the model's config and the tokenizer, and the template's end of turn.
+    """Return the EOS ids of the generation config, the model's config and the tokenizer, and the end of a chat turn.
 
     Checkpoints often list only some of these, and a reply that runs past one goes on with invented turns.
     """
-    found = _listed(getattr(model, "generation_config", None))
+    ids = _listed(getattr(model, "generation_config", None))
     configured = _listed(model.config) + _listed(model.config.get_text_config(decoder=True))
     special = {} if tokenizer is None else special_tokens(tokenizer)
     if tokenizer is not None and len(tokenizer) <= len(special):  # transformers made it up, for want of its files
         tokenizer, special = None, {}
     # A config may hold only its class's default, which is an ordinary token in another vocabulary.
-    found += [token for token in configured if token in special or (not found and not special)]
+    ids += [token for token in configured if token in special or (not ids and not special)]
     if tokenizer is not None:
-        found += _listed(tokenizer) + _end_of_turn(tokenizer, special)
+        ids += _listed(tokenizer) + _end_of_turn(tokenizer, special)
     size = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
-    return [token for token in dict.fromkeys(found or configured) if 0 <= token < size]
+    return [token for token in dict.fromkeys(ids or configured) if 0 <= token < size]
 
 
 def adopt_eos_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:

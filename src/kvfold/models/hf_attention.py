@@ -31,7 +31,7 @@ from kvfold.utils.errors import InputError, UnsupportedModelError
 _NAMES = {"eager": "kvfold_eager", "sdpa": "kvfold_fused"}
 _TAG = "_kvfold_source"
 MASK_DTYPE = torch.int32
-"""Our masks are placeholders that hold their window. No stock mask has this type."""
+"""kvfold's masks are placeholders that hold their sliding window. No stock mask has this dtype."""
 
 _STOCK_ATTENTION, _STOCK_MASKS = AttentionInterface(), AttentionMaskInterface()
 
@@ -59,7 +59,7 @@ class AttentionCall:
     inputs: ModuleInputs | None = None
     """What the attention module itself was called with, if `inputs.py` listens to it."""
     expanded: tuple[Tensor, Tensor] | None = None
-    """In latent attention, `keys` are the rotary ones and `values` the latents. The model made these of them."""
+    """In MLA, the per-head keys and values that the model made of `keys` (the rotary part) and `values` (latents)."""
 
     @property
     def scale(self) -> float:
@@ -77,12 +77,12 @@ class AttentionCall:
 
     @property
     def positions(self) -> Tensor | None:
-        """[rows or 1, tokens], where the model passes them on."""
+        """The position ids [rows or 1, tokens], or None if the model does not pass them on."""
         positions: Tensor | None = self.options.get("position_ids")
         return positions if positions is not None and positions.shape[1:] == self.keys.shape[2:3] else None
 
     def check(self) -> None:
-        """Refuses what kvfold's attention does not do."""
+        """Raise `InputError` if the call asks for dropout or for the attention weights."""
         if self.options.get("dropout"):
             raise InputError("The model is in training mode, with attention dropout. Call model.eval() first.")
         if self.options.get("output_attentions"):
@@ -101,7 +101,7 @@ class LayerGroup:
     keys: NDArray[np.float32]
     values: NDArray[np.float32]
     peak_range: NDArray[np.float32]
-    """Two floats, which it widens to the least and the greatest peak magnitude of any new key or value."""
+    """The least and the greatest peak magnitude of any new key or value. The decoder widens this range."""
     queries: NDArray[np.float32] | None = None
     log_sum_exp: NDArray[np.float32] | None = None
 
@@ -149,7 +149,7 @@ class AttendingCache(transformers.Cache, ABC):
         """Called after the decoder, unless it has failed."""
 
     def module_overrides(self) -> ModuleOverrides:
-        """For the pass under way: see `steering.py`."""
+        """Return the overrides for the forward pass under way. See `module_overrides.py`."""
         return {}
 
     @property
@@ -238,7 +238,7 @@ class _Layer(CacheLayerMixin):
 
 
 def route(model: PreTrainedModel) -> str:
-    """Makes the decoder's attention go through this module, and returns the name that undoes it."""
+    """Route the decoder's attention through this module, and return the previous implementation's name."""
     before = str(model.config._attn_implementation)
     if before in _NAMES.values():
         return before
@@ -287,7 +287,7 @@ def _after_decoder(
 
 
 def eager_attention(forward: Callable[..., Any]) -> Callable[..., Any] | None:
-    """Eager attention is in no registry: each model names its own in its `forward`."""
+    """Return the eager attention function that a module's `forward` calls. transformers keeps it in no registry."""
     while hasattr(forward, "__wrapped__"):
         forward = forward.__wrapped__
     names = [name for name in forward.__code__.co_names if "eager" in name and name in forward.__globals__]
@@ -327,7 +327,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
 
 
 def _check_pattern(pattern: Callable[..., Tensor], rows: int, queries: Tensor, window: int) -> None:
-    """Tries the mask at the edges of what each query should see, where other patterns differ from ours."""
+    """Refuse a mask that is neither causal nor a sliding window, by trying it at the edges of each query's range."""
     oldest = (queries + 1 - window).clamp(min=0) if window else torch.zeros_like(queries)
     keys = torch.stack([oldest - 1, oldest, queries, queries + 1], dim=1).clamp(0, int(queries[-1]))
     row = torch.arange(rows, device=queries.device).view(-1, 1, 1)

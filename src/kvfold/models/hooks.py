@@ -32,23 +32,23 @@ _PER_TOKEN_ARGUMENTS = ("attention_mask", "position_ids", "inputs_embeds", "toke
 class TokenAwareCache(AttendingCache, ABC):
     @abstractmethod
     def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
-        """Takes the token keys [batch, tokens] of a pass, and returns the arguments to run it with."""
+        """Take the token keys [batch, tokens] of a forward pass, and return the arguments to run it with."""
 
     @abstractmethod
     def after_forward(self, output: Any) -> Any:
-        """Called on the cache in those arguments, and returns the output that the caller gets."""
+        """Return the output that the caller gets. It is called on the cache that `before_forward`'s result names."""
 
     @abstractmethod
     def for_generation(self) -> "TokenAwareCache":
-        """The cache that one `generate` call uses."""
+        """Return the cache that one `generate` call uses."""
 
     @abstractmethod
     def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
-        """Drops what the prompt does not begin with, and all past `reusable` tokens."""
+        """Drop the cached tokens past their common prefix with the prompt, and all past `reusable` tokens."""
 
     @abstractmethod
     def prefilling(self, tokens: int) -> AbstractContextManager["TokenAwareCache"]:
-        """Gives the cache that `generate` prefills so many new tokens into, in one pass or several."""
+        """Yield the cache that `generate` prefills this many new tokens into, in one forward pass or several."""
 
 
 def install_hooks(model: PreTrainedModel, embedder: torch.nn.Module) -> None:
@@ -63,7 +63,7 @@ def install_hooks(model: PreTrainedModel, embedder: torch.nn.Module) -> None:
 
 
 def placeholder_ids(config: PreTrainedConfig) -> list[int]:
-    """The ids that stand for any picture or sound."""
+    """Return the ids of the image, video and audio placeholder tokens."""
     settings = vars(config).items()
     return [value for name, value in settings if name.startswith(_MEDIA) and "_token" in name and type(value) is int]
 
@@ -164,7 +164,10 @@ def _prefill(
 
 
 def _before_media(model: PreTrainedModel, keys: Indices, cached: int, model_kwargs: Arguments) -> int:
-    """Equal placeholders may stand for other pictures, so none is reused if the call brings pictures for them."""
+    """Return how many cached tokens may be reused.
+
+    Equal placeholders may stand for different images, so none is reused if the call brings images for them.
+    """
     places = np.flatnonzero(np.isin(keys, placeholder_ids(model.config)).any(0))
     has_media = any(
         value is not None and not name.endswith(_PER_TOKEN_ARGUMENTS) and isinstance(value, Tensor | dict | list)

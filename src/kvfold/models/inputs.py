@@ -1,4 +1,4 @@
-"""Makes keys and values again from what an attention module was given, by running the module as far as its cache."""
+"""Recomputes keys and values from an attention module's input, by running the module as far as its cache update."""
 
 import contextlib
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def _per_token(leaf: object, tokens: int) -> bool:
 
 
 def narrowed(call: AttentionCall, begin: int, rows: int, count: int) -> Any:
-    """The call's `inputs` for some tokens of its one row, as [rows, count, ...]."""
+    """Return the call's `inputs` for `rows * count` tokens of its one row from `begin` on, as [rows, count, ...]."""
 
     def narrow(leaf: Any) -> Any:
         if not _per_token(leaf, call.keys.shape[2]):
@@ -49,8 +49,10 @@ def narrowed(call: AttentionCall, begin: int, rows: int, count: int) -> Any:
 
 
 class Projection:
-    """A token's *input* is its hidden state and whatever else the module gets for it, such as rotary angles. So
-    biases, norms and positions are all the model's own.
+    """Recomputes one layer's keys and values from its tokens' inputs.
+
+    A token's *input* is its hidden state and whatever else the module gets for it, such as rotary angles. So biases,
+    norms and positions are all the model's own.
     """
 
     def __init__(self, call: AttentionCall) -> None:
@@ -65,12 +67,12 @@ class Projection:
         ]
 
     def listen(self) -> None:
-        """Attention is not told its module's input, so that takes a hook. It does nothing for other caches."""
+        """Hook the module, since the attention function is not given its input. Other caches are not affected."""
         if _note_inputs not in self._module._forward_pre_hooks.values():
             self._module.register_forward_pre_hook(_note_inputs, with_kwargs=True)
 
     def record(self, call: AttentionCall) -> Tensor:
-        """[rows, tokens, width]"""
+        """Return the tokens' inputs as [rows, tokens, `width`]."""
         rows, _, tokens, _ = call.keys.shape
         parts = [leaf.detach() for leaf in tree_leaves(call.inputs) if _per_token(leaf, tokens)]
         if [part.shape[2] for part in parts] != self._widths:
@@ -79,7 +81,7 @@ class Projection:
 
     @torch.no_grad()
     def rebuild(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """From [tokens, width or more], keys and values [KV heads, tokens, channels]."""
+        """Return keys and values [KV heads, tokens, head_dim] from inputs [tokens, `width` or more]."""
         leaves = list(self._constants)
         for place, part in zip(self._places, inputs[None, :, : self.width].split(self._widths, 2), strict=True):
             leaves[place] = part.to(self._dtype).contiguous()
@@ -93,7 +95,7 @@ class Projection:
 
 
 def find_projections(model: torch.nn.Module, layers: list[int]) -> dict[int, Projection]:
-    """Each is tried on a few tokens in another order, and must give the keys and values that the model gave."""
+    """Return the projections of these layers. Each is tried on a few reordered tokens, or `RecipeError` is raised."""
     spec, whole = describe(model), find_models(model)[0]
     ids = torch.arange(2, 2 + _TRIAL_TOKENS, device=whole.device).unsqueeze(0)
     with listening({call.module for call in watch(whole, len(spec.windows), input_ids=ids)}):
@@ -125,6 +127,6 @@ def _reproduces(projection: Projection, call: AttentionCall) -> bool:
         return False
     tolerance = 64 * torch.finfo(call.keys.dtype).eps if call.keys.dtype == torch.float32 else 0.02
     return all(
-        bool((found.flip(1) - expected[0, :, 1:]).float().norm() <= tolerance * expected.float().norm())
-        for found, expected in zip(rebuilt, (call.keys, call.values), strict=True)
+        bool((actual.flip(1) - expected[0, :, 1:]).float().norm() <= tolerance * expected.float().norm())
+        for actual, expected in zip(rebuilt, (call.keys, call.values), strict=True)
     )

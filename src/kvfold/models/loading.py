@@ -42,7 +42,7 @@ def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def load_model(name: str | os.PathLike[str]) -> PreTrainedModel:
-    """An ordinary transformers model for inference, from a hub id or a folder.
+    """Load an ordinary transformers model for inference, from a hub id or a folder.
 
     It is a float32 model that holds the checkpoint's 16-bit matrices as they are until they are written to, which
     loses nothing and decodes faster. It runs no code from the model's repository, and reads no pickled weights.
@@ -59,7 +59,7 @@ def load_model(name: str | os.PathLike[str]) -> PreTrainedModel:
 
 
 def load(name: str, dtype: str = "auto", device: str = "cpu") -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
-    """With its tokenizer, and without transformers' own messages."""
+    """Load a model and its tokenizer for a command, with transformers' own messages turned off."""
     chosen, tokenizer = choose_device(device), load_tokenizer(name)
     model = load_weights(checked_name(name), dtype, chosen)
     adopt_eos_tokens(model, tokenizer)
@@ -122,14 +122,14 @@ def load_weights(name: str, dtype: str, device: torch.device) -> PreTrainedModel
 
 
 def _is_plain_checkpoint(name: str, config: PreTrainedConfig) -> bool:
-    """The others need transformers to open the files itself."""
+    """Whether it is neither quantised nor an adapter. Otherwise transformers has to open the files itself."""
     settings = "quantization_config", "transformers_weights", "extra_files"
     is_special = any(getattr(part, key, None) for part in (config, config.get_text_config()) for key in settings)
     return not is_special and not find_adapter_config_file(name)
 
 
 def _read_tensor_by_tensor(name: str, config: PreTrainedConfig, dtype: torch.dtype) -> tuple[Any, dict[str, Any]]:
-    """Where float32 is asked for, 16-bit matrices stay as they are, for `narrow_weights`."""
+    """Return the model and its loading report. Under float32, 16-bit matrices stay so for `narrow_weights`."""
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype, trust_remote_code=False)
     if type(skeleton.config) is not type(config):  # only the text decoder of a larger model is loaded

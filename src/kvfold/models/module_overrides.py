@@ -22,7 +22,7 @@ _TRIAL_TOKENS = 5
 
 @dataclass(frozen=True)
 class Units:
-    """Heads or neurons: each is some rows of the `makers`, and some columns of the `taker`."""
+    """Heads or neurons. Each is some rows of the `makers`' weights, and some columns of the `taker`'s."""
 
     makers: list[torch.nn.Linear]
     taker: torch.nn.Linear
@@ -34,7 +34,7 @@ class DecoderLayer:
     whole: torch.nn.Module
     attention: torch.nn.Module
     width: int
-    """Of a hidden state."""
+    """The hidden size."""
 
     def units(self, shape: LayerShape) -> dict[str, Units]:
         heads, holder = shape.kv_heads * shape.group, getattr(self.whole, "mlp", self.whole)
@@ -58,8 +58,10 @@ class DecoderLayer:
 
 
 def _linear_layers(holder: torch.nn.Module, choices: Iterable[tuple[str, ...]]) -> list[Any]:
-    found = ([getattr(holder, name, None) for name in names] for names in choices)
-    return next((own for own in found if all(type(layer) in (torch.nn.Linear, W16A32Linear) for layer in own)), [])
+    candidates = ([getattr(holder, name, None) for name in names] for names in choices)
+    return next(
+        (layers for layers in candidates if all(type(layer) in (torch.nn.Linear, W16A32Linear) for layer in layers)), []
+    )
 
 
 def find_layers(model: torch.nn.Module, method: str, wanted: list[int]) -> dict[int, DecoderLayer]:
@@ -95,7 +97,7 @@ class PassiveForward:
 
 
 def is_passive(forward: object) -> bool:
-    """Whether what stands in a module's attributes for its `forward`, if anything, leaves plain passes as they are."""
+    """Whether a module's instance-level `forward`, or None for none, computes what the stock one does."""
     if isinstance(forward, functools.partial) and forward.func is _forward:
         return getattr(forward.args[1], "__func__", None) is type(forward.args[0]).forward
     return forward is None or isinstance(forward, PassiveForward)
@@ -113,8 +115,9 @@ def _forward(module: torch.nn.Module, stock: Callable[..., Any], /, *arguments: 
 def on_some_tokens(
     forward: Callable[..., Any], arguments: tuple[Any, ...], options: dict[str, Any], order: Tensor | None
 ) -> Any:
-    """Calls an attention module on the tokens in `order`, [rows, tokens], or with None on all. The others get zeros,
-    as do the places that `order` fills up with a number past the end.
+    """Call an attention module on only the tokens listed in `order`, [rows, tokens], or on all if that is None.
+
+    The other tokens get zeros. `order` is padded with an index past the end.
     """
     hidden = hidden_states(arguments, options)
     rows, count = hidden.shape[:2]
@@ -134,7 +137,7 @@ def on_some_tokens(
 
 
 def spread(tensor: Tensor, order: Tensor, count: int, axis: int) -> Tensor:
-    """Puts the tokens along this axis back in their places among `count`."""
+    """Scatter the tokens along `axis` back to their places among `count`, with zeros elsewhere."""
     places = order.view(len(order), *[1] * (axis - 1), -1, 1).expand_as(tensor)
     whole = tensor.new_zeros(*tensor.shape[:axis], count + 1, tensor.shape[-1])
     return whole.scatter(axis, places, tensor).narrow(axis, 0, count)

@@ -46,7 +46,7 @@ class W16A32Linear(torch.nn.Linear):
 
 
 def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
-    """What the layer would give, without its bias, if this part of its `stored` weight were all."""
+    """Return `numbers @ part.T`, where `part` is some of the layer's `stored` weight. No bias is added."""
     is_native = (
         isinstance(layer, W16A32Linear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in HALVES
     )
@@ -70,10 +70,10 @@ def narrow_weights(model: torch.nn.Module) -> None:
             if weight.dtype in HALVES:
                 weight.data = weight.data.float()
             continue
-        numbers = weight.detach().to(dtype).contiguous()
-        if numbers.untyped_storage().nbytes() > numbers.nbytes:  # a part of a fused tensor
-            numbers = numbers.clone()
-        vars(narrow := NarrowWeight.parameter(numbers)).update(vars(weight))
+        halved = weight.detach().to(dtype).contiguous()
+        if halved.untyped_storage().nbytes() > halved.nbytes:  # a part of a fused tensor
+            halved = halved.clone()
+        vars(narrow := NarrowWeight.parameter(halved)).update(vars(weight))
         for module, name in slots:
             setattr(module, name, narrow)
             if type(module) is torch.nn.Linear:
@@ -103,7 +103,7 @@ def narrowable_weights(model: torch.nn.Module) -> set[int]:
     """Return the ids of the parameters that can be held in 16 bits. The model may be on the meta device."""
     if not choose_kernel(torch.device("cpu")).multiply:
         return set()
-    # Latent attention multiplies by that one's weight itself.
+    # Latent attention multiplies by the weight of kv_b_proj itself.
     excluded = {module for name, module in model.named_modules() if name.endswith("kv_b_proj")}
     return {
         key
@@ -113,7 +113,7 @@ def narrowable_weights(model: torch.nn.Module) -> set[int]:
 
 
 def _slots_of(model: torch.nn.Module) -> dict[int, list[Slot]]:
-    """By a parameter's id, the places that hold it: several if it is tied."""
+    """Return the places that hold each parameter, by its id. A tied parameter has several."""
     slots = defaultdict(list)
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -136,11 +136,11 @@ def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
 
 def narrowed_weights(model: torch.nn.Module) -> set[int]:
     """Return the ids of the 16-bit weights that stand for float32 ones."""
-    found = {id(weight) for weight in model.parameters() if isinstance(weight, NarrowWeight)}
+    ids = {id(weight) for weight in model.parameters() if isinstance(weight, NarrowWeight)}
     if next(model.parameters()).dtype == torch.float32:  # or else the whole model has been cast since
         layers = (module for module in model.modules() if isinstance(module, W16A32Linear))
-        found |= {id(layer.weight) for layer in layers if layer.weight.dtype in HALVES}
-    return found
+        ids |= {id(layer.weight) for layer in layers if layer.weight.dtype in HALVES}
+    return ids
 
 
 def distinct_weights(model: torch.nn.Module) -> list[Tensor]:

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# These read no number.
+# These read no element.
 _METADATA = {"__len__", "_has_compatible_shallow_copy_type", "dim", "element_size", "get_device", "is_complex"}
 _METADATA |= {"is_contiguous", "is_floating_point", "is_inference", "is_pinned", "is_shared", "ndimension", "numel"}
 _METADATA |= {"nelement", "size", "storage", "storage_offset", "stride", "untyped_storage"}
-# These only pick numbers, so they are as exact in 16 bits. Any that is missing here is slower, and still right.
+# These only pick elements, so they are as exact in 16 bits. Any that is missing here is slower, and still right.
 _VIEW_PROPERTIES = {"data", "T", "mT", "H", "mH", "real"}
 _CASTS = {"bfloat16", "double", "float", "half", "type_as"}
 _SELECTIONS = {"__getitem__", "chunk", "contiguous", "cpu", "detach", "flatten", "gather", "index_select", "narrow"}
@@ -42,24 +42,24 @@ class NarrowWeight(Tensor):
     """
 
     conversions = 0
-    """How many have become ordinary tensors in this process. A 16-bit weight never moves otherwise."""
+    """How many instances have become ordinary tensors in this process. A 16-bit weight never moves otherwise."""
     stored: Tensor
     """The plain 16-bit tensor."""
-    _aliases: _Aliases
+    aliases: _Aliases
     _shown_dtype: torch.dtype
 
     @classmethod
-    def parameter(cls, numbers: Tensor) -> Self:
+    def parameter(cls, halved: Tensor) -> Self:
         """Wrap a contiguous 16-bit tensor that has its storage to itself."""
-        weight = cls._alias(numbers, _Aliases(numbers), torch.float32)
+        weight = cls._alias(halved, _Aliases(halved), torch.float32)
         vars(weight)["_is_param"] = True  # how a subclass counts as a Parameter
         return weight
 
     @classmethod
-    def _alias(cls, numbers: Tensor, aliases: _Aliases, shown_dtype: torch.dtype) -> Self:
-        with torch.inference_mode(numbers.is_inference()):
-            alias: Self = Tensor._make_subclass(cls, numbers)
-        alias.stored, alias._aliases, alias._shown_dtype = numbers, aliases, shown_dtype
+    def _alias(cls, halved: Tensor, aliases: _Aliases, shown_dtype: torch.dtype) -> Self:
+        with torch.inference_mode(halved.is_inference()):
+            alias: Self = Tensor._make_subclass(cls, halved)
+        alias.stored, alias.aliases, alias._shown_dtype = halved, aliases, shown_dtype
         aliases.members[id(alias)] = alias
         return alias
 
@@ -74,22 +74,23 @@ class NarrowWeight(Tensor):
     @property
     def was_converted(self) -> bool:
         """Whether any operation has needed a float32 copy of it."""
-        return self._aliases.was_converted
+        return self.aliases.was_converted
 
     def widen(self) -> None:
         """Become an ordinary float32 tensor, as do all that share its storage."""
-        aliases = self._aliases
+        aliases = self.aliases
         with torch.inference_mode(aliases.whole.is_inference()):
             wide = aliases.whole.float()
             for alias in list(aliases.members.values()):
                 old = alias.stored
-                alias._become(wide.as_strided(old.shape, old.stride(), old.storage_offset()))
+                alias.become(wide.as_strided(old.shape, old.stride(), old.storage_offset()))
 
-    def _become(self, data: Tensor) -> None:
+    def become(self, data: Tensor) -> None:
+        """Turn this very object into an ordinary tensor that holds `data`."""
         NarrowWeight.conversions += 1
         with torch._C.DisableTorchFunctionSubclass():
             self.data = data
-        del self._aliases.members[id(self)], self.stored, self._aliases, self._shown_dtype
+        del self.aliases.members[id(self)], self.stored, self.aliases, self._shown_dtype
         self.__class__ = Parameter if vars(self).pop("_is_param", False) else Tensor  # type: ignore[assignment]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
@@ -109,12 +110,12 @@ class NarrowWeight(Tensor):
         if name in ("__get__", "__set__"):
             attribute = func.__self__.__name__  # type: ignore[attr-defined]
             if name == "__set__":
-                return first._set(attribute, args[1])  # type: ignore[union-attr]
+                return first.set_attribute(attribute, args[1])  # type: ignore[union-attr]
             if (name := attribute) not in _VIEW_PROPERTIES:
                 return func(stored(args[0]))
         if name in _METADATA:
             return func(*map(stored, args), **kwargs)
-        if isinstance(first, cls) and (result := first._call_in_16_bits(func, name, args[1:], kwargs)) is not _UNFIT:
+        if isinstance(first, cls) and (result := first.call_in_16_bits(func, name, args[1:], kwargs)) is not _UNFIT:
             return result
         is_write = name in _WRITES or name == "data_ptr" or (name.endswith("_") and not name.endswith("__"))
         written = tree_leaves([first if is_write else None, kwargs.get("out")])
@@ -124,26 +125,26 @@ class NarrowWeight(Tensor):
             widen(leaf)
         return func(*args, **kwargs)
 
-    def _set(self, attribute: str, value: Any) -> None:
+    def set_attribute(self, attribute: str, value: Any) -> None:
         if attribute == "data":
             if not (isinstance(value, NarrowWeight) and value.stored.is_set_to(self.stored)):
                 widen(value)
-                self._become(value)
+                self.become(value)
         elif value is not None and value is not False:  # a gradient, or the need for one
             self.widen()
             setattr(self, attribute, value)
 
-    def _call_in_16_bits(self, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Return `_UNFIT` unless the call is as exact on the stored numbers."""
-        numbers, given = self.stored, [*args, *kwargs.values()]
-        is_shown = self.dtype == numbers.dtype
+    def call_in_16_bits(self, func: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run `func` on the stored tensor if the result is exact, and return `_UNFIT` otherwise."""
+        halved, given = self.stored, [*args, *kwargs.values()]
+        is_shown = self.dtype == halved.dtype
         if name == "requires_grad_" and given == [False]:
             return self
         if name == "data_ptr" and is_shown:
-            return numbers.data_ptr()
+            return halved.data_ptr()
         # load_state_dict with another 16-bit checkpoint keeps the fast kernel.
-        if name == "copy_" and isinstance(self, Parameter) and args and fits_in(numbers.dtype, args[0]):
-            numbers.copy_(stored(args[0]).detach())
+        if name == "copy_" and isinstance(self, Parameter) and args and fits_in(halved.dtype, args[0]):
+            halved.copy_(stored(args[0]).detach())
             return self
         if name not in _SELECTIONS or "out" in kwargs or any(isinstance(value, NarrowWeight) for value in given):
             return _UNFIT
@@ -155,15 +156,15 @@ class NarrowWeight(Tensor):
             return func(stored(self), *args, **kwargs)
 
         def present(part: Tensor) -> Tensor:
-            if not _share_storage(part, numbers):
+            if not _share_storage(part, halved):
                 return part if is_cast else part.float()
             if is_cast and not is_shown:
                 return part.clone()
-            if part is numbers:
+            if part is halved:
                 return self
-            return self._alias(part, self._aliases, numbers.dtype if name == "detach" else self.dtype)
+            return self._alias(part, self.aliases, halved.dtype if name == "detach" else self.dtype)
 
-        return tree_map_only(Tensor, present, func(numbers, *args, **kwargs))
+        return tree_map_only(Tensor, present, func(halved, *args, **kwargs))
 
 
 _UNFIT = object()
@@ -196,7 +197,7 @@ def _call_on_copies(func: Callable[..., Any], args: Any, kwargs: dict[str, Any])
     copies: list[tuple[NarrowWeight, Tensor]] = []
 
     def copy(weight: NarrowWeight) -> Tensor:
-        weight._aliases.was_converted = True
+        weight.aliases.was_converted = True
         with torch.inference_mode(False):  # so that it has a version
             copies.append((weight, weight.stored.float()))
         return copies[-1][1]

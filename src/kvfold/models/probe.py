@@ -43,22 +43,22 @@ class LayerShape:
     softcap: float
     has_sinks: bool = False
     is_latent: bool = False
-    """Whether the one head's key is only the rotary part, and its value the latent."""
+    """Whether this is MLA: the one KV head's key is only the rotary part, and its value is the latent."""
 
     @property
     def query_width(self) -> int:
-        """Padded, as kernels take it."""
+        """A query's head_dim, padded as kernels take it."""
         return sum(self.head.padded_widths[: 1 + self.is_latent])
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     layers: dict[int, LayerShape]
-    """Those that cache keys and values, by their index in the model."""
+    """The layers that cache keys and values, by their index in the model."""
     windows: list[int]
-    """Of every layer, 0 for none."""
+    """The sliding window of every layer, or 0 for none."""
     readers: dict[int, int]
-    """How many attention calls read each of them in a pass: more than one where layers share keys and values."""
+    """How many attention calls read each caching layer in a forward pass: several if layers share their KV."""
     first_attention: weakref.ref[torch.nn.Module]
     """Tells this model from others."""
     embedder: weakref.ref[torch.nn.Module]
@@ -69,13 +69,13 @@ class ModelSpec:
     needs_restart: bool
     """Whether `generate` has reason to replace the cache, because the keys change there."""
     rotary_limit: int | None
-    """If the rotary frequencies depend on the length of the text: a pass that reaches past this has other ones."""
+    """The length past which the rotary frequencies change, if they depend on the length."""
     latents: dict[int, tuple[weakref.ref[torch.nn.Module], int]]
     """For each layer with latent attention: its module, and the channels of a query that have no rotary embedding."""
     states: dict[str, StateShape]
-    """Of a hybrid's recurrent layers."""
+    """The states of a hybrid's recurrent layers."""
     scan_forgets: bool
-    """Whether they go on from their state only a token at a time, as Mamba-1's do."""
+    """Whether the recurrent layers use their cached state only in single-token passes, as Mamba-1's do."""
 
     def has_long_rope(self, length: int) -> bool:
         """Whether a pass that reaches this length gets a `longrope` model's long frequencies."""
@@ -87,8 +87,8 @@ class ModelSpec:
 
     @cached_property
     def state_bytes(self) -> int:
-        """For each row."""
-        return sum(own.nbytes for own in self.states.values())
+        """The bytes of one row's recurrent states."""
+        return sum(state.nbytes for state in self.states.values())
 
     @cached_property
     def alike(self) -> Counter[LayerShape]:
@@ -107,7 +107,10 @@ _specs: weakref.WeakKeyDictionary[PreTrainedModel, tuple[object, ModelSpec]] = w
 
 
 def describe(model: object) -> ModelSpec:
-    """Routes the model's attention to kvfold, or raises `UnsupportedModelError` and leaves the model as it was."""
+    """Return the model's spec, and route its attention to kvfold.
+
+    Raises `UnsupportedModelError`, and then leaves the model as it was.
+    """
     whole, decoder = find_models(model)
     if whole.config.is_encoder_decoder:
         raise _refusal(whole, "it is an encoder-decoder model")
@@ -124,7 +127,7 @@ def describe(model: object) -> ModelSpec:
 
 
 def find_models(model: object) -> tuple[PreTrainedModel, PreTrainedModel]:
-    """The transformers model inside any wrappers, and its text decoder."""
+    """Return the transformers model inside any wrappers, and its text decoder."""
     modules = model.modules() if isinstance(model, torch.nn.Module) else ()
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
     if not models:
@@ -147,13 +150,13 @@ def name_of(model: torch.nn.Module) -> str:
 
 
 def context_length(config: PreTrainedConfig) -> int | None:
-    """How many positions the model is made for, if it says."""
+    """Return how many positions the model is made for, or None if its configuration does not say."""
     config = config.get_text_config(decoder=True)
     return scaled_length(getattr(config, "max_position_embeddings", None), vars(config))
 
 
 def _state_of(model: PreTrainedModel) -> object:
-    """All that could change what the probe sees."""
+    """Return all that could change what the probe sees."""
     placements = [(parameter.dtype, parameter.device) for parameter in model.parameters()]
     autocast = torch.is_autocast_enabled(model.device.type) if model.device.type != "meta" else False
     return placements, autocast, repr(vars(model.config))
@@ -180,9 +183,8 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
         calls, states = watcher.calls, watcher.recurrent.without(0)
         layers = _layer_shapes(calls)
         recurrent = {index for index, kind in enumerate(kinds) if kind in _RECURRENT_LAYERS | _HYBRID_LAYERS}
-        if recurrent != {int(name.partition(".")[0]) for name in states} or any(
-            len(own) != 1 for own in states.values()
-        ):
+        stateful = {int(name.partition(".")[0]) for name in states}
+        if recurrent != stateful or any(len(state) != 1 for state in states.values()):
             raise UnsupportedModelError("its recurrent layers keep their states in a way of their own")
         scan_forgets = _forgets(model, len(kinds), ids, states, is_stepwise=False)
         if scan_forgets and _forgets(model, len(kinds), ids, states, is_stepwise=True):
@@ -218,7 +220,7 @@ def _probe(model: PreTrainedModel, config: PreTrainedConfig) -> ModelSpec:
             for call in calls
             if call.expanded
         },
-        {name: StateShape(tuple(own.shape[1:]), own.dtype, own.device) for name, own in states.items()},
+        {name: StateShape(tuple(state.shape[1:]), state.dtype, state.device) for name, state in states.items()},
         scan_forgets,
     )
 
@@ -239,18 +241,18 @@ def _noting_embedders(model: PreTrainedModel) -> Iterator[list[torch.nn.Module]]
 
 
 def _forgets(model: PreTrainedModel, layers: int, ids: Tensor, states: States, *, is_stepwise: bool) -> bool:
-    """Whether a pass of several tokens ends in the same state from another one."""
-    if (name := next((own for own in states if ".recurrent." in own), None)) is None:
+    """Whether a forward pass of several tokens ignores the recurrent state that it starts from."""
+    if (name := next((key for key in states if ".recurrent." in key), None)) is None:
         return False
-    other = RecurrentPass(states | {name: states[name] + 1000}, ids.shape[1], is_stepwise=is_stepwise)
+    perturbed = RecurrentPass(states | {name: states[name] + 1000}, ids.shape[1], is_stepwise=is_stepwise)
     same = RecurrentPass(states, ids.shape[1], is_stepwise=is_stepwise)
-    for own in (same, other):
-        _watched(model, layers, own, input_ids=ids)
-    return torch.equal(same.without(0)[name], other.without(0)[name])
+    for recurrent in (same, perturbed):
+        _watched(model, layers, recurrent, input_ids=ids)
+    return torch.equal(same.without(0)[name], perturbed.without(0)[name])
 
 
 def watch(model: PreTrainedModel, layers: int, **inputs: Tensor) -> list[AttentionCall]:
-    """The attention calls of a forward pass in which every token attends only to itself."""
+    """Return the attention calls of a forward pass in which every token attends only to itself."""
     return _watched(model, layers, RecurrentPass({}), **inputs).calls
 
 
@@ -294,8 +296,8 @@ class _Watcher(AttendingCache):
         if not call.expanded and call.values is not self.cached[call.layer]:
             raise UnsupportedModelError("it changes the cached values before attention")
         self.calls.append(call)
-        own = (call.expanded[1] if call.expanded else call.values)[:, :, -call.queries.shape[2] :]
-        return own.repeat_interleave(call.queries.shape[1] // own.shape[1], dim=1).transpose(1, 2).contiguous()
+        values = (call.expanded[1] if call.expanded else call.values)[:, :, -call.queries.shape[2] :]
+        return values.repeat_interleave(call.queries.shape[1] // values.shape[1], dim=1).transpose(1, 2).contiguous()
 
 
 def _layer_shapes(calls: list[AttentionCall]) -> dict[int, LayerShape]:

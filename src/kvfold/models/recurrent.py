@@ -10,13 +10,13 @@ from torch.nn import functional
 from kvfold.utils.errors import InputError
 
 States = dict[str, Tensor]
-"""Each has the rows as its first axis, and is never changed in place. The names are part of the stored formats."""
+"""Recurrent states by name, each [rows, ...] and never changed in place. The names are part of the stored formats."""
 
 
 @dataclass(frozen=True)
 class StateShape:
     shape: tuple[int, ...]
-    """Of one row."""
+    """The shape of one row."""
     dtype: torch.dtype
     device: torch.device
 
@@ -25,7 +25,7 @@ class StateShape:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def zeros(self, rows: int) -> Tensor:
-        """They take no memory."""
+        """Return zeros [rows, ...] as a broadcast view, which takes no memory."""
         return torch.zeros((), dtype=self.dtype, device=self.device).expand(rows, *self.shape)
 
 
@@ -35,7 +35,7 @@ class RecurrentPass:
     def __init__(self, before: States, count: int = 0, drafts: int = 0, *, is_stepwise: bool = False) -> None:
         self._before, self._count, self.drafts = before, count, drafts
         self.steps_wanted = count if is_stepwise else drafts
-        """The last tokens, which a layer takes one at a time."""
+        """How many of the last tokens a layer must take one at a time, keeping the state after each."""
         self._after: States = {}
         self._inputs: dict[str, Tensor] = {}
         self._steps: dict[str, list[Tensor]] = {}
@@ -45,34 +45,34 @@ class RecurrentPass:
         return bool(self._before)
 
     def read(self, name: str) -> Tensor | None:
-        """A copy, since some layers write to it."""
+        """Return this pass's copy of a state, since some layers write to it in place."""
         if name not in self._after and name in self._before:
             self._after[name] = self._before[name].clone(memory_format=torch.contiguous_format)
         return self._after.get(name)
 
     def convolve(self, name: str, inputs: Tensor, size: int) -> Tensor:
-        """The new inputs of a convolution, after those that it remembers."""
+        """Return a convolution's remembered inputs followed by the new ones, and remember the last `size`."""
         earlier = self.read(name)
-        whole = functional.pad(inputs, (size, 0)) if earlier is None else torch.cat([earlier, inputs], dim=-1)
-        self._after[name] = whole[..., -size:].detach().clone()
+        joined = functional.pad(inputs, (size, 0)) if earlier is None else torch.cat([earlier, inputs], dim=-1)
+        self._after[name] = joined[..., -size:].detach().clone()
         if self.drafts:
-            self._inputs[name] = whole[..., -size - self.drafts :].detach().clone()
-        return whole
+            self._inputs[name] = joined[..., -size - self.drafts :].detach().clone()
+        return joined
 
     def write(self, name: str, state: Tensor | list[Tensor]) -> Tensor:
-        """A list has the states after each of the last tokens."""
-        *earlier, self._after[name] = (own.detach() for own in ([state] if isinstance(state, Tensor) else state))
+        """Store a new state and return it. A list holds the states after each of the last tokens."""
+        *earlier, self._after[name] = (step.detach() for step in ([state] if isinstance(state, Tensor) else state))
         self._steps[name] = earlier[max(len(earlier) - self.drafts, 0) :]
         return self._after[name]
 
     @property
     def nbytes(self) -> int:
-        """Of what it holds for taking drafts back."""
-        steps = (own for every in self._steps.values() for own in every)
-        return sum(own.nbytes for own in (*self._after.values(), *self._inputs.values(), *steps))
+        """The bytes of the new states, and of what is kept for taking drafts back."""
+        steps = (tensor for tensors in self._steps.values() for tensor in tensors)
+        return sum(tensor.nbytes for tensor in (*self._after.values(), *self._inputs.values(), *steps))
 
     def without(self, dropped: int) -> States:
-        """The states after all but the last tokens."""
+        """Return the states as they were before the last `dropped` tokens."""
         if not dropped:
             return self._before | self._after
         if dropped == self._count:

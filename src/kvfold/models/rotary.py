@@ -39,20 +39,20 @@ class Rotary:
         )
 
     def rotate(self, keys: Tensor, positions: Tensor) -> Tensor:
-        """float32 [..., tokens, width], moved on by `positions` [..., tokens], which may be negative."""
+        """Return float32 keys [..., tokens, head_dim], moved on by `positions` [..., tokens], which may be negative."""
         return self.turning(positions, keys.device)(keys)
 
     def turning(self, positions: Tensor, device: torch.device) -> Callable[[Tensor], Tensor]:
-        """The same, for many tensors."""
-        # In float32, the angles of a long stream would be off by more than the keys' own rounding.
+        """Return `rotate` for these positions as a function, so that many tensors share the angles."""
+        # In float32, the angles of a long text would be off by more than the keys' own rounding.
         angles = positions.cpu().double().unsqueeze(-1) * self.frequencies
         cos, sin = send(angles.cos().float(), device), send(angles.sin().float(), device)
         return lambda keys: self._apply(keys, cos, sin)
 
     def rotate_on_average(self, vectors: Tensor, positions: range) -> Tensor:
-        """The mean of the rotations to all these positions. It shrinks the channels that turn fast."""
+        """Apply the mean of the rotations to these positions. That shrinks the channels that turn fast."""
         angles = torch.tensor(positions, dtype=torch.float64).unsqueeze(-1) * self.frequencies
-        cos, sin = (send(own.mean(0).float(), vectors.device) for own in (angles.cos(), angles.sin()))
+        cos, sin = (send(factors.mean(0).float(), vectors.device) for factors in (angles.cos(), angles.sin()))
         return self._apply(vectors, cos, sin)
 
     def _apply(self, keys: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -67,11 +67,11 @@ class Rotary:
 
 
 _NONE = Rotary(torch.empty(0, dtype=torch.float64))
-_found: weakref.WeakKeyDictionary[PreTrainedModel, tuple[ModelSpec, dict[int, Rotary]]] = weakref.WeakKeyDictionary()
+_rotaries: weakref.WeakKeyDictionary[PreTrainedModel, tuple[ModelSpec, dict[int, Rotary]]] = weakref.WeakKeyDictionary()
 
 
 def find_rotaries(model: object, *, or_none: bool = False) -> dict[int, Rotary]:
-    """Each caching layer's rotation, chosen among the model's frequencies by what it does to real keys.
+    """Return each caching layer's rotation, chosen among the model's frequencies by what it does to real keys.
 
     A token on its own has the same hidden states at every position, so its keys differ by just the rotation.
     With `or_none`, a model without a rotary embedding gets rotations that do nothing, and is not refused.
@@ -80,9 +80,9 @@ def find_rotaries(model: object, *, or_none: bool = False) -> dict[int, Rotary]:
     whole, decoder = find_models(model)
     if or_none and not any(name.endswith("inv_freq") for name, _ in decoder.named_buffers()):
         return dict.fromkeys(spec.layers, _NONE)
-    if whole not in _found or _found[whole][0] is not spec:
-        _found[whole] = spec, _match_rotaries(whole, decoder, spec)
-    return _found[whole][1]
+    if whole not in _rotaries or _rotaries[whole][0] is not spec:
+        _rotaries[whole] = spec, _match_rotaries(whole, decoder, spec)
+    return _rotaries[whole][1]
 
 
 def _match_rotaries(whole: PreTrainedModel, decoder: PreTrainedModel, spec: ModelSpec) -> dict[int, Rotary]:

@@ -1,1 +1,1 @@
-"""Pages, the pool that owns them, and the tables that give each head its own."""
+"""Pages, the pool that owns them, and a page table for each KV head."""

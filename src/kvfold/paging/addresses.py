@@ -9,38 +9,37 @@ from torch import Tensor
 
 from kvfold.paging.indexing import Indices, on_device
 from kvfold.paging.layout import Layout
-from kvfold.paging.offload_segment import OffloadedSlab
-from kvfold.paging.pinned import HostMemory
+from kvfold.paging.offload_segment import HostMemory, OffloadedSlab
 from kvfold.paging.pool import SLOT_BITS, Pool
 from kvfold.paging.slab import Slab
 
-FAR = 1
-"""Added to a far page's address. Unless the page is in pinned RAM, that is all of it."""
+OFFLOADED_BIT = 1
+"""Set in an offloaded page's address. The other bits are 0 unless the page is in pinned RAM."""
 
 
-def _place(slab: Slab | OffloadedSlab | None) -> tuple[int, int]:
-    """The address of its first page, and the step to the next."""
+def _base_and_stride(slab: Slab | OffloadedSlab | None) -> tuple[int, int]:
+    """Return the address of the slab's first page, and the bytes from one page to the next."""
     if isinstance(slab, Slab):
         return slab.data.data_ptr(), slab.page.nbytes
     if slab and isinstance(slab.backing, HostMemory):
-        return slab.backing.address + slab.offset + FAR, slab.block.nbytes
-    return FAR, 0
+        return slab.backing.address + slab.offset + OFFLOADED_BIT, slab.block.nbytes
+    return OFFLOADED_BIT, 0
 
 
 def addresses_of(pool: Pool, pages: Indices) -> Tensor:
-    """int64, for page ids or `NO_PAGE`."""
-    places = np.array([*map(_place, pool.slabs), _place(None)], np.int64)
+    """Return the int64 address of each page id or `NO_PAGE`, on the pool's device."""
+    by_slab = np.array([*map(_base_and_stride, pool.slabs), _base_and_stride(None)], np.int64)
     if pages.size < 1 << 14:
-        first, step = places[pages >> SLOT_BITS].T
-        return on_device(first + (pages & (1 << SLOT_BITS) - 1) * step, pool.device)
+        base, stride = by_slab[pages >> SLOT_BITS].T
+        return on_device(base + (pages & (1 << SLOT_BITS) - 1) * stride, pool.device)
     ids = on_device(pages, pool.device)  # a whole table is converted there, which spares the host milliseconds
-    firsts, steps = on_device(places, pool.device)[(ids >> SLOT_BITS).long()].unbind(1)
-    return firsts + (ids & (1 << SLOT_BITS) - 1) * steps
+    bases, strides = on_device(by_slab, pool.device)[(ids >> SLOT_BITS).long()].unbind(1)
+    return bases + (ids & (1 << SLOT_BITS) - 1) * strides
 
 
 @dataclass(frozen=True)
 class Mirror:
-    """Of a stream's table. It is sent when first asked for, and serves until a page is added, copied or dropped."""
+    """A page table's copy on the device. It is sent on first use, and is valid until the table changes."""
 
     pool: Pool
     layout: Layout

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 @dataclass(frozen=True)
 class TokenBudget:
-    """What the rows of a batch may hold once a pass has been stored."""
+    """How many tokens each row of a batch may keep after a forward pass."""
 
     budgets: NDArray[np.float64]
-    """The mean tokens a head, for each row. Infinity evicts nothing."""
+    """The mean tokens per head, for each row. Infinity evicts nothing."""
     is_prompt: bool
-    """A prompt's pass ends with a cut. In a reply, a head may first use up its slack."""
+    """A prefill ends by evicting down to the budget. While decoding, a head may first use up its slack."""
     is_share: bool = False
     """Whether the budgets come from `keep`, and are to be met exactly."""

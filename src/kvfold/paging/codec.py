@@ -1,4 +1,4 @@
-"""Turns rows of numbers into rows of packed evenly spaced codes, and back.
+"""Uniform quantisation: turns rows of floats into rows of packed codes, and back.
 
 An encoded row is int16: its groups' float16 scales, their zeros, then its codes. In each block of 16 codes, code c
 is in word `c % bits`, at bit `bits * (c // bits)`.
@@ -18,11 +18,11 @@ TINY = 1e-20
 FITTING_ROUNDS = 3
 
 
-def saturate(numbers: Tensor, dtype: torch.dtype) -> Tensor:
+def saturate(elements: Tensor, dtype: torch.dtype) -> Tensor:
     """Converts to `dtype`, without overflowing to infinity."""
-    if dtype == torch.float16 and numbers.dtype != dtype:
-        numbers = numbers.float().clamp(-_HALF_MAX, _HALF_MAX)
-    return numbers.to(dtype)
+    if dtype == torch.float16 and elements.dtype != dtype:
+        elements = elements.float().clamp(-_HALF_MAX, _HALF_MAX)
+    return elements.to(dtype)
 
 
 def round_scales(scales: Tensor) -> Tensor:
@@ -30,30 +30,32 @@ def round_scales(scales: Tensor) -> Tensor:
     return saturate(torch.where(scales < SMALLEST_NORMAL, scales + HALF_SUBNORMAL_STEP, scales), torch.float16)
 
 
-def _fitted(groups: Tensor, scales: Tensor, zeros: Tensor, top: int) -> tuple[Tensor, Tensor]:
-    """Takes turns at rounding and at least squares. Neither can raise the error, and the range usually narrows."""
+def _fitted(groups: Tensor, scales: Tensor, zeros: Tensor, max_code: int) -> tuple[Tensor, Tensor]:
+    """Refine scales and zeros by alternating rounding and least squares. Neither step can raise the error."""
     mean = groups.mean(-1, keepdim=True)
     centred, middle = groups - mean, (mean - zeros) / scales.clamp(min=TINY)
     for _ in range(FITTING_ROUNDS):
-        codes = torch.addcdiv(middle, centred, scales.clamp(min=TINY)).round_().clamp_(0, top)
+        codes = torch.addcdiv(middle, centred, scales.clamp(min=TINY)).round_().clamp_(0, max_code)
         middle = codes.mean(-1, keepdim=True)
         codes.sub_(middle)
         scales = (torch.linalg.vecdot(codes, centred) / torch.linalg.vecdot(codes, codes).clamp(min=TINY)).unsqueeze(-1)
     return scales, mean - scales * middle
 
 
-def encode(numbers: Tensor, page: PageFormat, *, fitted: bool = False) -> Tensor:
-    """[rows, columns] to encoded rows."""
+def encode(elements: Tensor, page: PageFormat, *, fitted: bool = False) -> Tensor:
+    """Quantise and pack [rows, columns] into encoded rows. Rows of a plain page are returned as they are."""
     if not page.is_packed:
-        return numbers
-    top = 2**page.bits - 1
-    groups = numbers.float().clamp(-_HALF_MAX, _HALF_MAX).unflatten(1, (-1, page.group))
+        return elements
+    max_code = 2**page.bits - 1
+    groups = elements.float().clamp(-_HALF_MAX, _HALF_MAX).unflatten(1, (-1, page.group))
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
-    scales, zeros = _fitted(groups, (high - low) / top, low, top) if fitted else ((high - low) / top, low)
+    scales, zeros = (
+        _fitted(groups, (high - low) / max_code, low, max_code) if fitted else ((high - low) / max_code, low)
+    )
     scales, zeros = round_scales(scales), saturate(zeros, torch.float16)
     # Against the scale and zero as stored, so that their rounding does not add to the error.
-    codes = groups.sub_(zeros).div_(torch.where(scales > 0, scales, 1.0)).round_().clamp_(0, top)
-    planes = codes.reshape(len(numbers), -1, CODE_BLOCK // page.bits, page.bits).unbind(2)
+    codes = groups.sub_(zeros).div_(torch.where(scales > 0, scales, 1.0)).round_().clamp_(0, max_code)
+    planes = codes.reshape(len(elements), -1, CODE_BLOCK // page.bits, page.bits).unbind(2)
     words = planes[0].clone()
     for index, plane in enumerate(planes[1:], 1):
         words.add_(plane, alpha=2 ** (page.bits * index))
@@ -62,7 +64,7 @@ def encode(numbers: Tensor, page: PageFormat, *, fitted: bool = False) -> Tensor
 
 
 def decode(encoded: Tensor, page: PageFormat) -> Tensor:
-    """Encoded rows to [rows, columns]: float32, or as they are for a plain page."""
+    """Dequantise encoded rows to float32 [rows, columns]. Rows of a plain page are returned as they are."""
     if not page.is_packed:
         return encoded
     groups = page.shape[1] // page.group
@@ -73,7 +75,7 @@ def decode(encoded: Tensor, page: PageFormat) -> Tensor:
 
 
 def fit_frame(keys: Tensor) -> Tensor:
-    """[2, width]: an offset and a scale for each channel of [tokens, width], that even the channels out."""
+    """Return [2, head_dim]: an offset and a scale that even out each channel of keys [tokens, head_dim]."""
     keys = keys.float()
     spread = keys.std(0, correction=0)
     # A channel that has been quiet so far may not stay so, and would then take its whole row's range.

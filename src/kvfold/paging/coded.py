@@ -1,4 +1,4 @@
-"""Streams and heads whose body is coded pages. They never slide, and are never evicted from."""
+"""Page tables and group caches whose body is coded pages. They support neither sliding windows nor eviction."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,19 +28,20 @@ _NO_TURNS = np.zeros((0, 2, 0), np.float32)
 _NO_HEADERS: Indices = np.zeros(0, np.int32)
 
 Ranking = Callable[[Tensor, Queries, int], Tensor]
-"""From a block's keys, one head's queries and the block's first position, the order in which to store its tokens."""
+"""Takes a block's keys, one head's queries and the block's first position. Returns the order to store its tokens in."""
 
 
 @dataclass(frozen=True, eq=False)
 class Side:
-    """The keys or the values of one sequence, in layers that are alike."""
+    """How the keys, or the values, of one sequence are coded in a group of layers."""
 
     layout: Layout
     coders: list["Coder"]
     """One for each stored head."""
     sources: Indices
-    """For each head that attention reads, the stored one that holds it."""
+    """For each head that attention reads, the index of the stored head that holds it."""
     parts: Indices
+    """For each head that attention reads, which part of the stored head's row it is."""
 
     @functools.cached_property
     def programs(self) -> Programs:
@@ -53,6 +54,7 @@ class Side:
         return Programs.of(heads, book, first.parts * first.width, first.header.nbytes)
 
     def turns(self, pages: int) -> NDArray[np.float32]:
+        """Return the cosines and sines of the rotary angles at the first position of at least `pages` pages."""
         rotary = self.coders[0].rotary
         if not rotary:
             return _NO_TURNS
@@ -68,31 +70,31 @@ def _turns(frequencies: tuple[float, ...], first: int, step: int, pages: int) ->
 
 
 class CodedPageTable(PageTable):
-    """The pages of one append are a block. If they have a header, `headers` lists it once for each of them."""
+    """The pages of one append form a block. If a block has a header page, `headers` lists it once per page."""
 
     def __init__(self, pool: Pool, side: Side, heads: int) -> None:
         super().__init__(pool, side.layout, heads)
         self.side, size = side, side.coders[0].header.nbytes
         self.headers = PageTable(pool, Layout(PageFormat.plain("int32", 1, size // 4)), heads) if size else None
         self.orders: dict[int, Tensor] = {}
-        """By head, for the next block."""
+        """By head, the order in which the next block's tokens are stored."""
 
     def _like(self) -> Self:
         return type(self)(self.pool, self.side, 0)
 
     def select(self, heads: Indices) -> Self:
-        other = super().select(heads)
-        other.headers = self.headers and self.headers.select(heads)
-        return other
+        selected = super().select(heads)
+        selected.headers = self.headers and self.headers.select(heads)
+        return selected
 
     def join(self, others: Sequence[Self]) -> Self:
         joined = super().join(others)
-        joined.headers = self.headers and self.headers.join([own.headers for own in others if own.headers])
+        joined.headers = self.headers and self.headers.join([other.headers for other in others if other.headers])
         return joined
 
     def _write_body(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         pages, size = self._in_body(heads, indices)[0], self.layout.body.tokens
-        for head, first, count in zip(*(own.tolist() for own in np.unique(heads, True, False, True)), strict=True):
+        for head, first, count in zip(*(array.tolist() for array in np.unique(heads, True, False, True)), strict=True):
             coder, block = self.side.coders[head % len(self.side.coders)], tokens[first : first + count].float()
             block = block[self.orders.pop(head)] if head in self.orders else block
             block = block.view(count, coder.parts, -1).transpose(0, 1)
@@ -109,7 +111,7 @@ class CodedPageTable(PageTable):
             self.headers.truncate(heads, self.body_tokens(heads) // self.layout.body.tokens)
 
     def header_bytes_after(self, heads: Indices, counts: Indices) -> int:
-        """An upper bound."""
+        """Return an upper bound on the headers' bytes after `counts[i]` tokens are appended to head `heads[i]`."""
         if not self.headers:
             return 0
         pages, held = self.body_tokens(heads, counts) // self.layout.body.tokens, self.headers.length[heads]
@@ -118,8 +120,8 @@ class CodedPageTable(PageTable):
         return int(self.headers.nbytes + added + columns * len(self.table) * self.table.itemsize)
 
     def attended(self) -> PageSpans:
-        """With a head for each that attention reads. Those of one stored head list the same pages."""
-        tables, side = self.tables(), self.side
+        """Return the spans of each head that attention reads. Heads within one stored head list the same pages."""
+        spans, side = self.tables(), self.side
         sequences = len(self.table) // len(side.coders)
         heads = (np.arange(sequences)[:, None] * len(side.coders) + side.sources).ravel()
         headers = _NO_HEADERS
@@ -127,16 +129,16 @@ class CodedPageTable(PageTable):
             headers = np.full_like(self.table, NO_PAGE)
             shared = min(headers.shape[1], self.headers.table.shape[1])
             headers[:, :shared] = self.headers.table[:, :shared]
-        numbers = np.arange(len(heads)) % len(side.sources)
-        coding = Coding(side.programs, numbers, headers.ravel(), side.turns(self.table.shape[1]))
-        return PageSpans(self.pool, tables.pages, tables.spans[heads], side.coders[0].width, coding)
+        program_ids = np.arange(len(heads)) % len(side.sources)
+        coding = Coding(side.programs, program_ids, headers.ravel(), side.turns(self.table.shape[1]))
+        return PageSpans(self.pool, spans.pages, spans.spans[heads], side.coders[0].width, coding)
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
-        side, tables = self.side, self.attended()
+        side, spans = self.side, self.attended()
         readers = np.lexsort((side.parts, side.sources)).reshape(len(side.coders), -1)
-        sequences, own = np.divmod(heads, len(side.coders))
-        parts = (sequences[:, None] * len(side.sources) + readers[own]).T
-        return torch.cat([tables.read(part, indices) for part in parts], dim=1)
+        sequences, stored_heads = np.divmod(heads, len(side.coders))
+        parts = (sequences[:, None] * len(side.sources) + readers[stored_heads]).T
+        return torch.cat([spans.read(part, indices) for part in parts], dim=1)
 
 
 class CodedGroupCache(GroupCache):
@@ -154,7 +156,7 @@ class CodedGroupCache(GroupCache):
         attended: tuple[int, int],
         ranking: Ranking | None,
     ) -> None:
-        """`attended` is the layers and the KV heads that attention reads from these."""
+        """`attended` is how many layers and KV heads attention sees, which may differ from how many are stored."""
         layouts = sides[0].layout, sides[1].layout
         super().__init__(pool, layouts, sequences=sequences, layers=layers, kv_heads=len(sides[0].coders) // layers)
         self.keys, self.values = (CodedPageTable(pool, side, len(self.evicted)) for side in sides)
@@ -162,7 +164,7 @@ class CodedGroupCache(GroupCache):
 
     @property
     def _headers(self) -> list[PageTable]:
-        return [side.headers for side in (self.keys, self.values) if side.headers]
+        return [page_table.headers for page_table in (self.keys, self.values) if page_table.headers]
 
     @property
     def streams(self) -> list[PageTable]:
@@ -170,22 +172,24 @@ class CodedGroupCache(GroupCache):
 
     @property
     def nbytes(self) -> int:
-        return super().nbytes + sum(own.nbytes for own in self._headers)
+        return super().nbytes + sum(headers.nbytes for headers in self._headers)
 
     def bytes_after(self, heads: Indices, counts: Indices, least: Indices) -> int:
-        headers = sum(side.header_bytes_after(heads, counts) for side in (self.keys, self.values))
+        headers = sum(page_table.header_bytes_after(heads, counts) for page_table in (self.keys, self.values))
         return super().bytes_after(heads, counts, least) + headers
 
     def most_beside_pages(self, tokens: int, longest: int) -> int:
-        mean, most = (own // self.keys.layout.body.tokens for own in (tokens, longest))
-        return super().most_beside_pages(tokens, longest) + sum(own.most_bytes(mean, most, 0) for own in self._headers)
+        mean, most = (count // self.keys.layout.body.tokens for count in (tokens, longest))
+        return super().most_beside_pages(tokens, longest) + sum(
+            headers.most_bytes(mean, most, 0) for headers in self._headers
+        )
 
     def plan(self, sequences: Indices) -> AttentionMetadata:
         return AttentionMetadata(
             self.keys.attended(), self.values.attended(), sequences.astype(np.int32), *self._attended
         )
 
-    def absorb(self, new: NewKV, queries: Queries | None, quota: "TokenBudget") -> None:
+    def absorb(self, new: NewKV, queries: Queries | None, budget: "TokenBudget") -> None:
         if self.ranking and queries:
             due = self.keys.body_tokens(new.heads, new.counts) - self.keys.body_tokens(new.heads)
             for index in np.flatnonzero(due).tolist():
@@ -198,10 +202,10 @@ class CodedGroupCache(GroupCache):
                 keys = torch.cat([*waiting, new.keys[first + sinks : first + new.counts[index]].float()])[: due[index]]
                 order = self.ranking(keys, queries.select(np.array([index])), int(self.keys.packed[head]))
                 self.keys.orders[head] = self.values.orders[head] = order
-        super().absorb(new, queries, quota)
+        super().absorb(new, queries, budget)
 
     def can_rewind(self, counts: Indices) -> bool:
-        """The tokens of a ranked block have no order left."""
+        """A ranked block has lost its tokens' order, so a rewind cannot reach into it."""
         keys = self.keys
         spares_body = (keys.packed == keys.sinks) | (keys.length - counts >= keys.packed)
         return bool(not self.ranking or spares_body.all()) and super().can_rewind(counts)

@@ -1,4 +1,4 @@
-"""The keys, values and positions of all KV heads of layers that are alike."""
+"""The keys, values and positions of all KV heads in a group of layers of the same shape."""
 
 import copy
 from collections.abc import Sequence
@@ -9,19 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.paging.cursor import AppendCursor
 from kvfold.paging.index import PageIndex
 from kvfold.paging.indexing import Indices, on_device, ranges
 from kvfold.paging.layout import POSITIONS, Layout
 from kvfold.paging.metadata import AttentionMetadata, Queries
-from kvfold.paging.page_table import PageTable
+from kvfold.paging.page_table import AppendCursor, PageTable
 from kvfold.paging.pool import Pool
 from kvfold.paging.spill import Spiller
 
 if TYPE_CHECKING:
     from kvfold.paging.budget import TokenBudget
 
-TOKENS_CUT_AT_ONCE = 16384  # bounds what is decoded or copied at a time
+TOKENS_CUT_AT_ONCE = 16384  # bounds what is dequantised or copied at a time
 
 _WORKING_COPIES = 3
 
@@ -49,14 +48,15 @@ class NewKV:
 
 
 class GroupCache:
-    """Heads are numbered [sequence, layer, KV head]. A sliding `window` of 0 means none.
+    """The page tables of a group of layers. Heads are numbered [sequence, layer, KV head].
 
     A token's position is the number of tokens that its sequence had seen before it. It equals its index until the
     head is evicted from. Eviction writes down the survivors' positions, and later tokens follow on implicitly.
+    `window` is the sliding window, or 0 for none.
     """
 
     window_counts_slots = False
-    """Whether the window spans that many stored tokens, whatever their positions."""
+    """Whether the sliding window is counted in stored tokens instead of positions."""
     evicts = False
     appends_plainly = True
     """Whether `absorb` does nothing but append keys and values as they are."""
@@ -64,7 +64,7 @@ class GroupCache:
     index: PageIndex | None = None
     """Lets a decode step read only some of the pages."""
     spiller: Spiller | None = None
-    """Moves pages to the next tier."""
+    """Offloads pages to the next tier."""
 
     def __init__(
         self, pool: Pool, layouts: tuple[Layout, Layout], *, sequences: int, layers: int, kv_heads: int, window: int = 0
@@ -85,21 +85,21 @@ class GroupCache:
 
     @property
     def nbytes(self) -> int:
-        reach = sum(part.nbytes for part in (self.index, self.spiller) if part)
-        return self.keys.nbytes + self.values.nbytes + self._position_bytes + reach
+        offload_state = sum(part.nbytes for part in (self.index, self.spiller) if part)
+        return self.keys.nbytes + self.values.nbytes + self._position_bytes + offload_state
 
     @property
     def streams(self) -> list[PageTable]:
-        summaries = self.index.stream if self.index else None
+        summaries = self.index.page_table if self.index else None
         return list(filter(None, (self.keys, self.values, self.written_positions, summaries)))
 
     def contested_bytes(self) -> int:
-        """Of the shared pages that storing tokens may copy or let go of, which leaves them with their other owners."""
+        """Return the bytes of the shared pages that an append may copy or release. Their other owners keep them."""
         if self.evicts or self.window:
-            pages = np.concatenate([stream.pages for stream in self.streams])
+            pages = np.concatenate([page_table.pages for page_table in self.streams])
         else:
-            sides = self.keys, self.values
-            pages = np.concatenate([side.pages if self.spiller else side.open_pages for side in sides])
+            page_tables = self.keys, self.values
+            pages = np.concatenate([table.pages if self.spiller else table.open_pages for table in page_tables])
         pool = self.keys.pool
         return pool.measure(pages[pool.references(pages) > 1])
 
@@ -108,45 +108,49 @@ class GroupCache:
         return self.evicted.nbytes + (self.written_positions.nbytes if self.written_positions else 0)
 
     def numbers(self, layer: int | None = None) -> Indices:
-        """[sequences, heads]: the numbers of one layer's heads, or of all."""
-        every = np.arange(len(self.evicted)).reshape(-1, self.layers, self.kv_heads)
-        return every.reshape(len(every), -1) if layer is None else every[:, layer]
+        """Return the head ids [sequences, heads] of one layer, or of all layers."""
+        ids = np.arange(len(self.evicted)).reshape(-1, self.layers, self.kv_heads)
+        return ids.reshape(len(ids), -1) if layer is None else ids[:, layer]
 
     def select(self, sequences: Indices) -> Self:
-        """New heads that share the pages of these sequences, which may repeat."""
+        """Return a new cache that shares the pages of these sequences, which may repeat."""
         heads = self.numbers()[sequences].ravel()
-        other = copy.copy(self)
-        other.keys, other.values, other.evicted = (
+        selected = copy.copy(self)
+        selected.keys, selected.values, selected.evicted = (
             self.keys.select(heads),
             self.values.select(heads),
             self.evicted[heads],
         )
-        other.written_positions = self.written_positions and self.written_positions.select(heads)
-        other.index = self.index and self.index.select(heads)
-        other.spiller = self.spiller and self.spiller.select(heads)
-        return other
+        selected.written_positions = self.written_positions and self.written_positions.select(heads)
+        selected.index = self.index and self.index.select(heads)
+        selected.spiller = self.spiller and self.spiller.select(heads)
+        return selected
 
     def join(self, others: Sequence[Self]) -> Self:
-        """New heads that share the pages of these sequences, and then of the others', which are in the same pool."""
-        joined, every = copy.copy(self), [self, *others]
+        """Return a new cache that shares the pages of this one's sequences and then of `others`, from the same pool."""
+        joined, group_caches = copy.copy(self), [self, *others]
         joined.keys = self.keys.join([other.keys for other in others])
         joined.values = self.values.join([other.values for other in others])
-        joined.evicted = np.concatenate([heads.evicted for heads in every])
-        if any(heads.written_positions for heads in every):
-            joined.written_positions = self._written().join([other._written() for other in others])
+        joined.evicted = np.concatenate([group_cache.evicted for group_cache in group_caches])
+        if any(group_cache.written_positions for group_cache in group_caches):
+            first, *rest = map(GroupCache._written, group_caches)
+            joined.written_positions = first.join(rest)
         joined.index = self.index and self.index.join([other.index for other in others if other.index])
         joined.spiller = self.spiller and self.spiller.join([other.spiller for other in others if other.spiller])
         return joined
 
     def cursors(self) -> tuple[AppendCursor, AppendCursor] | None:
-        """Return those of keys and of values, if a decode step has only to write its tokens there."""
+        """Return the cursors of keys and values, or None if a decode step has to do more than write its tokens."""
         if self.evicts or self.window or self.index or self.spiller or not self.appends_plainly:
             return None
         keys, values = self.keys.cursor(), self.values.cursor()
         return (keys, values) if keys and values else None
 
     def plan(self, sequences: Indices) -> AttentionMetadata:
-        """For a step in which sequence i has `count` new tokens at `[row, start:]`, given as (row, start, count)."""
+        """Return the attention metadata of a forward pass.
+
+        Each row of `sequences` is (row, start, count): the sequence has `count` new tokens at `[row, start:]`.
+        """
         first_visible = None
         if self.window and self.written_positions:
             heads = self.numbers().ravel()
@@ -169,25 +173,25 @@ class GroupCache:
         )
 
     def append(self, heads: Indices, counts: Indices, keys: Tensor, values: Tensor) -> None:
-        """Adds `counts[i]` rows to head `heads[i]`, and lets go of what the next query cannot see."""
+        """Add `counts[i]` rows to head `heads[i]`, and free what has left the sliding window."""
         start = self._start_after(heads, counts)
         self.keys.append(heads, counts, keys, start)
         self.values.append(heads, counts, values, start)
         self.settle(heads)
 
-    def absorb(self, new: NewKV, queries: Queries | None, quota: "TokenBudget") -> None:
-        """Stores a pass's tokens. Some heads choose how by its queries."""
+    def absorb(self, new: NewKV, queries: Queries | None, budget: "TokenBudget") -> None:
+        """Store the tokens of a forward pass. Subclasses use the queries and the budget to choose what to keep."""
         self.append(new.heads, new.counts, new.keys, new.values)
 
     def settle(self, heads: Indices) -> None:
-        """Summarises new pages and then spills them, while they are still at hand."""
+        """Summarise new pages and then offload them, in that order, so that summaries need no fetch."""
         if self.index:
             self.index.update(self.keys, heads)
         if self.spiller:
             self.spiller.update(self.keys, self.values, heads)
 
     def _unsettle(self, heads: Indices, intact: Indices) -> None:
-        """For when all but the heads' first `intact` body tokens have changed."""
+        """Summarise and offload again, after all but the heads' first `intact` body tokens have changed."""
         if self.index:
             self.index.forget(heads, intact)
         if self.spiller:
@@ -195,16 +199,16 @@ class GroupCache:
         self.settle(heads)
 
     def overwrite_keys(self, heads: Indices, indices: Indices, keys: Tensor) -> None:
-        """Replaces sinks, or any keys of a layout that packs nothing. Heads may repeat."""
+        """Replace the keys of sink tokens, or any keys if the layout packs nothing. Heads may repeat."""
         self.keys.overwrite(heads, indices, keys)
         if not self.keys.layout.residual:
             distinct = np.unique(heads)
             self._unsettle(distinct, np.zeros_like(distinct))
 
     def bytes_after(self, heads: Indices, counts: Indices, least: Indices) -> int:
-        """The most that `nbytes` can be after an `append` of between `least` and `counts` rows."""
+        """Return an upper bound on `nbytes` after an `append` of between `least` and `counts` rows."""
         start = self._start_after(heads, least)
-        pages = sum(side.bytes_after(heads, counts, start) for side in (self.keys, self.values))
+        pages = sum(page_table.bytes_after(heads, counts, start) for page_table in (self.keys, self.values))
         if self.spiller:
             pages = self.spiller.bytes_after(self.keys, self.values, counts, start, unspilled=pages)
         return self._position_bytes + pages + (self.index.bytes_after(self.keys, counts, start) if self.index else 0)
@@ -217,20 +221,20 @@ class GroupCache:
         return start
 
     def index_at(self, heads: Indices, positions: Indices) -> Indices:
-        """For [heads, n] positions, the index of the first token that is not before each."""
+        """For positions [heads, n], return the index of the first token at or after each."""
         implicit = positions - self.evicted[heads, None]
         if not self.written_positions or self.window_counts_slots:
             return np.asarray(np.maximum(implicit, 0))
         explicit = self.written_positions.length[heads]
         owners, indices = ranges(np.zeros_like(explicit), explicit)
-        # Setting each head's positions apart makes one sorted list of them all.
+        # With the head in the high bits, all heads' positions form one sorted list.
         written = (owners << 32) + self.positions(heads[owners], indices)
         wanted = (np.arange(len(heads))[:, None] << 32) + np.maximum(positions, 0)
         before = np.searchsorted(written, wanted) - (explicit.cumsum() - explicit)[:, None]
         return np.asarray(before + np.maximum(implicit - explicit[:, None], 0))
 
     def positions(self, heads: Indices, indices: Indices) -> Indices:
-        """The position of token `indices[i]` of head `heads[i]`."""
+        """Return the position of token `indices[i]` of head `heads[i]`."""
         positions = indices + self.evicted[heads]
         if self.written_positions:
             explicit = np.flatnonzero(indices < self.written_positions.length[heads])
@@ -243,7 +247,7 @@ class GroupCache:
     def keep(self, heads: Indices, counts: Indices, indices: Indices, new: NewKV | None = None) -> None:
         """Evicts all but these tokens: `counts[i]` rising indices for head `heads[i]`.
 
-        Indices from a head's length on choose among its `new` tokens, so that those which go are never packed.
+        Indices from a head's length on choose among its `new` tokens, so that evicted ones are never packed.
         """
         pool, length = self.keys.pool, self.keys.length[heads]
         owners = np.repeat(np.arange(len(heads)), counts)
@@ -251,8 +255,8 @@ class GroupCache:
         self.evicted[heads] = self.seen[heads] + (new.counts if new else 0) - counts
         is_new = indices >= length[owners]
         new_counts = np.bincount(owners[is_new], minlength=len(heads))
-        for side in (self.keys, self.values):
-            side.keep(heads, counts - new_counts, indices[~is_new])
+        for page_table in (self.keys, self.values):
+            page_table.keep(heads, counts - new_counts, indices[~is_new])
         if new and is_new.any():
             rows = on_device((indices + (new.firsts - length)[owners])[is_new], pool.device)
             self.keys.append(heads, new_counts, new.keys.index_select(0, rows))
@@ -263,27 +267,30 @@ class GroupCache:
         self._unsettle(heads, np.zeros_like(counts))
 
     def write_positions(self) -> PageTable:
+        """Return the table of written positions, creating it if there is none."""
         self.written_positions = self._written()
         return self.written_positions
 
     def _written(self) -> PageTable:
+        """Return the table of written positions, or else an empty one, which is not kept."""
         return self.written_positions or PageTable(self.keys.pool, POSITIONS, len(self.evicted))
 
     def most_bytes(self, tokens: int, longest: int) -> int:
-        """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
+        """Return an upper bound on `nbytes`, if heads hold `tokens` on average and none more than `longest`."""
         # Uneven heads each end in a part-filled page, and a sliding one also starts in one.
         spare = (longest > tokens) + (self.window > 0)
-        pages = sum(side.most_bytes(tokens, longest, spare) for side in (self.keys, self.values))
-        whole = pages + self.most_beside_pages(tokens, longest)
-        return min(whole, self.most_bytes_spilled(tokens, longest, self.spiller.quota)) if self.spiller else whole
+        pages = sum(page_table.most_bytes(tokens, longest, spare) for page_table in (self.keys, self.values))
+        resident = pages + self.most_beside_pages(tokens, longest)
+        return min(resident, self.most_bytes_spilled(tokens, longest, self.spiller.quota)) if self.spiller else resident
 
     def most_bytes_spilled(self, tokens: int, longest: int, quota: int) -> int:
-        """The same, where each head keeps `quota` whole pages and spills the others."""
+        """Return `most_bytes` for when each head keeps `quota` whole pages and offloads the others."""
         assert self.spiller is not None
         pages = self.spiller.most_bytes(self.keys, self.values, longest, quota)
         return pages + self.most_beside_pages(tokens, longest)
 
     def most_beside_pages(self, tokens: int, longest: int) -> int:
+        """Return the part of `most_bytes` that is not keys or values: positions, summaries and buffers."""
         spare, total = (longest > tokens) + (self.window > 0), self.evicted.nbytes
         if self.written_positions or self.evicts:
             total += self._written().most_bytes(tokens, longest, spare)
@@ -292,13 +299,13 @@ class GroupCache:
         return total + (self.spiller.most_own_bytes if self.spiller else 0)
 
     def working_bytes(self, tokens: int) -> int:
-        """A generous bound on the new pages and the passing copies of an append of this many tokens to every head."""
-        sides = self.keys, self.values
-        rows = len(self.evicted) * (tokens + max(side.layout.step for side in sides))
-        if self.evicts or self.index:  # which decode some heads at a time
+        """Return a generous bound on the new pages and temporary copies when every head gets `tokens` more."""
+        page_tables = self.keys, self.values
+        rows = len(self.evicted) * (tokens + max(table.layout.step for table in page_tables))
+        if self.evicts or self.index:  # both dequantise a few heads at a time
             rows += min(int(self.stored.sum()), self.kv_heads * int(self.stored.max()) + TOKENS_CUT_AT_ONCE) * 2
-        pages = sum(side.most_bytes(tokens, tokens, 1) for side in sides)
-        return 2 * pages + _WORKING_COPIES * rows * sum(4 * side.layout.body.width for side in sides)
+        pages = sum(table.most_bytes(tokens, tokens, 1) for table in page_tables)
+        return 2 * pages + _WORKING_COPIES * rows * sum(4 * table.layout.body.width for table in page_tables)
 
     def can_rewind(self, counts: Indices) -> bool:
         """Whether each head still holds all that it did `counts[i]` tokens ago."""

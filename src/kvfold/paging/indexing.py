@@ -23,19 +23,19 @@ def all_valid(rows: int, tokens: int) -> Mask:
 
 
 def is_full(mask: Mask) -> bool:
-    """As `mask.all()`, which takes several times as long for the few tokens of a decode step."""
+    """Return `mask.all()`, several times faster for the few tokens of a decode step."""
     return b"\0" not in mask.tobytes()
 
 
 def ranges(begins: Indices, ends: Indices) -> tuple[Indices, Indices]:
-    """All of `range(begins[i], ends[i])` in a row: for each element, its i and its value."""
+    """Concatenate all `range(begins[i], ends[i])`, and return each element's i and its value."""
     counts = np.maximum(ends - begins, 0)
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) + (begins + counts - counts.cumsum())[owners]
 
 
 def stacked(tables: Sequence[Indices], filler: int) -> Indices:
-    """The rows of all the tables, filled up to the widest."""
+    """Return the rows of all the tables, padded with `filler` to the widest."""
     whole = np.full((sum(map(len, tables)), max(table.shape[1] for table in tables)), filler, tables[0].dtype)
     row = 0
     for table in tables:

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Literal, Self
 
 PAGE_TOKENS = 64
-BAND_SLACK = 64  # tokens that have left a window, and wait to be cut
+BAND_SLACK = 64  # tokens that have left a sliding window and are not yet evicted
 CODE_BITS = (2, 4, 8)
 CODE_BLOCK = 16
 MAX_WIDTH = 1024
@@ -20,7 +20,7 @@ _PLAIN_BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int32": 32}
 
 @dataclass(frozen=True)
 class HeadShape:
-    """What the model produces for each token of a KV head."""
+    """The head_dim of a KV head's keys and of its values, and their dtype."""
 
     key_width: int
     value_width: int
@@ -28,7 +28,7 @@ class HeadShape:
 
     @property
     def padded_widths(self) -> tuple[int, int]:
-        """Pages and kernels work in whole blocks of channels."""
+        """Both head_dims, rounded up to the blocks of channels that pages and kernels work in."""
         return self.key_width + -self.key_width % CODE_BLOCK, self.value_width + -self.value_width % CODE_BLOCK
 
     @property
@@ -41,7 +41,7 @@ class HeadShape:
 class PageFormat:
     """A page holds the keys, or the values, of up to `tokens` tokens.
 
-    `kind` is the name of a dtype for plain rows of numbers. Otherwise the page is a matrix of codes, with a scale
+    `kind` is the name of a dtype for unquantised rows. Otherwise the page is a matrix of codes, with a scale
     and a zero for each `group` of a row: "rows" has a row for each token, and "columns" one for each channel.
     A "coded" page is `size` bytes that a program decodes.
     """
@@ -79,7 +79,7 @@ class PageFormat:
 
     @property
     def is_whole(self) -> bool:
-        """Whether its tokens can only be written all together."""
+        """Whether the page can only be written whole, not token by token."""
         return self.by_channel or self.is_coded
 
     @property
@@ -97,16 +97,16 @@ class PageFormat:
 
     @cached_property
     def nbytes(self) -> int:
-        numbers = self.tokens * self.width
-        return self.size + numbers * self.bits // 8 + (4 * numbers // self.group if self.is_packed else 0)
+        elements = self.tokens * self.width
+        return self.size + elements * self.bits // 8 + (4 * elements // self.group if self.is_packed else 0)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One side of a head: `sinks` exact tokens, then pages of `body`, then at least `recent` exact tokens.
+    """A head's keys, or its values: `sinks` exact tokens, then pages of `body`, then at least `recent` exact tokens.
 
-    Tokens move from the exact end into the body `step` at a time. With `framed`, packed rows are relative to a fixed
-    offset and scale for each channel. With `fitted`, a group's scale and zero come from least squares.
+    Tokens move from the residual buffer into the body `step` at a time. With `framed`, packed rows are relative to a
+    fixed offset and scale for each channel. With `fitted`, a group's scale and zero come from least squares.
     """
 
     body: PageFormat
@@ -119,12 +119,12 @@ class Layout:
 
     @property
     def residual(self) -> int:
-        """The most tokens that wait outside the body, sinks aside."""
+        """The capacity of the residual buffer: the most tokens that wait to be packed, not counting sinks."""
         return self.recent + self.step - 1
 
     @cached_property
     def residual_page(self) -> PageFormat:
-        """The one page that holds the sinks and, after them, the ring."""
+        """The one page that holds the sinks and, after them, the residual buffer."""
         return PageFormat.plain(self.exact_dtype, self.sinks + self.residual, self.body.width)
 
     @cached_property
@@ -132,19 +132,23 @@ class Layout:
         return PageFormat.plain("float32", 2, self.body.width)
 
     def in_pages_of(self, tokens: int) -> Self:
-        """For a body of rows, packed or plain."""
+        """Return this layout with `tokens` tokens in a body page. The body must be rows, packed or plain."""
         return replace(self, body=replace(self.body, tokens=tokens))
 
 
 Layouts = tuple[Layout, Layout]
-"""Of keys and of values."""
+"""The layouts of keys and of values."""
 
 POSITIONS = Layout(PageFormat.plain("int32", PAGE_TOKENS, 1))
 
 
 def fetch_buffer_bytes(layouts: Layouts, heads: int) -> int:
-    """For reading far pages. Larger models are run on more threads, and each needs a block, and its rows repacked."""
-    block = sum(side.body.nbytes for side in layouts)
+    """Return the size of the buffer that offloaded pages are read into.
+
+    It grows with the heads, since larger models run on more threads, and each thread needs room for a block and for its
+    repacked rows.
+    """
+    block = sum(layout.body.nbytes for layout in layouts)
     wanted = heads * (block // layouts[0].body.tokens) * PAGE_TOKENS // 2
     return max(min(wanted, _MOST_BUFFER_BYTES), 4 * block + 1024)
 
@@ -155,14 +159,14 @@ class Selection:
 
     summary: Literal["sketch", "boxes"]
     top: int
-    """Entries are chosen, each of `entry_tokens` tokens."""
+    """How many entries are chosen, each of `entry_tokens` tokens."""
     entry_tokens: int = 1
     bits: int = 0
-    """For each channel of a sketched key."""
+    """The bits per channel of a sketched key."""
     recent: int = 0
-    """The last tokens are always read."""
+    """How many of the last tokens are always read."""
     dense_layers: int = 0
-    """The model's first layers read everything."""
+    """How many of the model's first layers read every token."""
     reuse: bool = False
     """Whether fetched tokens are kept for the next step."""
 
@@ -171,7 +175,7 @@ class Selection:
         return query_heads * keys.tokens // self.entry_tokens * (4 if self.summary == "boxes" else 2)
 
     def page(self, keys: PageFormat) -> PageFormat:
-        """Holds the summary of one page of keys, as a single row."""
+        """Return the format that holds the summary of one page of keys, as a single row."""
         if self.summary == "boxes":
             return PageFormat.plain("int32", 1, keys.width * keys.tokens // self.entry_tokens)
         width = keys.width + -keys.width % SKETCH_BLOCK

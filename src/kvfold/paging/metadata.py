@@ -11,7 +11,7 @@ from kvfold.paging.summaries import Summaries
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """What is the same for every layer of a step. Heads are ordered [sequence, layer, KV head]."""
+    """What all layers of a group share in one forward pass. Heads are ordered [sequence, layer, KV head]."""
 
     keys: PageSpans
     values: PageSpans
@@ -20,23 +20,23 @@ class AttentionMetadata:
     layers: int
     kv_heads: int
     window: int = 0
-    """A query sees this many tokens, up to its own. 0 is all."""
+    """The sliding window: a query sees this many tokens, its own included. 0 means all."""
     first_visible: Indices | None = None
-    """int32 [heads, most new tokens]: for heads with gaps, the index of the first token in each query's window."""
+    """int32 [heads, most new tokens]: after eviction, the index of the first token in each query's sliding window."""
     buffer_bytes: int = 0
-    """The most of the far pages that may be in memory at a time."""
+    """The size of the buffer that offloaded pages are fetched into."""
     summaries: Summaries | None = None
-    """With these, a sequence that has one new token reads only the best of the tokens that they cover."""
+    """If given, a decoding sequence reads only the best-scoring of the tokens that the summaries cover."""
     is_latent: bool = False
-    """Whether a query goes on past the width of keys, and the rest of it meets the values."""
+    """Whether this is MLA: a query is longer than a key, and its remaining channels are scored against the values."""
 
 
 @dataclass(frozen=True)
 class Queries:
-    """Queries that have attended, for each of some heads."""
+    """The queries of some heads, with the log-sum-exp that attention returned for them."""
 
     vectors: Tensor
-    """float32 [heads, tokens, query heads of the group, width], already multiplied by the model's scale."""
+    """float32 [heads, tokens, query heads of the group, head_dim], already multiplied by the model's scale."""
     log_sum_exp: Tensor
     """float32 [heads, tokens, query heads of the group]"""
     positions: Indices

@@ -1,4 +1,4 @@
-"""Page tables for the keys, or the values, of many heads, and all that changes them."""
+"""Page tables for the keys, or the values, of many heads, and the operations that change them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +11,19 @@ from torch import Tensor
 
 from kvfold.paging import codec
 from kvfold.paging.addresses import Mirror
-from kvfold.paging.columns import BODY, FRAME_PAGE, RESIDUAL_PAGE, slid_by, trimmed, widened
-from kvfold.paging.cursor import AppendCursor
 from kvfold.paging.indexing import Indices, on_device, ranges, stacked
 from kvfold.paging.layout import Layout, PageFormat
 from kvfold.paging.pool import NO_PAGE, Pool
 from kvfold.paging.spans import COUNT, ENTRY, FIRST, FRAME, PageSpans
 
+RESIDUAL_PAGE, FRAME_PAGE, BODY = range(3)
+"""The columns of a page table. The body's pages are listed from column `BODY` on."""
 _BODY_SPAN, _RESIDUAL_SPAN = 1, 2
 
 
 @dataclass(frozen=True)
 class Growth:
-    """What an append will do, for each head that takes part."""
+    """The counters that each head of an append will have afterwards. Tokens [pack_from, packed) get packed."""
 
     heads: Indices
     start: Indices
@@ -33,16 +33,39 @@ class Growth:
     first_page: Indices
 
 
+@dataclass
+class AppendCursor:
+    """Where each head's next token goes: the fast path of a decode step.
+
+    Most steps only add one row to a page that each head holds alone. For `steps_left` more steps, nothing has to be
+    allocated, copied or packed.
+    """
+
+    page: PageFormat
+    pages: Indices
+    rows: Indices
+    steps_left: int
+    tables: PageSpans
+    """The spans that attention reads. `advance` keeps them up to date."""
+    span_growth: Indices
+    """What one more token adds to those spans."""
+
+    def advance(self) -> None:
+        self.rows += 1
+        self.tables.spans[...] += self.span_growth
+        self.steps_left -= 1
+
+
 class PageTable:
-    """Each head numbers its tokens from 0, and has its own table and its own counters:
+    """A page table and counters for each of many heads. Each head numbers its tokens from 0:
 
-        0          sinks                        packed              length
-        | window page |         body pages         | window page, as a ring |
+        0       sinks          packed            length
+        | sinks | body pages   | residual buffer |
 
-    Tokens before `start` have slid out of view; the table lists body pages from the one that holds `start`.
-    A page that is far, or has several references, is copied before it is written.
-    Methods take distinct head numbers, and rows of
-    tokens that are ordered by head.
+    The sinks and the residual buffer, which is circular, share one unquantised page. Tokens before `start` have left
+    the sliding window; the table lists body pages from the one that holds `start`. A page that is offloaded or shared
+    is copied before it is written. Unless they say otherwise, methods take distinct head ids, and rows of tokens that
+    are ordered by head.
     """
 
     start: Indices
@@ -70,7 +93,7 @@ class PageTable:
         self.forget_cursor()
 
     def forget_cursor(self) -> None:
-        """Call it when the pages may have become shared."""
+        """Drop the cached cursor. Call this whenever the pages may have become shared."""
         self._cursor: AppendCursor | None = None
         self._counters_at_cursor = b""
 
@@ -102,14 +125,14 @@ class PageTable:
 
     @property
     def open_pages(self) -> Indices:
-        """Those that an append writes to: windows, and part-filled pages of the body."""
+        """The pages that an append writes to: residual buffers, and part-filled body pages."""
         heads = np.flatnonzero((self.packed - self.sinks) % self.layout.body.tokens)
         pages = np.append(self.table[:, RESIDUAL_PAGE], self._in_body(heads, self.packed[heads] - 1)[0])
         return pages[pages >= 0]
 
     @property
     def offloaded_bytes(self) -> int:
-        return self.pool.measure(self.pages, far=True) if self.pool.offload_segments else 0
+        return self.pool.measure(self.pages, offloaded=True) if self.pool.offload_segments else 0
 
     @property
     def body_table(self) -> Indices:
@@ -121,60 +144,61 @@ class PageTable:
         return self.table[:, FRAME_PAGE]
 
     def new_pages(self, heads: Indices, columns: Indices) -> Indices:
-        """Fills these empty cells of the `body_table` with pages that have yet to be written."""
-        self.table = widened(self.table, BODY + columns)
+        """Allocate pages for these empty cells of the `body_table`, and return their ids. Nothing is written."""
+        self.table = _widened(self.table, BODY + columns)
         self._copy_on_write(heads, BODY + columns, self.layout.body)
         return self.body_table[heads, columns]
 
     def repeat_page(self, head: int, count: int, data: NDArray[np.uint8]) -> None:
-        """For pages of one token: appends one, that many times."""
+        """Append one new page to a head `count` times. The layout must have one token in a page."""
         page, columns = self.pool.allocate(self.layout.body, 1), BODY + self.length[head] + np.arange(count)
         self.pool.write_pages(page, data)
         self.pool.share(page.repeat(count - 1))
-        self._set_table(widened(self.table, columns))
+        self._set_table(_widened(self.table, columns))
         self.table[head, columns] = page
         self.packed[head] = self.length[head] = self.length[head] + count
 
     def replace_pages(self, heads: Indices, columns: Indices, pages: Indices) -> None:
-        """Takes over a reference to each of these copies of cells of the `body_table`."""
+        """Put copies in these cells of the `body_table`, taking over the caller's reference to each."""
         old = self.body_table[heads, columns]
         self.body_table[heads, columns] = pages
         self._forget_table()
         self._release(old)
 
     def bring_back(self, heads: Indices, columns: Indices) -> None:
-        """Copies these far cells of the `body_table` into the pool's own memory."""
+        """Copy these offloaded cells of the `body_table` back into the pool's memory."""
         self._copy_on_write(heads, BODY + columns, self.layout.body)
 
     def body_tokens(self, heads: Indices, added: Indices | None = None) -> Indices:
-        """How many tokens have entered the body, or will have once these are appended."""
+        """Return how many tokens have entered each head's body, or will have after `added` more are appended."""
         packed = self.packed[heads] if added is None else self._plan_growth(heads, added, None).packed
         return packed - self.sinks[heads]
 
     def select(self, heads: Indices) -> Self:
-        """A new stream that shares the pages of these heads, which may repeat."""
+        """Return a new table that shares the pages of these heads, which may repeat."""
         self.forget_cursor()
-        return self._sharing(trimmed(self.table[heads]), self.counters[:, heads])
+        return self._like().share_from(_trimmed(self.table[heads]), self.counters[:, heads])
 
     def join(self, others: Sequence[Self]) -> Self:
-        """A new stream that shares the pages of these heads, and then of the others', which are in the same pool."""
-        streams = [self, *others]
-        for stream in streams:
-            stream.forget_cursor()
-        return self._sharing(stacked([own.table for own in streams], NO_PAGE), np.hstack([s.counters for s in streams]))
+        """Return a new table that shares the pages of this one's heads and then of `others`, from the same pool."""
+        page_tables = [self, *others]
+        for page_table in page_tables:
+            page_table.forget_cursor()
+        table = stacked([page_table.table for page_table in page_tables], NO_PAGE)
+        return self._like().share_from(table, np.hstack([page_table.counters for page_table in page_tables]))
 
     def _like(self) -> Self:
         return type(self)(self.pool, self.layout, 0)
 
-    def _sharing(self, table: Indices, counters: Indices) -> Self:
-        other = self._like()
+    def share_from(self, table: Indices, counters: Indices) -> Self:
+        """Fill an empty instance with these heads, add a reference to each of their pages, and return it."""
         self.pool.share(table[table >= 0])
-        other._set_table(table)
-        other._set_counters(counters)
-        return other
+        self._set_table(table)
+        self._set_counters(counters)
+        return self
 
     def tables(self) -> PageSpans:
-        """The tokens from `start` on, as four spans a head: sinks, body, and the ring before and after it wraps."""
+        """Return four spans per head from `start` on: sinks, body, and residual buffer before and after it wraps."""
         layout, (heads, columns) = self.layout, self.table.shape
         spans = np.zeros((heads, 4, 4), np.int32)
         spans[:, :, ENTRY] = np.arange(0, heads * columns, columns)[:, None]
@@ -188,9 +212,9 @@ class PageTable:
         if layout.residual:
             sinks[FIRST] = self.start
             sinks[COUNT] = np.maximum(np.minimum(self.sinks, self.length) - self.start, 0)
-            ring_start = np.maximum(self.start, self.packed)
-            waiting = np.maximum(self.length - ring_start, 0)
-            residual[FIRST] = layout.sinks + (ring_start - self.sinks) % layout.residual
+            residual_start = np.maximum(self.start, self.packed)
+            waiting = np.maximum(self.length - residual_start, 0)
+            residual[FIRST] = layout.sinks + (residual_start - self.sinks) % layout.residual
             residual[COUNT] = np.minimum(waiting, layout.residual_page.tokens - residual[FIRST])
             wrapped[FIRST] = layout.sinks
             wrapped[COUNT] = waiting - residual[COUNT]
@@ -213,16 +237,16 @@ class PageTable:
         if steps < 1 or past_sinks.min() < 0 or self.start.any():
             return None
         pages = self.table[:, RESIDUAL_PAGE].copy() if layout.residual else self._in_body(heads, self.length)[0]
-        if self._unowned(pages).any():
+        if self._is_unwritable(pages).any():
             return None
-        tables = self.tables()
-        ring_end = tables.spans[:, _RESIDUAL_SPAN, FIRST] + tables.spans[:, _RESIDUAL_SPAN, COUNT]
-        growth = np.zeros_like(tables.spans)
-        growth[heads, _RESIDUAL_SPAN + (ring_end == page.tokens) if layout.residual else _BODY_SPAN, COUNT] = 1
-        return AppendCursor(page, pages, rows, int(steps), tables, growth)
+        page_spans = self.tables()
+        residual_end = page_spans.spans[:, _RESIDUAL_SPAN, FIRST] + page_spans.spans[:, _RESIDUAL_SPAN, COUNT]
+        growth = np.zeros_like(page_spans.spans)
+        growth[heads, _RESIDUAL_SPAN + (residual_end == page.tokens) if layout.residual else _BODY_SPAN, COUNT] = 1
+        return AppendCursor(page, pages, rows, int(steps), page_spans, growth)
 
     def append_at(self, cursor: AppendCursor, tokens: Tensor) -> None:
-        """Add one of the tokens, [..., width], to every head."""
+        """Add one token to every head, from `tokens` [..., head_dim] in the order of the heads."""
         self.pool.write_plain(cursor.page, cursor.pages, cursor.rows, tokens)
         self.length += 1
         if not self.layout.residual:
@@ -231,23 +255,23 @@ class PageTable:
         self._counters_at_cursor = self.counters.tobytes() if cursor.steps_left else b""
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
-        """float32: token `indices[i]` of head `heads[i]`, decoded. Heads may repeat."""
+        """Return token `indices[i]` of head `heads[i]`, dequantised to float32. Heads may repeat."""
         return self.tables().read(heads, indices - self.start[heads])
 
     def read_pages(self, heads: Indices, columns: Indices) -> Tensor:
-        """float32 [cells, tokens, width]: these full cells of the `body_table`, decoded. Heads may repeat."""
+        """Return these full cells of the `body_table` as float32 [cells, tokens, head_dim]. Heads may repeat."""
         body, pool = self.layout.body, self.pool
         pages, rows = np.repeat(self.body_table[heads, columns], body.shape[0]), np.arange(body.shape[0])
-        numbers = codec.decode(pool.read_rows(pages, np.tile(rows, len(heads))), body).float().view(-1, *body.shape)
+        decoded = codec.decode(pool.read_rows(pages, np.tile(rows, len(heads))), body).float().view(-1, *body.shape)
         if body.by_channel:
-            return numbers.transpose(1, 2)
+            return decoded.transpose(1, 2)
         if not self.layout.framed:
-            return numbers
+            return decoded
         offset, scale = (pool.read_rows(self.table[heads, FRAME_PAGE], np.full(len(heads), row)) for row in (0, 1))
-        return numbers * scale.unsqueeze(1) + offset.unsqueeze(1)
+        return decoded * scale.unsqueeze(1) + offset.unsqueeze(1)
 
     def read_body(self, heads: Indices, indices: Indices) -> Tensor:
-        """The same for tokens of a body of rows, as they are stored."""
+        """Return token `indices[i]` of head `heads[i]` as its encoded row. The body must be stored by token."""
         return self.pool.read_rows(*self._in_body(heads, indices))
 
     def first_page(self, heads: Indices, start: Indices | None = None) -> Indices:
@@ -274,35 +298,37 @@ class PageTable:
         return Growth(heads, start, length, pack_from, new_packed, first_page)
 
     def _body_cells(self, heads: Indices, begin: Indices, end: Indices, first_page: Indices) -> tuple[Indices, Indices]:
-        """The heads and table columns of the pages that hold body tokens [begin, end)."""
+        """Return the heads and table columns of the pages that hold body tokens [begin, end)."""
         sinks, tokens = self.sinks[heads], self.layout.body.tokens
         owners, pages = ranges((begin - sinks) // tokens, np.where(end > begin, -((sinks - end) // tokens), 0))
         return heads[owners], BODY + pages - first_page[owners]
 
     def bytes_after(self, heads: Indices, counts: Indices, start: Indices | None = None) -> int:
-        """What `nbytes` would be after this `append`."""
+        """Return what `nbytes` would be after this `append`."""
         layout, growth = self.layout, self._plan_growth(heads, counts, start)
-        table, _ = slid_by(self.table, heads, growth.first_page - self.first_page(heads))
+        table, _ = _slid_by(self.table, heads, growth.first_page - self.first_page(heads))
         body_heads, columns = self._body_cells(heads, growth.pack_from, growth.packed, growth.first_page)
-        table = widened(table, columns)
-        windows = heads[counts > 0] if layout.residual else heads[:0]
+        table = _widened(table, columns)
+        residual_heads = heads[counts > 0] if layout.residual else heads[:0]
         if (
             table is self.table
-            and not self._unowned(np.append(table[body_heads, columns], table[windows, RESIDUAL_PAGE])).any()
+            and not self._is_unwritable(
+                np.append(table[body_heads, columns], table[residual_heads, RESIDUAL_PAGE])
+            ).any()
         ):
             return self.nbytes
         table = table.copy()
-        table[body_heads, columns] = table[windows, RESIDUAL_PAGE] = NO_PAGE
+        table[body_heads, columns] = table[residual_heads, RESIDUAL_PAGE] = NO_PAGE
         frames = np.count_nonzero(table[np.unique(body_heads), FRAME_PAGE] < 0) if layout.framed else 0
         written = (
             len(columns) * layout.body.nbytes
-            + len(windows) * layout.residual_page.nbytes
+            + len(residual_heads) * layout.residual_page.nbytes
             + frames * layout.frame.nbytes
         )
         return int(self.pool.measure(table[table >= 0]) + written + table.nbytes + self.counters.nbytes)
 
     def append(self, heads: Indices, counts: Indices, tokens: Tensor, start: Indices | None = None) -> None:
-        """Adds `counts[i]` of the tokens to head `heads[i]`, and slides it to `start[i]`."""
+        """Add `counts[i]` of the tokens to head `heads[i]`, and move its sliding window to `start[i]`."""
         layout, old_length = self.layout, self.length[heads]
         is_step = layout.residual and start is None and len(tokens) == len(heads) and counts.all()
         if is_step and (old_length - self.packed[heads]).max(initial=0) < layout.residual:
@@ -313,13 +339,13 @@ class PageTable:
             return
         growth = self._plan_growth(heads, counts, start)
         if start is not None:
-            table, dropped = slid_by(self.table, heads, growth.first_page - self.first_page(heads))
+            table, dropped = _slid_by(self.table, heads, growth.first_page - self.first_page(heads))
             if table is not self.table:
                 self._set_table(table)
                 self._release(dropped)
             self.start[heads] = start
         if layout.residual:
-            # Also those that go straight to the body, so that codes do not depend on how the tokens arrived.
+            # Tokens that skip the residual buffer are rounded too, so that codes do not depend on chunking.
             tokens = codec.saturate(tokens, getattr(torch, layout.exact_dtype))
         elif layout.body.is_plain:
             tokens = tokens.to(getattr(torch, layout.body.kind))
@@ -343,14 +369,14 @@ class PageTable:
         tokens = _rows(tokens, rows)
         if self.layout.framed:
             tokens = self._relative_to_frames(heads, tokens)
-        self._own_body(growth.heads, growth.pack_from, growth.packed)
+        self._make_body_writable(growth.heads, growth.pack_from, growth.packed)
         self._write_body(heads, indices, tokens)
 
     def _write_body(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         self.pool.write_tokens(self.layout.body, *self._in_body(heads, indices), tokens, self.layout.fitted)
 
     def _relative_to_frames(self, heads: Indices, tokens: Tensor) -> Tensor:
-        """A head's frame is fitted to the first tokens that it packs, and never changes."""
+        """Normalise the tokens by their heads' frames. A frame is fitted to the first tokens packed, and then fixed."""
         distinct, firsts, counts = np.unique(heads, return_index=True, return_counts=True)
         new = self.table[distinct, FRAME_PAGE] < 0
         if new.any():
@@ -371,46 +397,49 @@ class PageTable:
         self.pool.write_tokens(self.layout.residual_page, *self._in_residual(heads, indices), tokens)
 
     def overwrite(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
-        """Replaces sinks, or any tokens of a layout that packs nothing. Heads may repeat."""
+        """Replace sink tokens, or any tokens if the layout packs nothing. Heads may repeat."""
         layout = self.layout
         if layout.residual:
             self._copy_on_write(np.unique(heads), RESIDUAL_PAGE, layout.residual_page)
             self._write_residual(heads, indices, codec.saturate(tokens, getattr(torch, layout.exact_dtype)))
         else:
             distinct = np.unique(heads)
-            self._own_body(distinct, self.start[distinct], np.minimum(self.length[distinct], indices.max() + 1))
+            self._make_body_writable(
+                distinct, self.start[distinct], np.minimum(self.length[distinct], indices.max() + 1)
+            )
             self.pool.write_rows(*self._in_body(heads, indices), tokens.to(getattr(torch, layout.body.kind)))
 
     def most_bytes(self, tokens: int, longest: int, spare_pages: int) -> int:
-        """An upper bound on `nbytes`, where heads hold `tokens` on average, and none more than `longest`."""
+        """Return an upper bound on `nbytes`, if heads hold `tokens` on average and none more than `longest`."""
         layout, page = self.layout, self.layout.body.tokens
         pages, columns = (-(-count // page) + spare_pages for count in (tokens, longest))
         fixed = (layout.residual_page.nbytes if layout.residual else 0) + (layout.frame.nbytes if layout.framed else 0)
-        each = fixed + pages * layout.body.nbytes + (BODY + columns) * self.table.itemsize
-        return len(self.table) * each + self.counters.nbytes
+        per_head = fixed + pages * layout.body.nbytes + (BODY + columns) * self.table.itemsize
+        return len(self.table) * per_head + self.counters.nbytes
 
-    def _unowned(self, pages: Indices) -> Indices:
-        if (unowned := pages < 0).any():
-            unowned[~unowned] = self.pool.references(pages[~unowned]) > 1
+    def _is_unwritable(self, pages: Indices) -> Indices:
+        """Return which of these entries are missing, shared or offloaded."""
+        if (unwritable := pages < 0).any():
+            unwritable[~unwritable] = self.pool.references(pages[~unwritable]) > 1
         else:
-            unowned = self.pool.references(pages) > 1
-        return np.asarray(unowned | self.pool.is_offloaded(pages) if self.pool.offload_segments else unowned)
+            unwritable = self.pool.references(pages) > 1
+        return np.asarray(unwritable | self.pool.is_offloaded(pages) if self.pool.offload_segments else unwritable)
 
     def _copy_on_write(self, heads: Indices, columns: Indices | int, page: PageFormat) -> None:
         """Makes these cells of the table hold pages that nothing else refers to."""
         old = self.table[heads, columns]
-        (unowned,) = self._unowned(old).nonzero()
-        if not len(unowned):
+        (unwritable,) = self._is_unwritable(old).nonzero()
+        if not len(unwritable):
             return
-        old, new = old[unowned], self.pool.allocate(page, len(unowned))
+        old, new = old[unwritable], self.pool.allocate(page, len(unwritable))
         self.pool.copy(old[old >= 0], new[old >= 0])
-        self.table[heads[unowned], np.broadcast_to(columns, heads.shape)[unowned]] = new
+        self.table[heads[unwritable], np.broadcast_to(columns, heads.shape)[unwritable]] = new
         self._forget_table()
         self._release(old)
 
-    def _own_body(self, heads: Indices, begin: Indices, end: Indices) -> None:
+    def _make_body_writable(self, heads: Indices, begin: Indices, end: Indices) -> None:
         cell_heads, columns = self._body_cells(heads, begin, end, self.first_page(heads))
-        self.table = widened(self.table, columns)
+        self.table = _widened(self.table, columns)
         self._copy_on_write(cell_heads, columns, self.layout.body)
 
     def _cut_body(self, heads: Indices, packed: Indices) -> None:
@@ -419,12 +448,12 @@ class PageTable:
         rows = self.table[heads]
         beyond = np.arange(rows.shape[1]) >= BODY + np.maximum(kept_pages, 0)[:, None]
         self.table[heads] = np.where(beyond, NO_PAGE, rows)
-        self._set_table(trimmed(self.table))
+        self._set_table(_trimmed(self.table))
         self.packed[heads] = packed
         self._release(rows[beyond])
 
     def truncate(self, heads: Indices, length: Indices) -> None:
-        """Forgets the tokens from `length` on. Where that cuts a page of columns, the rest of it is decoded."""
+        """Drop the tokens from `length` on. If that cuts a page of columns, its rest returns to the residual buffer."""
         layout, sinks = self.layout, self.sinks[heads]
         step = layout.step if layout.body.is_whole else 1
         packed = np.minimum(self.packed[heads], sinks + np.maximum(length - sinks, 0) // step * step)
@@ -459,7 +488,7 @@ class PageTable:
         self.start[heads], self.sinks[heads], self.length[heads] = 0, sinks, counts
         self._cut_body(heads, packed)
         if body_rows is not None:
-            self._own_body(heads, sinks, packed)
+            self._make_body_writable(heads, sinks, packed)
             self.pool.write_rows(*self._in_body(token_heads[body], new_indices[body]), body_rows)
         if exact_rows is not None:
             self._copy_on_write(np.unique(token_heads[exact]), RESIDUAL_PAGE, layout.residual_page)
@@ -474,6 +503,31 @@ class PageTable:
     def clear(self, heads: Indices, sinks: Indices) -> None:
         self.start[heads], self.sinks[heads], self.length[heads] = 0, sinks, 0
         self._cut_body(heads, sinks)
+
+
+def _widened(table: Indices, columns: Indices) -> Indices:
+    """Return the table, padded with `NO_PAGE` if it lacks any of these columns."""
+    missing = int(columns.max(initial=0)) + 1 - table.shape[1]
+    return np.pad(table, ((0, 0), (0, missing)), constant_values=NO_PAGE) if missing > 0 else table
+
+
+def _trimmed(table: Indices) -> Indices:
+    """Return the table without the trailing columns that no head uses."""
+    used = np.flatnonzero((table[:, BODY:] >= 0).any(0))
+    return np.ascontiguousarray(table[:, : BODY + int(used.max(initial=-1)) + 1])
+
+
+def _slid_by(table: Indices, heads: Indices, pages: Indices) -> tuple[Indices, Indices]:
+    """Return the table without the first `pages[i]` body pages of head `heads[i]`, and the ids of those pages."""
+    if not pages.any():
+        return table, table[:0, 0]
+    body = table[heads, BODY:]
+    columns = np.arange(body.shape[1])
+    sources = columns + pages[:, None]
+    slid = table.copy()
+    moved = np.take_along_axis(body, np.minimum(sources, body.shape[1] - 1), axis=1)
+    slid[heads, BODY:] = np.where(sources < body.shape[1], moved, NO_PAGE)
+    return slid, body[columns < pages[:, None]]
 
 
 def _rows(tokens: Tensor, rows: Indices) -> Tensor:

@@ -23,10 +23,10 @@ SLOT_BITS = 20
 NO_PAGE = -1
 
 _SLOT_MASK = (1 << SLOT_BITS) - 1
-_MOST_SHELVED_SLABS = (1 << 31 - SLOT_BITS) - 256  # an id has 31 bits, and slabs in memory need some too
+_MOST_OFFLOADED_SLABS = (1 << 31 - SLOT_BITS) - 256  # an id has 31 bits, and slabs in memory need some too
 _FIRST_CPU_SLAB_BYTES = 16 << 20
 _LEAST_RETURNED_BYTES = 256 << 10
-_BYTES_SHELVED_AT_ONCE = 4 << 20
+_BYTES_OFFLOADED_AT_ONCE = 4 << 20
 _LEAST_GPU_SLAB_BYTES = 2 << 20
 
 Writer = Callable[["Pool", PageFormat, Indices, Indices, Tensor, bool], None]
@@ -41,7 +41,7 @@ class Pool:
     The pool grows a slab at a time and frees a slab with its last page. On a CPU it also returns the free pages of
     slabs that are still in use. Caches that share a pool may be used from different threads.
 
-    A *far* page lies on a shelf in the next tier. It can be read and shared like any other, and is never written.
+    An *offloaded* page lies in a segment of the next tier. It is read and shared like any other, but never written.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class Pool:
     ) -> None:
         self.device, self._writer, self._plain_writer = device, writer, plain_writer
         self.working_bytes = 0
-        """Of the device's memory, what the pool leaves free when it takes room to spare."""
+        """The device memory that the pool leaves free when it allocates more than it needs."""
         self.slabs: list[Slab | OffloadedSlab | None] = []
         self.offload_segments: list[OffloadSegment] = []
         self._lock = threading.Lock()
@@ -60,29 +60,29 @@ class Pool:
     def used_bytes(self) -> int:
         return sum([slab.used * slab.page.nbytes for slab in self.slabs if isinstance(slab, Slab)])
 
-    def _near(self, page: PageFormat | None = None) -> list[tuple[int, Slab]]:
+    def _resident_slabs(self, page: PageFormat | None = None) -> list[tuple[int, Slab]]:
         slabs = enumerate(self.slabs)
         return [(index, slab) for index, slab in slabs if isinstance(slab, Slab) and page in (None, slab.page)]
 
     def allocate(self, page: PageFormat, count: int) -> Indices:
-        """New pages with one reference each. The lowest free ones go first, so that later slabs can drain."""
+        """Return new pages with one reference each. The lowest free ones go first, so that later slabs can drain."""
         with self._locked():
-            free = sum(len(slab.references) - slab.used for _, slab in self._near(page))
+            free = sum(len(slab.references) - slab.used for _, slab in self._resident_slabs(page))
             while free < count:
                 free += self._grow(page, count - free)
             self._unreturned_bytes = max(0, self._unreturned_bytes - count * page.nbytes)
-            found = [np.empty(0, np.int64)]
-            for index, slab in self._near(page):
+            allocated = [np.empty(0, np.int64)]
+            for index, slab in self._resident_slabs(page):
                 if count and slab.used < len(slab.references):
                     slots = np.flatnonzero(slab.references == 0)[:count]
                     slab.references[slots] = 1
                     slab.used += len(slots)
                     count -= len(slots)
-                    found.append(index << SLOT_BITS | slots)
-            return np.concatenate(found)
+                    allocated.append(index << SLOT_BITS | slots)
+            return np.concatenate(allocated)
 
     def _make_slab(self, page: PageFormat, needed: int, held: int) -> Slab:
-        if self.device.type == "cpu":  # where room to spare is only address space
+        if self.device.type == "cpu":  # spare pages cost only address space
             spare = max(3 * held, _FIRST_CPU_SLAB_BYTES // page.nbytes)
         else:
             spare = max(held // 8, _LEAST_GPU_SLAB_BYTES // page.nbytes)
@@ -91,7 +91,7 @@ class Pool:
         return Slab(page, min(max(needed, spare), 1 << SLOT_BITS), self.device)
 
     def _grow(self, page: PageFormat, needed: int) -> int:
-        slab = self._make_slab(page, needed, sum(len(slab.references) for _, slab in self._near(page)))
+        slab = self._make_slab(page, needed, sum(len(slab.references) for _, slab in self._resident_slabs(page)))
         if None in self.slabs:
             self.slabs[self.slabs.index(None)] = slab
         else:
@@ -101,21 +101,23 @@ class Pool:
     def offload(
         self, keys: Indices, values: Indices, block: Block, open_segment: Callable[[], OffloadSegment]
     ) -> tuple[Indices, Indices]:
-        """Far copies of these pairs of pages, with one reference each. If writing fails, there are none."""
+        """Return offloaded copies of these pairs of pages, with one reference each. A failed write leaves none."""
         copies = [np.empty((2, 0), np.int64)]
         try:
-            for done in range(0, len(keys), step := max(1, _BYTES_SHELVED_AT_ONCE // block.nbytes)):
+            for done in range(0, len(keys), step := max(1, _BYTES_OFFLOADED_AT_ONCE // block.nbytes)):
                 left = np.stack([keys[done : done + step], values[done : done + step]])
                 while left.size:
                     offload_segment, pages = self._claim(block, left.shape[1], open_segment)
                     copies.append(pages)
                     now, left = np.split(left, [pages.shape[1]], axis=1)
-                    offload_segment.write(pages[0] & _SLOT_MASK, *(self._block_side(side, block) for side in now))
+                    offload_segment.write(
+                        pages[0] & _SLOT_MASK, *(self._block_side(page_ids, block) for page_ids in now)
+                    )
         except BaseException:
             self.release(np.hstack(copies).ravel())
             raise
-        far_keys, far_values = np.hstack(copies)
-        return far_keys, far_values
+        key_copies, value_copies = np.hstack(copies)
+        return key_copies, value_copies
 
     def _claim(
         self, block: Block, most: int, open_segment: Callable[[], OffloadSegment]
@@ -125,18 +127,18 @@ class Pool:
                 if offload_segment.block == block and len(slots := offload_segment.claim(most)):
                     break
             else:
-                if len(self.slabs) >= _MOST_SHELVED_SLABS:
+                if len(self.slabs) >= _MOST_OFFLOADED_SLABS:
                     raise SpillError("The cache has as many offloaded pages as it can address. Use a smaller format.")
                 offload_segment = open_segment()
                 self.offload_segments.append(offload_segment)
                 self.slabs += offload_segment.sides
                 slots = offload_segment.claim(most)
             return offload_segment, np.stack(
-                [self.slabs.index(side) << SLOT_BITS | slots for side in offload_segment.sides]
+                [self.slabs.index(slab) << SLOT_BITS | slots for slab in offload_segment.sides]
             )
 
     def _block_side(self, pages: Indices, block: Block) -> Tensor:
-        """uint8 [pages, rows, bytes], where a whole page is one row unless the block is laid out by token."""
+        """Return uint8 [pages, rows, bytes]. A whole page is one row, unless the block is laid out by token."""
         if not block.by_token:
             return self.contents(pages).unsqueeze(1)
         tokens = block.keys.tokens
@@ -144,9 +146,9 @@ class Pool:
         return rows.view(torch.uint8).view(len(pages), tokens, -1)
 
     def is_offloaded(self, pages: Indices, place: str | None = None) -> Mask:
-        """For page ids or `NO_PAGE`, in any shape. `place` narrows it to one kind of backing."""
-        far = [isinstance(slab, OffloadedSlab) and place in (None, slab.backing.place) for slab in self.slabs]
-        return np.array([*far, False]).take(pages >> SLOT_BITS)
+        """Return which page ids are offloaded, for any shape and for `NO_PAGE`. `place` picks one kind of backing."""
+        offloaded = [isinstance(slab, OffloadedSlab) and place in (None, slab.backing.place) for slab in self.slabs]
+        return np.array([*offloaded, False]).take(pages >> SLOT_BITS)
 
     def share(self, pages: Indices) -> None:
         """Adds a reference for each time that a page is listed."""
@@ -184,14 +186,14 @@ class Pool:
             freed = slab.used - int(np.count_nonzero(slab.references))
             slab.used -= freed
             if isinstance(slab, OffloadedSlab):
-                continue  # a shelf lasts as long as the pool
+                continue  # a segment lasts as long as the pool
             if slab.used:
                 self._unreturned_bytes += freed * slab.page.nbytes
             else:
                 self.slabs[self.slabs.index(slab)] = None
         if self._unreturned_bytes > max(_LEAST_RETURNED_BYTES, self.used_bytes // 8):
             self._unreturned_bytes = 0
-            for _, slab in self._near():
+            for _, slab in self._resident_slabs():
                 slab.return_free_memory()
 
     def references(self, pages: Indices) -> Indices:
@@ -200,36 +202,36 @@ class Pool:
             counts[where] = slab.references[slots]
         return counts
 
-    def measure(self, pages: Indices, *, far: bool = False) -> int:
-        """The bytes of the distinct pages among these that are in the pool's own memory, or else that are far."""
+    def measure(self, pages: Indices, *, offloaded: bool = False) -> int:
+        """Return the bytes of the distinct resident pages among these, or with `offloaded` of the offloaded ones."""
         total = 0
         for slab, _, slots in self.by_slab(pages):
-            if isinstance(slab, OffloadedSlab) == far:
+            if isinstance(slab, OffloadedSlab) == offloaded:
                 total += int(np.count_nonzero(np.bincount(slots))) * slab.page.nbytes
         return total
 
     def measure_repeats(self, pages: Indices) -> int:
-        """The bytes that these would take beyond `measure`, if none were the same."""
-        near = [(slab, slots) for slab, _, slots in self.by_slab(pages) if not isinstance(slab, OffloadedSlab)]
-        return sum(len(slots) * slab.page.nbytes for slab, slots in near) - self.measure(pages)
+        """Return the bytes that sharing saves: what these pages would take beyond `measure` if none repeated."""
+        resident = [(slab, slots) for slab, _, slots in self.by_slab(pages) if not isinstance(slab, OffloadedSlab)]
+        return sum(len(slots) * slab.page.nbytes for slab, slots in resident) - self.measure(pages)
 
     def contents(self, pages: Indices) -> Tensor:
-        """The bytes of one page or more of one format."""
+        """Return uint8 [pages, bytes], for one or more pages of one format."""
         return self._join([(where, slab.contents(slots)) for slab, where, slots in self.by_slab(pages)])
 
     def copy(self, sources: Indices, targets: Indices) -> None:
         for source, where, source_slots in self.by_slab(sources):
-            kv_cache = source.contents(source_slots)
+            data = source.contents(source_slots)
             for target, which, target_slots in self.by_slab(targets[where]):
                 assert isinstance(target, Slab)
-                rows = self._select(kv_cache, which).view(torch.int32)
+                rows = self._select(data, which).view(torch.int32)
                 target.data.view(torch.int32).index_copy_(0, on_device(target_slots, self.device).long(), rows)
 
     def write_pages(self, pages: Indices, data: NDArray[np.uint8]) -> None:
         for slab, where, slots in self.by_slab(pages):
             assert isinstance(slab, Slab)
             if self.device.type == "cpu":
-                slab.array[slots] = data[where]  # on one thread, which leaves the model's alone
+                slab.array[slots] = data[where]  # NumPy copies on one thread, and leaves the model's threads alone
             else:
                 slab.data[on_device(slots, self.device)] = upload(
                     np.require(data[where], requirements="W"), self.device
@@ -249,7 +251,7 @@ class Pool:
         self.write_rows(pages, rows, codec.encode(tokens, page, fitted=fitted))
 
     def write_plain(self, page: PageFormat, pages: Indices, rows: Indices, tokens: Tensor) -> None:
-        """The same for plain pages and tokens [..., width] of any float type. Values too large for float16 saturate."""
+        """As `write_tokens`, for plain pages and float tokens [..., head_dim]. Values beyond float16 saturate."""
         if self._plain_writer and tokens.dtype is torch.float32 and page.kind != "bfloat16":
             self._plain_writer(self, pages, rows, tokens.contiguous())
         else:
@@ -261,11 +263,11 @@ class Pool:
             slab.write(slots, rows[where], self._select(encoded, where))
 
     def read_rows(self, pages: Indices, rows: Indices) -> Tensor:
-        """Encoded rows, from one page or more of one format."""
+        """Return encoded rows, from one or more pages of one format."""
         return self._join([(where, slab.read(slots, rows[where])) for slab, where, slots in self.by_slab(pages)])
 
     def read_tokens(self, pages: Indices, tokens: Indices) -> Tensor:
-        """Decoded float32 tokens, from one page or more of any formats of one width."""
+        """Return dequantised float32 tokens, from one or more pages of any formats with the same head_dim."""
         parts = []
         for slab, where, slots in self.by_slab(pages):
             page = slab.page
@@ -273,22 +275,22 @@ class Pool:
                 distinct, which = np.unique(slots, return_inverse=True)
                 owners, channels = ranges(np.zeros_like(distinct), np.full_like(distinct, page.width))
                 whole = codec.decode(slab.read(distinct[owners], channels), page).unflatten(0, (-1, page.width))
-                numbers = whole[on_device(which, self.device), :, on_device(tokens[where], self.device)]
+                decoded = whole[on_device(which, self.device), :, on_device(tokens[where], self.device)]
             else:
-                numbers = codec.decode(slab.read(slots, tokens[where]), page)
-            parts.append((where, numbers.float()))
+                decoded = codec.decode(slab.read(slots, tokens[where]), page)
+            parts.append((where, decoded.float()))
         return self._join(parts)
 
     def by_slab(self, pages: Indices) -> Iterator[tuple[Slab | OffloadedSlab, Indices | slice, Indices]]:
-        """Each slab among the pages, where its pages are in the list, and their slots."""
+        """Yield each slab that holds some of the pages, their indices in `pages`, and their slots."""
         if not len(pages):
             return
-        numbers, slots = pages >> SLOT_BITS, pages & _SLOT_MASK
-        present = np.bincount(numbers).nonzero()[0].tolist()
-        for number in present:
-            slab = self.slabs[number]
+        slab_ids, slots = pages >> SLOT_BITS, pages & _SLOT_MASK
+        present = np.bincount(slab_ids).nonzero()[0].tolist()
+        for slab_id in present:
+            slab = self.slabs[slab_id]
             assert slab is not None, "a page was used after its release"
-            where = slice(None) if len(present) == 1 else np.flatnonzero(numbers == number)
+            where = slice(None) if len(present) == 1 else np.flatnonzero(slab_ids == slab_id)
             yield slab, where, slots[where]
 
     def _select(self, rows: Tensor, where: Indices | slice) -> Tensor:

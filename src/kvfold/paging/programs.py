@@ -60,7 +60,7 @@ class Instruction(NamedTuple):
 
 
 def moved(operand: int, count: int) -> int:
-    """The operand that many numbers further on."""
+    """Return the operand that lies `count` elements further on."""
     return operand if operand == NONE else operand + 4 * count
 
 
@@ -75,21 +75,21 @@ class Fields:
 
     def __getitem__(self, name: str) -> int:
         names = list(self._sizes)
-        return 4 * sum(self._sizes[own] for own in names[: names.index(name)]) + self._space
+        return 4 * sum(self._sizes[earlier] for earlier in names[: names.index(name)]) + self._space
 
     @property
     def nbytes(self) -> int:
         return 2 * sum(self._sizes.values())
 
     def fill(self, **tensors: Tensor) -> Tensor:
-        """uint8 [pages, bytes], from tensors [pages, ...]. Floats become float16, int32 stays, and int64 is 16 bits."""
+        """Pack tensors [pages, ...] into uint8 [pages, bytes]. Floats become float16, int64 int16, and int32 stays."""
         parts = []
         for name, size in self._sizes.items():
-            own = tensors[name].flatten(1)
-            own = saturate(own, torch.float16) if own.is_floating_point() else own
-            own = (own.short() if own.dtype == torch.int64 else own).contiguous().view(torch.int16)
-            assert 0 <= size - own.shape[1] <= 1, name
-            parts.append(torch.nn.functional.pad(own, (0, size - own.shape[1])))
+            tensor = tensors[name].flatten(1)
+            tensor = saturate(tensor, torch.float16) if tensor.is_floating_point() else tensor
+            tensor = (tensor.short() if tensor.dtype == torch.int64 else tensor).contiguous().view(torch.int16)
+            assert 0 <= size - tensor.shape[1] <= 1, name
+            parts.append(torch.nn.functional.pad(tensor, (0, size - tensor.shape[1])))
         return torch.cat(parts, dim=1).view(torch.uint8)
 
 
@@ -110,7 +110,7 @@ class Book:
         return self._places[key]
 
     def levels(self, levels: Tensor) -> int:
-        """Repeated, so that a kernel need not mask the bits above a code."""
+        """Add a table of levels. It is repeated, so that a kernel need not mask the bits above a code."""
         return self.add(levels.repeat(MOST_LEVELS // len(levels)))
 
     def numbers(self) -> NDArray[np.float32]:
@@ -119,12 +119,12 @@ class Book:
 
 
 def code_words(bits: int) -> int:
-    """The 32-bit words that a token takes for so many bits."""
+    """Return how many 32-bit words hold `bits` bits."""
     return -(-bits // 32)
 
 
 def pack_codes(codes: Tensor, bits: int | Tensor) -> Tensor:
-    """int32 [..., words, tokens] from codes [..., rows, tokens], where each row has its own number of bits."""
+    """Pack codes [..., rows, tokens] into int32 [..., words, tokens]. Each row may have its own number of bits."""
     widths = torch.as_tensor(bits, device=codes.device).long().expand(codes.shape[-2])
     starts, count = widths.cumsum(0) - widths, code_words(int(widths.sum()))
     words = codes.new_zeros(*codes.shape[:-2], count + 1, codes.shape[-1], dtype=torch.int64)
@@ -136,11 +136,11 @@ def pack_codes(codes: Tensor, bits: int | Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Programs:
-    """For the heads of one sequence, in order. Every sequence has the same."""
+    """The programs of one sequence's heads, in order. Every sequence has the same."""
 
     steps: NDArray[np.int32]
     heads: NDArray[np.int32]
-    """[heads, 3]: its first step, the end of its steps, and where its part of a plain row begins."""
+    """[heads, 3]: each head's range [first, end) of `steps`, and where its part of a plain row begins."""
     book: NDArray[np.float32]
     row_width: int
     header_bytes: int
@@ -151,12 +151,12 @@ class Programs:
     ) -> "Programs":
         ends = np.cumsum([len(steps) for steps, _ in heads])
         bounds = [(end - len(steps), end, column) for end, (steps, column) in zip(ends, heads, strict=True)]
-        steps = np.array([step for own, _ in heads for step in own], np.int32)
+        steps = np.array([step for program, _ in heads for step in program], np.int32)
         return cls(steps, np.array(bounds, np.int32), book.numbers(), row_width, header_bytes)
 
     def run(self, head: int, tokens: int, pages: Tensor, headers: Tensor | None, turns: Tensor | None) -> Tensor:
-        """[pages, channels, tokens], from the bytes of one head's pages, of their headers, and their turns."""
-        steps = [Instruction(*own) for own in self.steps[slice(*self.heads[head, :2])].tolist()]
+        """Decode one head's pages, given as bytes with their headers and turns, to [pages, channels, tokens]."""
+        steps = [Instruction(*fields) for fields in self.steps[slice(*self.heads[head, :2])].tolist()]
         rows = min(max(step.row + step.rows for step in steps), MAX_WIDTH)
         machine = _Machine(pages, headers, torch.from_numpy(self.book).to(pages.device), turns, rows, tokens)
         for step in steps:
@@ -167,22 +167,24 @@ class Programs:
 
 @dataclass(frozen=True)
 class Coding:
-    """What tables of coded pages need beside them."""
+    """What `PageSpans` over coded pages need in order to be decoded."""
 
     programs: Programs
     numbers: Indices
-    """The program of each head."""
+    """The index of each head's program."""
     headers: Indices
-    """A page for each entry of the table, or empty."""
+    """The header page of each entry of the page table. It is empty if the format has no headers."""
     turns: NDArray[np.float32]
     """[pages, 2, pairs]: the cosines and sines at the first position of each page of a head, or empty."""
 
 
 class _Machine:
+    """Runs instructions on a batch of pages. Each public method is the `Op` of its name."""
+
     def __init__(
         self, pages: Tensor, headers: Tensor | None, book: Tensor, turns: Tensor | None, rows: int, tokens: int
     ) -> None:
-        self._spaces = [own.view(torch.float16) for own in (pages, pages if headers is None else headers)]
+        self._spaces = [data.view(torch.float16) for data in (pages, pages if headers is None else headers)]
         self._spaces.append(book.expand(len(pages), -1))
         self._turns, self.tile = turns, book.new_zeros(len(pages), rows, tokens)
 
@@ -192,7 +194,7 @@ class _Machine:
     def _floats(self, operand: int, *shape: int) -> Tensor:
         return self._raw(operand, *shape).float()
 
-    def _whole(self, operand: int, *shape: int) -> Tensor:
+    def _integers(self, operand: int, *shape: int) -> Tensor:
         return self._raw(operand, *shape).view(torch.int16).long() & 0xFFFF
 
     def _affine(self, step: Instruction, view: Tensor, *shape: int) -> None:
@@ -204,10 +206,11 @@ class _Machine:
     def codes(self, step: Instruction, view: Tensor) -> None:
         codes = torch.zeros_like(view, dtype=torch.int64)
         if step.number:
-            halves = self._whole(step.source, code_words(step.first + step.rows * step.number), step.tokens, 2)
+            halves = self._integers(step.source, code_words(step.first + step.rows * step.number), step.tokens, 2)
             words = torch.nn.functional.pad(halves[..., 0] | halves[..., 1] << 16, (0, 0, 0, 1))
             word, shift = (
-                on_device(own, view.device) for own in np.divmod(step.first + step.number * np.arange(step.rows), 32)
+                on_device(indices, view.device)
+                for indices in np.divmod(step.first + step.number * np.arange(step.rows), 32)
             )
             codes = (words[:, word] | (words[:, word + 1] & 0xFF) << 32) >> shift.unsqueeze(1) & 2**step.number - 1
         view.copy_(codes if step.table == NONE else self._floats(step.table, MOST_LEVELS)[0][codes])
@@ -225,15 +228,15 @@ class _Machine:
             view += self._floats(step.table, step.rows, 1)
 
     def outliers(self, step: Instruction, view: Tensor) -> None:
-        bounds, places = self._whole(step.table, 2), self._whole(step.source, step.number)
+        bounds, places = self._integers(step.table, 2), self._integers(step.source, step.number)
         entries = torch.arange(step.number, device=view.device)
-        own = (entries >= bounds[:, :1]) & (entries < bounds[:, 1:]) & (places < view[0].numel())
-        numbers = self._floats(step.scale, step.number)[own]
-        view[own.nonzero()[:, 0], places[own] // step.tokens, places[own] % step.tokens] = numbers
+        is_used = (entries >= bounds[:, :1]) & (entries < bounds[:, 1:]) & (places < view[0].numel())
+        numbers = self._floats(step.scale, step.number)[is_used]
+        view[is_used.nonzero()[:, 0], places[is_used] // step.tokens, places[is_used] % step.tokens] = numbers
 
     def exact_tokens(self, step: Instruction, view: Tensor) -> None:
-        own = (tokens := self._whole(step.table, step.number)) < step.tokens
-        view[own.nonzero()[:, 0], :, tokens[own]] = self._floats(step.source, step.number, step.rows)[own]
+        is_used = (tokens := self._integers(step.table, step.number)) < step.tokens
+        view[is_used.nonzero()[:, 0], :, tokens[is_used]] = self._floats(step.source, step.number, step.rows)[is_used]
 
     def add_product(self, step: Instruction, view: Tensor) -> None:
         view += self._floats(step.table, step.rows, step.number) @ self._floats(step.source, step.number, step.tokens)

@@ -36,7 +36,7 @@ class Slab:
 
     @functools.cached_property
     def array(self) -> NDArray[np.uint8]:
-        """The same memory, on a CPU."""
+        """`data` as a NumPy array. Only for a slab on a CPU."""
         return self.data.numpy()
 
     def _allocate(self, size: int, device: torch.device) -> Tensor:
@@ -60,7 +60,7 @@ class Slab:
             self._advise("MADV_DONTNEED", begin, end)
 
     def contents(self, slots: Indices) -> Tensor:
-        """The bytes of whole pages."""
+        """Return uint8 [slots, bytes]: a copy of whole pages."""
         return self.data.index_select(0, on_device(slots, self.data.device))
 
     def read(self, slots: Indices, rows: Indices) -> Tensor:

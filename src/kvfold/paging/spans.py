@@ -16,7 +16,7 @@ ENTRY, FIRST, COUNT, FRAME = range(4)
 
 @dataclass(frozen=True)
 class PageSpans:
-    """The keys, or the values, of many heads. It is valid until the stream that made it changes.
+    """The keys, or the values, of many heads. It is valid until the page table that made it changes.
 
     `spans` is int32 [heads, spans, 4]. A head's tokens are those of its spans, in order: COUNT tokens, from token
     FIRST of the pages that `pages` lists from ENTRY on, relative to the page FRAME if there is one. The pages of a
@@ -30,7 +30,7 @@ class PageSpans:
     coding: Coding | None = None
     mirror: Mirror | None = None
     parts: tuple["PageSpans", ...] = ()
-    """The streams' own tables, if it joins several."""
+    """The spans of each page table, if these join several."""
 
     @property
     def lengths(self) -> Indices:
@@ -41,14 +41,14 @@ class PageSpans:
         return PageSpans(self.pool, self.pages, self.spans[heads], self.width, mirror=self.mirror)
 
     def followed_by(self, other: "PageSpans") -> "PageSpans":
-        """For each head, its tokens here and then those in another table of the same pool."""
+        """Return each head's tokens here and then its tokens in `other`, which must be in the same pool."""
         later = other.spans.copy()
         later[..., ENTRY] += len(self.pages)
         pages, spans = np.append(self.pages, other.pages), np.hstack([self.spans, later])
         return PageSpans(self.pool, pages, spans, self.width, parts=(self, other))
 
     def locate(self, heads: Indices, indices: Indices) -> tuple[Indices, Indices, Indices]:
-        """For token `indices[i]` of head `heads[i]`: its page, its place in that, and its frame."""
+        """Return the page, the row in the page and the frame page of token `indices[i]` of head `heads[i]`."""
         ends = self.spans[..., COUNT].cumsum(1)[heads]
         which = (indices[:, None] >= ends).sum(1)
         entries, firsts, counts, frames = self.spans[heads, which].T
@@ -58,35 +58,35 @@ class PageSpans:
         return self.pages[entries + offsets // page_tokens], offsets % page_tokens, frames
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
-        """float32 [len(heads), width]: those tokens, decoded. It needs at least one."""
+        """Return token `indices[i]` of head `heads[i]` as float32 [tokens, head_dim]. There must be at least one."""
         pages, tokens, frames = self.locate(heads, indices)
         if self.coding:
             return self._read_coded(self.coding, heads, indices, pages, tokens)
-        numbers = self.pool.read_tokens(pages, tokens)
+        decoded = self.pool.read_tokens(pages, tokens)
         framed = np.flatnonzero(frames >= 0)
         if len(framed):
             offset, scale = (self.pool.read_rows(frames[framed], np.full(len(framed), row)) for row in (0, 1))
-            where = on_device(framed, numbers.device)
-            numbers[where] = numbers[where] * scale + offset
-        return numbers
+            where = on_device(framed, decoded.device)
+            decoded[where] = decoded[where] * scale + offset
+        return decoded
 
     def _read_coded(self, coding: Coding, heads: Indices, indices: Indices, pages: Indices, tokens: Indices) -> Tensor:
-        """A head's spans are its sinks, its coded pages, and its ring."""
+        """A head's spans are its sinks, its coded pages and its residual buffer."""
         pool, device = self.pool, self.pool.device
-        numbers = torch.empty(len(heads), self.width, dtype=torch.float32, device=device)
+        decoded = torch.empty(len(heads), self.width, dtype=torch.float32, device=device)
         offsets = indices - self.spans[heads, 0, COUNT]
         is_coded = (offsets >= 0) & (offsets < self.spans[heads, 1, COUNT])
         for head in np.unique(heads).tolist():
             program = int(coding.numbers[head])
-            if len(own := np.flatnonzero((heads == head) & ~is_coded)):
+            if len(selected := np.flatnonzero((heads == head) & ~is_coded)):
                 column = int(coding.programs.heads[program, 2])
-                numbers[on_device(own, device)] = pool.read_tokens(pages[own], tokens[own])[
+                decoded[on_device(selected, device)] = pool.read_tokens(pages[selected], tokens[selected])[
                     :, column : column + self.width
                 ]
-            if len(own := np.flatnonzero((heads == head) & is_coded)):
-                slab = pool.slabs[pages[own[0]] >> SLOT_BITS]
+            if len(selected := np.flatnonzero((heads == head) & is_coded)):
+                slab = pool.slabs[pages[selected[0]] >> SLOT_BITS]
                 assert slab is not None
-                places, which = np.unique(offsets[own] // slab.page.tokens, return_inverse=True)
+                places, which = np.unique(offsets[selected] // slab.page.tokens, return_inverse=True)
                 entries = self.spans[head, 1, ENTRY] + places
                 headers = pool.contents(coding.headers[entries]) if len(coding.headers) else None
                 turns = on_device(coding.turns[places], device) if len(coding.turns) else None
@@ -94,6 +94,6 @@ class PageSpans:
                     tiles = coding.programs.run(
                         program, slab.page.tokens, pool.contents(self.pages[entries]), headers, turns
                     )
-                at = on_device(which, device), slice(self.width), on_device(tokens[own], device)
-                numbers[on_device(own, device)] = tiles[at]
-        return numbers
+                at = on_device(which, device), slice(self.width), on_device(tokens[selected], device)
+                decoded[on_device(selected, device)] = tiles[at]
+        return decoded

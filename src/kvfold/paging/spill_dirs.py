@@ -20,7 +20,7 @@ def default_directory() -> Path:
 
 
 def checked_directories(spill_dirs: SpillDirs) -> list[Path]:
-    """Makes those that are missing, and writes to each."""
+    """Return the directories as paths, creating any that are missing. Raises `SpillError` if one is unwritable."""
     listed = isinstance(spill_dirs, Iterable) and not isinstance(spill_dirs, str | bytes)
     given: list[object] = list(spill_dirs) if listed else [] if spill_dirs is None else [spill_dirs]  # type: ignore[arg-type]
     if len(given) > MAX_DIRECTORIES:

@@ -23,7 +23,7 @@ from kvfold.paging.pool import Pool
 
 
 def summarise(keys: Tensor, rule: Selection) -> Tensor:
-    """float32 [pages, tokens, width] to an int32 row for each page."""
+    """Return an int32 row for each page of float32 keys [pages, tokens, head_dim]."""
     fields = _boxes(keys, rule.entry_tokens) if rule.summary == "boxes" else _sketch(keys, rule.bits)
     return torch.cat([field.flatten(1).view(torch.uint8) for field in fields], dim=1).view(torch.int32)
 
@@ -54,7 +54,7 @@ def _boxes(keys: Tensor, tokens: int) -> list[Tensor]:
 
 @dataclass(frozen=True)
 class Summaries:
-    """Those of many heads, as kernels are told about them. It is valid until the heads change."""
+    """The summaries of many heads, as kernels take them. It is valid until the heads change."""
 
     pool: Pool
     rule: Selection
@@ -62,23 +62,24 @@ class Summaries:
     table: Indices
     """int32 [heads, columns]"""
     covered: Indices
-    """int32 [heads, 3]: the first summarised token, which is negative if it has slid out of the head; how many pages
-    may be chosen from; and how many tokens have slid out."""
+    """int32 [heads, 3]: the first summarised token, which is negative if it has left the sliding window; how many pages
+    may be chosen from; and how many tokens have left the window.
+    """
     scratch_bytes: int
-    """For one sequence's scores in one layer."""
+    """The room for one sequence's scores in one layer."""
     kept_tokens: Indices
-    """int32 [heads, slots]: what the native kernel fetched last, or -1. It writes here, and to the records."""
+    """int32 [heads, slots]: the tokens fetched last, or -1. The native kernel updates this and `kept_records`."""
     kept_records: NDArray[np.uint8]
     mirror: Mirror
 
     def candidates(self, head: int, first_visible: int) -> range:
-        """The tokens to choose among. It is empty if all of them would be chosen."""
+        """Return the tokens to choose among, or an empty range if all of them would be chosen."""
         origin, pages, _ = self.covered[head].tolist()
         tokens = range(max(origin, first_visible), origin + pages * self.keys.tokens)
         return tokens if len(tokens) > self.rule.top * self.rule.entry_tokens else range(0)
 
     def scores(self, head: int, queries: Tensor) -> Tensor:
-        """[queries, entries]: from a sketch, approximate scores; from boxes, bounds that no score exceeds."""
+        """Return [queries, entries]: approximate scores from a sketch, or upper bounds on the scores from boxes."""
         rows = self.pool.contents(self.table[head, : self.covered[head, 1]])
         if self.rule.summary == "boxes":
             least, most = rows.view(torch.float16).float().view(-1, 2, self.keys.width).unbind(1)

@@ -1,6 +1,6 @@
-"""Takes some heads of a stream out as plain arrays, and puts them back. docs/formats.md describes the arrays.
+"""Exports heads of a page table as plain arrays, and imports them. docs/formats.md describes the arrays.
 
-They follow from the counters alone, with no page ids, and hold nothing of what unused slots happen to contain.
+The arrays' shapes follow from the counters alone. They hold no page ids, and no leftovers from unused slots.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ from kvfold.utils.devices.copies import download, upload
 
 
 def as_bytes(tensor: Tensor) -> Array:
-    """The same, with the last axis in bytes."""
+    """Return the tensor as a uint8 array on the host, with the last axis in bytes."""
     shape = *tensor.shape[:-1], tensor.shape[-1] * tensor.itemsize
     return (
         download(tensor.contiguous().view(-1).view(torch.uint8)).reshape(shape)
@@ -34,7 +34,7 @@ def from_bytes(array: Array, dtype: torch.dtype, device: torch.device) -> Tensor
 
 
 def _exact_tokens(counters: Indices) -> tuple[Indices, Indices]:
-    """For each head in turn, its sinks and then the tokens that wait for the body."""
+    """Return the heads and indices of the unquantised tokens: each head's sinks, then its residual buffer."""
     start, sinks, packed, length = counters
     begins, ends = (
         np.stack(pair, 1).ravel() for pair in ((start, np.maximum(start, packed)), (np.minimum(sinks, length), length))
@@ -44,7 +44,7 @@ def _exact_tokens(counters: Indices) -> tuple[Indices, Indices]:
 
 
 def _page_range(counters: Indices, layout: Layout, skipped: int) -> tuple[Indices, Indices]:
-    """The body pages that hold tokens, after the first `skipped` body tokens."""
+    """Return each head's range of body pages that hold tokens, after the first `skipped` body tokens."""
     start, sinks, packed, _ = counters
     first = np.maximum(start - sinks, skipped) // layout.body.tokens
     return first, np.maximum(-((sinks - packed) // layout.body.tokens), first)
@@ -54,80 +54,82 @@ def _row_bytes(layout: Layout) -> int:
     return layout.residual_page.nbytes // layout.residual_page.tokens if layout.residual else 0
 
 
-def export_heads(stream: PageTable, heads: Indices, name: str, skipped: int = 0) -> dict[str, Array | DeferredArray]:
-    """The stream must not change until the pages have been made."""
-    layout, counters = stream.layout, stream.counters[:, heads]
+def export_heads(
+    page_table: PageTable, heads: Indices, name: str, skipped: int = 0
+) -> dict[str, Array | DeferredArray]:
+    """Return these heads' arrays. The pages are deferred, and the table must not change until they are read."""
+    layout, counters = page_table.layout, page_table.counters[:, heads]
     first, end = _page_range(counters, layout, skipped)
 
     def pages() -> Array:
-        owners, numbers = ranges(first, end)
-        own = heads[owners]
-        filled = np.minimum(stream.body_tokens(own) - numbers * layout.body.tokens, layout.body.tokens)
-        return read_pages(stream, own, numbers - stream.first_page(own), filled)
+        owners, page_numbers = ranges(first, end)
+        page_heads = heads[owners]
+        filled = np.minimum(page_table.body_tokens(page_heads) - page_numbers * layout.body.tokens, layout.body.tokens)
+        return read_pages(page_table, page_heads, page_numbers - page_table.first_page(page_heads), filled)
 
     tensors: dict[str, Array | DeferredArray] = {f"{name}.counters": counters}
-    tensors |= _export_exact(stream, heads, name, counters) | _export_headers(stream, heads, name)
+    tensors |= _export_exact(page_table, heads, name, counters) | _export_headers(page_table, heads, name)
     return tensors | {f"{name}.pages": DeferredArray((int((end - first).sum()), layout.body.nbytes), pages)}
 
 
-def _export_headers(stream: PageTable, heads: Indices, name: str) -> dict[str, Array]:
-    """Each once, with the number of pages in its block."""
-    if not isinstance(stream, CodedPageTable) or not stream.headers:
+def _export_headers(page_table: PageTable, heads: Indices, name: str) -> dict[str, Array]:
+    """Return each header once, with the number of pages in its block."""
+    if not isinstance(page_table, CodedPageTable) or not page_table.headers:
         return {}
-    owners, columns = ranges(np.zeros_like(heads), stream.headers.length[heads])
-    pages = stream.headers.body_table[heads[owners], columns]
+    owners, columns = ranges(np.zeros_like(heads), page_table.headers.length[heads])
+    pages = page_table.headers.body_table[heads[owners], columns]
     firsts = np.flatnonzero((columns == 0) | (pages != np.roll(pages, 1)))
-    data = read_pages(stream.headers, heads[owners[firsts]], columns[firsts])
+    data = read_pages(page_table.headers, heads[owners[firsts]], columns[firsts])
     return {f"{name}.headers": data, f"{name}.blocks": np.diff(firsts, append=len(pages)).astype(np.int64)}
 
 
-def _import_headers(stream: PageTable, owners: Indices, name: str, archive: Archive) -> None:
+def _import_headers(page_table: PageTable, owners: Indices, name: str, archive: Archive) -> None:
     """`owners` has the head of each page."""
-    if not isinstance(stream, CodedPageTable) or not stream.headers:
+    if not isinstance(page_table, CodedPageTable) or not page_table.headers:
         return
     counts = archive.read(f"{name}.blocks", (None,), "I64")
-    data = archive.read(f"{name}.headers", (len(counts), stream.headers.layout.body.nbytes))
+    data = archive.read(f"{name}.headers", (len(counts), page_table.headers.layout.body.nbytes))
     ends = counts.cumsum()
     is_whole = ((counts > 0) & (counts <= len(owners))).all() and counts.sum() == len(owners)
     archive.require(is_whole and (owners[ends - counts] == owners[ends - 1]).all(), f"{name}.blocks are out of range")
     for head, count, header in zip(owners[ends - 1].tolist(), counts.tolist(), data, strict=True):
-        stream.headers.repeat_page(head, count, header[None])
+        page_table.headers.repeat_page(head, count, header[None])
 
 
-def export_opening(stream: PageTable, heads: Indices, name: str) -> dict[str, Array]:
-    """All that comes before the body."""
-    return _export_exact(stream, heads, name, _opening_counters(stream, heads))
+def export_opening(page_table: PageTable, heads: Indices, name: str) -> dict[str, Array]:
+    """Return the arrays that come before the body: the sinks and the frames."""
+    return _export_exact(page_table, heads, name, _opening_counters(page_table, heads))
 
 
-def _opening_counters(stream: PageTable, heads: Indices) -> Indices:
-    return np.repeat([[0], *[[stream.layout.sinks]] * 3], len(heads), axis=1)
+def _opening_counters(page_table: PageTable, heads: Indices) -> Indices:
+    return np.repeat([[0], *[[page_table.layout.sinks]] * 3], len(heads), axis=1)
 
 
-def _export_exact(stream: PageTable, heads: Indices, name: str, counters: Indices) -> dict[str, Array]:
-    layout, tensors = stream.layout, {}
+def _export_exact(page_table: PageTable, heads: Indices, name: str, counters: Indices) -> dict[str, Array]:
+    layout, tensors = page_table.layout, {}
     if layout.residual:
         owners, indices = _exact_tokens(counters)
-        rows = as_bytes(stream.read_residual(heads[owners], indices)) if len(owners) else None
+        rows = as_bytes(page_table.read_residual(heads[owners], indices)) if len(owners) else None
         tensors[f"{name}.exact"] = np.empty((0, _row_bytes(layout)), np.uint8) if rows is None else rows
     if layout.framed:
-        tensors[f"{name}.frames"] = read_frames(stream, heads)
+        tensors[f"{name}.frames"] = read_frames(page_table, heads)
     return tensors
 
 
-def read_frames(stream: PageTable, heads: Indices) -> Array:
-    """Zeros for a head that has none yet."""
-    frames, pages = np.zeros((len(heads), stream.layout.frame.nbytes), np.uint8), stream.frame_pages[heads]
+def read_frames(page_table: PageTable, heads: Indices) -> Array:
+    """Return the bytes of each head's frame, or zeros for a head that has none yet."""
+    frames, pages = np.zeros((len(heads), page_table.layout.frame.nbytes), np.uint8), page_table.frame_pages[heads]
     if (pages >= 0).any():
-        frames[pages >= 0] = download(stream.pool.contents(pages[pages >= 0]))
+        frames[pages >= 0] = download(page_table.pool.contents(pages[pages >= 0]))
     return frames
 
 
-def read_pages(stream: PageTable, heads: Indices, columns: Indices, filled: Indices | None = None) -> Array:
-    """These cells of the `body_table`, with zeros after the first `filled` tokens of each."""
-    body, pool = stream.layout.body, stream.pool
+def read_pages(page_table: PageTable, heads: Indices, columns: Indices, filled: Indices | None = None) -> Array:
+    """Return the bytes of these cells of the `body_table`, with zeros after the first `filled` tokens of each."""
+    body, pool = page_table.layout.body, page_table.pool
     if not len(heads):
         return np.empty((0, body.nbytes), np.uint8)
-    ids = stream.body_table[heads, columns]
+    ids = page_table.body_table[heads, columns]
     data = pool.contents(ids)
     if filled is not None and (filled < body.tokens).any():
         partial = np.flatnonzero(filled < body.tokens)
@@ -137,37 +139,39 @@ def read_pages(stream: PageTable, heads: Indices, columns: Indices, filled: Indi
     return download(data)
 
 
-def import_heads(stream: PageTable, heads: Indices, name: str, archive: Archive, skipped: int = 0) -> None:
-    """The heads hold nothing but their first `skipped` body tokens."""
-    layout, counters = stream.layout, archive.read(f"{name}.counters", (4, len(heads)), "I64")
+def import_heads(page_table: PageTable, heads: Indices, name: str, archive: Archive, skipped: int = 0) -> None:
+    """Fill these heads from an archive. They must hold nothing but their first `skipped` body tokens."""
+    layout, counters = page_table.layout, archive.read(f"{name}.counters", (4, len(heads)), "I64")
     archive.require(_are_possible(counters, layout, skipped), f"{name}.counters are out of range")
     first, end = _page_range(counters, layout, skipped)
     pages = archive.read(f"{name}.pages", (int((end - first).sum()), layout.body.nbytes))
-    stream.counters[:, heads] = counters
-    _import_exact(stream, heads, name, archive)
-    owners, numbers = ranges(first, end)
-    own = heads[owners]
-    stream.pool.write_pages(stream.new_pages(own, numbers - stream.first_page(own)), pages)
-    _import_headers(stream, own, name, archive)
+    page_table.counters[:, heads] = counters
+    _import_exact(page_table, heads, name, archive)
+    owners, page_numbers = ranges(first, end)
+    page_heads = heads[owners]
+    page_table.pool.write_pages(
+        page_table.new_pages(page_heads, page_numbers - page_table.first_page(page_heads)), pages
+    )
+    _import_headers(page_table, page_heads, name, archive)
 
 
-def import_opening(stream: PageTable, heads: Indices, name: str, archive: Archive) -> None:
-    stream.counters[:, heads] = _opening_counters(stream, heads)
-    _import_exact(stream, heads, name, archive)
+def import_opening(page_table: PageTable, heads: Indices, name: str, archive: Archive) -> None:
+    page_table.counters[:, heads] = _opening_counters(page_table, heads)
+    _import_exact(page_table, heads, name, archive)
 
 
-def _import_exact(stream: PageTable, heads: Indices, name: str, archive: Archive) -> None:
-    layout, device = stream.layout, stream.pool.device
+def _import_exact(page_table: PageTable, heads: Indices, name: str, archive: Archive) -> None:
+    layout, device = page_table.layout, page_table.pool.device
     if layout.residual:
-        owners, indices = _exact_tokens(stream.counters[:, heads])
+        owners, indices = _exact_tokens(page_table.counters[:, heads])
         rows = archive.read(f"{name}.exact", (len(owners), _row_bytes(layout)))
-        stream.overwrite(heads[owners], indices, from_bytes(rows, getattr(torch, layout.exact_dtype), device))
+        page_table.overwrite(heads[owners], indices, from_bytes(rows, getattr(torch, layout.exact_dtype), device))
     if layout.framed:
         frames = archive.read(f"{name}.frames", (len(heads), layout.frame.nbytes))
         present = frames.any(1)
-        first, end = _page_range(stream.counters[:, heads], layout, 0)
+        first, end = _page_range(page_table.counters[:, heads], layout, 0)
         archive.require((present | (first == end)).all(), f"{name}.frames are missing")
-        stream.set_frames(heads[present], from_bytes(frames[present], torch.float32, device))
+        page_table.set_frames(heads[present], from_bytes(frames[present], torch.float32, device))
 
 
 def _are_possible(counters: Indices, layout: Layout, skipped: int) -> bool:

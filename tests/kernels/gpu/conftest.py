@@ -29,7 +29,7 @@ def gpu(monkeypatch):
     import simulated_gpu
 
     monkeypatch.setattr("kvfold.paging.pool._LEAST_GPU_SLAB_BYTES", 1 << 14)
-    monkeypatch.setattr("kvfold.kernels.offload.backend._HOST_SHELF_BYTES", 1 << 18)
+    monkeypatch.setattr("kvfold.kernels.offload.backend._HOST_SEGMENT_BYTES", 1 << 18)
     with simulated_gpu.simulated(monkeypatch) as simulation, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="triton")
         yield simulation

@@ -11,7 +11,7 @@ from support import ROOT
 
 BENCHMARKS = ROOT / "benchmarks"
 CASES = "q4", "offload", "h2o, a prompt", "recall", "quest"
-WITH_PRODUCTS = {"attend_to_pages", "attend_to_rest", "attend_to_chosen", "scan_sketches", "scan_boxes", "tally_keys"}
+WITH_PRODUCTS = {"attend_to_pages", "attend_to_rest", "attend_to_chosen", "scan_sketches", "scan_boxes", "score_keys"}
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # of a block; sm_80's code also runs on cards with less than an A100
 
 

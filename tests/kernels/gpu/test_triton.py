@@ -12,7 +12,7 @@ from kvfold.paging.pool import Pool
 from kvfold.paging.slab import Slab
 from kvfold.paging.transfer import read_pages
 
-TRITON = pytest.importorskip("kvfold.kernels.gpu.kernel").TRITON
+TRITON = pytest.importorskip("kvfold.kernels.gpu.backend").TRITON
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 RECIPES = ["exact", "q8", "q4", "q2", "q4(key_bits=8, value_bits=2)", "kivi(group=16, residual=64)", "kivi(bits=4)"]
 TOLERANCES = {torch.float32: 6e-3, torch.float16: 6e-3, torch.bfloat16: 4e-2}

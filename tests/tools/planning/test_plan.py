@@ -10,7 +10,7 @@ from compression_support import CHANGED_BASES, CODED, calibrated, prepared
 from support import FAMILIES, HYBRIDS, REAL_MODEL, STORED_RECIPES, build_model, tokens
 
 import kvfold
-from kvfold.models import families
+from kvfold.models import configs
 from kvfold.tools.planning.scenarios import SCENARIOS
 
 LLAMA_2_7B = {
@@ -141,9 +141,9 @@ def test_a_nested_decoder_gets_its_defaults(config):
     assert (found.layers, found.bytes_per_token) == ({"full": 5, "sliding": 29}, 139264)
 
 
-@pytest.mark.parametrize("family", families.OPTIONAL)
+@pytest.mark.parametrize("family", configs.OPTIONAL)
 def test_the_defaults_are_those_of_transformers(family):
-    ours, theirs = families.defaults_of(family, is_nested=True), transformers.AutoConfig.for_model(family)
+    ours, theirs = configs.defaults_of(family, is_nested=True), transformers.AutoConfig.for_model(family)
     assert ours == {name: getattr(theirs, name) for name in ours}
 
 

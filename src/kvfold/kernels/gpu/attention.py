@@ -1,4 +1,4 @@
-"""The attention kernels. A grid is (jobs times tiles of queries, slots)."""
+"""The attention kernels. A grid is (jobs times tiles of queries, slots); `softmax.py` defines jobs and slots."""
 
 import triton
 import triton.language as tl
@@ -34,8 +34,8 @@ from kvfold.kernels.gpu.softmax import (
     first_visible,
     fold,
     load_rows,
-    own_job,
     product,
+    program_job,
     queries_at,
     resume,
     scores_of,
@@ -47,7 +47,7 @@ _VARYING = ["tokens", "unasked", "slot_size", "column", "columns", "count"]
 
 @triton.jit
 def _origin(spans: Block) -> Block:
-    """The index that the first token of the first body page has, or had."""
+    """Return the token index at which the first body page begins, even if that token has left the window."""
     return tl.load(spans + COUNT) - tl.load(spans + BODY * SPAN + FIRST)
 
 
@@ -67,17 +67,18 @@ def attend_to_pages(
     column: Block,
     columns: Block,
     shape: tl.constexpr,
-    has_far: tl.constexpr,
+    has_offloaded: tl.constexpr,
 ) -> None:
-    """Fills each slot from its share of the `columns` first tiles of the bodies, and leaves out far pages.
+    """Fill each slot from its share of the first `columns` tiles of the body, and leave out offloaded pages.
 
-    `staged` is None, or [jobs, 2, columns]: copies of the far pages from `column` on, which it adds to the slots.
+    `staged` is None, or [jobs, 2, columns]: copies of the offloaded pages from `column` on, which are then added to the
+    slots instead.
     """
     is_staged: tl.constexpr = staged is not None
     keys: tl.constexpr = shape.keys
     values: tl.constexpr = shape.values
     tile: tl.constexpr = shape.tile
-    job, number, query_tile = own_job(jobs, tokens, shape)
+    job, job_id, query_tile = program_job(jobs, tokens, shape)
     asked = asking(job, query_tile, tokens, unasked, shape)
     is_real, _, _, places = asked
     places += tl.program_id(1).to(tl.int64) * slot_size
@@ -101,7 +102,7 @@ def attend_to_pages(
     lowest, count = (begin - key_origin) // tile, columns
     highest = tl.where((begin < end) & (tl.max(is_real.to(tl.int32)) > 0), tl.cdiv(end - key_origin, tile), 0)
     if is_staged:
-        key_pages = staged + 2 * number * columns - column
+        key_pages = staged + 2 * job_id * columns - column
         value_pages = key_pages + columns
         start, count = column * (keys.tokens // tile), columns * (keys.tokens // tile)
     else:
@@ -125,7 +126,7 @@ def attend_to_pages(
         )
         filled = end - key_origin - key_at
         is_read = True
-        if has_far:
+        if has_offloaded:
             is_read = (key_page & 1) == 0
             filled = tl.where(is_read, filled, 0)
             # A masked asynchronous load is still issued, so its address has to be aligned.
@@ -148,7 +149,7 @@ def attend_to_pages(
 
 @triton.jit
 def _whole_queries(queries: Block, job: Block, asked: Block, unasked: Block, shape: tl.constexpr) -> Block:
-    """In the natural order of channels: the part that meets the keys, and that which meets the latents."""
+    """Load the queries in natural channel order: the part for the keys, and in MLA the part for the latents."""
     rows, is_real = queries_at(queries, job, asked, unasked), asked[0]
     vectors = load_rows(rows, is_real, tl.arange(0, shape.keys.padded), shape.keys.width, shape.dtype)
     latent_vectors = vectors
@@ -201,7 +202,7 @@ def attend_to_rest(
 ) -> None:
     """Adds to the first slot the stored tokens before and after the bodies, the new tokens and the sink logits."""
     tile: tl.constexpr = shape.tile
-    job, _, query_tile = own_job(jobs, tokens, shape)
+    job, _, query_tile = program_job(jobs, tokens, shape)
     asked = asking(job, query_tile, tokens, unasked, shape)
     is_real, token, head, places = asked
     vectors, first = _whole_queries(queries, job, asked, unasked, shape), first_visible(job, asked, shape)
@@ -262,12 +263,12 @@ def attend_to_chosen(
     shape: tl.constexpr,
     parts: tl.constexpr,
 ) -> None:
-    """Adds to each slot its share of the `count` tokens that each job lists. Negative ones are none.
+    """Add to each slot its share of the `count` tokens that each job lists. Negative indices are skipped.
 
-    `copies` is None, or [jobs, 2, count]: stand-ins for their pages of keys and of values.
+    `copies` is None, or [jobs, 2, count]: the addresses of stand-ins for the tokens' key and value pages.
     """
     tile: tl.constexpr = shape.tile
-    job, number, query_tile = own_job(jobs, tokens, shape)
+    job, job_id, query_tile = program_job(jobs, tokens, shape)
     asked = asking(job, query_tile, tokens, unasked, shape)
     is_real, _, _, places = asked
     places += tl.program_id(1).to(tl.int64) * slot_size
@@ -275,12 +276,12 @@ def attend_to_chosen(
     state = resume(outputs, sums, places, is_real, channels, shape.values.width)
     for low in tl.range(tl.program_id(1) * tile, count, tl.num_programs(1) * tile, num_stages=1):
         at = low + tl.arange(0, tile)
-        indices = tl.load(chosen + number * count + at, at < count, -1)
+        indices = tl.load(chosen + job_id * count + at, at < count, -1)
         is_read = indices >= 0
         key_copies, value_copies = None, None
         if copies is not None:
-            own = copies + 2 * number * count + at
-            key_copies, value_copies = tl.load(own, is_read, 0), tl.load(own + count, is_read, 0)
+            cells = copies + 2 * job_id * count + at
+            key_copies, value_copies = tl.load(cells, is_read, 0), tl.load(cells + count, is_read, 0)
         key_rows = gather(key_table, job + KEY_SPANS, indices, is_read, key_copies, shape.keys, parts)
         value_rows = gather(value_table, job + VALUE_SPANS, indices, is_read, value_copies, shape.values, parts)
         state = _fold_rows(state, vectors, key_rows, value_rows, is_read[None, :], scale, shape)
@@ -299,17 +300,17 @@ def merge_slots(
     padded: tl.constexpr,
     step: tl.constexpr,
 ) -> None:
-    """A program for each query head of each token."""
+    """Merge the slots by their log-sum-exps. There is a program for each query head of each token."""
     place, channels = tl.program_id(0).to(tl.int64), tl.arange(0, padded)
     output, peak, total = tl.zeros((padded,), tl.float32), tl.full((), NEVER, tl.float32), tl.zeros((), tl.float32)
     for low in range(0, count, step):
         slots = low + tl.arange(0, step)
         places = place + slots.to(tl.int64) * slot_size
-        own = tl.load(sums + places, slots < count, NEVER)
+        slot_sums = tl.load(sums + places, slots < count, NEVER)
         parts = load_rows(outputs + places[:, None] * width, slots < count, channels, width, tl.float32)
-        highest = tl.maximum(peak, tl.max(own))
+        highest = tl.maximum(peak, tl.max(slot_sums))
         finite = tl.where(highest == NEVER, 0.0, highest)
-        weights, decay = tl.exp(own - finite), tl.exp(peak - finite)
+        weights, decay = tl.exp(slot_sums - finite), tl.exp(peak - finite)
         output = output * decay + tl.sum(parts * weights[:, None], 0)
         peak, total = highest, total * decay + tl.sum(weights)
     total = tl.where(total == 0, 1.0, total)

@@ -1,4 +1,4 @@
-"""Brings far pages to the device: on the copy stream, into two buffers that take turns."""
+"""Fetches offloaded pages to the device on the copy stream, with double buffering."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from kvfold.kernels.gpu.launching import launch
 from kvfold.kernels.gpu.reading import BODY, COUNT, ENTRY, FIRST, SPAN, pointer
 from kvfold.kernels.gpu.shapes import Block, Side
 from kvfold.kernels.gpu.softmax import BODY_BEGIN, BODY_END, JOB, KEY_SPANS, VALUE_SPANS
-from kvfold.paging.addresses import FAR
+from kvfold.paging.addresses import OFFLOADED_BIT
 from kvfold.paging.indexing import Indices, on_device, ranges
 from kvfold.paging.metadata import AttentionMetadata
 from kvfold.paging.offload_segment import OffloadedSlab
@@ -24,7 +24,7 @@ _AT_ONCE = tl.constexpr(4096)
 
 @triton.jit
 def _copy_page(source: Block, target: Block, side: tl.constexpr) -> None:
-    """In the source's order, which is what crosses the bus."""
+    """Copy one page. It is read in the source's order, since those reads cross the bus."""
     row: tl.constexpr = side.nbytes // side.tokens // 2
     for low in range(0, side.nbytes // 2, _AT_ONCE):
         places = low + tl.arange(0, _AT_ONCE)
@@ -52,7 +52,7 @@ def fetch_pages(
     keys: tl.constexpr,
     values: tl.constexpr,
 ) -> None:
-    """A program for each job and each page from `column` on. It lists its copy in `staged`, or that it made none."""
+    """A program copies one job's page from `column` on, and lists the copy in `staged`, or 1 if it made none."""
     job, page, columns = jobs + tl.program_id(0) * JOB, column + tl.program_id(1), tl.num_programs(1)
     cell = 2 * tl.program_id(0) * columns + tl.program_id(1)
     first = tl.load(job + KEY_SPANS + COUNT) - tl.load(job + KEY_SPANS + BODY * SPAN + FIRST) + page * keys.tokens
@@ -74,51 +74,51 @@ def fetch_pages(
 
 
 class Fetcher:
-    """For the far pages among each head's tokens from `begin` to `end`. `heads` is [layers, jobs]."""
+    """Fetches the offloaded pages among each head's tokens [begin, end). `heads` is [layers, jobs]."""
 
     def __init__(
         self,
-        plan: AttentionMetadata,
+        metadata: AttentionMetadata,
         heads: Indices,
         begin: Indices,
         end: Indices,
         sides: tuple[Side, Side],
         addresses: tuple[Tensor, Tensor],
     ) -> None:
-        self._pool, self._sides, self._addresses = plan.keys.pool, sides, addresses
-        spans, tokens = plan.keys.spans[heads.ravel()], sides[0].tokens
+        self._pool, self._sides, self._addresses = metadata.keys.pool, sides, addresses
+        spans, tokens = metadata.keys.spans[heads.ravel()], sides[0].tokens
         origin = spans[:, 0, COUNT.value] - spans[:, 1, FIRST.value]
         begin, end = begin[heads.ravel()], end[heads.ravel()]
         owners, columns = ranges((begin - origin) // tokens, -((origin - end) // tokens) * (begin < end))
-        pages = plan.keys.pages[spans[owners, 1, ENTRY.value] + columns]
+        pages = metadata.keys.pages[spans[owners, 1, ENTRY.value] + columns]
         is_fetched = self._pool.is_offloaded(pages) & ~self._pool.is_offloaded(pages, "worker")
         layers, jobs = np.divmod(owners[is_fetched], heads.shape[1])
         cells = np.stack([jobs, columns[is_fetched], pages[is_fetched]])
         self._cells = np.split(cells, np.searchsorted(layers, np.arange(1, len(heads))), axis=1)
-        self._turns: list[tuple[Tensor, Tensor, copies.Mark]] = []
+        self._buffers: list[tuple[Tensor, Tensor, copies.Mark]] = []
         if len(jobs):
             device, size = self._pool.device, heads.shape[1] * (sides[0].nbytes + sides[1].nbytes)
-            self._columns = min(max(plan.buffer_bytes // 2 // size, 1), int(columns.max()) + 1)
+            self._columns = min(max(metadata.buffer_bytes // 2 // size, 1), int(columns.max()) + 1)
             for _ in range(2):
                 buffer = torch.empty(self._columns * size, dtype=torch.uint8, device=device)
                 staged = torch.empty(heads.shape[1], 2, self._columns, dtype=torch.int64, device=device)
-                self._turns.append((buffer, staged, copies.mark(device)))
+                self._buffers.append((buffer, staged, copies.mark(device)))
 
     def stream(self, layer: int, jobs: Tensor) -> Iterator[tuple[Tensor, int]]:
-        """Tables of copies, each with its first column. What reads one must be queued before the next is taken."""
+        """Yield tables of copies, each with its first column. Queue the kernel that reads one before the next."""
         cells, device = self._cells[layer], self._pool.device
         if not cells.size:
             return
         in_files = cells[:, self._pool.is_offloaded(cells[2], "file")]
         for column in range(int(cells[1].min()), int(cells[1].max()) + 1, self._columns):
-            buffer, staged, last_read = self._turns[0]
+            buffer, staged, last_read = self._buffers[0]
             with copies.copying(device, after=last_read):
                 stand_ins, _kept = self._from_files(in_files, column, staged, last_read)
                 arguments = jobs, *self._addresses, stand_ins, buffer, staged, column, *self._sides
                 launch(fetch_pages, device, (len(jobs), self._columns), *arguments, warps=4, stages=1)
             copies.wait_for(device, copies.copies_so_far(device))
             yield staged, column
-            self._turns = [self._turns[1], (buffer, staged, copies.mark(device))]
+            self._buffers = [self._buffers[1], (buffer, staged, copies.mark(device))]
 
     def _from_files(
         self, cells: Indices, column: int, staged: Tensor, last_read: copies.Mark
@@ -127,15 +127,15 @@ class Fetcher:
         if not len(pages):
             return None, []
         copies.finish(last_read)  # or the host could run ahead, and hold the whole file in pinned memory
-        table = np.full(staged.shape, FAR, np.int64)
+        table = np.full(staged.shape, OFFLOADED_BIT, np.int64)
         table[jobs, :, columns - column], kept = _read_files(self._pool, pages, None)
         return on_device(table, self._pool.device), kept
 
 
 def _read_files(pool: Pool, pages: Indices, tokens: Indices | None) -> tuple[Indices, list[Tensor]]:
-    """For pages of keys: [pages, 2] stand-ins for them and their values, and the tensors that those point into.
+    """Upload key pages and their values. Return the copies' addresses [pages, 2], and the tensors that hold them.
 
-    With `tokens`, a stand-in may hold only that token.
+    With `tokens`, a copy may hold only that token.
     """
     addresses, kept = np.empty((len(pages), 2), np.int64), []
     for slab, where, slots in pool.by_slab(pages):
@@ -145,16 +145,22 @@ def _read_files(pool: Pool, pages: Indices, tokens: Indices | None) -> tuple[Ind
         size = block.token_bytes if tokens is not None and block.by_token else block.nbytes
         offsets, which = np.unique(slots.astype(np.int64) * block.nbytes + skipped, return_inverse=True)
         kept.append(copies.send(torch.from_numpy(slab.backing.read(offsets, size)), pool.device))
-        addresses[where] = (kept[-1].data_ptr() + which * size - skipped + FAR)[:, None] + [0, block.values_offset]
+        addresses[where] = (kept[-1].data_ptr() + which * size - skipped + OFFLOADED_BIT)[:, None] + [
+            0,
+            block.values_offset,
+        ]
     return addresses, kept
 
 
-def copies_of_tokens(plan: AttentionMetadata, layer: int, chosen: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """[jobs, 2, chosen] stand-ins for those that are in files. The host has to wait to learn which they are."""
-    pool, indices = plan.keys.pool, chosen.cpu().numpy()
+def copies_of_tokens(metadata: AttentionMetadata, layer: int, chosen: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """Upload the chosen tokens that are in files. Return addresses [jobs, 2, chosen], and the tensors behind them.
+
+    The host has to wait for the device to learn which tokens were chosen.
+    """
+    pool, indices = metadata.keys.pool, chosen.cpu().numpy()
     jobs, places = np.nonzero(indices >= 0)
-    heads = (jobs // plan.kv_heads * plan.layers + layer) * plan.kv_heads + jobs % plan.kv_heads
-    pages, tokens, _ = plan.keys.locate(heads, indices[jobs, places])
-    own, table = pool.is_offloaded(pages, "file"), np.zeros((len(indices), 2, indices.shape[1]), np.int64)
-    table[jobs[own], :, places[own]], kept = _read_files(pool, pages[own], tokens[own])
+    heads = (jobs // metadata.kv_heads * metadata.layers + layer) * metadata.kv_heads + jobs % metadata.kv_heads
+    pages, tokens, _ = metadata.keys.locate(heads, indices[jobs, places])
+    in_file, table = pool.is_offloaded(pages, "file"), np.zeros((len(indices), 2, indices.shape[1]), np.int64)
+    table[jobs[in_file], :, places[in_file]], kept = _read_files(pool, pages[in_file], tokens[in_file])
     return on_device(table, pool.device), kept

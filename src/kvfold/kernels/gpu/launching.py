@@ -36,16 +36,19 @@ def side_of(mirror: Mirror) -> Side:
 
 
 def _row_bytes(keys: Side, values: Side, dtype: Any) -> int:
-    """Of one token in registers. Float32 is multiplied in three parts."""
+    """Return the bytes of one token in registers. Float32 is multiplied in three parts."""
     return max(keys.padded, values.padded) * (8 if dtype == tl.float32 else 2)
 
 
-def _tokens(room: int, each: int, most: int = LARGEST_TILE) -> int:
-    return max(min(room // each, most), 16)
+def _tokens(room: int, token_bytes: int, most: int = LARGEST_TILE) -> int:
+    return max(min(room // token_bytes, most), 16)
 
 
 def _for_many(row: int, tile: int, stages: int, is_framed: bool = False) -> Blocks:
-    """Warps share out the queries only if there are as many of those as channels. A frame needs them in float32."""
+    """Return block sizes for a prefill.
+
+    Warps share out the queries only if there are as many queries as channels. A frame needs the queries in float32.
+    """
     if row <= 256 and not is_framed:
         return Blocks(128, tile, 8, stages)
     return Blocks(_tokens(16384, row), tile, 4, stages)
@@ -53,7 +56,7 @@ def _for_many(row: int, tile: int, stages: int, is_framed: bool = False) -> Bloc
 
 @functools.cache
 def for_pages(keys: Side, values: Side, queries: int) -> Blocks:
-    """Loads depend on the table's, so it takes five stages to have two tiles in flight."""
+    """Return block sizes for body pages. A load waits for the table's, so two tiles in flight take five stages."""
     row, page = _row_bytes(keys, values, keys.dtype), min(keys.tokens, values.tokens, LARGEST_TILE)
     if row > _WIDE_ROW:
         return _SMALLEST
@@ -71,7 +74,7 @@ def for_pages(keys: Side, values: Side, queries: int) -> Blocks:
 
 @functools.cache
 def for_rows(keys: Side, values: Side, dtype: Any, queries: int) -> Blocks:
-    """For tokens that are gathered, or new."""
+    """Return block sizes for tokens that are gathered, or new."""
     row = _row_bytes(keys, values, dtype)
     if row > _WIDE_ROW:
         return _SMALLEST
@@ -81,7 +84,7 @@ def for_rows(keys: Side, values: Side, dtype: Any, queries: int) -> Blocks:
 
 
 def size_class(queries: int) -> int:
-    """Few, so that few kernels are compiled."""
+    """Round a number of queries up to one of a few sizes, so that few kernels are compiled."""
     return power_of_two(queries) if queries <= FEW_QUERIES else 2 * FEW_QUERIES
 
 

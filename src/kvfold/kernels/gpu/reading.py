@@ -1,7 +1,7 @@
 """Reads pages inside a kernel: a tile of one page at a time, or any tokens one by one.
 
-A page is known by its address. The lowest bit of that is set for a far page, and a kernel can read it only if the
-rest is not 0.
+A page is known by its address. The lowest bit is set for an offloaded page, which a kernel can read only if the other
+bits are not 0.
 """
 
 import triton
@@ -12,7 +12,7 @@ from kvfold.paging import spans
 
 ENTRY, FIRST, COUNT, FRAME = map(tl.constexpr, (spans.ENTRY, spans.FIRST, spans.COUNT, spans.FRAME))
 SPAN, BODY = tl.constexpr(4), tl.constexpr(1)
-"""The numbers of a span, and which of a head's four spans is its body."""
+"""How many integers describe a span, and which of a head's four spans is its body."""
 HALF_MAX = tl.constexpr(65504.0)
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
@@ -61,7 +61,7 @@ def tile_channels(side: tl.constexpr) -> Block:
 
 @triton.constexpr_function
 def _masking(mask: int, exponents: int) -> str:
-    """The compiler would make three instructions of it."""
+    """Return the PTX for `word & mask | exponents`, of which the compiler would make three instructions."""
     return f"{{ .reg .b32 both; lop3.b32 both, $2, {mask}, {exponents}, 0xEA; mov.b32 {{$0, $1}}, both; }}"
 
 
@@ -114,7 +114,7 @@ def half_codes(words: Block, bits: tl.constexpr) -> Block:
 
 @triton.jit
 def half_numbers(codes: Block, scales: Block, zeros: Block) -> Block:
-    """Half, since a scale that was rounded up can take a code past the largest float16."""
+    """Dequantise to half of each value, since a scale that was rounded up can take a code past float16's range."""
     if IS_INTERPRETED:  # which would round twice
         numbers = (codes.to(tl.float32) * scales + zeros * 0.5).to(tl.float16)
     else:
@@ -139,7 +139,7 @@ def columns_tile(address: Block, first: Block, is_read: Block, side: tl.constexp
 
 @triton.jit
 def _row_headers(header: Block, filled: Block, side: tl.constexpr, keys: tl.constexpr, tile: tl.constexpr) -> Block:
-    """[tokens, 1, groups, 1]. They are loaded as they lie, so that it can be done ahead, and then put in order."""
+    """Load scales or zeros as [tokens, 1, groups, 1]. They are loaded as they lie, so that it can be done ahead."""
     tokens, groups = tl.arange(0, tile), tl.arange(0, side.padded_groups)[:, None]
     numbers = tl.load(header + groups * side.tokens + tokens, only_if(filled > 0, groups < side.groups), 0.0)
     if keys.by_channel:
@@ -164,8 +164,8 @@ def rows_tile(
         header = pointer(address, tl.float16) + first
         scales = _row_headers(header, filled, side, keys, tile)
         zeros = _row_headers(header + side.groups * side.tokens, filled, side, keys, tile)
-        each: tl.constexpr = columns.shape[0] // side.padded_groups
-        codes = half_codes(words, side.bits).reshape(tile, 16 // side.bits, side.padded_groups, each)
+        group_words: tl.constexpr = columns.shape[0] // side.padded_groups
+        codes = half_codes(words, side.bits).reshape(tile, 16 // side.bits, side.padded_groups, group_words)
         numbers = half_numbers(codes, scales, zeros).reshape(tile, side.padded)
     else:
         tokens, channels = tl.arange(0, tile), tl.arange(0, side.padded)
@@ -177,7 +177,7 @@ def rows_tile(
 
 @triton.jit
 def frame_of(table: Block, spans: Block, channels: Block, side: tl.constexpr) -> Block:
-    """A head's offsets and scales for these channels. Its frame is listed just before its body."""
+    """Load a head's offsets and scales for these channels. Its frame page is listed just before its body."""
     exists = tl.load(spans + BODY * SPAN + FRAME) >= 0
     frame = pointer(tl.load(table + tl.load(spans + BODY * SPAN + ENTRY) - 1, exists, 0), tl.float32) + channels
     is_inside = only_if(exists, channels < side.width)
@@ -219,10 +219,10 @@ def _packed_rows(pages: Block, tokens: Block, is_read: Block, is_record: Block, 
 def gather(
     table: Block, spans: Block, indices: Block, is_read: Block, copies: Block, side: tl.constexpr, parts: tl.constexpr
 ) -> Block:
-    """float32 [indices, channels]: these tokens of one head, and zeros for those that are not read.
+    """Load these tokens of one head as float32 [indices, channels], with zeros where `is_read` is false.
 
-    `parts` has 1 if some may lie in the window, and 2 if some may lie in the body. `copies` is None, or has for each
-    token 0 or the address of a stand-in for its page.
+    `parts` has bit 1 if some may lie in the residual page, and bit 2 if some may lie in the body. `copies` is None, or
+    has for each token 0 or the address of a stand-in for its page.
     """
     numbers = tl.full((indices.shape[0], side.padded), 0, tl.float32)
     sinks, body = tl.load(spans + COUNT), tl.load(spans + BODY * SPAN + COUNT)
@@ -241,11 +241,11 @@ def gather(
         if side.is_framed:
             offsets, scales = frame_of(table, spans, tl.arange(0, side.padded), side)
             numbers = tl.where(is_wanted[:, None], numbers * scales + offsets, 0.0)
-    if parts & 1 and side.window_dtype is not None:
+    if parts & 1 and side.residual_dtype is not None:
         waiting, before_wrap = indices - sinks - body, tl.load(spans + 2 * SPAN + COUNT)
-        ring, wrapped = tl.load(spans + 2 * SPAN + FIRST), tl.load(spans + 3 * SPAN + FIRST)
-        rows = waiting + tl.where(waiting < before_wrap, ring, wrapped - before_wrap)
+        unwrapped, wrapped = tl.load(spans + 2 * SPAN + FIRST), tl.load(spans + 3 * SPAN + FIRST)
+        rows = waiting + tl.where(waiting < before_wrap, unwrapped, wrapped - before_wrap)
         rows = tl.where(indices < sinks, indices + tl.load(spans + FIRST), rows)
-        window = tl.load(table + tl.load(spans + ENTRY))
-        numbers += _plain_rows(window + rows * (2 * side.width), is_read & ~in_body, side, side.window_dtype)
+        residual_page = tl.load(table + tl.load(spans + ENTRY))
+        numbers += _plain_rows(residual_page + rows * (2 * side.width), is_read & ~in_body, side, side.residual_dtype)
     return numbers

@@ -1,4 +1,4 @@
-"""The weights that eviction goes by, summed without ever being held."""
+"""The attention scores that eviction ranks keys by, reduced over the queries without holding the weights."""
 
 import numpy as np
 import triton
@@ -21,7 +21,7 @@ _KEY_SPANS, _LATENT_SPANS, _BEFORE, _LENGTH, _HEAD = map(tl.constexpr, (0, 16, 3
 
 
 @triton.jit(do_not_specialize=["tokens", "longest"])
-def tally_keys(
+def score_keys(
     vectors: Block,
     sums: Block,
     visible: Block,
@@ -40,10 +40,10 @@ def tally_keys(
     queries: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
-    """A program for each tile of keys of each head."""
+    """A program reduces the weights of one tile of keys of one head."""
     tiles = tl.cdiv(longest, tile)
-    number = (tl.program_id(0) // tiles).to(tl.int64)
-    head, low = heads + number * _HEAD, tl.program_id(0) % tiles * tile
+    head_id = (tl.program_id(0) // tiles).to(tl.int64)
+    head, low = heads + head_id * _HEAD, tl.program_id(0) % tiles * tile
     if low >= tl.load(head + _LENGTH):
         return
     indices, before = low + tl.arange(0, tile), tl.load(head + _BEFORE)
@@ -56,21 +56,21 @@ def tally_keys(
     total = tl.zeros((tile,), tl.float32)
     for first in tl.range(0, tokens * group, queries, num_stages=1):
         rows = first + tl.arange(0, queries)
-        is_real, bounds = rows < tokens * group, visible + 2 * (number * tokens + rows // group)
+        is_real, bounds = rows < tokens * group, visible + 2 * (head_id * tokens + rows // group)
         begins, ends = tl.load(bounds, is_real, 0), tl.load(bounds + 1, is_real, 0)
         if tl.max(ends) > before + low:
-            places = number * tokens * group + rows
-            own = vectors + places[:, None] * width
-            scores = scores_of(load_rows(own, is_real, tl.arange(0, keys.padded), keys.width, dtype), key_rows.T)
+            places = head_id * tokens * group + rows
+            query_rows = vectors + places[:, None] * width
+            scores = scores_of(load_rows(query_rows, is_real, tl.arange(0, keys.padded), keys.width, dtype), key_rows.T)
             if latents is not None:
-                rest = load_rows(own + keys.width, is_real, tl.arange(0, latents.padded), latents.width, dtype)
+                rest = load_rows(query_rows + keys.width, is_real, tl.arange(0, latents.padded), latents.width, dtype)
                 scores = product(rest, latent_rows.T, scores)
-            known = tl.load(sums + places, is_real, 0.0)
-            gaps = capped(scores, softcap) - tl.where(known == NEVER, 0.0, known)[:, None]
+            log_sum_exp = tl.load(sums + places, is_real, 0.0)
+            gaps = capped(scores, softcap) - tl.where(log_sum_exp == NEVER, 0.0, log_sum_exp)[:, None]
             weights = (gaps > 0).to(tl.float32) if reduction == "votes" else tl.exp(tl.minimum(gaps, 0.0))
             weights = tl.where((indices >= begins[:, None]) & (indices < ends[:, None]), weights, 0.0)
             total = tl.maximum(total, tl.max(weights, 0)) if reduction == "max" else total + tl.sum(weights, 0)
-    tl.store(output + number * longest + indices, total, is_stored)
+    tl.store(output + head_id * longest + indices, total, is_stored)
 
 
 def attention_scores(
@@ -94,20 +94,20 @@ def attention_scores(
         on_device(np.ascontiguousarray(visible, np.int32), device),
     )
     before = np.zeros(count, np.int32)
-    for own, latent in zip(parts, (latents.parts or (latents,)) if latents else parts, strict=True):
-        assert own.mirror is not None
+    for part, latent in zip(parts, (latents.parts or (latents,)) if latents else parts, strict=True):
+        assert part.mirror is not None
         assert latent.mirror is not None
-        spans = (side.spans.reshape(count, -1) for side in (own, latent))
-        heads = on_device(np.column_stack([*spans, before, own.lengths]).astype(np.int32), device)
-        before = before + own.lengths
-        side, other = side_of(own.mirror), side_of(latent.mirror)
+        spans = (table.spans.reshape(count, -1) for table in (part, latent))
+        heads = on_device(np.column_stack([*spans, before, part.lengths]).astype(np.int32), device)
+        before = before + part.lengths
+        key_side, latent_side = side_of(part.mirror), side_of(latent.mirror)
         # Queries come scaled, and in float16 they lose less than bfloat16's own rounding.
-        dtype = tl.float32 if side.dtype == tl.float32 else tl.float16
-        tile = 32 if max(side.padded, other.padded) <= 128 else 16
+        dtype = tl.float32 if key_side.dtype == tl.float32 else tl.float16
+        tile = 32 if max(key_side.padded, latent_side.padded) <= 128 else 16
         rows = FEW_QUERIES if tokens * group <= FEW_QUERIES or tile == 16 or dtype == tl.float32 else 64
-        tables = own.mirror.addresses, latent.mirror.addresses
-        constants = side, other if latents else None, group, softcap, reduction, dtype, rows, tile
-        if own.lengths.any() and tokens:
+        tables = part.mirror.addresses, latent.mirror.addresses
+        constants = key_side, latent_side if latents else None, group, softcap, reduction, dtype, rows, tile
+        if part.lengths.any() and tokens:
             arguments = *asked, heads, *tables, output, tokens, output.shape[1], *constants
-            launch(tally_keys, device, (count * -(-output.shape[1] // tile),), *arguments, warps=4, stages=1)
+            launch(score_keys, device, (count * -(-output.shape[1] // tile),), *arguments, warps=4, stages=1)
     return output

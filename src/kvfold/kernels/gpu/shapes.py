@@ -8,7 +8,7 @@ import torch
 import triton.language as tl
 
 from kvfold.paging.layout import Layout
-from kvfold.paging.offload_segment import Block as FarBlock
+from kvfold.paging.offload_segment import Block as OffloadedBlock
 
 Block: TypeAlias = tl.tensor
 """A value inside a kernel: a scalar, a pointer, a block of either, or a tuple of those."""
@@ -23,7 +23,7 @@ def triton_dtype(dtype: torch.dtype | str) -> Any:
 
 
 class Strided(NamedTuple):
-    """A tensor of [rows, heads, tokens, width]."""
+    """A tensor of [rows, heads, tokens, head_dim]."""
 
     data: Any
     row: int
@@ -38,29 +38,29 @@ def strided(tensor: torch.Tensor) -> Strided:
 
 @dataclass(frozen=True)
 class Side:
-    """The pages of keys, or of values."""
+    """The format of the key pages, or of the value pages, as compile-time constants."""
 
     bits: int
-    """0 for plain numbers."""
+    """0 for unquantised pages."""
     by_channel: bool
     tokens: int
     width: int
     padded: int
     groups: int
-    """Of a row."""
+    """The quantisation groups of a row."""
     padded_groups: int
     dtype: Any
-    """That a page is decoded to."""
-    window_dtype: Any
-    """None if there is no window."""
+    """The dtype that a page is dequantised to."""
+    residual_dtype: Any
+    """None if there is no residual buffer."""
     is_framed: bool
     nbytes: int
     record: int
-    """If far pages lie by token, the bytes from one token to the next."""
+    """If offloaded pages are laid out by token, the bytes from one token to the next. Otherwise 0."""
 
     @staticmethod
     @functools.cache
-    def of(layout: Layout, far: FarBlock | None = None) -> "Side":
+    def of(layout: Layout, offloaded: OffloadedBlock | None = None) -> "Side":
         body = layout.body
         groups = body.shape[1] // body.group if body.is_packed else 1
         return Side(
@@ -75,13 +75,13 @@ class Side:
             triton_dtype(layout.exact_dtype) if layout.residual else None,
             layout.framed,
             body.nbytes,
-            far.token_bytes if far and far.by_token else 0,
+            offloaded.token_bytes if offloaded and offloaded.by_token else 0,
         )
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Of one attention kernel."""
+    """The compile-time constants of one attention kernel."""
 
     keys: Side
     values: Side
@@ -92,8 +92,8 @@ class Shape:
     has_gaps: bool
     softcap: float
     dtype: Any
-    """Of the matrix products' operands."""
+    """The dtype of the matrix products' operands."""
     queries: int
     """The rows of a program: its tokens times the query heads of a group."""
     tile: int
-    """The keys that it takes at a time."""
+    """How many keys a program takes at a time."""

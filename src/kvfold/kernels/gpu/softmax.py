@@ -1,6 +1,6 @@
 """What the attention kernels share: a program's queries, and its running softmax, in base 2.
 
-A *job* is one KV head's row of the step's plan. A *slot* is a result over some of the keys: float32 outputs and
+A *job* is one KV head's row of the attention metadata. A *slot* is a result over some of the keys: float32 outputs and
 log-sum-exps, in the shapes that `Attend` returns.
 """
 
@@ -13,8 +13,9 @@ from kvfold.kernels.gpu.reading import IS_INTERPRETED, converted
 from kvfold.kernels.gpu.shapes import Block
 
 ROW, START, NEW, KV_HEAD, STORED, BODY_BEGIN, BODY_END, GAPS = map(tl.constexpr, range(8))
-"""BODY_BEGIN and BODY_END bound the tokens that are in the bodies of both sides. GAPS is how far on the job's list of
-`Plan.first_visible` lies."""
+"""The fields of a job. BODY_BEGIN and BODY_END bound the tokens whose keys and values are both in the body. GAPS is the
+offset from the job to its row of `AttentionMetadata.first_visible`.
+"""
 KEY_SPANS, VALUE_SPANS, JOB = map(tl.constexpr, (8, 24, 40))
 
 NEVER = tl.constexpr(-math.inf)
@@ -35,7 +36,7 @@ def product(left: Block, right: Block, added: Block) -> Block:
 
 @triton.jit
 def scores_of(queries: Block, keys: Block) -> Block:
-    """For keys of [channels, tokens]."""
+    """Return [queries, tokens], for keys [channels, tokens]."""
     return product(queries, keys, tl.zeros((queries.shape[0], keys.shape[1]), tl.float32))
 
 
@@ -51,11 +52,11 @@ def capped(scores: Block, softcap: tl.constexpr) -> Block:
 
 
 @triton.jit
-def own_job(jobs: Block, tokens: Block, shape: tl.constexpr) -> Block:
-    """A program's job, the number of that, and its tile of queries. The last tiles see the most keys, and go first."""
+def program_job(jobs: Block, tokens: Block, shape: tl.constexpr) -> Block:
+    """Return the program's job, the job's id, and its tile of queries. The last tiles see most keys, and go first."""
     tiles = tl.cdiv(tokens * shape.group, shape.queries)
-    number = tl.program_id(0) // tiles
-    return jobs + number * JOB, number, tiles - 1 - tl.program_id(0) % tiles
+    job_id = tl.program_id(0) // tiles
+    return jobs + job_id * JOB, job_id, tiles - 1 - tl.program_id(0) % tiles
 
 
 @triton.jit
@@ -73,7 +74,7 @@ def asking(job: Block, tile: Block, tokens: Block, unasked: Block, shape: tl.con
 
 @triton.jit
 def queries_at(queries: Block, job: Block, asked: Block, unasked: Block) -> Block:
-    """[queries, 1]: where each begins."""
+    """Return [queries, 1]: a pointer to each query."""
     _, token, head, _ = asked
     token = (tl.load(job + START) - unasked + token).to(tl.int64)
     row = tl.load(job + ROW).to(tl.int64)
@@ -99,7 +100,7 @@ def first_visible(job: Block, asked: Block, shape: tl.constexpr) -> Block:
 
 @triton.jit
 def resume(outputs: Block, sums: Block, places: Block, is_read: Block, channels: Block, width: tl.constexpr) -> Block:
-    """The running output, peak and total that a slot stands for."""
+    """Load a slot as the state of a running softmax: its output, peak and total."""
     output = load_rows(outputs + places[:, None] * width, is_read, channels, width, tl.float32)
     peak = tl.load(sums + places, is_read, NEVER) * LOG2_E
     return output, peak, tl.where(peak == NEVER, 0.0, 1.0)
@@ -107,7 +108,7 @@ def resume(outputs: Block, sums: Block, places: Block, is_read: Block, channels:
 
 @triton.jit
 def fold(state: Block, scores: Block, is_seen: Block, values: Block, scale: Block, softcap: tl.constexpr) -> Block:
-    """`is_seen` is None if all are."""
+    """Add a tile of scores and values to a running softmax. `is_seen` is None if nothing is masked."""
     output, peak, total = state
     scores = capped(scores * scale, softcap) * LOG2_E if softcap > 0 else scores * (scale * LOG2_E)
     if is_seen is not None:

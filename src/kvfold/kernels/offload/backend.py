@@ -6,19 +6,18 @@ from pathlib import Path
 import torch
 
 from kvfold.kernels.offload.worker_pool import WorkerPool
-from kvfold.paging.checksums import CheckedFile
-from kvfold.paging.offload_segment import Backing, Block, OffloadSegment
-from kvfold.paging.pinned import HostMemory
+from kvfold.paging.offload_segment import Backing, Block, HostMemory, OffloadSegment
+from kvfold.paging.spill_file import CheckedFile
 from kvfold.utils.devices.host import total_memory
 from kvfold.utils.sizes import parse_size
 
 _FIRST_FILE_BLOCKS = 1 << 14
 _MOST_BLOCKS = 1 << 20  # that a page id has room for
-_HOST_SHELF_BYTES = 64 << 20
+_HOST_SEGMENT_BYTES = 64 << 20
 
 
 def host_bytes_for(device: torch.device) -> int:
-    """How much RAM comes before the files."""
+    """Return how much pinned RAM is filled before pages go to files."""
     if device.type == "cpu":
         return 0
     if size := os.environ.get("KVFOLD_HOST_BYTES", "").strip():
@@ -39,8 +38,8 @@ class OffloadBackend:
 
     def open_segment(self, block: Block) -> OffloadSegment:
         backing: Backing | HostMemory
-        # Shelves grow, since a page id has room for few of them. PyTorch pins powers of two.
-        size = max(_HOST_SHELF_BYTES, 1 << self._host_bytes_taken.bit_length() >> 4)
+        # Segments grow, since a page id has room for few of them. PyTorch pins powers of two.
+        size = max(_HOST_SEGMENT_BYTES, 1 << self._host_bytes_taken.bit_length() >> 4)
         if count := min(min(self._host_bytes - self._host_bytes_taken, size) // block.nbytes, _MOST_BLOCKS):
             backing = HostMemory(count * block.nbytes, self._device)
             self._host_bytes_taken += count * block.nbytes

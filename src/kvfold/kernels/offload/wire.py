@@ -56,7 +56,7 @@ class Link:
 
 
 def resized(table: NDArray[Any], rows: int, columns: int) -> NDArray[Any]:
-    """What both ends take a page table to be before its changes are applied."""
+    """Crop or pad a page table to this shape. Both ends do so before they apply the table's changes."""
     new = np.full((rows, columns), -1, np.int32)
     common = table[:rows, :columns]
     new[: common.shape[0], : common.shape[1]] = common

@@ -17,8 +17,8 @@ import numpy as np
 from kvfold.kernels import _native
 from kvfold.kernels.descriptors import offloaded_slab
 from kvfold.kernels.offload.wire import BEAT_SECONDS, Arrays, Link, resized
-from kvfold.paging.checksums import CheckedFile
 from kvfold.paging.layout import PageFormat
+from kvfold.paging.spill_file import CheckedFile
 from kvfold.utils.errors import SpillError
 
 _BUFFER_BYTES = 8 << 20
@@ -32,7 +32,7 @@ class Shard:
         self._directory = directory
         self._files: dict[int, CheckedFile] = {}
         self._tables: dict[tuple[int, str], Any] = defaultdict(lambda: np.empty((0, 0), np.int32))
-        self._plans: dict[int, tuple[_native.AttentionMetadata, int]] = {}
+        self._metadata: dict[int, tuple[_native.AttentionMetadata, int]] = {}
         self._buffer = np.empty(_BUFFER_BYTES, np.uint8)
 
     def write(self, arrays: Arrays, file: int, shape: list[int]) -> Arrays:
@@ -44,20 +44,20 @@ class Shard:
     def read(self, arrays: Arrays, file: int, size: int) -> Arrays:
         return {"rows": self._files[file].read(arrays["offsets"], size)}
 
-    def attend(self, arrays: Arrays, group: int, plan: dict[str, Any] | None, **call: Any) -> Arrays:
-        if plan:
-            self._plans.pop(group, None)
-            self._plans[group] = self._plan(arrays, group, **plan), plan["widths"][1]
+    def attend(self, arrays: Arrays, group: int, metadata: dict[str, Any] | None, **call: Any) -> Arrays:
+        if metadata:
+            self._metadata.pop(group, None)
+            self._metadata[group] = self._build_metadata(arrays, group, **metadata), metadata["widths"][1]
         for file in self._files.values():
             file.check()
-        native, width = self._plans[group]
+        native, value_dim = self._metadata[group]
         queries = arrays["queries"]
         rows, heads, tokens, _ = queries.shape
         keys, values = (
-            np.broadcast_to(np.zeros(own, np.float32), (rows, call["kv_heads"], call["tokens"], own))
-            for own in (queries.shape[-1], width)
+            np.broadcast_to(np.zeros(head_dim, np.float32), (rows, call["kv_heads"], call["tokens"], head_dim))
+            for head_dim in (queries.shape[-1], value_dim)
         )
-        output = np.zeros((rows, tokens, heads, width), np.float32)
+        output = np.zeros((rows, tokens, heads, value_dim), np.float32)
         log_sum_exp = np.full((rows, tokens, heads), -math.inf, np.float32)
         options = {name: call[name] for name in ("scale", "softcap", "threads")}
         native.run(
@@ -65,17 +65,17 @@ class Shard:
         )
         return {"output": output, "log_sum_exp": log_sum_exp}
 
-    def _plan(self, arrays: Arrays, group: int, **plan: Any) -> _native.AttentionMetadata:
+    def _build_metadata(self, arrays: Arrays, group: int, **metadata: Any) -> _native.AttentionMetadata:
         sides = []
-        for side, shape, width in zip(("keys", "values"), plan["shapes"], plan["widths"], strict=True):
+        for side, shape, width in zip(("keys", "values"), metadata["shapes"], metadata["widths"], strict=True):
             table = self._tables[group, side] = resized(self._tables[group, side], *shape)
             cells, pages = arrays[f"{side} changes"]
             table.flat[cells] = pages
             sides.append(_native.PageSpans(pages=table.reshape(-1), spans=arrays[f"{side} spans"], width=width))
-        layers, kv_heads, window = plan["counts"]
+        layers, kv_heads, window = metadata["counts"]
         return _native.AttentionMetadata(
             kernel=self._kernel,
-            slabs=[self._describe(*slab) if slab else None for slab in plan["slabs"]],
+            slabs=[self._describe(*slab) if slab else None for slab in metadata["slabs"]],
             keys=sides[0],
             values=sides[1],
             sequences=arrays["sequences"],

@@ -45,7 +45,7 @@ class Worker:
     def __init__(self, directory: Path, kernel: str) -> None:
         self._directory, self._owner = directory, os.getpid()
         self._asked, self._failure = 0, ""
-        self._plans: dict[int, tuple[object, list[Indices]]] = {}
+        self._sent_tables: dict[int, tuple[object, list[Indices]]] = {}
         ours, theirs = socket.socketpair()
         settings = json.dumps([[str(entry) for entry in sys.path], theirs.fileno(), str(directory), kernel])
         try:
@@ -90,7 +90,7 @@ class Worker:
             raise
 
     def answer(self) -> Arrays:
-        """To the last question. Answers to those that were interrupted are passed over."""
+        """Wait for the answer to the last request. Answers to requests that were interrupted are skipped."""
         fields: dict[str, Any] = {}
         while fields.get("answers") != self._asked:
             try:
@@ -102,30 +102,30 @@ class Worker:
         return arrays
 
     def ask_to_attend(
-        self, plan: AttentionMetadata, step: object, group: int, queries: NDArray[Any], **call: object
+        self, metadata: AttentionMetadata, step: object, group: int, queries: NDArray[Any], **call: object
     ) -> None:
-        """The worker remembers the page tables, and is sent only their changes."""
-        known_step, known = self._plans.get(group, (None, [np.empty((0, 0), np.int32)] * 2))
-        arrays, news = {"queries": queries}, None
+        """Send a layer's queries. The worker remembers the page tables, and is sent only their changes."""
+        known_step, known = self._sent_tables.get(group, (None, [np.empty((0, 0), np.int32)] * 2))
+        arrays, update = {"queries": queries}, None
         if known_step is not step:
-            sides = {"keys": plan.keys, "values": plan.values}
-            tables = [side.pages.reshape(len(side.spans), -1).copy() for side in sides.values()]
-            for (name, side), old, new in zip(sides.items(), known, tables, strict=True):
+            sides = {"keys": metadata.keys, "values": metadata.values}
+            tables = [spans.pages.reshape(len(spans.spans), -1).copy() for spans in sides.values()]
+            for (name, spans), old, new in zip(sides.items(), known, tables, strict=True):
                 cells = np.flatnonzero(resized(old, *new.shape) != new)
                 arrays[f"{name} changes"] = np.stack([cells, new.flat[cells]]).astype(np.int32)
-                arrays[f"{name} spans"] = side.spans
-            arrays["sequences"] = plan.sequences
-            if plan.first_visible is not None:
-                arrays["first_visible"] = plan.first_visible
-            news = {
+                arrays[f"{name} spans"] = spans.spans
+            arrays["sequences"] = metadata.sequences
+            if metadata.first_visible is not None:
+                arrays["first_visible"] = metadata.first_visible
+            update = {
                 "shapes": [table.shape for table in tables],
-                "widths": [side.width for side in sides.values()],
-                "counts": [plan.layers, plan.kv_heads, plan.window],
-                "slabs": [slab and self._describe(slab) for slab in plan.keys.pool.slabs],
+                "widths": [spans.width for spans in sides.values()],
+                "counts": [metadata.layers, metadata.kv_heads, metadata.window],
+                "slabs": [slab and self._describe(slab) for slab in metadata.keys.pool.slabs],
             }
             known = tables
-        self.ask("attend", arrays, group=group, plan=news, kv_heads=plan.kv_heads, **call)
-        self._plans[group] = step, known
+        self.ask("attend", arrays, group=group, metadata=update, kv_heads=metadata.kv_heads, **call)
+        self._sent_tables[group] = step, known
 
     def _describe(self, slab: Slab | OffloadedSlab) -> list[object]:
         page = dataclasses.astuple(slab.page), len(slab.references)
@@ -149,11 +149,11 @@ class WorkerFile:
     number: int
     shape: tuple[int, int, int]
     """The arguments of its `CheckedFile`."""
-    turn: threading.Lock
+    lock: threading.Lock
     place: str = "worker"
 
     def _exchange(self, do: str, arrays: Arrays, **fields: object) -> Arrays:
-        with self.turn:
+        with self.lock:
             self.worker.ask(do, arrays, file=self.number, **fields)
             return self.worker.answer()
 
@@ -173,26 +173,26 @@ class WorkerPool:
     def __init__(self, directories: list[Path], kernel: str) -> None:
         self._directories, self._kernel = directories, kernel
         self.workers: dict[int, Worker] = {}
-        self._files, self._turn = 0, threading.Lock()
+        self._files, self._lock = 0, threading.Lock()
 
     def open(self, shard: int, count: int, block_bytes: int, records: int) -> WorkerFile:
         if shard not in self.workers:
             self.workers = {**self.workers, shard: Worker(self._directories[shard], self._kernel)}
         self._files += 1
-        return WorkerFile(self.workers[shard], self._files, (count, block_bytes, records), self._turn)
+        return WorkerFile(self.workers[shard], self._files, (count, block_bytes, records), self._lock)
 
-    def join(self, own_part: Attend, plan: AttentionMetadata, group: int) -> Attend:
-        """Attention over what `own_part` reads, and what the workers hold."""
+    def join(self, attend_locally: Attend, metadata: AttentionMetadata, group: int) -> Attend:
+        """Return attention that merges the result of `attend_locally` with the workers' results."""
         workers, step = list(self.workers.values()), object()
 
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
             call = {"layer": layer, "tokens": keys.shape[2], "threads": max(1, torch.get_num_threads() // len(workers))}
-            numbers = {"scale": options["scale"], "softcap": options.get("softcap", 0.0)}
+            factors = {"scale": options["scale"], "softcap": options.get("softcap", 0.0)}
             sent = queries.float().cpu().numpy()
-            with self._turn:
+            with self._lock:
                 for worker in workers:
-                    worker.ask_to_attend(plan, step, group, sent, **call, **numbers)
-                result = own_part(layer, queries, keys, values, **options)
+                    worker.ask_to_attend(metadata, step, group, sent, **call, **factors)
+                result = attend_locally(layer, queries, keys, values, **options)
                 answers = [worker.answer() for worker in workers]
             for answer in answers:
                 output, log_sum_exp = (
@@ -201,4 +201,4 @@ class WorkerPool:
                 result = merge(result, (output, log_sum_exp))
             return result
 
-        return attend if workers else own_part
+        return attend if workers else attend_locally

@@ -1,7 +1,5 @@
 """How many tokens a head may hold."""
 
-
-
 from kvfold.methods.recipe import Recipe
 
 

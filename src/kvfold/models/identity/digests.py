@@ -15,7 +15,7 @@ def digest_json(value: object) -> str:
 
 
 def digest_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> str | None:
-    """Of its bytes in `dtype`, by default as they are. None if it has no plain bytes, as on the meta device."""
+    """Hash the tensor's bytes, converted to `dtype` if given. Returns None if it has none, as on the meta device."""
     try:
         flat, digest = tensor.detach().cpu().contiguous().view(-1), xxhash.xxh3_128()
         for part in [flat] if dtype in (None, flat.dtype) else flat.split(_WIDENED_AT_ONCE):
@@ -26,7 +26,7 @@ def digest_tensor(tensor: Tensor, dtype: torch.dtype | None = None) -> str | Non
 
 
 def digest_in_place(tensor: Tensor) -> str | None:
-    """Covers every byte at the speed of the tensor's own memory. On a CPU, it is `digest_tensor`.
+    """Hash every byte at the speed of the tensor's own memory. On a CPU, this is `digest_tensor`.
 
     A GPU's weights would take seconds to copy, so the GPU folds them into sums of rows and of columns.
     """

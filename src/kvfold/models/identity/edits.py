@@ -32,7 +32,8 @@ class Edits:
 def find_edits(model: PreTrainedModel, modules: dict[str, torch.nn.Module]) -> Edits:
     """`modules` are the model's `named_modules`."""
     edits, classes = Edits(), {kind: code_of_class(kind) for kind in dict.fromkeys(map(type, modules.values()))}
-    for place, function in {place: found for code in classes.values() for place, found in code.foreign.items()}.items():
+    foreign = {place: function for code in classes.values() for place, function in code.foreign.items()}
+    for place, function in foreign.items():
         edits.add_code(place, function)
     expected = pristine.pristine_modules(model, digest_json(edits.facts))
     _Comparison(edits, classes, pristine.configs_in(model.config)).visit("", model, expected)
@@ -89,10 +90,10 @@ class _Comparison:
         attributes, facts = vars(module), self.edits.facts
         for name, stock in expected.attributes.items():
             value = attributes[name] if name in attributes else getattr(module, name, None)
-            if value is stock or (found := pristine.summary(value)) == stock or name in code.assigned_attributes:
+            if value is stock or (summary := pristine.summary(value)) == stock or name in code.assigned_attributes:
                 continue
-            if found is not NotImplemented:
-                facts.append([place, name, found])
+            if summary is not NotImplemented:
+                facts.append([place, name, summary])
             elif stock is not None:  # or else it is what a pass has left there
                 facts.append([place, name, digest_tensor(value) if isinstance(value, Tensor) else code_digest(value)])
             else:
@@ -114,7 +115,7 @@ class _Comparison:
                 facts.append([place, repr(settings)])
 
     def _describe(self, place: str, module: torch.nn.Module, code: ClassCode) -> None:
-        """For a module that the configuration does not build there."""
+        """Record in full a module that the configuration does not build at this place."""
         attributes = pristine.attributes_of(module)
         settings = {name: value for name, value in attributes.items() if name not in code.assigned_attributes}
         self.edits.facts.append([place, pristine.kind_of(type(module)), settings])

@@ -36,9 +36,9 @@ class ModelIdentity:
     patches: str
     """Covers users' hooks and patched code, with the values that they refer to. It is empty for a stock model."""
     patch_code: str = field(compare=False)
-    """The same without those values."""
+    """As `patches`, without those values."""
     state: object = field(compare=False)
-    """What `state_of` said at that moment."""
+    """What `state_of` returned at that moment."""
     tensor_digests: Mapping[str, str | None] = field(compare=False, repr=False)
 
 
@@ -52,12 +52,15 @@ def seal(model: torch.nn.Module) -> None:
 
 
 def state_of(model: torch.nn.Module) -> object:
-    """A cheap check within one process. It misses edits of a few numbers through `.data`, and hooks' values."""
+    """Return a cheap token of the model's state, to compare within one process.
+
+    It misses edits of a few elements through `.data`, and the values that hooks refer to.
+    """
     return _weights_state(model), describe_patches(find_models(model)[0], with_values=False)[0]
 
 
 def identify(model: torch.nn.Module) -> ModelIdentity:
-    """Reads all the weights once, as a decode step does. Nothing less would notice a write through `.data`."""
+    """Return the model's identity. It reads all weights, since nothing less would notice a write through `.data`."""
     patch_code, patches = describe_patches(find_models(model)[0])
     state = _weights_state(model), patch_code
     if (known := _sealed.get(model)) and (known.state, known.patches) == (state, patches):
@@ -75,7 +78,10 @@ def identify(model: torch.nn.Module) -> ModelIdentity:
 
 
 def fingerprint(model: torch.nn.Module, identity: ModelIdentity | None = None) -> dict[str, str]:
-    """The same in every process and on every device. `identity` is the model's current one, if the caller has it."""
+    """Return digests of the model that are the same in every process and on every device.
+
+    `identity` is the model's current one, if the caller has it.
+    """
     whole, identity = find_models(model)[0], identity or identify(model)
     dtypes = {shape.head.dtype for shape in describe(model).layers.values()}
     # Casting a loaded model also rounds its rotary frequencies, which loading it in that dtype does not.
@@ -93,7 +99,7 @@ def fingerprint(model: torch.nn.Module, identity: ModelIdentity | None = None) -
 def weights_fingerprint(
     tensors: Mapping[str, tuple[torch.dtype, Sequence[int], str | None]], adapters: Sequence[object] = ()
 ) -> str:
-    """The fingerprint's `weights`, from the dtype, shape and `digest_tensor` of each entry of the state dict."""
+    """Return the fingerprint's `weights`, from the dtype, shape and `digest_tensor` of each state dict entry."""
     described = {name: [dtype, list(shape), digest] for name, (dtype, shape, digest) in tensors.items()}
     return digest_json([digest_json(described), list(adapters)])
 
@@ -104,7 +110,7 @@ def configuration_of(model: torch.nn.Module) -> str:
 
 
 def adapter_settings(model: torch.nn.Module) -> list[object]:
-    """PEFT keeps these outside the weights."""
+    """Return the settings of each PEFT adapter layer, which PEFT keeps outside the weights."""
     return [[vars(layer).get(name) for name in _ADAPTER_SETTINGS] for layer in _adapter_layers(model)]
 
 
@@ -145,7 +151,7 @@ def _plain_settings(settings: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _changed_settings(config: transformers.PreTrainedConfig) -> dict[str, Any]:
-    """Without the defaults, so that a setting which a later transformers adds does not make it another model."""
+    """Return the non-default settings, so that one which a later transformers adds does not change the model."""
     settings, defaults = _plain_settings(config.to_dict()), {}
     with contextlib.suppress(Exception):  # a few configurations cannot be made without arguments
         defaults = _plain_settings(type(config)().to_dict())

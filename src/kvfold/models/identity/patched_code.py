@@ -23,9 +23,9 @@ class ClassCode:
     """Users' code in it, by place."""
     methods: set[str] = field(default_factory=set)
     assigned_attributes: set[str] = field(default_factory=set)
-    """Those that `forward` changes itself."""
+    """The attributes that `forward` itself assigns."""
     bindings: list[tuple[Any, str, object]] = field(default_factory=list)
-    """Each namespace and name that was looked up, and what was found. While they hold, so does the rest."""
+    """Each namespace and name that was looked up, with its value. The other fields are valid while these hold."""
 
     def look_up(self, namespace: Any, name: str) -> Any:
         self.bindings.append((namespace, name, value := namespace.get(name, _MISSING)))
@@ -52,7 +52,7 @@ def _inspect(kind: type) -> ClassCode:
     for method in methods:
         code.methods.add(method)
         for base in kind.__mro__[:-1]:  # `super()` reaches every one
-            if not callable(value := getattr(found := code.look_up(vars(base), method), "__func__", found)):
+            if not callable(value := getattr(entry := code.look_up(vars(base), method), "__func__", entry)):
                 continue
             if is_library(base) and not _is_stock(value, base.__module__, method, is_method=True):
                 code.foreign[f"{base.__qualname__}.{method}"] = value
@@ -78,7 +78,7 @@ def _inspect(kind: type) -> ClassCode:
 
 
 def _has_method(kind: type, name: str) -> bool:
-    """torch's and transformers' base classes have hundreds, which compute no keys."""
+    """Whether model code defines this method. Those of torch's and transformers' base classes compute no keys."""
     bases = (base for base in kind.__mro__ if base.__module__.startswith(_MODELLING) or not is_library(base))
     return any(isinstance(vars(base).get(name), types.FunctionType | staticmethod | classmethod) for base in bases)
 
@@ -91,7 +91,7 @@ def _is_modelling_code(function: types.FunctionType) -> bool:
 
 
 def _layers_of(value: Any) -> list[types.FunctionType]:
-    """The function, and those that it wraps. `kernels` turns a function into a module that holds it."""
+    """Return the function and those that it wraps. `kernels` turns a function into a module that holds it."""
     layers = [type(value).forward if isinstance(value, torch.nn.Module) else value]
     for layer in layers:
         held = [*closure_of(layer).values()] if isinstance(layer, types.FunctionType) else []
@@ -104,7 +104,7 @@ def _layers_of(value: Any) -> list[types.FunctionType]:
 
 
 def _is_stock(value: Any, module: str, name: str, *, is_method: bool = False) -> bool:
-    """Another library function is no more stock than a user's, if the module's source defines that name itself."""
+    """Whether `value` is what `module` ships as `name`. Another library function in its place counts as a patch."""
     layers = _layers_of(value)
     if not (is_library(value) and all(map(is_library, layers))) or isinstance(value, functools.partial):
         return False

@@ -13,7 +13,7 @@ from kvfold.models.probe import find_models
 
 
 def describe_patches(model: torch.nn.Module, *, with_values: bool = True) -> tuple[str, str]:
-    """A digest of the hooks' and the edits' code and places, and one that also covers the values that code refers to.
+    """Return a digest of the hooks' and edits' code and places, and one that also covers the values they refer to.
 
     Both are empty for a stock model, and are the same in every process that patches it in the same way.
     """
@@ -21,7 +21,7 @@ def describe_patches(model: torch.nn.Module, *, with_values: bool = True) -> tup
 
 
 def edits_of(model: torch.nn.Module) -> str:
-    """A digest of all but the hooks, without the values that patched code refers to. It is empty for a stock model."""
+    """Return a digest of the edits, without hooks or the values that code refers to. It is empty for a stock model."""
     return _digests(model, with_hooks=False, with_values=False)[0]
 
 

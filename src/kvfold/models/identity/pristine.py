@@ -27,16 +27,19 @@ _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType, types.MethodType, fu
 class PristineModule:
     kind: str
     attributes: dict[str, object]
-    """By `summary`."""
+    """The `summary` of each attribute."""
     buffers: dict[str, Tensor]
-    """The small ones that are in no state dict, such as rotary frequencies."""
+    """The small buffers that are in no state dict, such as rotary frequencies."""
     shares_config: bool
     """Whether its `config` is the model's, or a part of that."""
     children: dict[str, "PristineModule"]
 
 
 def pristine_modules(model: PreTrainedModel, code: str) -> PristineModule | None:
-    """None if no library's class builds this model. `code` is a digest of the patches to its classes."""
+    """Describe the model as freshly built, or return None if no library's class builds it.
+
+    `code` is a digest of the patches to the model's classes.
+    """
     kind: Any = next(base for base in type(model).__mro__ if is_library(base))
     settings = repr([settings_of(config) for config in configs_in(model.config)])
     return _build(_Key(kind, settings, code, model.config)) if kind.forward is not torch.nn.Module.forward else None
@@ -53,12 +56,12 @@ def settings_of(config: PreTrainedConfig) -> dict[str, Any]:
 
 
 def kind_of(kind: type) -> str:
-    """A user's class is in `__main__` in one process, and imported in the next."""
+    """Return a class's name. A user's class goes without its module, which may be `__main__` in only one process."""
     return f"{kind.__module__}.{kind.__qualname__}" if is_library(kind) else kind.__qualname__
 
 
 def summary(value: object) -> object:
-    """Of a number, a text, a function or a list of those. Anything else gives `NotImplemented`."""
+    """Return a comparable form of a number, a text, a function or a list of those, or else `NotImplemented`."""
     if isinstance(value, SCALARS):
         return "nan" if value != value else value
     if isinstance(value, list | tuple):
@@ -71,12 +74,12 @@ def attributes_of(module: torch.nn.Module) -> dict[str, object]:
     if isinstance(module, torch.nn.Dropout):
         return {}
     names = (name for name in vars(module) if not (name[0] == "_" or name in _IDLE or name.endswith(_IDLE_ENDINGS)))
-    return {name: found for name in names if (found := summary(vars(module)[name])) is not NotImplemented}
+    return {name: value for name in names if (value := summary(vars(module)[name])) is not NotImplemented}
 
 
 def unsaved_buffers(module: torch.nn.Module) -> dict[str, Tensor]:
-    found = ((name, module._buffers.get(name)) for name in sorted(module._non_persistent_buffers_set))
-    return {name: buffer for name, buffer in found if buffer is not None}
+    buffers = ((name, module._buffers.get(name)) for name in sorted(module._non_persistent_buffers_set))
+    return {name: buffer for name, buffer in buffers if buffer is not None}
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,7 @@ def _build(key: _Key) -> PristineModule | None:
 
 
 def _fill_buffers(skeleton: PreTrainedModel) -> None:
-    """As `from_pretrained` does. A buffer that the model does not initialise stays NaN."""
+    """Initialise the small buffers as `from_pretrained` does. One that the model does not initialise stays NaN."""
     for module in skeleton.modules():
         buffers = unsaved_buffers(module)
         for name, buffer in buffers.items():

@@ -37,7 +37,7 @@ SCALARS = bool, int, float, str, bytes, type(None)
 
 
 def package_of(code: Any) -> str:
-    """Of a function, a class or an instance. A function's is where it runs, since `wraps` copies `__module__`."""
+    """Return the top package of a function, class or instance. A function's globals decide: `wraps` copies names."""
     name = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     return str(name).partition(".")[0]
 
@@ -71,7 +71,7 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
 
 
 def members_of(kind: type) -> dict[str, Any]:
-    """The methods and class attributes that users' classes give it."""
+    """Return the methods and class attributes that a class gets from users' classes."""
     return {
         f"{base.__qualname__}.{name}": value.fget if isinstance(value, property) else getattr(value, "__func__", value)
         for base in kind.__mro__
@@ -82,7 +82,7 @@ def members_of(kind: type) -> dict[str, Any]:
 
 
 def code_digest(function: Any) -> str:
-    """A library's function goes by its name, so that it stays the same in the library's next release."""
+    """Return a digest of a user's function, or the name of a library's, which stays the same in its next release."""
     while isinstance(function, functools.partial):
         function = function.func
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
@@ -120,14 +120,14 @@ def names_in(code: types.CodeType) -> Names:
             read.update(first)
 
     def named_by(*operations: str) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(found.argval for found in instructions if found.opname in operations))
+        return tuple(dict.fromkeys(op.argval for op in instructions if op.opname in operations))
 
     assigned = frozenset(named_by("STORE_ATTR"))
     return Names(named_by("LOAD_GLOBAL"), named_by(*_LOADS_OF_ATTRIBUTES), assigned, frozenset(appended - read))
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from (found for found in dis.get_instructions(code) if found.opname != "EXTENDED_ARG")
+    yield from (instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG")
     for value in code.co_consts:
         if isinstance(value, types.CodeType):
             yield from _instructions(value)
@@ -138,11 +138,11 @@ def _is_append(following: list[dis.Instruction]) -> bool:
     has_key = len(following) == 3 and (following[1].opname == "BINARY_SUBSCR" or following[1].argrepr == "[]")
     if has_key and following[0].opname not in _LOADS_OF_ATTRIBUTES:
         following = following[2:]
-    return any(found.opname in _LOADS_OF_ATTRIBUTES and found.argval in ("append", "extend") for found in following[:1])
+    return any(op.opname in _LOADS_OF_ATTRIBUTES and op.argval in ("append", "extend") for op in following[:1])
 
 
 def describe_values(roots: Iterable[Any], modules: Mapping[str, torch.nn.Module]) -> list[object]:
-    """What users' code refers to, such as a steering vector and its strength. The model's weights are left out."""
+    """Describe the values that users' code refers to, such as a steering vector. Model weights are left out."""
     walk = _ValueWalk(modules.values())
     described = [walk.describe(root) for root in roots]
     # A hook may read what its user has put on a module.
@@ -162,7 +162,7 @@ class _ValueWalk:
         self.logs: set[str] = set()
 
     def describe(self, value: Any, depth: int = 0, logs: frozenset[str] = frozenset()) -> object:
-        """A log grows with every pass and changes none, so what goes by one of the names in `logs` is left out."""
+        """Describe a value and its parts. Those named in `logs` are left out: a log grows but changes no result."""
         if isinstance(value, SCALARS):
             return value
         if id(value) in self._seen or isinstance(value, types.ModuleType):
@@ -186,7 +186,7 @@ class _ValueWalk:
 
 
 def _function_of(value: Any) -> types.FunctionType | None:
-    """What runs when it is called."""
+    """Return the Python function that runs when `value` is called, if there is one."""
     if isinstance(value, functools.partial):
         return _function_of(value.func)
     if isinstance(value, types.MethodType):
@@ -197,7 +197,7 @@ def _function_of(value: Any) -> types.FunctionType | None:
 
 
 def _parts_of(value: Any) -> list[tuple[str | None, Any]]:
-    """Each with the name by which code refers to it, if it has one."""
+    """Return the values that `value` holds, each with the name by which code refers to it, if it has one."""
     if isinstance(value, functools.partial):
         function, is_bound = _function_of(value), not isinstance(value.func, types.FunctionType)
         names = dict(enumerate(function.__code__.co_varnames[is_bound:] if function else ()))
@@ -237,4 +237,6 @@ def _variables_of(function: types.FunctionType) -> list[tuple[str | None, Any]]:
     ]
     imported = [value for _, value in variables if isinstance(value, types.ModuleType)]
     settings = [vars(module) for module in imported if module.__name__.partition(".")[0] not in _LIBRARIES]
-    return variables + [(name, found[name]) for found in settings for name in names.attributes if name in found]
+    return variables + [
+        (name, namespace[name]) for namespace in settings for name in names.attributes if name in namespace
+    ]

@@ -1,4 +1,4 @@
-"""Runs a model's layers in one call of csrc/decoder/decoder.cpp. `native_forward.py` decides when."""
+"""Runs a model's layers in one call of csrc/decoder/decoder.cpp. `forward.py` decides when."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ _TRIAL_TOLERANCE = 1e-3
 
 
 class NativeDecoder:
-    """Valid while the modules that it was made from are unchanged. Any number of threads may call it at once."""
+    """A model's layers in C++. It is valid while their modules are unchanged, and may be called by many threads."""
 
     def __init__(self, decoder: Any, kernel: str) -> None:
         """Raise NotNativeError unless the modules are those of a known family, as transformers made them."""
@@ -125,8 +125,8 @@ class NativeDecoder:
         ids, segment = np.arange(1, 1 + len(positions)), Segment(1, len(positions), attend=cache.attend)
         inputs = {"input_ids": torch.from_numpy(ids)[None], "position_ids": torch.from_numpy(positions)[None]}
         expected = run_modules(**inputs, cache=cache, use_cache=True)[0]
-        found = torch.from_numpy(self.forward([segment], ids, positions, head=head))
-        if found.shape != expected.shape or not (found - expected).norm() <= _TRIAL_TOLERANCE * expected.norm():
+        actual = torch.from_numpy(self.forward([segment], ids, positions, head=head))
+        if actual.shape != expected.shape or not (actual - expected).norm() <= _TRIAL_TOLERANCE * expected.norm():
             raise NotNativeError("the native decoder gave another result in a trial")
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Family:
-    """Biases, the activation and each layer's factors are read from the modules, and need no flag."""
+    """How a family differs from Llama. Biases, the activation and scales are read from the modules instead."""
 
     has_fused_projections: bool = False
     """`qkv_proj` and `gate_up_proj`."""
@@ -20,7 +20,7 @@ class Family:
     has_rope_per_layer_type: bool = False
     has_nope_layers: bool = False
     has_multipliers: bool = False
-    """On the embeddings, the residual branches and the logits."""
+    """Whether the embeddings, the residual branches and the logits are scaled, as in Granite."""
 
 
 _GEMMA = Family(has_output_norms=True, norm_offset=1.0, scales_embeddings=True, has_logit_softcap=True)

@@ -64,9 +64,9 @@ class NativeForward(PassiveForward):
         return type(decoder).forward(decoder, *positional, **named)
 
     def native_decoder(self, kernel: str) -> "NativeDecoder | None":
-        """Return one for the modules as they are now, or None if they must run themselves."""
+        """Return a native decoder for the modules as they are now, or None if they must run themselves."""
         decoder: Any = self._decoder()
-        # Its own table cannot be in the snapshot, as it holds this object.
+        # The decoder's own attributes cannot be in the snapshot, as they hold this object.
         settings = type(decoder).forward, vars(decoder).get("embedding_multiplier")
         built = self._built
         if not built or (built[0], built[2]) != (kernel, settings) or not built[1].is_current():
@@ -116,7 +116,7 @@ class NativeForward(PassiveForward):
         return BaseModelOutputWithPast(last_hidden_state=last_hidden_state, cache=cache)
 
     def _is_plain_call(self, arguments: dict[str, Any], ids: Any, embeddings: Any) -> bool:
-        """transformers handles every other call, and raises its own errors."""
+        """Whether the native decoder handles these arguments. transformers takes all others, and raises its errors."""
         decoder: Any = self._decoder()
         others = (arguments[name] for name in arguments.keys() - _KNOWN_ARGUMENTS - {"return_dict"})
         config, mask = vars(decoder.config), arguments.get("attention_mask")
@@ -156,7 +156,7 @@ class NativeModel:
         self.refresh()
 
     def refresh(self) -> None:
-        """Follow any changes to the model."""
+        """Rebuild the decoder and the head if the model has changed."""
         forward = vars(self._decoder_module).get("forward")
         self.decoder = forward.native_decoder(self._kernel) if isinstance(forward, NativeForward) else None
         if not self.decoder:

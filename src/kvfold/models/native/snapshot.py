@@ -1,4 +1,4 @@
-"""Notices changes to modules that the native decoder runs in their place."""
+"""Notices changes to the modules that the native decoder stands in for."""
 
 import operator
 import sys
@@ -41,9 +41,9 @@ class ModuleSnapshot:
         self._hooks = [table for module in modules for table in hook_tables(module)]
         self._hook_count, self._last_hook_id = sum(map(len, self._hooks)), RemovableHandle.next_id
 
-        whole: list[dict[Any, Any]] = [*namespaces, *self._hooks]
-        whole += [table for module in modules for table in (module._modules, module._parameters)]
-        entries = [(table, name) for table in whole for name in table]
+        watched: list[dict[Any, Any]] = [*namespaces, *self._hooks]
+        watched += [table for module in modules for table in (module._modules, module._parameters)]
+        entries = [(table, name) for table in watched for name in table]
         for module in modules:
             read = (
                 name for name, value in vars(module).items() if type(value) is float or name in ("use_rope", "forward")

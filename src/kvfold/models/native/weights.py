@@ -43,8 +43,8 @@ def check_stock(modules: Iterable[nn.Module]) -> None:
 def check_stock_class(kind: type) -> None:
     functions = [getattr(*place) for place in code_of(kind)]
     # By where the code is, since functools.wraps copies __module__.
-    homes = [getattr(function, "__globals__", {}).get("__name__") or function.__module__ for function in functions]
-    if any(home.partition(".")[0] not in _LIBRARIES for home in [kind.__module__, *homes]):
+    origins = [getattr(function, "__globals__", {}).get("__name__") or function.__module__ for function in functions]
+    if any(origin.partition(".")[0] not in _LIBRARIES for origin in [kind.__module__, *origins]):
         raise NotNativeError(f"{kind.__name__} is not transformers' own code")
 
 

@@ -23,7 +23,7 @@ _TOKENS_FOR_A_CUT = 16  # by which cutting a text in two may raise its count
 _SAMPLES, _SAMPLE_LENGTH, _SAMPLE_MARGIN = 160, 192, 64
 
 LONG_TEXT = 1 << 18
-"""The characters from which `Encoder.least_tokens` is much cheaper than tokenising."""
+"""The length in characters from which `Encoder.least_tokens` is much cheaper than tokenising."""
 
 
 class Beginning(list[int]):
@@ -31,7 +31,7 @@ class Beginning(list[int]):
 
 
 class Encoder:
-    """Given `enough`, a method may return a `Beginning` with at least that many ids."""
+    """Tokenises texts. Given `enough`, a method may stop early and return a `Beginning` with at least that many ids."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
@@ -39,7 +39,7 @@ class Encoder:
         self._pipelines: dict[frozenset[int], _Pipeline] = {}
 
     def encode(self, text: str, enough: float = math.inf, *, add_special_tokens: bool = False) -> list[int]:
-        """The tokenizer's own ids, in which the spelling of a control token is that token."""
+        """Return the tokenizer's own ids, in which the spelling of a control token is that token."""
         if len(text) > _WINDOW and self._is_fast:
             return self.encode_pieces([text], (), enough, add_special_tokens=add_special_tokens)
         if beginning := self.overflow(text, enough):
@@ -88,7 +88,7 @@ class Encoder:
         return sum(sorted(counts)[: _SAMPLES * 3 // 4]) * len(text) // (_SAMPLES * _SAMPLE_LENGTH)
 
     def overflow(self, text: str, enough: float) -> Beginning | None:
-        """Counts a long text roughly, for a backend that cannot join windows."""
+        """Return a rough `Beginning` if the text has over `enough` tokens, for backends that cannot join windows."""
         ids = Beginning()
         if len(text) > _WINDOW and enough < math.inf:
             for cuts, start in enumerate(range(0, len(text), _WINDOW), 1):

@@ -17,7 +17,7 @@ from kvfold.utils.dates import parse_date
 from kvfold.utils.errors import ContextLengthError, InputError
 
 MOST_CHARACTERS_A_TOKEN = 10
-"""Of the context. Prose and code have 3 to 5, and only long runs of one character have more."""
+"""A prompt's limit in characters, per token of context. Prose and code have 3 to 5; only long runs have more."""
 
 
 def vocabulary_of(model: PreTrainedModel) -> int:
@@ -67,7 +67,7 @@ class Prompts:
             self._codec.template.date = self._date
 
     def ids_of(self, prompt: object) -> tuple[list[int], bool]:
-        """Its ids, and whether the reply continues its text. Tokenising stops at the limit."""
+        """Return a prompt's ids, and whether the output continues its text. Tokenising stops at the limit."""
         enough = self.limit or math.inf
         if isinstance(prompt, Tensor | np.ndarray):
             prompt = (prompt[0] if prompt.ndim == 2 and len(prompt) == 1 else prompt).tolist()
@@ -89,15 +89,15 @@ class Prompts:
         raise InputError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
 
     def encode(self, messages: Messages) -> list[int]:
-        """A chat, up to where the reply begins. Without a template, its contents are joined as plain text."""
+        """Encode a chat up to where the reply begins. Without a template, the messages are joined as plain text."""
         return self._text.encode_chat(messages, 2 * (self.limit or math.inf))
 
     def encode_plain(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A user's text or a document, outside any template."""
+        """Encode a user's text or a document, outside any template."""
         return self._text.encode_plain(text, 2 * (self.limit or math.inf), add_special_tokens=add_special_tokens)
 
     def encode_text(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """A raw prompt, which may hold control tokens."""
+        """Encode a raw prompt, which may hold control tokens."""
         return self._text.encode_raw(text, 2 * (self.limit or math.inf), add_special_tokens=add_special_tokens)
 
     def checked(self, ids: list[int]) -> list[int]:
@@ -112,7 +112,7 @@ class Prompts:
         return ids
 
     def _check_far_too_long(self, prompt: str | Messages) -> None:
-        """Tokenising up to a limit of a million tokens takes seconds, and most such prompts are far beyond it."""
+        """Refuse a very long prompt cheaply, since tokenising up to a limit of a million tokens takes seconds."""
         if self.limit and sum(map(len, texts_of(prompt))) >= LONG_TEXT:
             text = self._text.rendered(prompt)
             if len(text) > (most := max(MOST_CHARACTERS_A_TOKEN * self.limit, LONG_TEXT)):
@@ -131,7 +131,7 @@ class Prompts:
 
 
 class _Codec:
-    """All that needs a tokenizer. Each method may stop once it has `enough` ids."""
+    """The part of `Prompts` that needs a tokenizer. Each method may stop once it has `enough` ids."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, date: datetime.date | None) -> None:
         self._tokenizer, self._encoder = tokenizer, Encoder(tokenizer)
@@ -142,7 +142,7 @@ class _Codec:
         return ControlTokens(self._tokenizer, self.template)
 
     def rendered(self, prompt: str | Messages) -> str:
-        """About what would be tokenised. A template may leave text out."""
+        """Return roughly the text that would be tokenised. A template may leave text out."""
         _check_unicode(texts_of(prompt))
         if isinstance(prompt, str):
             return prompt
@@ -204,4 +204,4 @@ def _check_unicode(texts: Iterable[str]) -> None:
 
 def common_prefix(first: list[int], second: list[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (one, other) in pairs if one != other), min(len(first), len(second)))
+    return next((index for index, (left, right) in pairs if left != right), min(len(first), len(second)))

@@ -51,7 +51,7 @@ class ChatTemplate:
         return "strftime_now" in self.source
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
-        """The text of a chat. Encoding it as it is would turn what users wrote into control tokens."""
+        """Return the text of a chat. Encoding it as it is would turn what users wrote into control tokens."""
         source = self.source
         if not source:
             raise InputError(
@@ -93,7 +93,7 @@ class ChatTemplate:
             return False
 
     def encode_with_mistral_common(self, messages: Messages) -> list[int]:
-        """That library encodes each message apart from the control tokens, so messages stay text."""
+        """Encode a chat with mistral-common, which never turns a message's text into control tokens."""
         return list(self._apply(messages, add_generation_prompt=True, return_dict=False))
 
     def _apply(self, messages: Messages, **options: Any) -> Any:
@@ -111,7 +111,7 @@ class ChatTemplate:
                 yield self.render([{"role": role, "content": _PLACEHOLDER} for role in roles.split()])
 
     def after_reply(self) -> str:
-        """What the template writes after an assistant's last message, if that can be told."""
+        """Return what the template writes after an assistant's last message, or "" if that cannot be told."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACEHOLDER}]
         try:
             return self.render(chat, add_generation_prompt=False).partition(_PLACEHOLDER)[2]
@@ -119,11 +119,11 @@ class ChatTemplate:
             return ""
 
     def around_user_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """The ids before the text of a chat's only message, and those between that text and the reply."""
+        """Return the ids before the text of a chat's only message, and those between that text and the reply."""
         if self.is_mistral_common:
-            one, other = (self.encode_with_mistral_common([{"role": "user", "content": text}]) for text in "ab")
-            place = next(place for place, token in enumerate(one) if token != other[place])
-            return tuple(one[:place]), tuple(one[place + 1 :])
+            with_a, with_b = (self.encode_with_mistral_common([{"role": "user", "content": text}]) for text in "ab")
+            place = next(place for place, token in enumerate(with_a) if token != with_b[place])
+            return tuple(with_a[:place]), tuple(with_a[place + 1 :])
         opening, closing = "", "\n"
         if self.source:
             text = self.render([{"role": "user", "content": _PLACEHOLDER}], enable_thinking=False)
@@ -145,8 +145,8 @@ def _find_templates(tokenizer: PreTrainedTokenizerBase) -> dict[str, str]:
         if path := _checkpoint_file(str(tokenizer.name_or_path), file):
             text = read_text(path)
             try:
-                if found := json.loads(text).get("chat_template"):
-                    return _by_name(found)
+                if templates := json.loads(text).get("chat_template"):
+                    return _by_name(templates)
             except (ValueError, AttributeError, TypeError, KeyError, RecursionError):
                 raise InputError(f'{path} is damaged: it must be like {{"chat_template": "..."}}.') from None
     return {}

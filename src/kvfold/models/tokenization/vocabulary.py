@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 
 def is_mistral_common(tokenizer: PreTrainedTokenizerBase) -> bool:
-    """That backend encodes chats in code. It has no template text and no table of added tokens."""
+    """Whether the tokenizer is mistral-common's, which has no template text and no table of added tokens."""
     return any(kind.__name__ == "MistralCommonBackend" for kind in type(tokenizer).__mro__)
 
 

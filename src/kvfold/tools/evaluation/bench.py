@@ -18,7 +18,6 @@ from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length
-from kvfold.models.stock import stock_cache_bytes
 from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
 from kvfold.paging.spill_dirs import SpillDirs
 from kvfold.utils.devices.copies import synchronize
@@ -200,3 +199,18 @@ def differences_between(expected: Tensor, found: Tensor) -> Tensor:
 
 def _median_ratio(numerators: list[float], denominators: list[float]) -> float:
     return statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))
+
+
+def stock_cache_bytes(cache: transformers.Cache) -> int:
+    """The bytes of every tensor that the layers hold, with the parts of quantised ones."""
+    return sum(_bytes(vars(layer)) for layer in cache.layers)
+
+
+def _bytes(held: object) -> int:
+    if type(held) is Tensor:
+        return held.nbytes
+    if isinstance(held, Tensor):
+        return _bytes(vars(held))
+    if isinstance(held, dict):
+        return sum(map(_bytes, held.values()))
+    return sum(map(_bytes, held)) if isinstance(held, list | tuple) else 0
