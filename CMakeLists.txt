@@ -84,7 +84,7 @@ endif()
 if(NOT SKBUILD)
   # Outside a Python build, the product is the test program that runs under sanitizers and emulators.
   add_executable(kernel_test tests/native/coded_test.cpp tests/native/kernel_test.cpp tests/native/linear_test.cpp
-                             tests/native/reach_test.cpp tests/native/decoder_test.cpp)
+                             tests/native/offload_test.cpp tests/native/decoder_test.cpp)
   target_link_libraries(kernel_test PRIVATE kvfold_core)
   return()
 endif()

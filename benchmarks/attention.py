@@ -40,9 +40,9 @@ PASSAGES, LENGTH = 4, 2048
 
 
 def calibration_of(recipes: list[str], arguments: argparse.Namespace) -> Calibration | None:
-    """On the second half of the text. All tests are on the first."""
+    """Calibrate on the second half of the text, since all measurements use the first."""
     files = []
-    for key, recipe in {key: own for own in map(Recipe.parse, recipes) for key in own.calibrated_as}.items():
+    for key, recipe in {key: parsed for parsed in map(Recipe.parse, recipes) for key in parsed.calibrated_as}.items():
         files.append(path := arguments.keep / f"{hashlib.sha256(key.encode()).hexdigest()[:12]}.safetensors")
         if not path.exists():
             (model, tokenizer), began = load(MODEL, "float32"), time.perf_counter()
@@ -50,9 +50,9 @@ def calibration_of(recipes: list[str], arguments: argparse.Namespace) -> Calibra
                 path
             )
             note(f"Calibrating {key}: {time.perf_counter() - began:.0f} s")
-    every = list(map(Calibration.load, files))
-    arrays = {name: array for own in every for name, array in own._arrays.items()}
-    return Calibration(every[0]._about | {"parts": [own.parts[0] for own in every]}, arrays) if every else None
+    loaded = list(map(Calibration.load, files))
+    arrays = {name: array for fitted in loaded for name, array in fitted._arrays.items()}
+    return Calibration(loaded[0]._about | {"parts": [fitted.parts[0] for fitted in loaded]}, arrays) if loaded else None
 
 
 def _beside_dense(recipes: list[str], arguments: argparse.Namespace, prefills: int) -> None:
@@ -71,7 +71,7 @@ def speed(arguments: argparse.Namespace) -> None:
 
 
 def random_model(layers: int) -> LlamaForCausalLM:
-    """With SmolLM2-135M's attention."""
+    """Return a random model with SmolLM2-135M's attention."""
     torch.manual_seed(0)
     heads = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": layers}
     config = LlamaConfig(vocab_size=1000, intermediate_size=576, max_position_embeddings=1 << 16, **heads)
@@ -80,7 +80,7 @@ def random_model(layers: int) -> LlamaForCausalLM:
 
 @contextlib.contextmanager
 def timing_attention(model: torch.nn.Module) -> Iterator[list[float]]:
-    """All that happens in the attention function: for kvfold, also finding the pattern and storing the tokens."""
+    """Time each call of the attention function. For kvfold that includes finding the pattern and storing the tokens."""
     name, seconds = model.config._attn_implementation, []
     attention = AttentionInterface()[name]
 
@@ -97,6 +97,8 @@ def timing_attention(model: torch.nn.Module) -> Iterator[list[float]]:
 @torch.no_grad()
 def long(arguments: argparse.Namespace) -> None:
     model, ids = random_model(1), torch.randint(1000, (1, 32768))
+    # A hook turns off the native decoder, which would bypass the attention function that is timed.
+    model.model.norm.register_forward_hook(lambda *_: None)
     recipes = ["exact", "star", "star(block=2048)", "minference", "minference(budget=4096)", "longformer(window=2048)"]
     contenders = bench.contenders_for(
         model, map(Recipe.parse, recipes), None, kvfold.calibrate(model, "minference", ids)
@@ -105,8 +107,8 @@ def long(arguments: argparse.Namespace) -> None:
         for make in [*contenders.values()] * 3:
             bench.timed_pass(model, ids, make())
     medians = [statistics.median(seconds[first :: len(contenders)]) for first in range(len(contenders))]
-    cells = ([f"{own:.2f}", f"{medians[0] / own:.1f}x", f"{medians[1] / own:.1f}x"] for own in medians)
-    rows = [[f"`{name}`", *own] for name, own in zip(contenders, cells, strict=True)]
+    cells = ([f"{median:.2f}", f"{medians[0] / median:.1f}x", f"{medians[1] / median:.1f}x"] for median in medians)
+    rows = [[f"`{name}`", *row] for name, row in zip(contenders, cells, strict=True)]
     print_table(["Cache", "Attention s", "Speed-up", "Over `exact`"], rows)
 
 
@@ -125,9 +127,11 @@ def level(arguments: argparse.Namespace) -> None:
     for turn in ids[:, :520].split(13, dim=1):
         for key, cache in forks.items():
             seconds[key] += sum(bench.timed_pass(model, token, cache)[1] for token in turn.split(1, dim=1)) / 520
-    cells = {key: f"{format_size(own.stats().peak_bytes)}, {1000 * seconds[key]:.2f} ms" for key, own in forks.items()}
-    rows = [[f"`{recipe}`", *(cells[recipe, own] for own in lengths)] for recipe in ["exact", *recipes]]
-    print_table(["Cache", *(f"{own:,} tokens" for own in lengths)], rows)
+    cells = {
+        key: f"{format_size(fork.stats().peak_bytes)}, {1000 * seconds[key]:.2f} ms" for key, fork in forks.items()
+    }
+    rows = [[f"`{recipe}`", *(cells[recipe, length] for length in lengths)] for recipe in ["exact", *recipes]]
+    print_table(["Cache", *(f"{length:,} tokens" for length in lengths)], rows)
 
 
 class Duel:
@@ -140,9 +144,11 @@ class Duel:
 
     @torch.no_grad()
     def _logits(self, cache: object, pieces: int | list[int]) -> Tensor:
-        """Of every fourth token."""
+        """Return the logits of every fourth token of the second half."""
         base, half = self._model.base_model, self._ids.shape[1] // 2
-        hidden = [base(own, cache=cache, use_cache=True).last_hidden_state for own in self._ids.split(pieces, dim=1)]
+        hidden = [
+            base(chunk, cache=cache, use_cache=True).last_hidden_state for chunk in self._ids.split(pieces, dim=1)
+        ]
         return self._model.lm_head(torch.cat(hidden, dim=1)[:, half::4]).flatten(0, 1)
 
     def loss(self, recipe: str, pieces: int | list[int] = LENGTH, calibration: Calibration | None = None) -> Tensor:
@@ -160,7 +166,7 @@ class Duel:
 
 
 def tokens_for(features: int, slots: int = 1) -> int:
-    """As many as a state's bytes would hold in 16 bits."""
+    """Return how many 16-bit tokens would fit in the bytes of a state."""
     return math.ceil(slots * features * 65 * 4 / 256)
 
 
@@ -180,9 +186,9 @@ def linear(arguments: argparse.Namespace) -> None:
 
 def less(arguments: argparse.Namespace) -> None:
     scorers = "h2o", "keydiff"
-    duel = Duel([f"{own}(budget=128)+less" for own in scorers], arguments)
-    for own in scorers:
-        recipe, rival = f"{own}(budget=128)+less", f"{own}(budget={128 + tokens_for(8)})"
+    duel = Duel([f"{scorer}(budget=128)+less" for scorer in scorers], arguments)
+    for scorer in scorers:
+        recipe, rival = f"{scorer}(budget=128)+less", f"{scorer}(budget={128 + tokens_for(8)})"
         duel.add(recipe, duel.loss(recipe, 64), f"`{rival}`", duel.loss(rival, 64))
     duel.print()
 

@@ -23,24 +23,24 @@ from kvfold.tools.offline.job import run_batch
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import read_text, sample_text
 
-PROMPTS, PROMPT_TOKENS, REPLY_TOKENS = 64, 128, 32
+PROMPTS, PROMPT_TOKENS, OUTPUT_TOKENS = 64, 128, 32
 _POLL_SECONDS = 0.02
 
 
 def _number(process: int, file: str, name: str) -> int:
-    found = re.search(rf"^{name}:\s*(\d+)", Path(f"/proc/{process}/{file}").read_text(), re.M)
-    return int(found[1]) if found else 0
+    match = re.search(rf"^{name}:\s*(\d+)", Path(f"/proc/{process}/{file}").read_text(), re.M)
+    return int(match[1]) if match else 0
 
 
 def watched(function: str, **options: object) -> dict[str, float]:
-    """Runs it in a process of its own. Adds the peak of its anonymous memory above that after its imports."""
+    """Run the function in a new process. Return its result, with the peak of anonymous memory above that at import."""
     command = [sys.executable, *["-S"] * sys.flags.no_site, __file__, "--child", json.dumps([function, options])]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-        own, peak = int(child.stdout.readline()), 0
+        idle, peak = int(child.stdout.readline()), 0
         while child.poll() is None:
             peak = max(peak, _number(child.pid, "status", "RssAnon"))
             time.sleep(_POLL_SECONDS)
-        return json.loads(child.stdout.read()) | {"peak": 1024 * (peak - own)}
+        return json.loads(child.stdout.read()) | {"peak": 1024 * (peak - idle)}
 
 
 def ours(**options: object) -> dict[str, object]:
@@ -61,13 +61,13 @@ def accelerate(model: str, input: str, size: int, dtype: str, drop_pages: bool) 
         # All on disk, which leaves the most for its batch.
         placed = {"device_map": dict.fromkeys(["model", "lm_head"], "disk")}
         network = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype, offload_folder=folder, **placed)
-        ids = torch.tensor([json.loads(own)["body"]["prompt"] for own in Path(input).read_text().splitlines()[:size]])
+        ids = torch.tensor([json.loads(line)["body"]["prompt"] for line in Path(input).read_text().splitlines()[:size]])
         network(ids[:1, :2])
         if drop_pages:
             network.register_forward_pre_hook(drop)
-        began, lengths = time.perf_counter(), {"max_new_tokens": REPLY_TOKENS, "min_new_tokens": REPLY_TOKENS}
+        began, lengths = time.perf_counter(), {"max_new_tokens": OUTPUT_TOKENS, "min_new_tokens": OUTPUT_TOKENS}
         network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **lengths)
-        return {"tokens_per_s": size * REPLY_TOKENS / (time.perf_counter() - began)}
+        return {"tokens_per_s": size * OUTPUT_TOKENS / (time.perf_counter() - began)}
 
 
 def child(function: str, options: dict[str, object]) -> None:
@@ -90,7 +90,7 @@ class Job:
         with (folder / "in.jsonl").open("w") as file:
             for number in range(PROMPTS):
                 prompt = ids[number * PROMPT_TOKENS : (number + 1) * PROMPT_TOKENS]
-                body = {"prompt": prompt, "max_tokens": REPLY_TOKENS, "temperature": 0, "ignore_eos": True}
+                body = {"prompt": prompt, "max_tokens": OUTPUT_TOKENS, "temperature": 0, "ignore_eos": True}
                 print(json.dumps({"custom_id": str(number), "body": body}), file=file)
 
     def _run(self, **options: object) -> tuple[dict[str, object], dict[str, str]]:
@@ -107,7 +107,7 @@ class Job:
             report, answers = self._run(**options)
             note(f"{name} {report}")
             expected, predicted = expected or answers, report["predicted_tokens_per_s"]
-            same = sum(answers[key] == own for key, own in expected.items())
+            same = sum(answers[key] == answer for key, answer in expected.items())
             speeds = f"{report['tokens_per_s']:.1f}", f"{predicted:.1f}" if predicted else ""
             rows.append([name, format_size(report["peak"]), format_size(report["from_disk"]), *speeds, str(same)])
         header = [f"kvfold, {self._dtype}", "Peak", "Read from the disk", "Tokens/s", "Predicted", "Same answers"]
@@ -119,13 +119,13 @@ class Job:
 
         def run(dtype: str, size: int, *, drop_pages: bool = False) -> bool:
             options = {"size": size, "dtype": dtype, "drop_pages": drop_pages}
-            found = watched("accelerate", model=self._model, input=str(self._folder / "in.jsonl"), **options)
-            sizes = format_size(found["peak"]), format_size(found["from_disk"])
+            report = watched("accelerate", model=self._model, input=str(self._folder / "in.jsonl"), **options)
+            sizes = format_size(report["peak"]), format_size(report["from_disk"])
             rows.append(
-                [f"{dtype}, {size} at once" + ", pages dropped" * drop_pages, *sizes, f"{found['tokens_per_s']:.2f}"]
+                [f"{dtype}, {size} at once" + ", pages dropped" * drop_pages, *sizes, f"{report['tokens_per_s']:.2f}"]
             )
             note(str(rows[-1]))
-            return found["peak"] <= 1.1 * self.memory
+            return report["peak"] <= 1.1 * self.memory
 
         for dtype in self._peer_dtypes:
             fitting = sizes = self._peer_sizes or [4, 8, 12, 16, 24, 32]

@@ -52,8 +52,8 @@ def search(arguments: argparse.Namespace) -> None:
             command = [sys.executable, "-m", "kvfold", "tune", MODEL, "--context", CONTEXT, "--text", arguments.text]
             command += ["--max-bytes", budget_bytes(share), disk, "--json"]
             began = time.perf_counter()
-            found = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
-            path.write_text(json.dumps(found | {"wall_s": time.perf_counter() - began}))
+            report = json.loads(subprocess.run(list(map(str, command)), stdout=subprocess.PIPE, check=True).stdout)
+            path.write_text(json.dumps(report | {"wall_s": time.perf_counter() - began}))
 
 
 def grid_of(model: torch.nn.Module, share: int) -> dict[str, list[str]]:
@@ -62,17 +62,19 @@ def grid_of(model: torch.nn.Module, share: int) -> dict[str, list[str]]:
     """
     fitter = candidates.Fitter(model, CONTEXT, STEPS, budget_bytes(share), None, None)
     evicting = [
-        own
+        candidate
         for scorer in candidates.SCORERS
-        for own in (*fitter.evicting(scorer, candidates.FORMATS[0]), *fitter.variants(scorer))
+        for candidate in (*fitter.evicting(scorer, candidates.FORMATS[0]), *fitter.variants(scorer))
     ]
     groups = {
         "--no-disk": [*itertools.chain(*fitter.keeping_all(disk=False)), *evicting],
-        "--disk": [own for own in itertools.chain(*fitter.keeping_all(disk=True)) if own.recipe.placement],
+        "--disk": [
+            candidate for candidate in itertools.chain(*fitter.keeping_all(disk=True)) if candidate.recipe.placement
+        ],
         "published": fitter.fixed(["kivi", "kivi(bits=4)", "gear", "zipcache"]),
     }
-    names = {key: [str(own.recipe) for own in group] for key, group in groups.items()}
-    names["published"] += [str(Recipe.parse(own.format(f"budget={CONTEXT // share}"))) for own in PUBLISHED]
+    names = {key: [str(candidate.recipe) for candidate in group] for key, group in groups.items()}
+    names["published"] += [str(Recipe.parse(text.format(f"budget={CONTEXT // share}"))) for text in PUBLISHED]
     return names
 
 
@@ -83,13 +85,13 @@ def judge(shared: SharedPrefill, ids: torch.Tensor, names: list[str]) -> dict[st
     shared.fill(Recipe(KVzip(budget=100)), recording, reuses_replay=True)
     for first in range(0, len(names), AT_ONCE):
         recipes = [Recipe(), *map(Recipe.parse, names[first : first + AT_ONCE])]
-        owners = [KVCacheManager(shared.model, own, 0, None) for own in recipes]
-        kv_cache = [shared.fill(own, recording, reuses_replay=True).state.kv_cache for own in recipes]
+        kv_managers = [KVCacheManager(shared.model, recipe, 0, None) for recipe in recipes]
+        kv_caches = [shared.fill(recipe, recording, reuses_replay=True).state.kv_cache for recipe in recipes]
         total = 0
         for token in ids[-STEPS:].tolist():
-            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, kv_cache, strict=True)]
-            logits = owners[0].runner.forward(segments, list(range(len(segments))))
-            kv_cache = [segment.commit() for segment in segments]
+            batches = [manager.begin(cached, [token]) for manager, cached in zip(kv_managers, kv_caches, strict=True)]
+            logits = kv_managers[0].runner.forward(batches, list(range(len(batches))))
+            kv_caches = [batch.commit() for batch in batches]
             total += bench.differences_between(logits[:1], logits[1:])[:, 0] / STEPS
         losses |= zip(names[first:], total.tolist(), strict=False)
     return losses
@@ -105,8 +107,8 @@ def grid(arguments: argparse.Namespace) -> None:
         for share, disk in itertools.product(SHARES, ("--no-disk", "--disk"))
         if (path := arguments.keep / f"tune{share}{disk}.json").exists()
     }
-    names = [name for own in groups.values() for group in own.values() for name in group]
-    names = list(dict.fromkeys(names + [own["recipe"] for own in searches.values()]))
+    names = [name for by_kind in groups.values() for group in by_kind.values() for name in group]
+    names = list(dict.fromkeys(names + [report["recipe"] for report in searches.values()]))
     passages = []
     for number, passage in enumerate(ids[TUNING_PASSAGES:]):
         path = arguments.keep / f"grid{number}.json"
@@ -114,35 +116,35 @@ def grid(arguments: argparse.Namespace) -> None:
         if missing := [name for name in names if name not in known]:
             known |= judge(shared, passage, missing)
             path.write_text(json.dumps(known))
-    kl = {name: sum(own[name] for own in passages) / len(passages) for name in names}
+    kl = {name: sum(losses[name] for losses in passages) / len(passages) for name in names}
     rows = []
-    for (share, disk), found in searches.items():
+    for (share, disk), report in searches.items():
         rivals = groups[share]["--no-disk"] + groups[share]["--disk"] * (disk == "--disk")
-        best, single = (min(own, key=kl.__getitem__) for own in (rivals, groups[share]["published"]))
-        cells = (cell for name in (found["recipe"], best, single) for cell in (f"`{name}`", f"{kl[name]:.4f}"))
-        speed = f"{found['confirmation']['speed']:.2f}x"
-        rows.append([f"1/{share} {disk}", f"{found['wall_s']:.0f}", speed, str(len(rivals)), *cells])
+        best, single = (min(pool, key=kl.__getitem__) for pool in (rivals, groups[share]["published"]))
+        cells = (cell for name in (report["recipe"], best, single) for cell in (f"`{name}`", f"{kl[name]:.4f}"))
+        speed = f"{report['confirmation']['speed']:.2f}x"
+        rows.append([f"1/{share} {disk}", f"{report['wall_s']:.0f}", speed, str(len(rivals)), *cells])
     print_table(["Bytes", "Seconds", "Speed", "Grid", "`tune`", "KL", "The grid's best", "KL", "Published", "KL"], rows)
 
 
 @torch.no_grad()
 def auto(arguments: argparse.Namespace) -> None:
-    """Turns of 200 tokens that are read at once, and 50 that are decoded. KL is of the decoded ones."""
+    """Turns of 200 tokens that are prefilled, and 50 that are decoded. KL is of the decoded ones."""
     model, tokenizer = load(MODEL, "float32")
     recipes, rows = ("exact", "auto", "auto(disk=false)"), {}
     for ids in bench.passages(model, tokenizer, arguments.corpus, 2, 8000).split(1):
-        caches = [kvfold.Cache(model, own, None if own == "exact" else "24MiB") for own in recipes]
+        caches = [kvfold.Cache(model, recipe, None if recipe == "exact" else "24MiB") for recipe in recipes]
         for turn, end in zip(ids.split(250, dim=1), range(250, 8001, 250), strict=True):
             passes = turn.split([200, *[1] * 50], dim=1)
-            logits = [torch.cat([bench.timed_pass(model, own, cache)[0] for own in passes][1:]) for cache in caches]
-            for cache, own in zip(caches[1:], logits[1:], strict=True):
-                stats, loss = cache.stats(), float(bench.differences_between(logits[0], own)[:, 0].mean())
+            logits = [torch.cat([bench.timed_pass(model, chunk, cache)[0] for chunk in passes][1:]) for cache in caches]
+            for cache, actual in zip(caches[1:], logits[1:], strict=True):
+                stats, loss = cache.stats(), float(bench.differences_between(logits[0], actual)[:, 0].mean())
                 rows.setdefault((str(cache.recipe), stats.recipe, end > 7000), []).append((end, stats.peak_bytes, loss))
     table = []
-    for (recipe, stage, _), seen in sorted(rows.items(), key=lambda row: row[0][0]):
+    for (recipe, level, _), seen in sorted(rows.items(), key=lambda row: row[0][0]):
         ends, peaks, losses = zip(*seen, strict=True)
         span, loss = f"{min(ends):,} to {max(ends):,}", f"{sum(losses) / len(losses):.4f}"
-        table.append([f"`{recipe}`", span, f"`{stage}`", format_size(max(peaks)), loss])
+        table.append([f"`{recipe}`", span, f"`{level}`", format_size(max(peaks)), loss])
     print_table(["Recipe", "Turns that end at", "Stage", "Peak so far", "KL"], table)
 
 

@@ -35,11 +35,11 @@ from kvfold.utils.text import read_text, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENGINE = EngineSettings(model=MODEL, recipe="q4", kv_memory=512 << 20, dtype="float32", device="cpu")
-DIALOGUES, AT_ONCE, REPLY_TOKENS = 32, 8, 16
-HANDED_TOKENS = 4096
+DIALOGUES, AT_ONCE, OUTPUT_TOKENS = 32, 8, 16
+TRANSFERRED_TOKENS = 4096
 
 Ask = Callable[[list[int]], tuple[str, int]]
-"""Gives the reply, and how many of the prompt's tokens were found."""
+"""Returns the reply, and how many of the prompt's tokens were cached."""
 
 
 @contextlib.contextmanager
@@ -59,8 +59,8 @@ def cluster(**shape: float) -> Iterator[Client]:
 @contextlib.contextmanager
 def router() -> Iterator[Ask]:
     def ask(ids: list[int]) -> tuple[str, int]:
-        *events, last = client.events("/v1/completions", prompt=ids, max_tokens=REPLY_TOKENS)
-        text = "".join(own["choices"][0]["text"] for own in events)
+        *events, last = client.events("/v1/completions", prompt=ids, max_tokens=OUTPUT_TOKENS)
+        text = "".join(event["choices"][0]["text"] for event in events)
         return text, last["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     with cluster(replicas=2) as client:
@@ -75,9 +75,9 @@ def default_router() -> Iterator[Ask]:
     from kvfold.server.cluster.replica import Replica
 
     def ask(ids: list[int]) -> tuple[str, int]:
-        order = {"ids": ids, "continues_text": True, "is_streamed": False, "may_fetch": True, "reader": None}
-        options = wire.plain_options(SamplingParams(max_tokens=REPLY_TOKENS))
-        reply = wire.reply_of(dict(handle.answer.remote(order | {"options": options}))["end"][1])
+        request = {"ids": ids, "continues_text": True, "is_streamed": False, "may_fetch": True, "reader": None}
+        options = wire.plain_options(SamplingParams(max_tokens=OUTPUT_TOKENS))
+        reply = wire.reply_of(dict(handle.answer.remote(request | {"options": options}))["end"][1])
         return reply.text, reply.cached_tokens
 
     serve.start(proxy_location="Disabled")
@@ -97,23 +97,23 @@ def turns(arguments: argparse.Namespace) -> None:
     the request that has just left it, and so any router would seem to know of caches.
     """
     tokenizer, lines, rows = load_tokenizer(MODEL), read_text(arguments.dialogues).splitlines(), []
-    dialogues = [[turn["user"] for turn in json.loads(own)["history"]] for own in lines[:: len(lines) // DIALOGUES]]
+    dialogues = [[turn["user"] for turn in json.loads(line)["history"]] for line in lines[:: len(lines) // DIALOGUES]]
     system = {"role": "system", "content": sample_text()[:1000]}
 
     def talk(questions: list[str]) -> list[tuple[bool, int, int]]:
-        messages, before, found = [system], 0, []
+        messages, before, results = [system], 0, []
         for question in questions:
             messages.append({"role": "user", "content": question})
             ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
             answer, cached = at_once.submit(ask, ids).result()
             messages.append({"role": "assistant", "content": answer})
-            found.append((cached >= before - 1, cached, len(ids)))
+            results.append((cached >= before - 1, cached, len(ids)))
             before = len(ids)
-        return found[1:]
+        return results[1:]
 
     for name, start in (("kvfold's conductor", router), ("Ray's default", default_router)):
         with start() as ask, ThreadPoolExecutor(DIALOGUES) as users, ThreadPoolExecutor(AT_ONCE) as at_once:
-            later = [own for dialogue in users.map(talk, dialogues[:DIALOGUES]) for own in dialogue]
+            later = [turn for dialogue in users.map(talk, dialogues[:DIALOGUES]) for turn in dialogue]
         hits, cached, asked = map(sum, zip(*later, strict=True))
         rows.append([name, f"{hits} of {len(later)}", f"{cached / asked:.1%}"])
     print_table(["Router", "Later turns that find their cache", "Of their tokens"], rows)
@@ -141,20 +141,22 @@ def latency(arguments: argparse.Namespace) -> None:
                 began, times = time.perf_counter(), client(ids[128 * turn : 128 * (turn + 1)], 9)
                 seconds.setdefault(name, []).append((times[0] - began, (times[-1] - times[0]) / 8))
     rows = []
-    for name, own in seconds.items():
-        added = [(a - c, b - d) for (a, b), (c, d) in zip(own[1:], seconds["One server"][1:], strict=True)]
-        medians = (statistics.median(one[part] for one in times) for part in (0, 1) for times in (own[1:], added))
-        rows.append([name, *(f"{1000 * one:.0f}" for one in medians)])
+    for name, pairs in seconds.items():
+        added = [(a - c, b - d) for (a, b), (c, d) in zip(pairs[1:], seconds["One server"][1:], strict=True)]
+        medians = (statistics.median(pair[part] for pair in times) for part in (0, 1) for times in (pairs[1:], added))
+        rows.append([name, *(f"{1000 * median:.0f}" for median in medians)])
     print_table(["Server", "First token ms", "Added", "Between tokens ms", "Added"], rows)
 
 
 def handover(arguments: argparse.Namespace) -> None:
     with cluster(prefill_replicas=1, decode_replicas=1) as client:
-        client(_text_ids()[: HANDED_TOKENS + 1], 1)
+        client(_text_ids()[: TRANSFERRED_TOKENS + 1], 1)
         moved = client.counts["handover_bytes"]
 
-    plain = kvfold.plan(MODEL, HANDED_TOKENS).bytes_16bit
-    print(f"{HANDED_TOKENS:,} tokens of q4 move {format_size(moved)}: {plain / moved:.2f}x below their 16-bit bytes.")
+    plain = kvfold.plan(MODEL, TRANSFERRED_TOKENS).bytes_16bit
+    print(
+        f"{TRANSFERRED_TOKENS:,} tokens of q4 move {format_size(moved)}: {plain / moved:.2f}x below their 16-bit bytes."
+    )
 
 
 def simulated(arguments: argparse.Namespace) -> None:

@@ -47,9 +47,9 @@ CONTEXT, STEPS = 7680, 128
 
 def calibration_of(name: str, recipes: list[str], arguments: argparse.Namespace) -> kvfold.Calibration | None:
     """On Python's language reference, as `kvfold calibrate` does by default."""
-    if not (parts := sorted({part for own in recipes for part in Recipe.parse(own).calibrated_as})):
+    if not (methods := sorted({method for recipe in recipes for method in Recipe.parse(recipe).calibrated_as})):
         return None
-    path = arguments.keep / f"{Path(name).name} {' '.join(parts)}.safetensors"
+    path = arguments.keep / f"{Path(name).name} {' '.join(methods)}.safetensors"
     if not path.exists():
         (model, tokenizer), began = load(name), time.perf_counter()
         kvfold.calibrate(model, recipes, tokenizer=tokenizer, samples=arguments.samples).save(path)
@@ -62,39 +62,45 @@ def losses(name: str, wanted: list[str], arguments: argparse.Namespace) -> dict[
     """All caches take each token in one forward pass, as an engine's requests do."""
     calibration, (model, tokenizer) = calibration_of(name, wanted, arguments), load(name, "float32")
     shared, recipes = SharedPrefill(model, tokenizer, None, calibration), [Recipe(), *map(Recipe.parse, wanted)]
-    owners, differences = [KVCacheManager(model, own, 0, None, calibration) for own in recipes], []
+    kv_managers, differences = [KVCacheManager(model, recipe, 0, None, calibration) for recipe in recipes], []
     for ids in bench.passages(model, tokenizer, arguments.corpus, 2, CONTEXT + STEPS):
         recording = shared.record(ids[None, :CONTEXT])
         caches = [shared.fill(recipe, recording) for recipe in recipes]
-        ratios, kv_cache = [cache.stats().ratio for cache in caches], [cache.state.kv_cache for cache in caches]
+        ratios, kv_caches = [cache.stats().ratio for cache in caches], [cache.state.kv_cache for cache in caches]
         del recording, caches
         for token in ids[CONTEXT:].tolist():
-            segments = [owner.begin(cached, [token]) for owner, cached in zip(owners, kv_cache, strict=True)]
-            logits = owners[0].runner.forward(segments, list(range(len(segments))))
-            kv_cache = [segment.commit() for segment in segments]
+            batches = [manager.begin(cached, [token]) for manager, cached in zip(kv_managers, kv_caches, strict=True)]
+            logits = kv_managers[0].runner.forward(batches, list(range(len(batches))))
+            kv_caches = [batch.commit() for batch in batches]
             differences.append(bench.differences_between(logits[:1], logits[1:])[:, 0])
-    estimates = [bootstrap(own.view(-1, 16).tolist()) for own in torch.stack(differences).T.contiguous()]
+    estimates = [bootstrap(row.view(-1, 16).tolist()) for row in torch.stack(differences).T.contiguous()]
     return {
-        own: [ratio, kl.mean, kl.low, kl.high] for own, ratio, kl in zip(wanted, ratios[1:], estimates, strict=True)
+        recipe: [ratio, kl.mean, kl.low, kl.high]
+        for recipe, ratio, kl in zip(wanted, ratios[1:], estimates, strict=True)
     }
 
 
 def quality(arguments: argparse.Namespace) -> None:
-    found = {}
+    by_model = {}
     for name in arguments.model or MODELS:
         path = arguments.keep / f"{Path(name).name}.json"
-        found[Path(name).name] = known = json.loads(path.read_text()) if path.exists() else {}
+        by_model[Path(name).name] = known = json.loads(path.read_text()) if path.exists() else {}
         if missing := [recipe for recipe in RECIPES if recipe not in known]:
             known |= losses(name, missing, arguments)
             path.write_text(json.dumps(known))
-    header = ["Recipe", *(part for name in found for part in (f"{name}: below 16-bit", "KL"))]
-    rows = [[f"`{recipe}`", *(cell for own in found.values() for cell in _cells(*own[recipe]))] for recipe in RECIPES]
+    header = ["Recipe", *(part for name in by_model for part in (f"{name}: below 16-bit", "KL"))]
+    rows = [
+        [f"`{recipe}`", *(cell for known in by_model.values() for cell in _cells(*known[recipe]))] for recipe in RECIPES
+    ]
     print_table(header, rows)
     if arguments.losses:
-        means = {name: {recipe: round(own[1], 4) for recipe, own in found[Path(name).name].items()} for name in MODELS}
+        means = {
+            name: {recipe: round(figures[1], 4) for recipe, figures in by_model[Path(name).name].items()}
+            for name in MODELS
+        }
         arguments.losses.write_text(json.dumps(means, indent=1) + "\n")
     if arguments.plot:
-        arguments.plot.write_text(plot(found))
+        arguments.plot.write_text(plot(by_model))
 
 
 def _cells(ratio: float, mean: float, low: float, high: float) -> tuple[str, str]:
@@ -102,15 +108,15 @@ def _cells(ratio: float, mean: float, low: float, high: float) -> tuple[str, str
     return f"{ratio:.2f}x", f"{mean:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
-def plot(found: dict[str, dict[str, list[float]]]) -> str:
-    width = 380 * len(found) + 150
+def plot(by_model: dict[str, dict[str, list[float]]]) -> str:
+    width = 380 * len(by_model) + 150
     parts = [f'<rect width="{width}" height="350" fill="#fff"/>']
     y_of = scale(-3, 1, 300, 30, lambda kl: math.log10(max(kl, 1e-3)))
 
     def text(x: float, y: float, words: object, anchor: str = "middle", colour: str = "#1b1f24") -> None:
         parts.append(f'<text x="{x}" y="{y}" text-anchor="{anchor}" fill="{colour}">{words}</text>')
 
-    for panel, (name, results) in enumerate(found.items()):
+    for panel, (name, results) in enumerate(by_model.items()):
         left = 60 + 380 * panel
         x_of = scale(0, math.log2(10), left, left + 320, lambda ratio: math.log2(10 / ratio))
         text(left + 160, 16, f"{name}: KL in nats")
@@ -122,7 +128,7 @@ def plot(found: dict[str, dict[str, list[float]]]) -> str:
             parts.append(f'<path d="M{left} {y_of(kl)}h320" stroke="#e4e8ec"/>')
             text(left - 5, y_of(kl) + 4, "≤ " * (kl == 0.001) + str(kl), "end")
         for (family, recipes), colour in zip(FAMILIES.items(), COLOURS, strict=True):
-            points = [(x_of(results[own][0]), y_of(results[own][1])) for own in recipes]
+            points = [(x_of(results[recipe][0]), y_of(results[recipe][1])) for recipe in recipes]
             line = " ".join(f"{x},{y}" for x, y in points)
             parts.append(f'<polyline points="{line}" fill="none" stroke="{colour}"/>')
             parts += [f'<circle cx="{x}" cy="{y}" r="3.5" fill="{colour}"/>' for x, y in points]
@@ -142,26 +148,29 @@ def speed(arguments: argparse.Namespace) -> None:
     models = model, transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = bench.passages(model, tokenizer, arguments.corpus, 1, CONTEXT + 1 + STEPS)
     recording, caches, filling = SharedPrefill(model, tokenizer).record(ids[:, :CONTEXT]), {}, {}
-    for own in models:
-        caches[bench.STOCK, own], shared = transformers.DynamicCache(), SharedPrefill(own, tokenizer, None, calibration)
+    for variant in models:
+        caches[bench.STOCK, variant], shared = (
+            transformers.DynamicCache(),
+            SharedPrefill(variant, tokenizer, None, calibration),
+        )
         for layer, tokens in recording.layers.items():
-            caches[bench.STOCK, own].update(tokens.keys[:, 0], tokens.values[:, 0], layer)
+            caches[bench.STOCK, variant].update(tokens.keys[:, 0], tokens.values[:, 0], layer)
         for recipe in recipes:
             began = time.perf_counter()
-            caches[recipe, own] = shared.fill(Recipe.parse(recipe), recording)
+            caches[recipe, variant] = shared.fill(Recipe.parse(recipe), recording)
             filling[recipe] = "" if "mla" in recipe else f"{time.perf_counter() - began:.1f}"
     seconds = dict.fromkeys(caches, 0.0)
-    for (_, own), cache in caches.items():  # a first pass builds the decoding programs, and is usually the prompt's
-        bench.timed_pass(own, ids[:, CONTEXT : CONTEXT + 1], cache)
+    for (_, variant), cache in caches.items():  # a first pass builds the decoding programs, and is usually the prompt's
+        bench.timed_pass(variant, ids[:, CONTEXT : CONTEXT + 1], cache)
     for turn in ids[:, CONTEXT + 1 :].split(8, dim=1):
-        for (recipe, own), cache in caches.items():
-            seconds[recipe, own] += (
-                sum(bench.timed_pass(own, token, cache)[1] for token in turn.split(1, dim=1)) / STEPS
+        for (recipe, variant), cache in caches.items():
+            seconds[recipe, variant] += (
+                sum(bench.timed_pass(variant, token, cache)[1] for token in turn.split(1, dim=1)) / STEPS
             )
     rows = [[f"`{recipe}`", filling.get(recipe, "")] for recipe in (bench.STOCK, *recipes)]
-    for row, own in itertools.product(rows, models):
-        step = seconds[row[0].strip("`"), own]
-        row += [f"{1000 * step:.0f}", f"{seconds[bench.STOCK, own] / step:.2f}x"]
+    for row, variant in itertools.product(rows, models):
+        step = seconds[row[0].strip("`"), variant]
+        row += [f"{1000 * step:.0f}", f"{seconds[bench.STOCK, variant] / step:.2f}x"]
     print_table(["Cache", "Packing the prompt, s", "Step ms", "Speed-up", "Float32 weights: ms", "Speed-up"], rows)
 
 

@@ -106,16 +106,16 @@ class Benchmarks:
         )
 
     def quality(self):
-        recipes = [recipe for own in QUALITY_RECIPES.values() for recipe in own]
+        recipes = [recipe for fitting in QUALITY_RECIPES.values() for recipe in fitting]
         sizes, _, kl = self.side_by_side(
             recipes, QUALITY_PRESSES, list(QUALITY_RECIPES), self.arguments.samples, steps=64
         )
         rows = []
-        for share, own in QUALITY_RECIPES.items():
+        for share, fitting in QUALITY_RECIPES.items():
             rows += [
                 [f"kvpress {press}", f"{share:.3f}", kl[f"{press} {share}"].text(".3f")] for press in QUALITY_PRESSES
             ]
-            rows += [[f"`{name}`", f"{2 * sizes[name] / sizes['full']:.3f}", kl[name].text(".3f")] for name in own]
+            rows += [[f"`{name}`", f"{2 * sizes[name] / sizes['full']:.3f}", kl[name].text(".3f")] for name in fitting]
         print_table([Path(self.arguments.model).name, "Share of the 16-bit bytes", f"KL (n = {kl['exact'].n})"], rows)
 
     def scoring(self):
@@ -126,24 +126,24 @@ class Benchmarks:
         print_results(compare(self.model, contenders, ids, steps=8, repeats=1, prefill_repeats=3))
 
     def reply(self):
-        """The yardstick starts from 512 tokens again in every turn."""
+        """The baseline starts from 512 tokens again in every turn."""
         ids = self.shared.encode(self.text[:100_000])[:, : 512 + 10_000]
         evicting, plain = Cache(self.model, "h2o(budget=512)+q4"), Cache(self.model, "q4")
         for cache in (evicting, plain):
             cache.prefill(ids[:, :512])
         rows = []
         for part in ids[:, 512:].split(2000, dim=1):
-            ours, yardstick = 0.0, []
+            ours, baseline = 0.0, []
             for turn in part.split(64, dim=1):
                 ours += self.steps(evicting, turn)[1] / part.shape[1]
-                yardstick.append(self.steps(plain.fork(), turn[:, :8])[1] / 8)
-            stats, other = evicting.stats(), sum(yardstick) / len(yardstick)
-            times = f"{1000 * ours:.1f}", f"{1000 * other:.1f}", f"{ours / other:.2f}"
+                baseline.append(self.steps(plain.fork(), turn[:, :8])[1] / 8)
+            stats, baseline_mean = evicting.stats(), sum(baseline) / len(baseline)
+            times = f"{1000 * ours:.1f}", f"{1000 * baseline_mean:.1f}", f"{ours / baseline_mean:.2f}"
             rows.append([f"{stats.tokens_seen - 512:,}", format_size(stats.peak_bytes), *times])
         print_table(["Reply tokens", "Peak bytes so far", "Step ms", "`q4` at 512 tokens", "Ratio"], rows)
 
     def stream(self):
-        """Beside a fresh cache that reads only the 1,024 tokens before each part, so that hard text shows as such."""
+        """Beside a fresh cache that prefills only the 1,024 tokens before each part, so hard text shows as such."""
         ids, rows = self.shared.encode(self.text[:200_000])[:, : 30_000 + 1], []
         recipes = ["streaming(budget=1024)", "streaming(budget=1024, shift=false)"]
         self.model.config.max_position_embeddings = 32768  # lets the unshifted one run on; it changes no arithmetic
@@ -171,7 +171,7 @@ if __name__ == "__main__":
     parser.add_argument("--kvpress", default="build/kvpress/bin/python", help="the Python of kvpress's environment")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--text", type=Path, help="by default, Python's language reference")
-    parser.add_argument("--load-model", action="store_true", help="give kvfold its 16-bit weights and tapes")
+    parser.add_argument("--load-model", action="store_true", help="give kvfold its 16-bit weights")
     parser.add_argument("--samples", type=int, default=2, help="passages for the quality table")
     benchmarks = Benchmarks(parser.parse_args())
     note(describe_machine())

@@ -26,7 +26,7 @@ from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.utils.devices.choice import choose_device
 from kvfold.utils.devices.copies import synchronize
 
-KV_HEADS, GROUP, WIDTH, DTYPE = 8, 4, 128, torch.bfloat16
+KV_HEADS, GROUP, HEAD_DIM, DTYPE = 8, 4, 128, torch.bfloat16
 RECIPES = "exact", "q8", "q4", "q2"
 BACKENDS = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 TARGET_CASE, TARGET_SPEEDS, TARGET_SHARE = (32768, 8), {"q4": 2.5, "exact": 0.9}, 0.6
@@ -51,7 +51,7 @@ def seconds(calls: dict[str, Callable[[], object]], device: torch.device, turns:
         end.record()
         end.synchronize()
         times[name].append(begin.elapsed_time(end) / 1000)
-    return {name: statistics.median(own) for name, own in times.items()}
+    return {name: statistics.median(runs) for name, runs in times.items()}
 
 
 def host_seconds(call: Callable[[], object], device: torch.device, turns: int) -> float:
@@ -66,13 +66,13 @@ def fused(backend: SDPBackend, *inputs: torch.Tensor, is_folded: bool) -> torch.
     """`is_folded` puts a group's queries on the axis of tokens. The result keeps that shape, as undoing it may copy."""
     queries, keys, values = inputs
     with sdpa_kernel(backend):
-        own = queries.view(len(queries), KV_HEADS, GROUP, WIDTH) if is_folded else queries
-        return scaled_dot_product_attention(own, keys, values, enable_gqa=not is_folded)
+        shaped = queries.view(len(queries), KV_HEADS, GROUP, HEAD_DIM) if is_folded else queries
+        return scaled_dot_product_attention(shaped, keys, values, enable_gqa=not is_folded)
 
 
 def peers(*inputs: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
     """Every fused way that runs here."""
-    found = {}
+    calls = {}
     for backend, is_folded in itertools.product(BACKENDS, (False, True)):
         call = functools.partial(fused, backend, *inputs, is_folded=is_folded)
         with warnings.catch_warnings(action="ignore"):
@@ -82,30 +82,30 @@ def peers(*inputs: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
                 raise  # a slower peer would flatter us
             except RuntimeError:
                 continue
-        found[backend.name.partition("_")[0].lower() + ", folded" * is_folded] = call
-    return found
+        calls[backend.name.partition("_")[0].lower() + ", folded" * is_folded] = call
+    return calls
 
 
 def measure(tokens: int, batch: int, device: torch.device, turns: int) -> list[dict]:
-    kernel, rows = choose_kernel(device), []
-    queries = torch.randn(batch, KV_HEADS * GROUP, 1, WIDTH, dtype=DTYPE, device=device)
-    keys, values = (torch.randn(batch, KV_HEADS, tokens, WIDTH, dtype=DTYPE, device=device) for _ in range(2))
+    backend, rows = choose_kernel(device), []
+    queries = torch.randn(batch, KV_HEADS * GROUP, 1, HEAD_DIM, dtype=DTYPE, device=device)
+    keys, values = (torch.randn(batch, KV_HEADS, tokens, HEAD_DIM, dtype=DTYPE, device=device) for _ in range(2))
     theirs = peers(queries, keys, values)
     expected = next(iter(theirs.values()))().reshape(queries.shape).transpose(1, 2).float()
     for recipe in RECIPES:
-        layouts = kvfold.Recipe.parse(recipe).layouts(HeadShape(WIDTH, WIDTH, "bfloat16"))
-        heads = GroupCache(Pool(device, kernel.write), layouts, sequences=batch, layers=1, kv_heads=KV_HEADS)
-        for row, numbers in enumerate(heads.numbers()):
-            stored = (own[row, :, :-1].flatten(0, 1) for own in (keys, values))
-            heads.append(numbers, np.full(KV_HEADS, tokens - 1), *stored)
-        attend = kernel.prepare(heads.plan(np.array([(row, 0, 1) for row in range(batch)])))
-        ours = functools.partial(attend, 0, queries, keys[:, :, -1:], values[:, :, -1:], scale=WIDTH**-0.5)
+        layouts = kvfold.Recipe.parse(recipe).layouts(HeadShape(HEAD_DIM, HEAD_DIM, "bfloat16"))
+        group_cache = GroupCache(Pool(device, backend.write), layouts, sequences=batch, layers=1, kv_heads=KV_HEADS)
+        for row, head_ids in enumerate(group_cache.numbers()):
+            stored = (tensor[row, :, :-1].flatten(0, 1) for tensor in (keys, values))
+            group_cache.append(head_ids, np.full(KV_HEADS, tokens - 1), *stored)
+        attend = backend.prepare(group_cache.plan(np.array([(row, 0, 1) for row in range(batch)])))
+        ours = functools.partial(attend, 0, queries, keys[:, :, -1:], values[:, :, -1:], scale=HEAD_DIM**-0.5)
         error = float((ours()[0] - expected).norm() / expected.norm())
         times = seconds({recipe: ours, **theirs}, device, turns)
         best = min(theirs, key=times.__getitem__)
-        figures = {"seconds": times[recipe], "host": host_seconds(ours, device, turns), "bytes": heads.nbytes}
+        figures = {"seconds": times[recipe], "host": host_seconds(ours, device, turns), "bytes": group_cache.nbytes}
         rows.append({"recipe": recipe, "peer": best, "peer_seconds": times[best], "error": error, **figures})
-        del heads, attend, ours
+        del group_cache, attend, ours
     return rows
 
 
@@ -142,15 +142,15 @@ def main() -> None:
         except RuntimeError as error:  # a fault ends all work on the card, and the earlier cases are worth keeping
             failure = error
             break
-        for own in rows:
-            speed, bandwidth = own["peer_seconds"] / own["seconds"], own["bytes"] / own["seconds"]
-            times = (f"{1e6 * own[name]:,.0f}" for name in ("seconds", "host", "peer_seconds"))
-            rates = f"{speed:.2f}x", f"{bandwidth / 1e9:,.0f}", f"{bandwidth / peak:.0%}", f"{own['error']:.3f}"
-            table.append([f"{case[1]} x {case[0]:,}", own["recipe"], *times, own["peer"], *rates])
-            if case == TARGET_CASE and (wanted := TARGET_SPEEDS.get(own["recipe"])):
-                share = TARGET_SHARE * (own["recipe"] == "q4")
+        for row in rows:
+            speed, bandwidth = row["peer_seconds"] / row["seconds"], row["bytes"] / row["seconds"]
+            times = (f"{1e6 * row[name]:,.0f}" for name in ("seconds", "host", "peer_seconds"))
+            rates = f"{speed:.2f}x", f"{bandwidth / 1e9:,.0f}", f"{bandwidth / peak:.0%}", f"{row['error']:.3f}"
+            table.append([f"{case[1]} x {case[0]:,}", row["recipe"], *times, row["peer"], *rates])
+            if case == TARGET_CASE and (wanted := TARGET_SPEEDS.get(row["recipe"])):
+                share = TARGET_SHARE * (row["recipe"] == "q4")
                 verdict = "met" if speed >= wanted and bandwidth >= share * peak else "MISSED"
-                notes.append(f"{own['recipe']}'s target of {wanted}x{f' and {share:.0%}' * bool(share)}: {verdict}.")
+                notes.append(f"{row['recipe']}'s target of {wanted}x{f' and {share:.0%}' * bool(share)}: {verdict}.")
     columns = ["Case", "Recipe", "µs", "Host µs", "PyTorch µs", "Its best", "Speed-up", "GB/s", "Of peak", "Error"]
     print_table(columns, table)
     print("", *notes, sep="\n")

@@ -84,35 +84,37 @@ class Compiler:
 def take_a_step(case: Case, has_ram: bool) -> None:
     recipe, dtype, pool = Recipe.parse(case.recipe), getattr(torch, case.dtype), Pool(CPU, TRITON.write)
     layouts = recipe.layouts(HeadShape(*case.widths, case.dtype))
-    heads = GroupCache(pool, layouts, sequences=1, layers=1, kv_heads=1, window=case.window)
-    heads.is_latent = case.widths[0] != case.widths[1]
+    group_cache = GroupCache(pool, layouts, sequences=1, layers=1, kv_heads=1, window=case.window)
+    group_cache.is_latent = case.widths[0] != case.widths[1]
     if recipe.placement:
         offload_backend = OffloadBackend(checked_directories(tempfile.gettempdir()), CPU, None)
-        offload_backend._host_bytes_left = has_ram << 24
-        heads.spiller = Spiller(offload_backend, layouts, 1, 1, by_token=bool(recipe.selection))
+        offload_backend.host_bytes = has_ram << 24
+        group_cache.spiller = Spiller(offload_backend, layouts, 1, 1, by_token=bool(recipe.selection))
     if rule := recipe.selection:
-        heads.index = PageIndex(pool, rule, layouts, np.ones(1, bool), query_heads=case.group)
-    heads.append(np.array([0]), np.array([STORED]), *(torch.zeros(STORED, own, dtype=dtype) for own in case.widths))
+        group_cache.index = PageIndex(pool, rule, layouts, np.ones(1, bool), query_heads=case.group)
+    group_cache.append(
+        np.array([0]), np.array([STORED]), *(torch.zeros(STORED, head_dim, dtype=dtype) for head_dim in case.widths)
+    )
     if recipe.scorer:
-        heads.keep(np.array([0]), np.array([STORED // 2]), np.arange(STORED // 2, STORED))
-    width = case.widths[0] + case.widths[1] * heads.is_latent
-    shapes = (case.group, width), (1, case.widths[0]), (1, case.widths[1])
-    inputs = (torch.zeros(1, count, case.tokens, own, dtype=dtype) for count, own in shapes)
+        group_cache.keep(np.array([0]), np.array([STORED // 2]), np.arange(STORED // 2, STORED))
+    query_dim = case.widths[0] + case.widths[1] * group_cache.is_latent
+    shapes = (case.group, query_dim), (1, case.widths[0]), (1, case.widths[1])
+    inputs = (torch.zeros(1, count, case.tokens, head_dim, dtype=dtype) for count, head_dim in shapes)
     options = {"scale": 0.1, "softcap": case.softcap, "sink_logits": torch.zeros(case.group) if case.softcap else None}
-    TRITON.prepare(heads.plan(np.array([[0, 0, case.tokens]])))(0, *inputs, **options)
+    TRITON.prepare(group_cache.plan(np.array([[0, 0, case.tokens]])))(0, *inputs, **options)
     if recipe.scorer:
-        vectors, visible = torch.zeros(1, case.tokens, case.group, width), np.zeros((1, case.tokens, 2), np.int32)
+        vectors, visible = torch.zeros(1, case.tokens, case.group, query_dim), np.zeros((1, case.tokens, 2), np.int32)
         TRITON.attention_scores(
-            heads.keys.tables(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum"
+            group_cache.keys.tables(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum"
         )
 
 
 def compiled_for(name: str, capability: int) -> list:
-    found, run = {}, triton.JITFunction.run
+    kernels, run = {}, triton.JITFunction.run
 
     def compile_only(kernel: triton.JITFunction, *arguments: object, **options: object) -> None:
         compiled = run(kernel, *arguments, **options | {"warmup": True})
-        found[compiled.hash] = compiled
+        kernels[compiled.hash] = compiled
 
     triton.runtime.driver.set_active(Compiler(capability))
     triton.JITFunction.run = compile_only
@@ -120,7 +122,7 @@ def compiled_for(name: str, capability: int) -> list:
         take_a_step(CASES[name], has_ram="files" not in name)
     finally:
         triton.JITFunction.run = run
-    return list(found.values())
+    return list(kernels.values())
 
 
 def machine_code(kernel: triton.compiler.CompiledKernel) -> str:

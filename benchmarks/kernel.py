@@ -51,31 +51,34 @@ def seconds(run: Callable[[], object], calls: int) -> float:
     return (time.perf_counter() - began) / calls
 
 
-def measure(layers: int, kv_heads: int, group: int, width: int, stored: int, new: int) -> list[str]:
-    plain = [torch.randn(2, 1, kv_heads, stored, width) for _ in range(layers)]
-    layouts = Q4().layouts(HeadShape(width, width, "float32"))
-    heads = GroupCache(Pool(CPU), layouts, sequences=1, layers=layers, kv_heads=kv_heads)
+def measure(layers: int, kv_heads: int, group: int, head_dim: int, stored: int, new: int) -> list[str]:
+    plain = [torch.randn(2, 1, kv_heads, stored, head_dim) for _ in range(layers)]
+    layouts = Q4().layouts(HeadShape(head_dim, head_dim, "float32"))
+    group_cache = GroupCache(Pool(CPU), layouts, sequences=1, layers=layers, kv_heads=kv_heads)
     for layer, tokens in enumerate(plain):
-        heads.append(heads.numbers(layer).ravel(), np.full(kv_heads, stored), *tokens.view(2, -1, width))
-    queries, (keys, values) = torch.randn(1, kv_heads * group, new, width), torch.randn(2, 1, kv_heads, new, width)
+        group_cache.append(group_cache.numbers(layer).ravel(), np.full(kv_heads, stored), *tokens.view(2, -1, head_dim))
+    queries, (keys, values) = (
+        torch.randn(1, kv_heads * group, new, head_dim),
+        torch.randn(2, 1, kv_heads, new, head_dim),
+    )
 
     peers = pytorch_contenders(queries, plain)
     first_look = {name: min(seconds(run, 1) for _ in range(2)) for name, run in peers.items()}
     contenders = {name: peers[name] for name in peers if first_look[name] < 2 * min(first_look.values())}
-    kernels = available_kernels(CPU)[:-1]
-    for kernel in kernels:
-        attend = kernel.prepare(heads.plan(np.array([[0, 0, new]])))
-        contenders[kernel.name] = lambda attend=attend: [
-            attend(layer, queries, keys, values, scale=width**-0.5) for layer in range(layers)
+    backends = available_kernels(CPU)[:-1]
+    for backend in backends:
+        attend = backend.prepare(group_cache.plan(np.array([[0, 0, new]])))
+        contenders[backend.name] = lambda attend=attend: [
+            attend(layer, queries, keys, values, scale=head_dim**-0.5) for layer in range(layers)
         ]
     rounds = [{name: seconds(run, CALLS) for name, run in contenders.items()} for _ in range(ROUNDS)]
     times = {name: statistics.median(round_[name] for round_ in rounds) for name in contenders}
     best = min(peers.keys() & times.keys(), key=times.__getitem__)
     return [
-        f"{layers} x {kv_heads} x {group} x {width} x {stored:,}",
+        f"{layers} x {kv_heads} x {group} x {head_dim} x {stored:,}",
         str(new),
         f"{1000 * times[best]:.1f} ({best})",
-        *(f"{1000 * times[kernel.name]:.1f} ({times[best] / times[kernel.name]:.1f}x)" for kernel in kernels),
+        *(f"{1000 * times[backend.name]:.1f} ({times[best] / times[backend.name]:.1f}x)" for backend in backends),
     ]
 
 

@@ -80,9 +80,9 @@ def server() -> Iterator[tuple[psutil.Process, int]]:
         command = [sys.executable, "-m", "kvfold", "serve", folder, "--port", "0", "--kv-memory", "128MiB"]
         with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
             try:
-                found = next(filter(None, (re.search(r":(\d+)/v1", line) for line in process.stderr)))
+                match = next(filter(None, (re.search(r":(\d+)/v1", line) for line in process.stderr)))
                 threading.Thread(target=process.stderr.read, daemon=True).start()
-                yield psutil.Process(process.pid), int(found[1])
+                yield psutil.Process(process.pid), int(match[1])
             finally:
                 process.kill()
 

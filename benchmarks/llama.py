@@ -5,6 +5,7 @@ python benchmarks/llama.py --text wikitext2_test.txt
 """
 
 import argparse
+import functools
 import gc
 import itertools
 import json
@@ -32,7 +33,7 @@ from kvfold.utils.text import read_text, sample_text
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 PEER, SCRIPTS = Path("build/llama"), Path(__file__).parent / "llama_peer"
 Setting = tuple[str, str, str, int]
-"""The weights, the cache, the attention, and how many of a prompt's tokens it reads at once."""
+"""The weights, the cache, the attention, and how many of a prompt's tokens it prefills at once."""
 PEER_CHUNK = 512  # its default
 SETTINGS = [
     *itertools.product(["f16"], ["f16", "q8_0", "q4_0"], ["flash", "no flash"], [PEER_CHUNK]),
@@ -41,7 +42,7 @@ SETTINGS = [
         ["bf16"] * ("bf16" in Path("/proc/cpuinfo").read_text()), ["f16"], ["flash", "no flash"], [PEER_CHUNK]
     ),
 ]
-PREFILL_SETTINGS = [*(own for own in SETTINGS if own[1] == "f16"), ("f16", "f16", "flash", 1024)]
+PREFILL_SETTINGS = [*(setting for setting in SETTINGS if setting[1] == "f16"), ("f16", "f16", "flash", 1024)]
 SHAPES = {"short": (1, 128), "long": (1, 7680), "batch": (8, 2048)}
 STEPS, TURN_STEPS, PREFILL_TOKENS = 64, 8, 4096
 _MOST_PEER_LOSS = 1e-3
@@ -96,7 +97,7 @@ class Ours:
         return seconds, stock_cache_bytes(cache)
 
     def decode(self, ids: Tensor) -> tuple[Tensor, float]:
-        passes = [bench.timed_pass(self._model, own.expand(self._rows, 1), self._cache) for own in ids]
+        passes = [bench.timed_pass(self._model, token.expand(self._rows, 1), self._cache) for token in ids]
         return torch.stack([logits[-1] for logits, _ in passes]), sum(seconds for _, seconds in passes)
 
     def close(self) -> None:
@@ -113,60 +114,60 @@ class Race:
         self._ids = bench.passages(self._model, tokenizer, text, 1, 8000)[0]
 
     def _contenders(self, rows: int, tokens: int, settings: list[Setting]) -> list[Ours | Theirs]:
-        every: list[Ours | Theirs] = [Ours("transformers, float32", self._stock, transformers.DynamicCache, rows)]
+        racers: list[Ours | Theirs] = [Ours("transformers, float32", self._stock, transformers.DynamicCache, rows)]
         for recipe in self._arguments.recipe or ("exact", "q4"):
-            every.append(
-                Ours(f"kvfold `{recipe}`", self._model, lambda own=recipe: kvfold.Cache(self._model, own), rows)
+            racers.append(
+                Ours(f"kvfold `{recipe}`", self._model, functools.partial(kvfold.Cache, self._model, recipe), rows)
             )
         chosen = self._arguments.setting
-        wanted = [own for own in settings if not chosen or ",".join(own[1:3]) in chosen]
-        every += [Theirs(self._worker, self._name, own, rows, tokens) for own in wanted]
-        for own in every:
-            own.prefill(self._ids[:128])
-            own.decode(self._ids[:2])
+        wanted = [setting for setting in settings if not chosen or ",".join(setting[1:3]) in chosen]
+        racers += [Theirs(self._worker, self._name, setting, rows, tokens) for setting in wanted]
+        for racer in racers:
+            racer.prefill(self._ids[:128])
+            racer.decode(self._ids[:2])
         gc.collect()  # what loading has left, which would fall on whichever contender came first
-        return every
+        return racers
 
     def decode(self, rows: int, context: int) -> None:
         """A step's time is the mean of all steps, in which `q4` packs a page."""
-        every, ids = self._contenders(rows, context + STEPS, SETTINGS), self._ids[: context + STEPS]
-        sizes, seconds, differences = [own.prefill(ids[:context])[1] for own in every], [], []
+        racers, ids = self._contenders(rows, context + STEPS, SETTINGS), self._ids[: context + STEPS]
+        sizes, seconds, differences = [racer.prefill(ids[:context])[1] for racer in racers], [], []
         for turn in ids[context:].split(TURN_STEPS):
-            logits, times = zip(*(time.sleep(_SETTLING_SECONDS) or own.decode(turn) for own in every), strict=True)
-            differences.append(torch.stack([bench.differences_between(logits[0], own)[:, 0] for own in logits]))
+            logits, times = zip(*(time.sleep(_SETTLING_SECONDS) or racer.decode(turn) for racer in racers), strict=True)
+            differences.append(torch.stack([bench.differences_between(logits[0], actual)[:, 0] for actual in logits]))
             seconds.append(times)
         steps, losses = np.sum(seconds, 0) / STEPS, torch.cat(differences, 1).mean(1)
-        if min(loss for own, loss in zip(every, losses, strict=True) if isinstance(own, Theirs)) > _MOST_PEER_LOSS:
+        if min(loss for racer, loss in zip(racers, losses, strict=True) if isinstance(racer, Theirs)) > _MOST_PEER_LOSS:
             raise SystemExit("No setting of llama.cpp gives this model's logits. Check its GGUF file.")
         cells = [[format_size(size), f"{loss:.1e}"] for size, loss in zip(sizes, losses, strict=True)]
-        _report(f"{self._size}, {rows} x {context:,} tokens", every, 1000 * steps, ["Step ms", "Size", "KL"], cells)
+        _report(f"{self._size}, {rows} x {context:,} tokens", racers, 1000 * steps, ["Step ms", "Size", "KL"], cells)
 
     def prefill(self) -> None:
         """The median of the repeats. llama.cpp's quantised caches are several times slower here, and left out."""
-        every = self._contenders(1, PREFILL_TOKENS, PREFILL_SETTINGS)
+        racers = self._contenders(1, PREFILL_TOKENS, PREFILL_SETTINGS)
         seconds = [
-            [own.prefill(self._ids[:PREFILL_TOKENS])[0] for own in every] for _ in range(self._arguments.repeats)
+            [racer.prefill(self._ids[:PREFILL_TOKENS])[0] for racer in racers] for _ in range(self._arguments.repeats)
         ]
         _report(
             f"{self._size}, {PREFILL_TOKENS:,} tokens",
-            every,
+            racers,
             [*map(statistics.median, zip(*seconds, strict=True))],
             ["Prefill s"],
-            [[]] * len(every),
+            [[]] * len(racers),
         )
 
 
 def _report(
-    title: str, every: list[Ours | Theirs], times: list[float], header: list[str], cells: list[list[str]]
+    title: str, racers: list[Ours | Theirs], times: list[float], header: list[str], cells: list[list[str]]
 ) -> None:
-    best = min(own for one, own in zip(every, times, strict=True) if isinstance(one, Theirs))
+    best = min(seconds for racer, seconds in zip(racers, times, strict=True) if isinstance(racer, Theirs))
     rows = [
-        [one.name, f"{best / own:.2f}x", f"{own:.1f}", *rest]
-        for one, own, rest in zip(every, times, cells, strict=True)
+        [racer.name, f"{best / seconds:.2f}x", f"{seconds:.1f}", *rest]
+        for racer, seconds, rest in zip(racers, times, cells, strict=True)
     ]
     print_table([title, "Of llama.cpp's best speed", *header], rows)
-    for own in every:
-        own.close()
+    for racer in racers:
+        racer.close()
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""The load generator, and its peer. A server gives the times at which a reply's parts came."""
+"""The load generator, and its peer. A server returns the times at which a request's output tokens came."""
 
 import contextlib
 import queue
@@ -13,7 +13,7 @@ import numpy as np
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 Stream = Callable[[list[int], int], list[float]]
-"""Takes a prompt and the length of its reply."""
+"""Takes a prompt and the number of output tokens, and returns when each arrived."""
 
 _PEER_PAGE_TOKENS = 16
 
@@ -23,7 +23,7 @@ class Call:
     at: float
     """Seconds after the start."""
     prompt: list[int]
-    reply_tokens: int
+    output_tokens: int
 
 
 @dataclass(frozen=True)
@@ -45,16 +45,16 @@ def drive(stream: Stream, calls: list[Call]) -> Measured:
 
     def make(call: Call) -> np.ndarray:
         time.sleep(max(began + call.at - time.perf_counter(), 0))
-        return np.array(stream(call.prompt, call.reply_tokens)) - began - call.at
+        return np.array(stream(call.prompt, call.output_tokens)) - began - call.at
 
     with ThreadPoolExecutor(len(calls)) as users:
         times = list(users.map(make, calls))
     return Measured(
         time.perf_counter() - began,
-        sum(call.reply_tokens for call in calls),
-        np.array([own[0] for own in times]),
-        np.concatenate([np.diff(own) for own in times]),
-        np.array([own[-1] for own in times]),
+        sum(call.output_tokens for call in calls),
+        np.array([arrivals[0] for arrivals in times]),
+        np.concatenate([np.diff(arrivals) for arrivals in times]),
+        np.array([arrivals[-1] for arrivals in times]),
     )
 
 
@@ -74,16 +74,16 @@ def transformers_server(model: PreTrainedModel, cache_tokens: int, batch_tokens:
                 if result := manager.get_result(timeout=0.5):
                     inboxes[result.request_id].put((time.perf_counter(), result))
 
-        def stream(prompt: list[int], reply_tokens: int) -> list[float]:
+        def stream(prompt: list[int], output_tokens: int) -> list[float]:
             inboxes[name := str(id(prompt))] = inbox = queue.SimpleQueue()
-            manager.add_request(prompt, name, max_new_tokens=reply_tokens, streaming=True)
+            manager.add_request(prompt, name, max_new_tokens=output_tokens, streaming=True)
             times = []
             while True:
                 at, result = inbox.get()
                 assert result.error is None, result.error
                 times.append(at)
                 if result.is_finished():
-                    assert len(result.generated_tokens) == reply_tokens
+                    assert len(result.generated_tokens) == output_tokens
                     return times
 
         (courier := threading.Thread(target=deliver)).start()

@@ -114,7 +114,7 @@ class Benchmarks:
         for ids in passages(self.model, self.tokenizer, self.text, self.arguments.samples, CONTEXT + STEPS).split(1):
             caches = self.filled(ids[:, :CONTEXT], ["exact", *(self.arguments.recipe or RECIPES)])
             sizes = {name: cache.stats() for name, cache in caches.items() if isinstance(cache, Cache)}
-            stock_bytes, used = stock_cache_bytes(caches["DynamicCache"]), defaultdict(Counter)
+            baseline_bytes, used = stock_cache_bytes(caches["DynamicCache"]), defaultdict(Counter)
             for turn in ids[:, CONTEXT:].split(TURN, dim=1):
                 results = {}
                 for name, cache in caches.items():
@@ -127,8 +127,8 @@ class Benchmarks:
                 warm[name].append(used[name])
         rows = []
         for name, runs in warm.items():
-            size = sizes[name].bytes if name in sizes else stock_bytes
-            ratios = [base["seconds"] / own["seconds"] for base, own in zip(warm["DynamicCache"], runs, strict=True)]
+            size = sizes[name].bytes if name in sizes else baseline_bytes
+            ratios = [base["seconds"] / run["seconds"] for base, run in zip(warm["DynamicCache"], runs, strict=True)]
             rows.append(
                 [
                     f"`{name}`",
@@ -192,12 +192,12 @@ class Benchmarks:
 
         def fill(recipe, length):
             cache = Cache(model, recipe, spill_dirs=self.arguments.spill_dir)
-            valid, quota = np.ones((1, chunk), bool), unlimited(1, True)
+            valid, budget = np.ones((1, chunk), bool), unlimited(1, True)
             for _ in range(length // chunk):
                 cache.state.kv_cache.store(
-                    0, None, LayerTokens(*torch.randn(2, 1, layers, 8, chunk, 128)), valid, quota
+                    0, None, LayerTokens(*torch.randn(2, 1, layers, 8, chunk, 128)), valid, budget
                 )
-                cache.state.kv_cache.advance(valid, quota)
+                cache.state.kv_cache.advance(valid, budget)
             model(torch.ones(1, 1, dtype=torch.long), cache=cache)
             return cache
 

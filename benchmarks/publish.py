@@ -53,10 +53,10 @@ def measure(commands: str, paths: Mapping[str, object], folder: Path) -> str:
 
 def publish(page: Path, wanted: list[str], paths: Mapping[str, object], folder: Path = FOLDER) -> list[str]:
     """Saves the page after each measurement. Returns those that failed or lacked a file, which keep their figures."""
-    every, left = [own["commands"] for own in REGION.finditer(page.read_text())], []
-    if unknown := [word for word in wanted if not any(word in own for own in every)]:
+    listed, left = [region["commands"] for region in REGION.finditer(page.read_text())], []
+    if unknown := [word for word in wanted if not any(word in commands for commands in listed)]:
         raise SystemExit(f"No measurement in {page} has {unknown[0]!r} in its command.")
-    for commands in every:
+    for commands in listed:
         if wanted and not any(word in commands for word in wanted):
             continue
         if missing := [name for name in INPUTS if name in commands and not paths.get(name)]:
@@ -69,7 +69,7 @@ def publish(page: Path, wanted: list[str], paths: Mapping[str, object], folder: 
             left.append(f"{commands} failed with status {error.returncode}.")
             continue
         text = page.read_text()  # which may have been edited meanwhile
-        begin, end = next(own.span("figures") for own in REGION.finditer(text) if own["commands"] == commands)
+        begin, end = next(region.span("figures") for region in REGION.finditer(text) if region["commands"] == commands)
         page.write_text(f"{text[:begin]}\n{figures}\n\n{text[end:]}")
     return left
 

@@ -35,7 +35,7 @@ def mean_of(field: str, lengths: str, rate: float, settings: PolicyConfig, **opt
         runs = [simulate(poisson(lengths, rate, seed), Server(seed=seed, **options), settings) for seed in SEEDS]
     except InputError:
         return "infeasible"
-    return f"{statistics.mean(getattr(own, field) for own in runs):.3g}"
+    return f"{statistics.mean(getattr(run, field) for run in runs):.3g}"
 
 
 def paper(arguments: argparse.Namespace) -> None:
@@ -46,11 +46,15 @@ def paper(arguments: argparse.Namespace) -> None:
             cells = []
             for plain in map(PolicyConfig, names):
                 tuned = tune(poisson(lengths, rate, 0), Server(), plain, lambda: None)
-                figures = (mean_of("steady_latency_s", lengths, rate, own) for own in dict.fromkeys((plain, tuned)))
+                figures = (
+                    mean_of("steady_latency_s", lengths, rate, config) for config in dict.fromkeys((plain, tuned))
+                )
                 cells.append(" / ".join(figures))
             rows.append([f"{lengths} at {rate}", *cells])
-        found = [sweep(poisson(lengths, 1, 1), Server(), PolicyConfig(own), Objective(), lambda: None) for own in names]
-        highest = [f"{own.highest.offered_requests_s:.3g}" if own.highest else "none" for own in found]
+        sweeps = [
+            sweep(poisson(lengths, 1, 1), Server(), PolicyConfig(name), Objective(), lambda: None) for name in names
+        ]
+        highest = [f"{result.highest.offered_requests_s:.3g}" if result.highest else "none" for result in sweeps]
         rows.append([f"{lengths}, highest rate", *highest])
     print_table(["Workload", *names], rows)
 
@@ -71,12 +75,14 @@ def pacing(arguments: argparse.Namespace) -> None:
     loads += [("p100d200 at 14", poisson("p100d200", 14, 1), 5000)]
     if arguments.azure:
         azure = read_trace(arguments.azure)
-        loads += [(f"Azure x {x}", azure.faster(x), own) for x, own in ((1, 137_000), (0.3, 137_000), (0.8, 40_000))]
+        loads += [(f"Azure x {x}", azure.faster(x), size) for x, size in ((1, 137_000), (0.3, 137_000), (0.8, 40_000))]
     rows = []
     for name, workload, tokens in loads:
         for suffix in ("", "(max_running=256)")[: 1 + name.endswith("at 4")]:
-            runs = [simulate(workload, Server(kv_tokens=tokens), PolicyConfig.parse(own + suffix)) for own in PAIR]
-            figures = [(own.steady_requests_s, own.preemptions / own.requests, own.mean_latency_s) for own in runs]
+            runs = [
+                simulate(workload, Server(kv_tokens=tokens), PolicyConfig.parse(policy + suffix)) for policy in PAIR
+            ]
+            figures = [(run.steady_requests_s, run.preemptions / run.requests, run.mean_latency_s) for run in runs]
             rows.append([name + suffix, f"{tokens:,}", *(f"{a:.3g} / {b:.3g}" for a, b in zip(*figures, strict=True))])
     print_table(["Load, chunked / paced", "Memory", "Requests/s", "Preemptions a request", "Mean latency s"], rows)
 
@@ -133,20 +139,21 @@ def server(arguments: argparse.Namespace) -> None:
             options = {"kv_memory": simulated.capacity, "preemption": "recompute", "share_prefixes": False}
             engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, **options)
             steps = watch_steps(engine)
-            with served(engine) as own:
-                measured, preemptions = drive(own, calls), sum(engine.stats().preemptions.values())
+            with served(engine) as client:
+                measured, preemptions = drive(client, calls), sum(engine.stats().preemptions.values())
             # Far from 1, this shows that the machine's speed has changed since the fit.
-            timed = [(seconds, timings[recipe].costs.seconds(own)) for own, seconds in steps()]
+            timed = [(seconds, timings[recipe].costs.seconds(step)) for step, seconds in steps()]
             drift = statistics.median(seconds / expected for seconds, expected in timed)
             real = measured.throughput, measured.latency.mean(), preemptions
             try:
-                found = simulate(workload, simulated, engine.loop.runner.policy.settings)
+                result = simulate(workload, simulated, engine.loop.runner.policy.settings)
                 predicted = [
-                    f"{own:.3g}" for own in (found.throughput_tokens_s, found.mean_latency_s, found.preemptions)
+                    f"{figure:.3g}"
+                    for figure in (result.throughput_tokens_s, result.mean_latency_s, result.preemptions)
                 ]
             except InputError:
                 predicted = ["-"] * 3
-            waits = (f"{np.percentile(own, 99):.2f}" for own in (measured.first_token, measured.between_tokens))
+            waits = (f"{np.percentile(times, 99):.2f}" for times in (measured.first_token, measured.between_tokens))
             rows.append(
                 [
                     name,

@@ -10,6 +10,8 @@ import statistics
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -17,7 +19,9 @@ from load import Call, drive, transformers_server
 
 import kvfold
 from kvfold.cli.output import note, print_table
+from kvfold.models.hf_attention import Segment
 from kvfold.models.loading import load
+from kvfold.models.native.decoder import NativeDecoder
 from kvfold.server.loopback import served
 from kvfold.tools.evaluation.bench import passages
 from kvfold.tools.evaluation.machine import describe_machine
@@ -31,7 +35,7 @@ class Bench:
         self.text = read_text(arguments.text) if arguments.text else sample_text()
         cache = kvfold.Cache(self.model)
         cache.prefill([1])
-        self.token_bytes = cache.stats().bytes_16bit
+        self.token_bytes, self.is_native = cache.stats().bytes_16bit, cache.stats().decoder == "native"
 
     def prompts(self, count: int, length: int) -> list[list[int]]:
         return passages(self.model, self.tokenizer, self.text, count, length).tolist()
@@ -52,31 +56,35 @@ class Bench:
         }
         rows = []
         for name, (model, start) in contenders.items():
-            with start() as stream, _passes(model) as passes:
+            with start() as stream, _passes(model, self.is_native and model is self.model) as passes:
                 measured = drive(stream, calls)
             began, sizes = np.array(passes).T
             # A pass lasts until the next begins, so that all work between them counts.
             decodes = sizes[:-1] <= users
             decoding = sizes[:-1][decodes].sum() / np.diff(began)[decodes].sum()
-            waits = [np.percentile(own, (50, 99)) for own in (measured.first_token, measured.between_tokens)]
-            figures = [f"{measured.throughput:.1f}", f"{decoding:.1f}", *(f"{own:.2f}" for own in np.ravel(waits))]
+            waits = [np.percentile(times, (50, 99)) for times in (measured.first_token, measured.between_tokens)]
+            figures = [f"{measured.throughput:.1f}", f"{decoding:.1f}", *(f"{wait:.2f}" for wait in np.ravel(waits))]
             rows.append([name, f"{sizes[:-1][decodes].max():.0f}", *figures])
             note(str(rows[-1]))
         header = ["Server", "At once", "Tokens/s", "Without prefill", "First token s", "p99", "Between s", "p99"]
         print_table(header, rows)
 
     def batching(self) -> None:
-        prompts, reply, speeds = self.prompts(8, 128), 129, {"library": [], "1 stream": [], "8 streams": []}
+        prompts, output_tokens, speeds = self.prompts(8, 128), 129, {"library": [], "1 stream": [], "8 streams": []}
         with served(self.engine(share_prefixes=False)) as stream:
             for _ in range(3):
-                with _passes(self.model) as passes:
+                with _passes(self.model, self.is_native) as passes:
                     ids, cache = torch.tensor(prompts[:1]), kvfold.Cache(self.model, "q4")
-                    self.model.generate(ids, cache=cache, max_new_tokens=reply, min_new_tokens=reply, do_sample=False)
-                speeds["library"].append((reply - 1) / (time.perf_counter() - passes[1][0]))
+                    self.model.generate(
+                        ids, cache=cache, max_new_tokens=output_tokens, min_new_tokens=output_tokens, do_sample=False
+                    )
+                speeds["library"].append((output_tokens - 1) / (time.perf_counter() - passes[1][0]))
                 for name, users in (("1 stream", 1), ("8 streams", 8)):
-                    measured = drive(stream, [Call(0, prompt, reply) for prompt in prompts[:users]])
-                    speeds[name].append(users * (reply - 1) / (measured.seconds - measured.first_token.min()))
-        print_table(["Decoding", "Tokens/s"], ([name, f"{statistics.median(own):.1f}"] for name, own in speeds.items()))
+                    measured = drive(stream, [Call(0, prompt, output_tokens) for prompt in prompts[:users]])
+                    speeds[name].append(users * (output_tokens - 1) / (measured.seconds - measured.first_token.min()))
+        print_table(
+            ["Decoding", "Tokens/s"], ([name, f"{statistics.median(runs):.1f}"] for name, runs in speeds.items())
+        )
 
     def turns(self) -> None:
         if not self.arguments.dialogues:
@@ -87,11 +95,11 @@ class Bench:
         system = {"role": "system", "content": self.tokenizer.decode(self.prompts(1, 1000)[0])}
         usages = []
 
-        def talk(questions: list[int], reply_tokens: int) -> list[float]:
+        def talk(questions: list[int], output_tokens: int) -> list[float]:
             messages = [system]
             for turn, question in enumerate(dialogues[questions[0]]):
                 messages.append({"role": "user", "content": question})
-                *events, last = client.events("/v1/chat/completions", messages=messages, max_tokens=reply_tokens)
+                *events, last = client.events("/v1/chat/completions", messages=messages, max_tokens=output_tokens)
                 answer = "".join(event["choices"][0]["delta"].get("content", "") for event in events)
                 messages.append({"role": "assistant", "content": answer})
                 usage = last["usage"]
@@ -101,33 +109,43 @@ class Bench:
         with served(self.engine(kv_memory="200MiB")) as client:
             drive(talk, [Call(0, [index], 48) for index in range(len(dialogues))])
         turn, asked, cached = np.array(usages).T
-        for name, own in (("First", turn == 0), ("Later", turn > 0)):
-            shares = (
-                f"{cached[own].sum() / asked[own].sum():.1%} of their tokens, at least {min((cached / asked)[own]):.1%}"
-            )
-            print(f"{name} turns ({own.sum()}) reuse {shares}.")
+        for name, chosen in (("First", turn == 0), ("Later", turn > 0)):
+            shares = f"{cached[chosen].sum() / asked[chosen].sum():.1%} of their tokens, at least {min((cached / asked)[chosen]):.1%}"
+            print(f"{name} turns ({chosen.sum()}) reuse {shares}.")
 
     def sameness(self) -> None:
-        prompts, reply = self.prompts(6, 120), 80
+        prompts, output_tokens = self.prompts(6, 120), 80
         with self.engine("exact", share_prefixes=False) as engine:
-            alone = [engine.generate([own], max_tokens=reply, ignore_eos=True)[0].token_ids for own in prompts]
+            alone = [engine.generate([ids], max_tokens=output_tokens, ignore_eos=True)[0].token_ids for ids in prompts]
         tight = {"kv_memory": 2 * self.token_bytes * 800, "policy": "chunked"}
         rows = []
         for options in ({}, {"preemption": "recompute", **tight}, {"preemption": "swap", **tight}, tight):
             with self.engine("exact", **options) as engine:
-                replies = engine.generate(prompts, max_tokens=reply, ignore_eos=True)
-                same = sum(own.token_ids == expected for own, expected in zip(replies, alone, strict=True))
+                outputs = engine.generate(prompts, max_tokens=output_tokens, ignore_eos=True)
+                same = sum(output.token_ids == expected for output, expected in zip(outputs, alone, strict=True))
                 name = f"Short of memory, `{options.get('preemption', 'auto')}`" if options else "Batched"
                 rows.append([name, str(sum(engine.stats().preemptions.values())), f"{same} of {len(alone)}"])
         print_table(["Served", "Preemptions", "The same as alone"], rows)
 
 
 @contextlib.contextmanager
-def _passes(model: torch.nn.Module) -> Iterator[list[tuple[float, int]]]:
-    """When each forward pass began, and its tokens."""
+def _passes(model: torch.nn.Module, is_native: bool) -> Iterator[list[tuple[float, int]]]:
+    """Yield a list that grows by the start time and the number of tokens of each forward pass."""
     passes: list[tuple[float, int]] = []
-    embedding = model.get_input_embeddings()
-    with embedding.register_forward_pre_hook(lambda _, given: passes.append((time.perf_counter(), given[0].numel()))):
+    forward = NativeDecoder.forward
+
+    def note_native(decoder: NativeDecoder, segments: list[Segment], *positional: Any, **named: Any) -> Any:
+        passes.append((time.perf_counter(), sum(segment.rows * segment.tokens for segment in segments)))
+        return forward(decoder, segments, *positional, **named)
+
+    def note_embedding(module: torch.nn.Module, inputs: tuple[torch.Tensor]) -> None:
+        passes.append((time.perf_counter(), inputs[0].numel()))
+
+    if is_native:  # a hook would turn the native decoder off
+        watching = mock.patch.object(NativeDecoder, "forward", note_native)
+    else:
+        watching = model.get_input_embeddings().register_forward_pre_hook(note_embedding)
+    with watching:
         yield passes
 
 

@@ -90,12 +90,12 @@ class Benchmarks:
 
     def hit(self):
         text = passages(self.model, self.tokenizer, self.text, 1, CONTEXT + STEPS)
-        first, second = (torch.cat([text[:, :CONTEXT], self.shared.encode(own)], dim=1) for own in QUESTIONS)
+        first, second = (torch.cat([text[:, :CONTEXT], self.shared.encode(asked)], dim=1) for asked in QUESTIONS)
         recording, files = self.shared.record(text[:, :CONTEXT]), {}
         for name, dtype in (("float32", torch.float32), ("16-bit", torch.float16)):
             layers = [
-                [side[:, 0].to(dtype, copy=True) for side in (own.keys, own.values)]
-                for own in recording.layers.values()
+                [tensor[:, 0].to(dtype, copy=True) for tensor in (layer.keys, layer.values)]
+                for layer in recording.layers.values()
             ]
             torch.save(layers, files.setdefault(f"`torch.load`, {name}", self.directory / f"{name}.pt"))
         self.shared.fill(Recipe.parse("q4"), recording).save(
@@ -128,7 +128,7 @@ class Benchmarks:
                 ]
         rows = []
         for name in sources:
-            held, opening, total = np.median([own[name] for own in rounds if name in own], axis=0)
+            held, opening, total = np.median([round_[name] for round_ in rounds if name in round_], axis=0)
             figures = f"{held:,.0f}", f"{opening:.2f}", f"{total:.2f}", f"{rounds[0]['Fresh prefill'][2] / total:.0f}x"
             rows.append([name, format_size(sizes[name]) if name in sizes else "", *figures])
         print_table(["From", "Stored", "Tokens found", "Open, s", "First token, s", "Sooner"], rows)
@@ -188,7 +188,7 @@ class Benchmarks:
                 times[count].append(timed(lambda: tier.present(chains[turn % len(chains)]))[1])  # noqa: B023
         print_table(
             ["Blocks", "Look-up, ms"],
-            ([f"{count:,}", f"{1000 * statistics.mean(own):.3f}"] for count, own in times.items()),
+            ([f"{count:,}", f"{1000 * statistics.mean(seconds):.3f}"] for count, seconds in times.items()),
         )
 
     def trace(self):
@@ -203,7 +203,7 @@ class Benchmarks:
             rows.append(
                 [
                     f"{capacity:,}" if capacity < total else "unbounded",
-                    *(f"{own:,} ({own / total:.1%})" for own in hits),
+                    *(f"{count:,} ({count / total:.1%})" for count in hits),
                 ]
             )
         print_table(["Capacity, blocks", "LRU", f"A queue of {QUEUE // 10}", f"A queue of {QUEUE:,}"], rows)

@@ -85,7 +85,7 @@ struct Sequence {
     int32_t count;
 };
 
-// [rows, heads, tokens, width] with contiguous channels. Strides are in bytes.
+// [rows, heads, tokens, head_dim] with contiguous channels. Strides are in bytes.
 struct Tensor {
     const uint8_t* data;
     Kind kind;
@@ -117,7 +117,7 @@ struct Instruction {
     Op op;
     int32_t row, rows, token, tokens; // of the tile
     int32_t first, count;
-    int32_t source, table, scale, zero; // operands
+    int32_t source = -1, table = -1, scale = -1, zero = -1; // operands
 };
 
 struct Program {
@@ -147,7 +147,7 @@ struct Query {
 };
 
 constexpr int kBlockTokens = 512;                            // keys scored between two softmax updates
-constexpr int kScoreSlack = 16;                              // vectors may fetch_options this far outside a row
+constexpr int kScoreSlack = 16;                              // vectors may reach this far outside a row
 constexpr int kScoreStride = kBlockTokens + 3 * kScoreSlack; // also keeps rows off each other's cache sets
 
 // How the weights that many queries give a key, exp(score - log-sum-exp), become one number.
@@ -182,12 +182,12 @@ struct Task {
     float* peak;     // [query_count]
     float* total;    // [query_count]
 
-    // With a tally, the task reads no values and keeps no softmax. It folds its weights into each key's entry.
+    // With `key_scores`, the task reads no values and keeps no softmax. It reduces its weights into each key's entry.
     float* key_scores;        // [the head's keys], or null
     const float* log_sum_exp; // [query_count]
     Reduction reduction;
 
-    // In latent attention a query goes on past the key's width, and the rest of it meets the value.
+    // In MLA a query is longer than a key, and its remaining channels are scored against the value.
     bool is_latent;
 
     int32_t dilation = 1; // a query sees only the keys that lie a multiple of this before its last one
@@ -217,7 +217,7 @@ struct Scan {
     float* totals; // [blocks, query_count]
 };
 
-constexpr int kFewRows = 12;   // with more queries, copying what they meet into a tile pays for itself
+constexpr int kFewRows = 12;   // with more queries, copying the keys or values into a tile pays for itself
 constexpr int kFewInputs = 24; // the same, for the rows that a linear layer gets
 constexpr int kMaxFeatures = 1 << 20;
 

@@ -29,7 +29,7 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--every-case"):
         skipped = left_out(items)
         config.hook.pytest_deselected(items=[*skipped])
-        items[:] = [own for own in items if own not in skipped]
+        items[:] = [item for item in items if item not in skipped]
 
 
 def pytest_collection_finish():
@@ -70,7 +70,7 @@ def model_folder(tmp_path_factory, tokenizer):
 @pytest.fixture(scope="session")
 def save(tmp_path_factory):
     """Saves a model with a tokenizer whose words are its ids."""
-    words = Tokenizer(models.WordLevel({str(own): own for own in range(101)}, unk_token="2"))
+    words = Tokenizer(models.WordLevel({str(token): token for token in range(101)}, unk_token="2"))
     words.pre_tokenizer = pre_tokenizers.Whitespace()
 
     def save(model, **options):

@@ -71,7 +71,7 @@ def write_coded(directory):
         cache = kvfold.Cache(model, recipe, calibration=calibration)
         cache.prefill(SAMPLE_IDS[:, :-5])
         cache.save(directory / f"{name}.safetensors")
-        logits[name] = [round(own, 5) for own in model(SAMPLE_IDS[:, -5:], cache=cache).logits[0, -1].tolist()]
+        logits[name] = [round(logit, 5) for logit in model(SAMPLE_IDS[:, -5:], cache=cache).logits[0, -1].tolist()]
     (directory / "logits.json").write_text(json.dumps(logits) + "\n")
 
 
@@ -93,7 +93,7 @@ def write_attention(directory):
         )
         cache.prefill(SAMPLE_IDS[:, :-1])
         cache.save(directory / f"{name}.safetensors")
-        logits[name] = [round(own, 5) for own in model(SAMPLE_IDS[:, -1:], cache=cache).logits[0, -1].tolist()]
+        logits[name] = [round(logit, 5) for logit in model(SAMPLE_IDS[:, -1:], cache=cache).logits[0, -1].tolist()]
     (directory / "logits.json").write_text(json.dumps(logits) + "\n")
     with kvfold.Store(disk=directory / "store") as store:
         (cache := kvfold.Cache(sample_model(), STORED_STAR)).prefill(ids := SAMPLE_IDS.repeat(1, 2))

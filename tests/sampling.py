@@ -16,13 +16,15 @@ def left_out(items):
 
 
 def _covering(cases):
-    """Few of them, among which each parameter has each of its values."""
+    """Return a few of the cases, among which each parameter has each of its values."""
     values = {
-        case: [(name, own if isinstance(own, str | int) else id(own)) for name, own in case.callspec.params.items()]
+        case: [
+            (name, value if isinstance(value, str | int) else id(value)) for name, value in case.callspec.params.items()
+        ]
         for case in cases
     }
     chosen, used = [], Counter()
-    while left := [case for case in cases if not all(used[own] for own in values[case])]:
-        chosen.append(min(left, key=lambda case: sum(used[own] for own in values[case])))
+    while left := [case for case in cases if not all(used[value] for value in values[case])]:
+        chosen.append(min(left, key=lambda case: sum(used[value] for value in values[case])))
         used.update(values[chosen[-1]])
     return chosen

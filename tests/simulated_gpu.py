@@ -34,8 +34,8 @@ class Simulation:
         self.used, self.limit = 0, None
 
     def note_wait(self, cause):
-        own = [frame for frame in traceback.extract_stack() if "/kvfold/" in frame.filename]
-        self.waits += [f"{cause} in {frame.name}" for frame in own[-1:]]
+        frames = [frame for frame in traceback.extract_stack() if "/kvfold/" in frame.filename]
+        self.waits += [f"{cause} in {frame.name}" for frame in frames[-1:]]
 
     def count(self, tensor):
         storage = tensor.untyped_storage()
@@ -101,7 +101,7 @@ def _plain(value):
 
 
 def _dispatch(op, *args, **kwargs):
-    name, tensors = op.overloadpacket, [own for own in tree_leaves((args, kwargs)) if torch.is_tensor(own)]
+    name, tensors = op.overloadpacket, [leaf for leaf in tree_leaves((args, kwargs)) if torch.is_tensor(leaf)]
     if name is aten.copy_:
         return _copy(*args, **kwargs)
     if (result := op.decompose(*args, **kwargs)) is not NotImplemented:  # inference mode leaves that to us
@@ -110,12 +110,12 @@ def _dispatch(op, *args, **kwargs):
         result = torch.empty(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype, device=target)
         return _copy(result, args[0], kwargs.get("non_blocking", False))
     if name in _INDEXING:
-        indices = [own for own in args[1] if own is not None]
+        indices = [leaf for leaf in args[1] if leaf is not None]
         # A plain number to be stored is first copied from ordinary memory, too.
-        if any(own.is_cpu for own in tensors) or any(own.dtype == torch.bool for own in indices):
+        if any(leaf.is_cpu for leaf in tensors) or any(leaf.dtype == torch.bool for leaf in indices):
             state.note_wait("indexing")
-        tensors = [own for own in tensors if not (own.is_cpu and any(own is index for index in indices))]
-    devices = {own.device for own in tensors if own.ndim or not own.is_cpu}
+        tensors = [leaf for leaf in tensors if not (leaf.is_cpu and any(leaf is index for index in indices))]
+    devices = {leaf.device for leaf in tensors if leaf.ndim or not leaf.is_cpu}
     if len(devices) > 1 or (name in _INDEXING and args[0].is_cpu):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} found {devices}")
     if name in _WAITING:
@@ -127,7 +127,9 @@ def _dispatch(op, *args, **kwargs):
         result.untyped_storage().fill_(255)
     if op._schema.is_mutable:
         return kwargs.get("out", args[0] if args else None)
-    return tree_map(lambda own: OnGpu(own, device) if torch.is_tensor(own) and device.type == "cuda" else own, result)
+    return tree_map(
+        lambda leaf: OnGpu(leaf, device) if torch.is_tensor(leaf) and device.type == "cuda" else leaf, result
+    )
 
 
 def _copy(target, source, non_blocking=False):
@@ -206,9 +208,11 @@ def _pinned(tensor):
 
 
 def _launch(run, kernel, *args, **kwargs):
-    for own in tree_leaves(args):
-        if torch.is_tensor(own) and own.device != _indexed("cuda"):
-            raise ValueError(f"{kernel.fn.__name__} runs on {_indexed('cuda')}, and was given a tensor on {own.device}")
+    for leaf in tree_leaves(args):
+        if torch.is_tensor(leaf) and leaf.device != _indexed("cuda"):
+            raise ValueError(
+                f"{kernel.fn.__name__} runs on {_indexed('cuda')}, and was given a tensor on {leaf.device}"
+            )
     state.launches.append(kernel.fn.__name__)
     _current_stream().run(functools.partial(run, kernel, *tree_map(_plain, args), **kwargs))
 

@@ -86,8 +86,8 @@ HYBRIDS = {
 
 
 def build_model(family, dtype=torch.float32, attention=None, **settings):
-    own = (FAMILIES | HYBRIDS).get(family, _LATENT if family.startswith("deepseek") else {})
-    merged = {**_COMMON, **own, **settings}
+    defaults = (FAMILIES | HYBRIDS).get(family, _LATENT if family.startswith("deepseek") else {})
+    merged = {**_COMMON, **defaults, **settings}
     merged = {key: value for key, value in merged.items() if value is not None or key == "eos_token_id"}
     config = transformers.AutoConfig.for_model(family, **copy.deepcopy(merged))
     torch.manual_seed(0)
@@ -116,7 +116,7 @@ def left_padded(lengths, seed=0):
 
 @torch.no_grad()
 def feed(model, cache, ids, pieces):
-    """The logits of all the tokens, fed in passes of these lengths."""
+    """Return the logits of all the tokens, fed in forward passes of these lengths."""
     return torch.cat([model(piece, cache=cache).logits for piece in ids.split(pieces, dim=1)], dim=1)
 
 
@@ -128,9 +128,9 @@ def generate(model, ids, mask=None, new=12, **options):
     )
 
 
-def assert_same_generation(found, expected, tolerance=1e-4):
-    assert torch.equal(found.sequences, expected.sequences)
-    torch.testing.assert_close(torch.stack(found.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
+def assert_same_generation(actual, expected, tolerance=1e-4):
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
 
 
 def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=None, **counts):
@@ -138,33 +138,34 @@ def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=
     return GroupCache(pool or Pool(CPU), layouts, **{"sequences": 1, "layers": 1, "kv_heads": 1, **counts})
 
 
-def append(heads, keys, values):
+def append(group_cache, keys, values):
     """Appends a tensor of any length to each head."""
     counts = np.array([len(rows) for rows in keys])
-    heads.append(np.arange(len(keys)), counts, torch.cat(list(keys)), torch.cat(list(values)))
+    group_cache.append(np.arange(len(keys)), counts, torch.cat(list(keys)), torch.cat(list(values)))
 
 
-def decoded(stream, head=0):
-    indices = np.arange(stream.start[head], stream.length[head])
+def decoded(page_table, head=0):
+    indices = np.arange(page_table.start[head], page_table.length[head])
     if not len(indices):
-        return torch.empty(0, stream.layout.body.width)
-    return stream.read(np.full_like(indices, head), indices)
+        return torch.empty(0, page_table.layout.body.width)
+    return page_table.read(np.full_like(indices, head), indices)
 
 
 def kept_positions(cache, row=0):
     """For each layer, each KV head's positions."""
     kv_cache, layers = cache.state.kv_cache, []
     for group, place in (kv_cache.places[layer] for layer in sorted(kv_cache.places)):
-        heads = kv_cache.groups[group]
+        group_cache = kv_cache.groups[group]
         spans = [
-            (head, np.arange(heads.keys.start[head], heads.keys.length[head])) for head in heads.numbers(place)[row]
+            (head, np.arange(group_cache.keys.start[head], group_cache.keys.length[head]))
+            for head in group_cache.numbers(place)[row]
         ]
-        layers.append([heads.positions(np.full_like(indices, head), indices).tolist() for head, indices in spans])
+        layers.append([group_cache.positions(np.full_like(indices, head), indices).tolist() for head, indices in spans])
     return layers
 
 
 def attention64(queries, keys, values, visible, scale, softcap=0.0, sinks=None):
-    """Textbook attention in float64, for queries [group, tokens, width] and a mask [tokens, keys]."""
+    """Textbook attention in float64, for queries [group, tokens, head_dim] and a mask [tokens, keys]."""
     scores = queries.double() @ keys.double().T * scale
     if softcap:
         scores = softcap * torch.tanh(scores / softcap)
@@ -191,13 +192,13 @@ def put(store, model, ids, recipe="exact", **options):
 
 
 def entry_files(directory):
-    """Those of a store, in the order of their text."""
+    """Return a store's entry files, in the order of their text."""
     return sorted(directory.rglob("*.safetensors"), key=lambda path: Archive.of_path(path).about["tokens"])
 
 
 @torch.no_grad()
 def scripted_model(vocabulary, script):
-    """After each of these distinct ids it generates the next, whatever came before."""
+    """Return a model that, after each of these distinct ids, generates the next, whatever came before."""
     model = build_model("llama", vocab_size=vocabulary, max_position_embeddings=600, tie_word_embeddings=False)
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.zero_()

@@ -47,7 +47,7 @@ def kept_sets(press):
         kept = torch.zeros(len(positions), TOKENS, dtype=torch.bool).scatter(1, positions, True)
         if (masked := getattr(layer.self_attn, "masked_key_indices", None)) is not None:
             kept[masked[1], masked[2]] = False
-        layers.append([f"{sum(1 << position for position in own.nonzero()[:, 0].tolist()):x}" for own in kept])
+        layers.append([f"{sum(1 << position for position in head.nonzero()[:, 0].tolist()):x}" for head in kept])
     return layers
 
 

@@ -86,9 +86,9 @@ def decode(ids, position):
             for step, token in enumerate(ids)
         ]
         seconds = time.perf_counter() - began
-        found = torch.cat(logits).double().log_softmax(-1)
-        expected = found if expected is None else expected
-        results[name] = {"seconds": seconds, "kl": (expected.exp() * (expected - found)).sum(-1).tolist()}
+        actual = torch.cat(logits).double().log_softmax(-1)
+        expected = actual if expected is None else expected
+        results[name] = {"seconds": seconds, "kl": (expected.exp() * (expected - actual)).sum(-1).tolist()}
     return results
 
 

@@ -32,8 +32,8 @@ class Context:
         settings.n_threads = settings.n_threads_batch = threads
         settings.flash_attn_type, settings.n_ubatch = int(flash), chunk
         settings.type_k, settings.type_v = TYPES[cache], TYPES[cache if flash else "f16"]  # it refuses other values
-        self.own, self.rows, self.length = llama.llama_init_from_model(model_at(path), settings), rows, 0
-        assert self.own, "llama.cpp refuses these settings"
+        self.handle, self.rows, self.length = llama.llama_init_from_model(model_at(path), settings), rows, 0
+        assert self.handle, "llama.cpp refuses these settings"
         self.batch = llama.llama_batch_init(max(tokens, rows), 0, 1)
         self.vocabulary = llama.llama_vocab_n_tokens(llama.llama_model_get_vocab(model_at(path)))
 
@@ -46,8 +46,8 @@ class Context:
             batch.token[place], batch.pos[place], batch.n_seq_id[place] = ids[column], self.length + column, 1
             batch.seq_id[place][0], batch.logits[place] = row, column == len(ids) - 1
         began = time.perf_counter()
-        assert llama.llama_decode(self.own, batch) == 0
-        logits = llama.llama_get_logits_ith(self.own, -1)
+        assert llama.llama_decode(self.handle, batch) == 0
+        logits = llama.llama_get_logits_ith(self.handle, -1)
         seconds = time.perf_counter() - began
         self.length += len(ids)
         return np.ctypeslib.as_array(logits, [self.vocabulary]).copy(), seconds
@@ -58,24 +58,24 @@ def create(name, **settings):
 
 
 def close(name):
-    llama.llama_free(contexts.pop(name).own)
+    llama.llama_free(contexts.pop(name).handle)
 
 
 def prefill(name, ids):
-    """The first row reads the prompt, and each other gets a copy of its own."""
+    """The first row prefills the prompt, and each other gets a copy of its own."""
     context = contexts[name]
-    llama.llama_memory_clear(llama.llama_get_memory(context.own), False)
+    llama.llama_memory_clear(llama.llama_get_memory(context.handle), False)
     context.length = 0
     seconds = context.timed(ids, 1)[1]
-    state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(context.own, 0))()
-    llama.llama_state_seq_get_data(context.own, state, len(state), 0)
+    state = (ctypes.c_uint8 * llama.llama_state_seq_get_size(context.handle, 0))()
+    llama.llama_state_seq_get_data(context.handle, state, len(state), 0)
     for row in range(1, context.rows):
-        assert llama.llama_state_seq_set_data(context.own, state, len(state), row)
+        assert llama.llama_state_seq_set_data(context.handle, state, len(state), row)
     return seconds, context.rows * len(state)
 
 
 def decode(name, ids, path):
-    logits, seconds = zip(*(contexts[name].timed([own], contexts[name].rows) for own in ids), strict=True)
+    logits, seconds = zip(*(contexts[name].timed([token], contexts[name].rows) for token in ids), strict=True)
     np.save(path, np.stack(logits))
     return sum(seconds)
 

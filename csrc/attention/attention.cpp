@@ -22,7 +22,7 @@ AttentionMetadata::AttentionMetadata(Kernel kernel, PageSpans keys, PageSpans va
     : kernel_(kernel), keys_(std::move(keys)), values_(std::move(values)), sequences_(std::move(sequences)),
       layers_(layers), kv_heads_(kv_heads), window_(window), first_visible_(std::move(first_visible)),
       fetch_options_(std::move(fetch_options)), is_latent_(is_latent) {
-    require(layers > 0 && kv_heads > 0 && window >= 0, "a plan needs layers, heads and a window of 0 or more");
+    require(layers > 0 && kv_heads > 0 && window >= 0, "attention needs layers, heads and a window of 0 or more");
     const size_t heads = sequences_.size() * layers * kv_heads;
     require(keys_.heads() == heads && values_.heads() == heads, "the tables do not match the number of heads");
     for (size_t head = 0; head < heads; ++head)
@@ -43,13 +43,13 @@ AttentionMetadata::AttentionMetadata(Kernel kernel, PageSpans keys, PageSpans va
 
 void AttentionMetadata::check(const Call& call) const {
     const int64_t *queries = call.queries.shape, *keys = call.keys.shape, *values = call.values.shape;
-    require(call.layer >= 0 && call.layer < layers_, "the layer is not in the plan");
+    require(call.layer >= 0 && call.layer < layers_, "the layer is not in the attention metadata");
     require(std::equal(keys, keys + 3, values), "keys and values differ in shape");
-    require(keys[1] == kv_heads_, "the number of KV heads differs from the plan's");
+    require(keys[1] == kv_heads_, "the number of KV heads differs from the metadata's");
     require(queries[0] == keys[0] && queries[2] <= keys[2], "the queries do not match the keys' rows and tokens");
     require(queries[1] > 0 && queries[1] % kv_heads_ == 0, "the query heads are not a multiple of the KV heads");
     require(queries[3] == query_width() && keys[3] == keys_.width() && values[3] == values_.width(),
-            "a width differs from the plan's");
+            "a head_dim differs from the metadata's");
     require(call.softcap >= 0 && call.threads > 0, "the soft cap or the number of threads is out of range");
     for (const Sequence& sequence : sequences_)
         require(sequence.row < keys[0] && int64_t{sequence.start} + sequence.count <= keys[2],
@@ -57,9 +57,9 @@ void AttentionMetadata::check(const Call& call) const {
 }
 
 int AttentionMetadata::first_visible(size_t head, int token) const {
-    const int own = keys_.length(head) + token;
-    if (!first_visible_.empty()) return std::clamp(first_visible_[head * most_tokens_ + token], 0, own);
-    return window_ > 0 ? std::max(0, own + 1 - window_) : 0;
+    const int diagonal = keys_.length(head) + token;
+    if (!first_visible_.empty()) return std::clamp(first_visible_[head * most_tokens_ + token], 0, diagonal);
+    return window_ > 0 ? std::max(0, diagonal + 1 - window_) : 0;
 }
 
 std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call, int& threads) const {
@@ -80,7 +80,15 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
                 const int begin = first_visible(head, token),
                           end = keys_.length(head) + (fetch_options_.stored_only ? 0 : last);
                 if (begin >= end) continue;
-                whole.push_back({&sequence, head, kv_head, token, last - token, (last - token) * group, begin, end, 1});
+                whole.push_back({.sequence = &sequence,
+                                 .head = head,
+                                 .kv_head = kv_head,
+                                 .first_token = token,
+                                 .tokens = last - token,
+                                 .queries = (last - token) * group,
+                                 .begin = begin,
+                                 .end = end,
+                                 .parts = 1});
                 cost += whole.back().cost();
             }
         }
@@ -119,7 +127,7 @@ void AttentionMetadata::list_queries(const Call& call, const Work& work) const {
                                first_visible(work.head, token), keys_.length(work.head) + token + 1});
 }
 
-// The queries and the pieces are those that the thread's scratch memory lists.
+// Runs the kernel on the queries and the pieces that the thread's scratch memory lists.
 void AttentionMetadata::attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     const size_t queries = work.queries;
@@ -144,7 +152,7 @@ void AttentionMetadata::attend_pieces(const Call& call, const Work& work, int fi
                     .dilation = work.dilation});
 }
 
-// The listed pieces, which end with the last stored token or at the work's end, and the new tokens after them.
+// Attends to the listed pieces, which end with the stored tokens or with the work, and to the new tokens after them.
 void AttentionMetadata::attend_to_end(const Call& call, const Work& work, int first_key, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     const Sequence& sequence = *work.sequence;
@@ -165,7 +173,7 @@ void AttentionMetadata::attend(const Call& call, const Work& work, Bytes buffer,
     attend_range(call, work, buffer, result);
 }
 
-// The listed queries, and the work's keys wherever they lie.
+// Attends with the listed queries to the work's keys, resident or offloaded.
 void AttentionMetadata::attend_range(const Call& call, const Work& work, Bytes buffer, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     if (keys_.is_resident() && values_.is_resident()) {
@@ -189,7 +197,7 @@ void AttentionMetadata::attend_range(const Call& call, const Work& work, Bytes b
     }
 }
 
-// Stored tokens that the work's one token sees.
+// Attends to these ranges of stored tokens, all of which the work's one token sees.
 void AttentionMetadata::gather(const Call& call, const Work& work, const Range* first, const Range* last, Bytes buffer,
                                const Partial& result) const {
     result.clear(work.queries, values_.width());
@@ -200,6 +208,7 @@ void AttentionMetadata::gather(const Call& call, const Work& work, const Range* 
                 [&](Range tile) { attend_pieces(call, work, tile.begin, result); });
 }
 
+// Merges the work's partial results and the sink logits, and writes the output and the log-sum-exp.
 void AttentionMetadata::finish(const Call& call, const Work& work, const Partial* parts) const {
     const int group = work.queries / work.tokens, width = values_.width();
     const int64_t* shape = call.queries.shape;
@@ -264,8 +273,9 @@ void AttentionMetadata::run_dense(const Call& call) const {
 }
 
 bool AttentionMetadata::selects(const Call& call, size_t sequence) const {
-    const Sequence& own = sequences_[sequence];
-    if (!fetch_options_.index || own.count != 1 || own.start < call.keys.shape[2] - call.queries.shape[2]) return false;
+    const Sequence& new_tokens = sequences_[sequence];
+    if (!fetch_options_.index || new_tokens.count != 1 || new_tokens.start < call.keys.shape[2] - call.queries.shape[2])
+        return false;
     const size_t first = (sequence * layers_ + call.layer) * kv_heads_;
     for (size_t head = first; head < first + kv_heads_; ++head)
         if (fetch_options_.index->candidates(head, first_visible(head, 0)).end) return true;
@@ -288,8 +298,15 @@ void AttentionMetadata::run_selecting(const Call& call, size_t sequence) const {
     size_t used = 0;
     for (int h = 0; h < kv_heads_; ++h) {
         const size_t head = (sequence * layers_ + call.layer) * kv_heads_ + h;
-        works.push_back(
-            {&sequences_[sequence], head, h, 0, 1, group, first_visible(head, 0), keys_.length(head) + 1, parts});
+        works.push_back({.sequence = &sequences_[sequence],
+                         .head = head,
+                         .kv_head = h,
+                         .first_token = 0,
+                         .tokens = 1,
+                         .queries = group,
+                         .begin = first_visible(head, 0),
+                         .end = keys_.length(head) + 1,
+                         .parts = parts});
         candidates.push_back(fetch_options_.index->candidates(head, works[h].begin));
         if (!candidates[h].end) continue;
         list_queries(call, works[h]);

@@ -11,7 +11,7 @@ namespace kvfold {
 constexpr int kSparseTile = 64;  // queries that share a row of blocks
 constexpr int kSparseBlock = 16; // keys
 
-// Which keys each query reads. kernels/backend.py says what the arrays mean; bindings.cpp checks their shapes.
+// Which keys each query reads. kernels/backend.py says what the arrays mean; the bindings check their shapes.
 struct Sparsity {
     const int32_t* first;   // [sequences, KV heads, tokens]
     const int32_t* opening; // [sequences, KV heads]
@@ -35,20 +35,20 @@ struct Call {
     float scale;
     float softcap;            // 0 for none
     const float* sink_logits; // [query heads], or null
-    float* output;            // [rows, query tokens, query heads, value width]; padding is left as it is
+    float* output;            // [rows, query tokens, query heads, value head_dim]; padding is left as it is
     float* log_sum_exp;       // [rows, query tokens, query heads], or null
     int threads;
     const Sparsity* sparsity = nullptr;
 };
 
-// For heads that are not read whole, or not from memory.
+// How to read offloaded pages, and whether to read only some of the stored tokens.
 struct FetchOptions {
-    Bytes buffer;               // for pages in files
+    Bytes buffer;               // what pages in files are read into
     std::optional<Index> index; // lets a sequence with one new token read only the best of its stored ones
     bool stored_only = false;   // the new keys and values are attended to elsewhere, and give only their shape
 };
 
-// What is the same for every layer of a step. Heads are ordered [sequence, layer, KV head].
+// What all layers of a group share in one forward pass. Heads are ordered [sequence, layer, KV head].
 class AttentionMetadata {
   public:
     // A query sees the last `window` tokens up to its own, or all with 0. For heads with gaps in their positions,
@@ -57,8 +57,8 @@ class AttentionMetadata {
                       int kv_heads, int window, std::vector<int32_t> first_visible, FetchOptions fetch_options = {},
                       bool is_latent = false);
 
-    // It changes no page, but calls that overlap would share the fetch_options's memory. Throws std::invalid_argument
-    // if the tensors do not fit the plan, and ReadError.
+    // It changes no page, but calls that overlap would share the fetch buffer. Throws std::invalid_argument
+    // if the tensors do not fit the metadata, and ReadError if a spill file fails.
     void run(const Call& call) const;
 
     int value_width() const { return values_.width(); }

@@ -11,7 +11,7 @@ struct KeyRange {
     int begin, end;
 };
 
-void tally_range(Kernel kernel, const PageSpans& keys, const ScoresCall& call, const KeyRange& range, Bytes buffer) {
+void score_range(Kernel kernel, const PageSpans& keys, const ScoresCall& call, const KeyRange& range, Bytes buffer) {
     Scratch& scratch = thread_scratch();
     const int latent_width = call.latents ? call.latents->width() : 0, width = keys.width() + latent_width;
     const int step = std::max(1, kTaskQueries / call.group);
@@ -58,9 +58,9 @@ void attention_scores(Kernel kernel, const PageSpans& keys, const ScoresCall& ca
     require(keys.heads() == call.heads, "the tables do not match the number of heads");
     require(call.tokens >= 0 && call.group > 0 && call.softcap >= 0 && call.threads > 0 &&
                 call.kind >= Reduction::sum && call.kind <= Reduction::votes,
-            "an option of the tally is out of range");
+            "an option of the attention scores is out of range");
     require(!keys.is_coded() && (!call.latents || (!call.latents->is_coded() && call.latents->heads() == call.heads)),
-            "coded pages cannot be tallied, and latents need the keys' heads");
+            "coded pages have no attention scores, and latents need the keys' heads");
     std::vector<KeyRange> ranges;
     int64_t cost = 0;
     for (size_t head = 0; head < call.heads; ++head) {
@@ -74,7 +74,7 @@ void attention_scores(Kernel kernel, const PageSpans& keys, const ScoresCall& ca
     const size_t least = Fetcher::least_bytes(keys);
     std::vector<uint8_t> buffer(least * call.threads);
     run_sharing(ranges.size(), cost >= 2 * kLeastSharedCost ? call.threads : 1, {buffer.data(), buffer.size()}, least,
-                [&](size_t i, Bytes slice) { tally_range(kernel, keys, call, ranges[i], slice); });
+                [&](size_t i, Bytes slice) { score_range(kernel, keys, call, ranges[i], slice); });
 }
 
 } // namespace kvfold

@@ -23,8 +23,8 @@ float to_float(const uint8_t* row, Kind kind, int channel) {
     return kind == Kind::float16 ? number * 0x1p112f : number;
 }
 
-// At least `top` of the ranks fetch_options it, and seldom many more: it is taken from the maxima of a few times as
-// many columns of them.
+// Returns a rank that at least `top` of the ranks reach, and seldom many more. It is taken from the maxima of
+// 4 * `top` columns of them.
 uint16_t threshold(const uint16_t* ranks, int count, int top) {
     std::vector<uint16_t> maxima(std::min<int64_t>(count, int64_t{4} * top));
     for (size_t first = 0; first < size_t(count); first += maxima.size()) {
@@ -47,14 +47,14 @@ bool any_reaches(const uint16_t* block, uint16_t least) {
     return words[0] | words[1];
 }
 
-// Each number is a rank above a 32-bit index, so of equal ranks the later wins. The `top` best indices, in order.
+// Returns the `top` best indices, in order. Each entry is a rank above a 32-bit index, so the later wins a tie.
 std::vector<int> largest(const std::vector<uint64_t>& ranked, int top) {
     std::vector<uint64_t> sorted = ranked;
     std::nth_element(sorted.begin(), sorted.end() - top, sorted.end());
     const uint64_t least = sorted.end()[-top];
     std::vector<int> indices(top + 1);
-    int found = 0;
-    for (const uint64_t entry : ranked) indices[found] = int(uint32_t(entry)), found += entry >= least;
+    int count = 0;
+    for (const uint64_t entry : ranked) indices[count] = int(uint32_t(entry)), count += entry >= least;
     indices.pop_back();
     return indices;
 }
@@ -103,9 +103,9 @@ void Index::check(const PageSpans& keys) const {
 }
 
 Range Index::candidates(size_t head, int first_visible) const {
-    const Summarised& own = heads_[head];
-    if (own.pages == 0) return {0, 0};
-    const Range range{std::max(own.origin, first_visible), own.origin + own.pages * rule_.page_tokens};
+    const Summarised& covered = heads_[head];
+    if (covered.pages == 0) return {0, 0};
+    const Range range{std::max(covered.origin, first_visible), covered.origin + covered.pages * rule_.page_tokens};
     return range.end - range.begin > int64_t{rule_.top} * rule_.entry_tokens ? range : Range{0, 0};
 }
 
@@ -120,9 +120,9 @@ Choice::Choice(const Index& index, size_t head, Range candidates, const std::vec
     : index_(index), head_(head), candidates_(candidates), query_count_(int(queries.size())), softcap_(softcap),
       queries_(queries.size() * index.width_) {
     const Rule& rule = index.rule_;
-    const Summarised& own = index.heads_[head];
-    first_entry_ = (candidates.begin - own.origin) / rule.entry_tokens;
-    entries_ = own.pages * (rule.page_tokens / rule.entry_tokens);
+    const Summarised& covered = index.heads_[head];
+    first_entry_ = (candidates.begin - covered.origin) / rule.entry_tokens;
+    entries_ = covered.pages * (rule.page_tokens / rule.entry_tokens);
     const size_t bytes = size_t(entries_) * query_count_ * (rule.summary == Summary::sketch ? 2 : 4);
     require(used + bytes <= index.scratch_.size, "the scores' memory is too small");
     output_ = index.scratch_.data + used;
@@ -136,29 +136,29 @@ Choice::Choice(const Index& index, size_t head, Range candidates, const std::vec
 
 Scan Choice::part(int first_block, int last_block) {
     const Rule& rule = index_.rule_;
-    const int each = rule.page_tokens / rule.entry_tokens, first = first_block * kBlockTokens;
-    return {queries_.data(),
-            query_count_,
-            index_.width_,
-            &index_.summaries_[head_ * index_.columns_ + first / each],
-            (std::min(entries_, last_block * kBlockTokens) - first) / each,
-            (entries_ - first) / each,
-            each,
-            rule.bits,
-            first_entry_ - first,
-            softcap_,
-            thread_scratch().scores.reserve(size_t(query_count_) * kScoreStride),
-            output_ + size_t(first) * (rule.summary == Summary::sketch ? 2 : 4),
-            entries_,
-            &peaks_[size_t(first_block) * query_count_],
-            &totals_[size_t(first_block) * query_count_]};
+    const int page_entries = rule.page_tokens / rule.entry_tokens, first = first_block * kBlockTokens;
+    return {.queries = queries_.data(),
+            .query_count = query_count_,
+            .width = index_.width_,
+            .summaries = &index_.summaries_[head_ * index_.columns_ + first / page_entries],
+            .pages = (std::min(entries_, last_block * kBlockTokens) - first) / page_entries,
+            .readable = (entries_ - first) / page_entries,
+            .entries = page_entries,
+            .bits = rule.bits,
+            .begin = first_entry_ - first,
+            .softcap = softcap_,
+            .scores = thread_scratch().scores.reserve(size_t(query_count_) * kScoreStride),
+            .output = output_ + size_t(first) * (rule.summary == Summary::sketch ? 2 : 4),
+            .stride = entries_,
+            .peaks = &peaks_[size_t(first_block) * query_count_],
+            .totals = &totals_[size_t(first_block) * query_count_]};
 }
 
 void Choice::scan(const Kernel& kernel, int first_block, int last_block) {
     (index_.rule_.summary == Summary::sketch ? kernel.scan_sketches : kernel.scan_boxes)(part(first_block, last_block));
 }
 
-// By the sum of the queries' softmax weights.
+// Ranks tokens by the sum of the queries' softmax weights.
 std::vector<int> Choice::best_tokens(const Kernel& kernel, const float* others) {
     for (int q = 0; q < query_count_; ++q) {
         float peak = others[q], total = 0;
@@ -174,20 +174,20 @@ std::vector<int> Choice::best_tokens(const Kernel& kernel, const float* others) 
     const auto* ranks = reinterpret_cast<const uint16_t*>(output_);
     const uint16_t least = threshold(ranks + first_entry_, entries_ - first_entry_, index_.rule_.top);
     std::vector<uint64_t> ranked;
-    size_t found = 0;
+    size_t count = 0;
     for (int first = first_entry_ / kCodeBlock * kCodeBlock; first < entries_; first += kCodeBlock) {
         if (!any_reaches(ranks + first, least)) continue;
-        if (ranked.size() < found + kCodeBlock) ranked.resize(2 * (found + index_.rule_.top + kCodeBlock));
+        if (ranked.size() < count + kCodeBlock) ranked.resize(2 * (count + index_.rule_.top + kCodeBlock));
         for (int t = std::max(first, first_entry_); t < first + kCodeBlock; ++t) {
-            ranked[found] = uint64_t{ranks[t]} << 32 | t;
-            found += ranks[t] >= least;
+            ranked[count] = uint64_t{ranks[t]} << 32 | t;
+            count += ranks[t] >= least;
         }
     }
-    ranked.resize(found);
+    ranked.resize(count);
     return largest(ranked, index_.rule_.top);
 }
 
-// By how near a box's bound comes to the best box's, for the query where it comes nearest.
+// Ranks boxes by how near a box's bound comes to the best box's, for the query where it comes nearest.
 std::vector<int> Choice::best_boxes() const {
     std::vector<float> gaps(entries_, INFINITY);
     for (int q = 0; q < query_count_; ++q) {
@@ -225,9 +225,9 @@ void Choice::assign_slots(std::vector<Range>& tokens) const {
     std::vector<int> free;
     for (int slot = 0; slot < index_.rule_.top; ++slot) {
         const int64_t token = int64_t{kept.tags[slot]} - kept.origin;
-        const auto found =
+        const auto match =
             std::partition_point(tokens.begin(), tokens.end(), [&](const Range& r) { return r.begin < token; });
-        if (found != tokens.end() && found->begin == token && found->kept < 0) found->kept = slot;
+        if (match != tokens.end() && match->begin == token && match->kept < 0) match->kept = slot;
         else free.push_back(slot), kept.tags[slot] = -1;
     }
     for (Range& token : tokens)

@@ -14,15 +14,15 @@ enum class Summary : int32_t {
 struct Summarised {
     int32_t origin;
     int32_t pages;
-    int32_t start; // tokens that have slid out of the head
+    int32_t start; // tokens that have left the sliding window
 };
 
 struct Rule {
     Summary summary;
     int32_t bits;
     int32_t page_tokens;
-    int32_t entry_tokens; // are chosen together
-    int32_t top;          // entries
+    int32_t entry_tokens; // tokens that are chosen together
+    int32_t top;          // how many entries are chosen
 };
 
 // Summaries that have been checked. It borrows the slabs' memory, and that of the kept tokens.
@@ -62,7 +62,7 @@ class Choice {
     int blocks() const { return (entries_ + kBlockTokens - 1) / kBlockTokens; }
     void scan(const Kernel& kernel, int first_block, int last_block);
 
-    // In order. `others` is each query's log-sum-exp over what it reads in any case.
+    // Returns the chosen tokens in order. `others` is each query's log-sum-exp over what it reads in any case.
     std::vector<Range> choose(const Kernel& kernel, const float* others);
 
   private:

@@ -61,7 +61,16 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide_sparse(const Call
                     for (heads = 0; heads < most_heads && member + heads < group && asks(member + heads);) ++heads;
                     const int tokens = last - token, end = keys_.length(head) + last;
                     if (heads)
-                        works.push_back({&sequence, head, kv_head, token, tokens, tokens * heads, 0, end, 1, member});
+                        works.push_back({.sequence = &sequence,
+                                         .head = head,
+                                         .kv_head = kv_head,
+                                         .first_token = token,
+                                         .tokens = tokens,
+                                         .queries = tokens * heads,
+                                         .begin = 0,
+                                         .end = end,
+                                         .parts = 1,
+                                         .skipped_heads = member});
                 }
             }
         }
@@ -105,7 +114,7 @@ void AttentionMetadata::attend_runs(const Call& call, const Work& work, const st
     attend_pieces(call, work, 0, result);
 }
 
-// Copies those that no run has into one matrix. The work ends where the last band begins.
+// Copies the columns that no run covers into one matrix, and attends to it. The work ends where the last band begins.
 void AttentionMetadata::attend_columns(const Call& call, const Work& work, const std::vector<Range>& runs,
                                        const Partial& result) const {
     const Sparsity& sparsity = *call.sparsity;

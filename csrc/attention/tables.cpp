@@ -11,10 +11,10 @@ int64_t checked_page_bytes(const Format& format) {
     require(format.kind >= Kind::float32 && format.kind <= Kind::columns, "unknown kind of page");
     require(format.tokens > 0 && format.width > 0 && format.width <= kMaxRowWidth && format.width % kCodeBlock == 0,
             "a page needs tokens, and a width that is a multiple of 16");
-    const int64_t numbers = int64_t{format.tokens} * format.width;
+    const int64_t elements = int64_t{format.tokens} * format.width;
     if (!is_packed(format)) {
         require(format.bits == (format.kind == Kind::float32 ? 32 : 16), "a page's bits do not match its type");
-        return numbers * format.bits / 8;
+        return elements * format.bits / 8;
     }
     require(format.bits == 2 || format.bits == 4 || format.bits == 8, "codes have 2, 4 or 8 bits");
     require(format.tokens % kCodeBlock == 0 && format.tokens <= kMaxPageTokens,
@@ -22,7 +22,7 @@ int64_t checked_page_bytes(const Format& format) {
     const int columns = format.kind == Kind::rows ? format.width : format.tokens;
     require(format.group > 0 && format.group % kCodeBlock == 0 && columns % format.group == 0,
             "a group is a multiple of 16 that divides its row");
-    return numbers * format.bits / 8 + numbers / format.group * 4;
+    return elements * format.bits / 8 + elements / format.group * 4;
 }
 
 void check_slab(const Slab& slab) {
@@ -87,10 +87,10 @@ void PageSpans::check_coded(const Slab& slab, size_t entry, int64_t place) {
     require(!coding_.turns || place < coding_.turn_pages, "a page has no turn");
     if (!coding_.header_bytes) return;
     const int32_t header = entry < coding_.headers.size() ? coding_.headers[entry] : -1;
-    const Slab* own =
+    const Slab* header_slab =
         header >= 0 && size_t(header >> kSlotBits) < slabs_.size() ? &slabs_[header >> kSlotBits] : nullptr;
-    require(own && (header & kSlotMask) < own->pages && own->page_bytes == coding_.header_bytes &&
-                own->segment.place == Place::memory,
+    require(header_slab && (header & kSlotMask) < header_slab->pages &&
+                header_slab->page_bytes == coding_.header_bytes && header_slab->segment.place == Place::memory,
             "a page's header is not in the pool");
 }
 
@@ -178,7 +178,12 @@ void PageSpans::list_pieces(size_t head, int begin, int end, std::vector<Piece>&
             const bool is_whole = format.kind == Kind::columns || format.kind == Kind::coded;
             const int count = std::min({left, tokens - first, is_whole ? tokens : kPieceTokens});
             const int64_t stride = is_whole || is_packed(format) ? 0 : format.width * format.bits / 8;
-            pieces.emplace_back() = {address(*page), nullptr, frame, &format, stride, first, count};
+            pieces.emplace_back() = {.data = address(*page),
+                                     .frame = frame,
+                                     .format = &format,
+                                     .stride = stride,
+                                     .first = first,
+                                     .count = count};
             if (is_coded()) list_shared(head, page, page - &table_[span.entry], pieces.back());
             left -= count;
             first += count;

@@ -45,7 +45,7 @@ class PageSpans {
     // The size of the largest block in a file that a span lists, with its checksums.
     size_t block_bytes() const { return block_bytes_; }
 
-    // As many of the head's tokens [begin, end) as lie in the first one's page. That one must exist.
+    // Returns as many of the head's tokens [begin, end) as lie in the page of token `begin`, which must exist.
     Run run_at(size_t head, int begin, int end) const;
 
     // Appends the pieces that hold the head's tokens [begin, end), which are in memory.

@@ -15,8 +15,11 @@ inline const uint8_t* address(const Tensor& tensor, int row, int head, int token
 inline void list_new(const Format& format, const Tensor& tensor, const uint8_t* first, int begin, int end,
                      std::vector<Piece>& pieces) {
     for (int token = begin; token < end; token += kPieceTokens)
-        pieces.push_back(
-            {first, nullptr, nullptr, &format, tensor.strides[2], token, std::min(kPieceTokens, end - token)});
+        pieces.push_back({.data = first,
+                          .format = &format,
+                          .stride = tensor.strides[2],
+                          .first = token,
+                          .count = std::min(kPieceTokens, end - token)});
 }
 
 struct AttentionMetadata::Work {

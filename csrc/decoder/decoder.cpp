@@ -163,27 +163,27 @@ class Decoder::Forward {
         if (segment.attend)
             return segment.attend(layer, queries_[first], keys_[first], values_[first], attended_[first]);
         for (const LayerGroup& group : segment.groups)
-            if (const auto found = std::find(group.layers.begin(), group.layers.end(), layer);
-                found != group.layers.end())
-                return attend_in_group(segment, group, int(found - group.layers.begin()), first);
+            if (const auto entry = std::find(group.layers.begin(), group.layers.end(), layer);
+                entry != group.layers.end())
+                return attend_in_group(segment, group, int(entry - group.layers.begin()), first);
         require(false, "a layer is in none of a segment's groups");
     }
 
     void attend_in_group(const Segment& segment, const LayerGroup& group, int place, int first) {
         const DecoderLayer& layer = decoder_.layers_[group.layers[place]];
         const int64_t query_count = int64_t{segment.rows} * segment.tokens * query_heads_;
-        // The plan leaves padding as it finds it.
+        // Attention leaves padding as it finds it.
         std::fill_n(attended_[first], query_count * head_dim_, 0.0f);
         std::fill_n(log_sum_exp_[first], query_count, -INFINITY);
-        group.plan->run({.layer = place,
-                         .queries = tensor_of(segment, queries_[first], query_heads_),
-                         .keys = tensor_of(segment, keys_[first], kv_heads_),
-                         .values = tensor_of(segment, values_[first], kv_heads_),
-                         .scale = layer.attention_scale,
-                         .softcap = layer.attention_softcap,
-                         .output = attended_[first],
-                         .log_sum_exp = log_sum_exp_[first],
-                         .threads = step_.threads});
+        group.metadata->run({.layer = place,
+                             .queries = tensor_of(segment, queries_[first], query_heads_),
+                             .keys = tensor_of(segment, keys_[first], kv_heads_),
+                             .values = tensor_of(segment, values_[first], kv_heads_),
+                             .scale = layer.attention_scale,
+                             .softcap = layer.attention_softcap,
+                             .output = attended_[first],
+                             .log_sum_exp = log_sum_exp_[first],
+                             .threads = step_.threads});
 
         // From [rows, tokens, heads, width] to this layer's part of [rows, layers, heads, tokens, width].
         const auto keep = [&](const float* source, int heads, int width, float* kept) {

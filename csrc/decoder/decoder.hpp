@@ -55,9 +55,9 @@ struct Rope {
     float scale = 1;
 };
 
-// Layers that attend through one plan, and where their new tokens go. All are [rows, layers, heads, tokens, ...].
+// Layers that share attention metadata, and where their new tokens go. Arrays are [rows, layers, heads, tokens, ...].
 struct LayerGroup {
-    const AttentionMetadata* plan;
+    const AttentionMetadata* metadata;
     std::vector<int> layers;
     float *keys, *values;
     float* queries = nullptr; // multiplied by the attention's scale

@@ -1,4 +1,4 @@
-// Verifies the records of a spill file. placement/checksums.py writes them, and describes their checksum.
+// Verifies the records of a spill file. paging/spill_file.py writes them, and describes their checksum.
 #pragma once
 
 #include "isa/simd.hpp"

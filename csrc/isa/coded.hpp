@@ -11,7 +11,7 @@ KVFOLD_INLINE float to_float(Half half) {
     return _cvtsh_ss(half.bits);
 #else
     Half all[kLanes];
-    for (Half& own : all) own = half;
+    for (Half& lane : all) lane = half;
     return load(all)[0];
 #endif
 }
@@ -35,9 +35,9 @@ struct Levels {
             {(uint8x16_t)vectors[0], (uint8x16_t)vectors[1], (uint8x16_t)vectors[2], (uint8x16_t)vectors[3]}};
         return (Floats)vqtbl4q_u8(table, (uint8x16_t)((codes & 15) * 0x04040404 + 0x03020100));
 #else
-        Floats found;
-        for (int lane = 0; lane < kLanes; ++lane) found[lane] = vectors[codes[lane] / 4 % 4][codes[lane] % 4];
-        return found;
+        Floats levels;
+        for (int lane = 0; lane < kLanes; ++lane) levels[lane] = vectors[codes[lane] / 4 % 4][codes[lane] % 4];
+        return levels;
 #endif
     }
 };
@@ -72,7 +72,7 @@ class Decoder {
         : piece_(piece), program_(*piece.program), tokens_(piece.format->tokens), tile_(tiles),
           spare_(tiles + kCodedTileFloats) {}
 
-    // The tile. `spare` is then free.
+    // Decodes the page and returns the tile. `spare` is then free.
     const float* run() {
         for (const Instruction* step = program_.begin; step < program_.end; ++step) {
             switch (step->op) {
@@ -122,7 +122,7 @@ class Decoder {
     const float* floats_at(int32_t operand) const { return program_.book + (operand >> 2); }
     float* row(int index) const { return tile_ + index * tokens_; }
 
-    // `room` is for those that have to be converted.
+    // Returns an operand's number for each row, or `otherwise` if there is none. `room` takes converted float16s.
     KVFOLD_INLINE RowNumbers numbers(int32_t operand, int rows, const float& otherwise, float* room) const {
         if (operand < 0) return {&otherwise, 0};
         if (Space(operand & 3) == Space::book) return {floats_at(operand), 1};
@@ -136,17 +136,17 @@ class Decoder {
     intptr_t ahead() const { return piece_.ahead - piece_.data; }
 
     template <int Vectors> KVFOLD_INLINE TokenScales<Vectors> token_scales(const Instruction& step, int token) {
-        TokenScales<Vectors> found;
+        TokenScales<Vectors> strip;
         KVFOLD_UNROLL
         for (int v = 0; v < Vectors; ++v) {
             const int at = token + v * kLanes;
-            found.scales[v] = load(halves_at(step.scale) + at);
-            found.zeros[v] = step.zero < 0 ? Floats{} : load(halves_at(step.zero) + at);
+            strip.scales[v] = load(halves_at(step.scale) + at);
+            strip.zeros[v] = step.zero < 0 ? Floats{} : load(halves_at(step.zero) + at);
             prefetch(halves_at(step.scale) + at, ahead());
             if (step.zero >= 0) prefetch(halves_at(step.zero) + at, ahead());
         }
-        found.offsets = numbers(step.table, step.rows, kZero, spare_ + 2 * kMaxWidth);
-        return found;
+        strip.offsets = numbers(step.table, step.rows, kZero, spare_ + 2 * kMaxWidth);
+        return strip;
     }
 
     // Runs the steps of codes that go on from row to row, and with them one that scales just those rows by token.
@@ -201,11 +201,11 @@ class Decoder {
                         }
                     }
                     const auto decode = decoder_of(scales[r], zeros[r]);
-                    Floats found[Vectors];
+                    Floats decoded[Vectors];
                     KVFOLD_UNROLL
-                    for (int v = 0; v < Vectors; ++v) found[v] = by_token.of(decode(codes[v]), done + r, v);
+                    for (int v = 0; v < Vectors; ++v) decoded[v] = by_token.of(decode(codes[v]), done + r, v);
                     KVFOLD_UNROLL
-                    for (int v = 0; v < Vectors; ++v) store(to + v * kLanes, found[v]);
+                    for (int v = 0; v < Vectors; ++v) store(to + v * kLanes, decoded[v]);
                 }
             };
             if (next->table < 0) {
@@ -267,7 +267,7 @@ class Decoder {
         }
     }
 
-    // What a page says of its own places is never trusted.
+    // The bounds and places come from the page, and so are never trusted.
     void outliers(const Instruction& step) {
         const Half *bounds = halves_at(step.table), *places = halves_at(step.source), *numbers = halves_at(step.scale);
         const int size = step.rows * tokens_, begin = bounds[0].bits, end = smaller(bounds[1].bits, step.count);
@@ -302,14 +302,14 @@ class Decoder {
                     prefetch(from, distance);
                 }
                 float* to = first + vector * kLanes;
-                const float* own = left + done;
-                for (int r = step.rows, count = step.count; r > 0; --r, to += tokens, own += count) {
+                const float* left_row = left + done;
+                for (int r = step.rows, count = step.count; r > 0; --r, to += tokens, left_row += count) {
                     Floats sums[n.value];
                     KVFOLD_UNROLL
                     for (int v = 0; v < n.value; ++v) sums[v] = load(to + v * kLanes);
                     KVFOLD_UNROLL
                     for (int i = 0; i < rank.value * n.value; ++i)
-                        sums[i % n.value] += own[i / n.value] * factors[i / n.value][i % n.value];
+                        sums[i % n.value] += left_row[i / n.value] * factors[i / n.value][i % n.value];
                     KVFOLD_UNROLL
                     for (int v = 0; v < n.value; ++v) store(to + v * kLanes, sums[v]);
                 }
@@ -324,7 +324,7 @@ class Decoder {
         spare_ = tile_, tile_ = result;
     }
 
-    // By each token's place in the page. Queries are turned back by the page's own position instead.
+    // Rotates keys by their place in the page. Queries are turned back by the page's own position instead.
     template <int Vectors> void rotate(const Instruction step, int token) {
         const intptr_t tokens = tokens_, gap = (step.first ? 1 : step.count) * tokens;
         const float* angles = floats_at(step.table) + token;
@@ -347,7 +347,7 @@ class Decoder {
     float *tile_, *spare_;
 };
 
-// What a query must be to meet keys that lack the rotation to their page's first position.
+// Rotates a query back by the page's first position, which the page's decoded keys lack.
 KVFOLD_INLINE void turn_back(const Instruction& step, const float* turn, const float* query, int width, float* to) {
     const int pairs = step.count;
     for (int c = 2 * pairs; c < width; ++c) to[c] = query[c];
@@ -373,17 +373,17 @@ void score_coded(const Task& task, const Piece& piece, const Matrix queries, con
     alignas(64) float whole[kMostQueries][kMaxPageTokens];
     for (int first = 0; first < task.query_count; first += kMostQueries) {
         const int count = smaller(kMostQueries, task.query_count - first);
-        Matrix own = queries.from(first, 0);
+        Matrix turned = queries.from(first, 0);
         if (piece.frame) {
             for (int q = 0; q < count; ++q)
-                turn_back(piece.program->end[-1], piece.frame, own.row(q), width, decoder.spare() + q * width);
-            own = {decoder.spare(), width};
+                turn_back(piece.program->end[-1], piece.frame, turned.row(q), width, decoder.spare() + q * width);
+            turned = {decoder.spare(), width};
         }
         if (piece.count == tokens) {
-            mix_plain<false>(own, count, keys, scores.from(first, 0), false);
+            mix_plain<false>(turned, count, keys, scores.from(first, 0), false);
             continue;
         }
-        mix_plain<false>(own, count, keys, {whole[0], kMaxPageTokens}, false);
+        mix_plain<false>(turned, count, keys, {whole[0], kMaxPageTokens}, false);
         for (int q = 0; q < count; ++q)
             __builtin_memcpy(scores.row(first + q), whole[q] + piece.first, sizeof(float) * piece.count);
     }

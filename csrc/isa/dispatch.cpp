@@ -24,23 +24,23 @@ using Kernels = std::vector<std::pair<std::string, Kernel>>;
 
 const Kernels& usable_kernels() {
     static const Kernels usable = [] {
-        Kernels found;
+        Kernels kernels;
 #if defined(KVFOLD_HAS_avx512)
-        if (has_avx512() && __builtin_cpu_supports("avx512vnni")) found.emplace_back("cpu-avx512", kernel_avx512);
+        if (has_avx512() && __builtin_cpu_supports("avx512vnni")) kernels.emplace_back("cpu-avx512", kernel_avx512);
 #endif
 #if defined(KVFOLD_HAS_avx512bw)
-        if (has_avx512()) found.emplace_back("cpu-avx512bw", kernel_avx512bw);
+        if (has_avx512()) kernels.emplace_back("cpu-avx512bw", kernel_avx512bw);
 #endif
 #if defined(KVFOLD_HAS_avx2)
-        if (has_avx2()) found.emplace_back("cpu-avx2", kernel_avx2);
+        if (has_avx2()) kernels.emplace_back("cpu-avx2", kernel_avx2);
 #endif
 #if defined(KVFOLD_HAS_neon)
-        found.emplace_back("cpu-neon", kernel_neon);
+        kernels.emplace_back("cpu-neon", kernel_neon);
 #endif
 #if defined(KVFOLD_HAS_portable)
-        found.emplace_back("cpu-portable", kernel_portable);
+        kernels.emplace_back("cpu-portable", kernel_portable);
 #endif
-        return found;
+        return kernels;
     }();
     return usable;
 }

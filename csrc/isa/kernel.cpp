@@ -24,7 +24,8 @@ void load_queries(const Task& task) {
     const Format format{task.query_kind, 0, 1, query_width(task), 0};
     for (int q = 0; q < task.query_count; ++q) {
         const uint8_t* data = task.queries[q].data;
-        const Piece query{data, data, nullptr, &format, 0, 0, 1};
+        const Piece query{
+            .data = data, .ahead = data, .frame = nullptr, .format = &format, .stride = 0, .first = 0, .count = 1};
         with_plain_rows(query, [&](const auto& rows) {
             for (int c = 0; c < rows.width; c += kLanes)
                 store(task.scaled_queries + q * rows.width + c, load(rows.row(0) + c) * task.scale);
@@ -159,15 +160,15 @@ void gather_values(const Task& task, Cursor& values, const Matrix weights, int c
     PackedMixer mixer(weights, out, task.query_count);
     for (int done = 0; done < count;) {
         const Piece piece = values.take(count - done);
-        const Matrix own = weights.from(0, done);
+        const Matrix piece_weights = weights.from(0, done);
         if (piece.format->kind == Kind::rows) {
             mixer.queue(PackedRows(piece), piece.first, piece.first + piece.count, done, 0, true);
         } else if (piece.format->kind == Kind::coded) {
-            gather_coded(task, piece, own, out);
+            gather_coded(task, piece, piece_weights, out);
         } else {
             with_plain_rows(piece, [&](const auto& rows) {
-                if (task.query_count <= kFewRows) mix_plain<true>(own, task.query_count, rows, out, true);
-                else mix_plain<false>(own, task.query_count, copy_rows(rows, task.tiles), out, true);
+                if (task.query_count <= kFewRows) mix_plain<true>(piece_weights, task.query_count, rows, out, true);
+                else mix_plain<false>(piece_weights, task.query_count, copy_rows(rows, task.tiles), out, true);
             });
         }
         done += piece.count;
@@ -180,11 +181,11 @@ template <Reduction Kind> void reduce_block(const Task& task, const Matrix score
     for (int q = 0; q < task.query_count; ++q) {
         const Visible visible(task.queries[q], first, count);
         const float log_sum_exp = task.log_sum_exp[q];
-        float* own = scores.row(q);
-        cap_scores(task.softcap, own, count);
+        float* query_scores = scores.row(q);
+        cap_scores(task.softcap, query_scores, count);
         for (int t = visible.begin / kLanes * kLanes; t < visible.end; t += kLanes) {
             // A key that has been packed since the query saw it can score above the log-sum-exp.
-            const Floats gap = log_sum_exp - load(own + t);
+            const Floats gap = log_sum_exp - load(query_scores + t);
             const Floats weight =
                 Kind == Reduction::votes ? (gap < 0 ? splat(1) : Floats{}) : exp_negative(-max(gap, Floats{}));
             const Floats seen = visible.or_else(t, weight, Floats{});

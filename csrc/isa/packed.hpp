@@ -245,18 +245,18 @@ class PackedMixer {
         for (int base = begin / kLanes * kLanes; base < end; base += kMostRows, add = true) {
             for (int column = 0, scale = base; column < page.columns; column += page.group, scale += page.rows) {
                 if (count_ == kMostPanels) run();
-                panels_[count_++] = {page.scales + scale,
-                                     page.zeros + scale,
-                                     page.pair(base, column),
-                                     page.ahead,
-                                     page.pair_bytes(),
-                                     page.bits,
-                                     page.group / kCodeBlock,
-                                     larger(begin - base, 0),
-                                     smaller(end - base, kMostRows),
-                                     weight + base - begin,
-                                     out + column,
-                                     add};
+                panels_[count_++] = {.scales = page.scales + scale,
+                                     .zeros = page.zeros + scale,
+                                     .codes = page.pair(base, column),
+                                     .ahead = page.ahead,
+                                     .pair_bytes = page.pair_bytes(),
+                                     .bits = page.bits,
+                                     .blocks = page.group / kCodeBlock,
+                                     .begin = larger(begin - base, 0),
+                                     .end = smaller(end - base, kMostRows),
+                                     .weight = weight + base - begin,
+                                     .out = out + column,
+                                     .add = add};
             }
         }
     }

@@ -163,18 +163,18 @@ void scan_sketches(const Scan& scan) {
             else score_sketches<2, decltype(run)::value>(scan, q, first, last, scores);
         });
         for (int q = 0; q < scan.query_count; ++q) {
-            float* own = scores.row(q);
-            cap_scores(scan.softcap, own, count);
-            for (int t = 0; t < smaller(scan.begin - block * kBlockTokens, count); ++t) own[t] = -kInfinity;
+            float* query_scores = scores.row(q);
+            cap_scores(scan.softcap, query_scores, count);
+            for (int t = 0; t < smaller(scan.begin - block * kBlockTokens, count); ++t) query_scores[t] = -kInfinity;
             Floats peak = splat(-__FLT_MAX__), other = peak, total{};
             for (int t = 0; t < count / 2; t += kLanes) {
-                peak = max(load(own + t), peak);
-                other = max(load(own + count - kLanes - t), other);
+                peak = max(load(query_scores + t), peak);
+                other = max(load(query_scores + count - kLanes - t), other);
             }
             peak = reduce<Max>(max(peak, other));
             uint16_t* weights = static_cast<uint16_t*>(scan.output) + q * scan.stride + block * kBlockTokens;
             for (int t = 0; t < count; t += kLanes) {
-                const Floats weight = rough_exp(load(own + t) - peak);
+                const Floats weight = rough_exp(load(query_scores + t) - peak);
                 store_shorts(weights + t, (Words)weight >> 16);
                 total += weight;
             }

@@ -114,7 +114,7 @@ void Fetcher::fetch(Range range, const Consumer& consume, bool reads_ahead) {
     }
 }
 
-// False if the buffer has no room.
+// Queues the read of these tokens and lists their pieces. Returns false if the buffer has no room.
 bool Fetcher::add_from_file(const Run& key, const Run* value, const Range& range) {
     const OffloadSegment& segment = key.slab->segment;
     const Format& format = key.slab->format;
@@ -128,9 +128,13 @@ bool Fetcher::add_from_file(const Run& key, const Run* value, const Range& range
             low_ += room;
         }
         const auto piece = [](const Run& run, const uint8_t* page) {
-            const Format& own = run.slab->format;
-            return Piece{page,      nullptr,  run.frame, &own, is_packed(own) ? 0 : own.width * own.bits / 8,
-                         run.first, run.count};
+            const Format& layout = run.slab->format;
+            return Piece{.data = page,
+                         .frame = run.frame,
+                         .format = &layout,
+                         .stride = is_packed(layout) ? 0 : layout.width * layout.bits / 8,
+                         .first = run.first,
+                         .count = run.count};
         };
         key_side_.pieces.push_back(piece(key, last_block_.to));
         if (value) value_side_.pieces.push_back(piece(*value, last_block_.to + key.slab->page_bytes));
@@ -156,14 +160,22 @@ bool Fetcher::add_from_file(const Run& key, const Run* value, const Range& range
 
 void Fetcher::add_rows(Side& side, const Run& run, const uint8_t* rows, int64_t stride) {
     const Format& format = run.slab->format;
-    if (!is_packed(format)) return append_piece({rows, nullptr, nullptr, &format, stride, 0, run.count}, side.pieces);
+    if (!is_packed(format))
+        return append_piece({.data = rows, .format = &format, .stride = stride, .first = 0, .count = run.count},
+                            side.pieces);
     const Piece* last = side.pieces.empty() ? nullptr : &side.pieces.back();
     if (!last || last->data != side.open_page || last->format != &format || last->frame != run.frame ||
         last->count + run.count > std::min(format.tokens, kPieceTokens)) {
         side.open_page = high_ -= run.slab->page_bytes;
-        side.pieces.push_back({side.open_page, nullptr, run.frame, &format, 0, 0, 0});
+        side.pieces.push_back(
+            {.data = side.open_page, .frame = run.frame, .format = &format, .stride = 0, .first = 0, .count = 0});
     }
-    repackings_.push_back({rows, stride, side.open_page, &format, side.pieces.back().count, run.count});
+    repackings_.push_back({.rows = rows,
+                           .stride = stride,
+                           .page = side.open_page,
+                           .format = &format,
+                           .first = side.pieces.back().count,
+                           .count = run.count});
     side.pieces.back().count += run.count;
 }
 

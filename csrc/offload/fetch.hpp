@@ -23,7 +23,7 @@ class Fetcher {
     // the tile has. No pieces are listed afterwards.
     using Consumer = std::function<void(Range)>;
 
-    // The least buffer that it works with.
+    // The smallest buffer that a Fetcher works with.
     static size_t least_bytes(const PageSpans& keys) { return keys.block_bytes() ? 2 * keys.block_bytes() + 256 : 0; }
 
     // `values` may be null. Fetching throws std::invalid_argument if a page of keys is not beside the page of its
@@ -38,7 +38,7 @@ class Fetcher {
     // Tiles run on from one range to the next.
     void gather(const Range* first, const Range* last, const Kept& kept, const Consumer& consume);
 
-    // Has the disk start on the beginning of the range, and returns where that ends.
+    // Has the disk start to read the beginning of the range, and returns the first token that it did not ask for.
     int read_ahead(Range range) const;
 
   private:

@@ -23,7 +23,7 @@ struct Read {
     int64_t size() const { return last[-1].offset + last[-1].size - first->offset; }
 };
 
-// False if the system would have to wait for the disk.
+// Returns false if the system would have to wait for the disk.
 bool read_if_cached([[maybe_unused]] const Read& read) {
 #if defined(RWF_NOWAIT)
     uint8_t gap[kMostGap];

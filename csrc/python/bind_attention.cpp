@@ -194,11 +194,11 @@ void make_metadata(BoundMetadata* self, const std::string& kernel, const Slabs& 
     if (index) fetch_options.index = index->make(slabs, keys.width);
     std::vector<nb::object> borrowed{nb::find(keys), nb::find(values), nb::cast(fetch_buffer), nb::find(index)};
     for (const auto& slab : slabs) borrowed.push_back(nb::find(slab.value_or(nullptr)));
-    new (self)
-        BoundMetadata{.plan = AttentionMetadata(find_kernel(kernel), keys.make(slabs, true), values.make(slabs, false),
-                                                copy_as<Sequence>(sequences), layers, kv_heads, window,
-                                                copy_as<int32_t>(first_visible), std::move(fetch_options), is_latent),
-                      .borrowed = std::move(borrowed)};
+    new (self) BoundMetadata{.metadata = AttentionMetadata(find_kernel(kernel), keys.make(slabs, true),
+                                                           values.make(slabs, false), copy_as<Sequence>(sequences),
+                                                           layers, kv_heads, window, copy_as<int32_t>(first_visible),
+                                                           std::move(fetch_options), is_latent),
+                             .borrowed = std::move(borrowed)};
 }
 
 void run_attention(const BoundMetadata& self, int layer, Strided queries, Strided keys, Strided values, float scale,
@@ -208,8 +208,8 @@ void run_attention(const BoundMetadata& self, int layer, Strided queries, Stride
         return array.shape(0) == queries.shape(0) && array.shape(1) == queries.shape(2) &&
                array.shape(2) == queries.shape(1);
     };
-    require(matches_queries(output) && output.shape(3) == size_t(self.plan.value_width()),
-            "the output must be [rows, tokens, query heads, value width]");
+    require(matches_queries(output) && output.shape(3) == size_t(self.metadata.value_width()),
+            "the output must be [rows, tokens, query heads, value head_dim]");
     require(matches_queries(log_sum_exp), "the log-sum-exp must be [rows, tokens, query heads]");
     require(!sink_logits.is_valid() || sink_logits.shape(0) == queries.shape(1),
             "there must be one sink logit for each query head");
@@ -224,9 +224,9 @@ void run_attention(const BoundMetadata& self, int layer, Strided queries, Stride
               .log_sum_exp = log_sum_exp.data(),
               .threads = threads};
     std::optional<Sparsity> sparsity;
-    if (pattern) call.sparsity = &sparsity.emplace(pattern->make(self.plan.sequence_count(), call));
+    if (pattern) call.sparsity = &sparsity.emplace(pattern->make(self.metadata.sequence_count(), call));
     nb::gil_scoped_release unlocked;
-    self.plan.run(call);
+    self.metadata.run(call);
 }
 
 void run_attention_scores(const std::string& kernel, const Slabs& slabs, const SpansArguments& keys,

@@ -104,7 +104,7 @@ struct RopeArguments {
 };
 
 struct GroupArguments {
-    nb::typed<nb::object, BoundMetadata> plan;
+    nb::typed<nb::object, BoundMetadata> metadata;
     std::vector<int> layers;
     NewTokens keys, values, queries;
     Array<float, nb::ndim<4>> log_sum_exp;
@@ -147,7 +147,7 @@ Segment make_segment(const Decoder& decoder, const SegmentArguments& arguments) 
                     (!group.queries.is_valid() || group.queries.size() == queries * decoder.head_dim()) &&
                     (!group.log_sum_exp.is_valid() || group.log_sum_exp.size() == queries),
                 "a group's arrays do not fit its tokens");
-        segment.groups.push_back({.plan = &nb::cast<const BoundMetadata&>(group.plan).plan,
+        segment.groups.push_back({.metadata = &nb::cast<const BoundMetadata&>(group.metadata).metadata,
                                   .layers = group.layers,
                                   .keys = group.keys.data(),
                                   .values = group.values.data(),
@@ -230,7 +230,7 @@ void bind_decoder(nb::module_& module) {
     bind_weights(module);
     nb::class_<RopeArguments>(module, "Rope").def(nb::init<Vector, float>(), "inverse_frequencies"_a, "scale"_a);
     nb::class_<GroupArguments>(module, "LayerGroup")
-        .def(nb::init<decltype(GroupArguments::plan), std::vector<int>, NewTokens, NewTokens, NewTokens,
+        .def(nb::init<decltype(GroupArguments::metadata), std::vector<int>, NewTokens, NewTokens, NewTokens,
                       decltype(GroupArguments::log_sum_exp), decltype(GroupArguments::peak_range)>(),
              nb::kw_only(), "plan"_a, "layers"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
              "queries"_a.noconvert().none(), "log_sum_exp"_a.noconvert().none(), "peak_range"_a.noconvert());

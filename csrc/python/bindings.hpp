@@ -29,7 +29,7 @@ inline Kind kind_of(nb::dlpack::dtype type) {
 }
 
 struct BoundMetadata {
-    AttentionMetadata plan;
+    AttentionMetadata metadata;
     std::vector<nb::object> borrowed;
 };
 

@@ -41,7 +41,7 @@ def noise(weight):
 
 
 def logits(model):
-    return feed(model, kvfold.Cache(model), IDS, [7, 1])  # which are played from tapes
+    return feed(model, kvfold.Cache(model), IDS, [7, 1])
 
 
 def assert_same(model, stock):
@@ -179,6 +179,6 @@ def test_an_edit_is_saved_and_stays_in_its_own_copy(pair, originals, tmp_path):
 
 @pytest.mark.slow
 def test_it_compiles_whole(pair):
-    found = torch.compile(pair[0], backend="eager", fullgraph=True)(IDS).logits
+    actual = torch.compile(pair[0], backend="eager", fullgraph=True)(IDS).logits
     torch.compiler.reset()
-    torch.testing.assert_close(found, pair[1](IDS).logits, atol=5e-5, rtol=0)
+    torch.testing.assert_close(actual, pair[1](IDS).logits, atol=5e-5, rtol=0)

@@ -30,8 +30,10 @@ def test_it_generates_as_the_stock_cache_does(family):
     assert_same_generation(generate(model, ids, mask, 6, cache=Cache(model)), generate(stock, ids, mask, 6))
     cache = Cache(model)
     passes = torch.arange(40)[None].split([1, 20, 2, 1, 16], dim=1)
-    found = torch.cat([model(ids[:1, own[0]], position_ids=own, cache=cache).logits for own in passes], dim=1)
-    torch.testing.assert_close(found, stock(ids[:1]).logits, atol=2e-4, rtol=0)
+    actual = torch.cat(
+        [model(ids[:1, positions[0]], position_ids=positions, cache=cache).logits for positions in passes], dim=1
+    )
+    torch.testing.assert_close(actual, stock(ids[:1]).logits, atol=2e-4, rtol=0)
     assert cache.stats().bytes == pytest.approx(kvfold.plan(model, 40).recipes[0].bytes, rel=0.03)
 
 
@@ -51,8 +53,8 @@ def test_drafts_are_taken_back_out_of_the_state(dropped):
     with torch.no_grad():
         model(ids[:, 20:25], attention_mask=torch.ones(1, 25), cache=cache)
     cache.crop(-dropped)
-    found = feed(model, cache, ids[:, 25 - dropped :], 30)
-    torch.testing.assert_close(found, stock(ids).logits[:, 25 - dropped :], atol=2e-4, rtol=0)
+    actual = feed(model, cache, ids[:, 25 - dropped :], 30)
+    torch.testing.assert_close(actual, stock(ids).logits[:, 25 - dropped :], atol=2e-4, rtol=0)
 
 
 @pytest.mark.parametrize("recipe", ["q8", "h2o(budget=280)+q4", "recall(top=200)", "kvquant", "auto"])
@@ -66,7 +68,7 @@ def test_forks_files_and_the_store_carry_the_state(recipe, tmp_path):
     cache.save(tmp_path / "cache")
     others = cache.fork(), Cache.load(model, tmp_path / "cache", **options), stored
     expected = feed(model, cache, ids[:, 300:], 1)
-    assert all(torch.equal(feed(model, own, ids[:, 300:], 1), expected) for own in others)
+    assert all(torch.equal(feed(model, other, ids[:, 300:], 1), expected) for other in others)
     assert kl(stock(ids).logits[:, 300:], expected) < 0.05
 
 
@@ -100,11 +102,11 @@ def test_a_shared_prefill_has_the_state():
 @pytest.mark.parametrize(("family", "preemption"), [("qwen3_next", "swap"), ("kimi_linear", "recompute")])
 def test_an_engine_batches_preempts_and_resumes(family, preemption):
     (model, stock), prompts = pair(family), prompts_of(50, 1, 61, 40)
-    (one := Cache(model)).prefill(prompts[0])
-    memory = int(4.6 * one.stats().bytes)
+    (alone := Cache(model)).prefill(prompts[0])
+    memory = int(4.6 * alone.stats().bytes)
     with Engine(model, kv_memory=memory, preemption=preemption, policy="chunked", chunk_tokens=32) as engine:
         requests = [engine.submit(prompt, max_tokens=30) for prompt in prompts]
-        assert [own.result().token_ids for own in requests] == [stock_reply(stock, own, 30) for own in prompts]
+        assert [request.result().token_ids for request in requests] == [stock_reply(stock, ids, 30) for ids in prompts]
         assert sum(engine.stats().preemptions.values()) > 0
         first = engine.submit(prompts[0], max_tokens=5).result().token_ids
         turn = [*prompts[0], *first, 7, 8]

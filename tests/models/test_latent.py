@@ -44,15 +44,14 @@ def test_batches_beams_and_engines():
         generate(model, ids, mask, num_beams=2, cache=Cache(model)), generate(stock, ids, mask, num_beams=2)
     )
     with Engine(model, chunk_tokens=32) as engine:
-        assert [own.token_ids for own in engine.generate(prompts, max_tokens=9)] == [
-            stock_reply(stock, own, 9) for own in prompts
-        ]
+        outputs = engine.generate(prompts, max_tokens=9)
+        assert [output.token_ids for output in outputs] == [stock_reply(stock, prompt, 9) for prompt in prompts]
 
 
 @pytest.mark.parametrize(
     "recipe", ["q8", "rotate+q8", "offload(resident=0)", "h2o(budget=500)+q8", "streaming(budget=500)"]
 )
-def test_other_parts_work_on_the_latent(recipe, kernel):
+def test_other_methods_work_on_the_latent(recipe, kernel):
     (model, stock), ids = model_pair("deepseek_v3"), tokens(1, 200)
     assert kl(feed(stock, DynamicCache(), ids, PIECES), feed(model, Cache(model, recipe), ids, PIECES)) < 1e-3
 

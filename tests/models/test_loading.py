@@ -20,9 +20,11 @@ def assert_loads_as_transformers_does(folder):
     assert (type(model), model.name_or_path) == (type(stock), stock.name_or_path)
     assert model.config.to_dict() == stock.config.to_dict()
     assert model.generation_config.to_dict() == stock.generation_config.to_dict()
-    found, expected = ({**dict(one.named_parameters()), **dict(one.named_buffers())} for one in (model, stock))
-    assert {name: tensor.dtype for name, tensor in found.items()} == {k: v.dtype for k, v in expected.items()}
-    assert all(torch.equal(tensor, expected[name]) for name, tensor in found.items())
+    actual, expected = (
+        {**dict(loaded.named_parameters()), **dict(loaded.named_buffers())} for loaded in (model, stock)
+    )
+    assert {name: tensor.dtype for name, tensor in actual.items()} == {k: v.dtype for k, v in expected.items()}
+    assert all(torch.equal(tensor, expected[name]) for name, tensor in actual.items())
     assert fingerprint(model) == fingerprint(stock)
     torch.testing.assert_close(model(IDS).logits, stock(IDS).logits, atol=1e-4, rtol=0)
 

@@ -13,7 +13,7 @@ from kvfold.models.narrow import W16A32Linear
 
 
 def loaded(folder, family="llama", dtype=torch.bfloat16, **settings):
-    """By kvfold, and by transformers."""
+    """Return one checkpoint as kvfold loads it, and as transformers does."""
     build_model(family, dtype, vocab_size=112, **settings).save_pretrained(folder)
     return kvfold.load_model(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
@@ -23,8 +23,8 @@ def test_it_gives_the_float32_logits_from_16_bit_weights(tmp_path, kernel, dtype
     (model, stock), ids = loaded(tmp_path, "qwen2", dtype), tokens(2, 120)
     assert model.dtype == torch.float32
     assert model.state_dict()["lm_head.weight"].dtype == (dtype if kernel.multiply else torch.float32)
-    found = feed(model, kvfold.Cache(model), ids, [110, 1, 3, 6])
-    torch.testing.assert_close(found, stock(ids).logits, atol=5e-5, rtol=0)
+    actual = feed(model, kvfold.Cache(model), ids, [110, 1, 3, 6])
+    torch.testing.assert_close(actual, stock(ids).logits, atol=5e-5, rtol=0)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen2_moe"])
@@ -53,8 +53,8 @@ def test_it_opens_what_the_float32_model_stored(tmp_path):
 def test_changed_weights_are_not_rounded(tmp_path, is_tied):
     (model, stock), ids = loaded(tmp_path, tie_word_embeddings=is_tied), tokens(1, 9)
     model(ids)
-    for own in (model, stock):
-        own.get_input_embeddings().weight[5] = 0.123
+    for variant in (model, stock):
+        variant.get_input_embeddings().weight[5] = 0.123
     torch.testing.assert_close(model(ids).logits, stock(ids).logits, atol=5e-5, rtol=0)
     for weight in stock.parameters():
         weight += 1e-3 * torch.randn_like(weight)
@@ -64,7 +64,7 @@ def test_changed_weights_are_not_rounded(tmp_path, is_tied):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 def test_a_trace_sees_the_products(tmp_path):
-    (ours, stock), hidden = (own.model.layers[0].mlp for own in loaded(tmp_path)), torch.randn(2, 64)
+    (ours, stock), hidden = (variant.model.layers[0].mlp for variant in loaded(tmp_path)), torch.randn(2, 64)
     torch.testing.assert_close(torch.jit.trace(ours, torch.ones(2, 64))(hidden), stock(hidden))
 
 
@@ -75,7 +75,7 @@ def test_it_stays_an_ordinary_model(tmp_path):
     for other in (again, copy.deepcopy(model), copy.deepcopy(model).float()):
         torch.testing.assert_close(other(ids).logits, stock(ids).logits, atol=5e-5, rtol=0)
     inputs = torch.randn(1, 5, 64, requires_grad=True)
-    slopes = [torch.autograd.grad(own(inputs_embeds=inputs).logits.sum(), inputs) for own in (model, stock)]
+    slopes = [torch.autograd.grad(variant(inputs_embeds=inputs).logits.sum(), inputs) for variant in (model, stock)]
     torch.testing.assert_close(*slopes)
 
 

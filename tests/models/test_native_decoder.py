@@ -46,7 +46,7 @@ VARIANTS = [
 
 
 def loaded(folder, family="llama", **settings):
-    """By kvfold, and by transformers."""
+    """Return one checkpoint as kvfold loads it, and as transformers does."""
     if kinds := FAMILIES.get(family, {}).get("layer_types"):
         settings["layer_types"] = [kinds[0], *kinds, kinds[1]]
     model = build_model(family, torch.bfloat16, vocab_size=112, num_hidden_layers=LAYERS, **settings)
@@ -69,8 +69,8 @@ def pair(folder):
     return kvfold.load_model(folder), AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def assert_close(found, expected):
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.fixture
@@ -124,11 +124,11 @@ def test_each_family_does_with_q4_what_the_stock_modules_do(tmp_path, family, se
     with on_modules(stock):
         expected = feed(stock, reference := kvfold.Cache(stock, "q4"), ids, [300] + [1] * 40)[:, 300:]
         exact = stock(ids).logits[:, 300:]
-    found = feed(model, cache := kvfold.Cache(model, "q4"), ids, [300] + [1] * 40)[:, 300:]
+    actual = feed(model, cache := kvfold.Cache(model, "q4"), ids, [300] + [1] * 40)[:, 300:]
     assert (cache.stats().decoder, reference.stats().decoder) == ("native", "transformers")
     assert cache.stats().bytes == reference.stats().bytes
     # Rounding may flip a few codes, which changes far less than quantising does.
-    assert (found - expected).norm() < 0.1 * (expected - exact).norm()
+    assert (actual - expected).norm() < 0.1 * (expected - exact).norm()
 
 
 def test_a_float32_model_from_transformers_with_an_odd_vocabulary_runs_natively():
@@ -185,8 +185,8 @@ def test_embeddings_and_ids_outside_the_vocabulary(pair):
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 3}])
 def test_generate(pair, options):
     (model, stock), (ids, mask) = pair, left_padded([9] if "prompt_lookup_num_tokens" in options else [9, 4, 7])
-    found = generate(model, ids, mask, cache=kvfold.Cache(model), **options)
-    assert_same_generation(found, generate(stock, ids, mask, **options))
+    actual = generate(model, ids, mask, cache=kvfold.Cache(model), **options)
+    assert_same_generation(actual, generate(stock, ids, mask, **options))
 
 
 @pytest.mark.parametrize(
@@ -205,9 +205,9 @@ def test_an_engine_gives_the_same_replies(pair, recipe, native_calls):
     def replies(model):
         with kvfold.Engine(model, recipe, kv_memory="4MiB") as engine:
             handles = [
-                engine.submit(tokens(own, seed=own).tolist(), max_tokens=20, temperature=0) for own in (5, 9, 30)
+                engine.submit(tokens(size, seed=size).tolist(), max_tokens=20, temperature=0) for size in (5, 9, 30)
             ]
-            return [own.result().token_ids for own in handles]
+            return [handle.result().token_ids for handle in handles]
 
     with on_modules(pair[1]):
         assert replies(pair[0]) == replies(pair[1])
@@ -238,21 +238,21 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_change_between_two_steps_counts(pair, change):
-    found, ids = [], tokens(1, 46)
+    actual, ids = [], tokens(1, 46)
     pair[1].model.norm.register_forward_hook(lambda *_: None)
     for model in pair:
         feed(model, cache := kvfold.Cache(model), ids[:, :43], [40, 1, 1, 1])
         unchanged = feed(model, cache.fork(), ids[:, 43:], 1)
         CHANGES[change](model.model.layers[2])
-        found.append(feed(model, cache, ids[:, 43:], 1))
-        assert (found[-1] - unchanged).abs().max() > 0.01
-    assert_close(*found)
+        actual.append(feed(model, cache, ids[:, 43:], 1))
+        assert (actual[-1] - unchanged).abs().max() > 0.01
+    assert_close(*actual)
 
 
 @pytest.mark.parametrize("between", [lambda hidden: hidden.add_(0.1), lambda hidden: hidden + 0.1])
 @torch.inference_mode()
 def test_a_model_may_change_what_goes_from_layer_to_layer(pair, monkeypatch, between):
-    found, ids = [], tokens(1, 46)
+    actual, ids = [], tokens(1, 46)
     pair[1].model.norm.register_forward_hook(lambda *_: None)
     caches = [kvfold.Cache(model) for model in pair]
     for model, cache in zip(pair, caches, strict=True):
@@ -260,14 +260,14 @@ def test_a_model_may_change_what_goes_from_layer_to_layer(pair, monkeypatch, bet
     kind = type(pair[0].model.layers[0])
     call = kind.__call__
     monkeypatch.setattr(kind, "__call__", lambda *arguments, **options: between(call(*arguments, **options)))
-    found = [feed(model, cache, ids[:, 43:], 1) for model, cache in zip(pair, caches, strict=True)]
-    assert_close(*found)
+    actual = [feed(model, cache, ids[:, 43:], 1) for model, cache in zip(pair, caches, strict=True)]
+    assert_close(*actual)
 
 
 def test_a_change_of_a_layers_own_attribute_or_of_a_class_counts(tmp_path, monkeypatch):
     (model, stock), ids = loaded(tmp_path, "granite"), tokens(1, 4)
     changes = [
-        lambda: [setattr(own.model.layers[2], "residual_multiplier", 0.3) for own in (model, stock)],
+        lambda: [setattr(variant.model.layers[2], "residual_multiplier", 0.3) for variant in (model, stock)],
         lambda: monkeypatch.setattr(type(model.model.layers[0].mlp), "forward", lambda mlp, hidden: hidden * factor),
     ]
     factor = 0.5
@@ -280,8 +280,8 @@ def test_a_change_of_a_layers_own_attribute_or_of_a_class_counts(tmp_path, monke
 
 def test_asking_for_hidden_states_does_not_end_native_decoding(pair):
     (model, stock), ids = pair, tokens(1, 3)
-    found = model(ids, cache=kvfold.Cache(model), output_hidden_states=True).hidden_states
-    assert_close(found, stock(ids, output_hidden_states=True).hidden_states)
+    actual = model(ids, cache=kvfold.Cache(model), output_hidden_states=True).hidden_states
+    assert_close(actual, stock(ids, output_hidden_states=True).hidden_states)
     assert_close(feed(model, cache := kvfold.Cache(model), ids, 1), stock(ids).logits)
     assert cache.stats().decoder == "native"
 
@@ -298,10 +298,10 @@ def test_a_pass_that_fails_halfway_leaves_the_cache_as_it_was(pair, monkeypatch)
 
 
 def test_threads_share_a_model(pair):
-    (model, stock), texts = pair, [tokens(1, 40, seed=own) for own in range(3)]
+    (model, stock), texts = pair, [tokens(1, 40, seed=seed) for seed in range(3)]
     with ThreadPoolExecutor(3) as threads:
-        found = threads.map(lambda cache, ids: feed(model, cache, ids, 1), [kvfold.Cache(model) for _ in texts], texts)
-    assert_close(torch.cat([*found]), stock(torch.cat(texts)).logits)
+        actual = threads.map(lambda cache, ids: feed(model, cache, ids, 1), [kvfold.Cache(model) for _ in texts], texts)
+    assert_close(torch.cat([*actual]), stock(torch.cat(texts)).logits)
 
 
 def test_a_copy_has_its_own_weights_and_nothing_is_kept_alive(folder):

@@ -77,8 +77,8 @@ def test_one_table_serves_the_layers_that_share_keys_and_values():
     }
     model, stock = build_model("gemma4_text", **settings), build_model("gemma4_text", attention="eager", **settings)
     (ids, mask), cache = left_padded([90, 33]), kvfold.Cache(model)
-    found = generate(model, ids, mask, cache=cache, prefill_chunk_size=40)
-    assert_same_generation(found, generate(stock, ids, mask), tolerance=5e-4)
+    actual = generate(model, ids, mask, cache=cache, prefill_chunk_size=40)
+    assert_same_generation(actual, generate(stock, ids, mask), tolerance=5e-4)
     assert len(cache.state.spec.layers) == 2
 
 

@@ -31,7 +31,7 @@ struct Page {
     }
     static std::vector<float> drawn(int count) {
         std::vector<float> numbers(count);
-        for (float& own : numbers) own = between(-100, 100) / 256.0f;
+        for (float& number : numbers) number = between(-100, 100) / 256.0f;
         return numbers;
     }
     template <class Body> void each(int rows, Body&& body) {
@@ -42,16 +42,23 @@ struct Page {
     void codes(int rows) {
         const int bits = between(0, 8), first = between(0, 70);
         std::vector<uint16_t> raw((first + rows * bits + 31) / 32 * 2 * tokens);
-        for (uint16_t& own : raw) own = uint16_t(generator());
+        for (uint16_t& word : raw) word = uint16_t(generator());
         std::vector<float> levels = drawn(16), zeros = drawn(rows);
         for (int i = 1 << bits; i < 16; ++i) levels[i] = levels[i % (1 << bits)];
         std::vector<double> scales;
         const bool has_table = bits <= 4 && between(0, 1);
-        steps.push_back({Op::codes, 0, rows, 0, tokens, first, bits, words(raw), has_table ? floats(levels) : -1,
-                         halves(rows, scales), floats(zeros)});
+        steps.push_back({.op = Op::codes,
+                         .rows = rows,
+                         .tokens = tokens,
+                         .first = first,
+                         .count = bits,
+                         .source = words(raw),
+                         .table = has_table ? floats(levels) : -1,
+                         .scale = halves(rows, scales),
+                         .zero = floats(zeros)});
         const std::vector<float> units(rows, has_table ? 1.0f : 1.0f / (1 << bits));
         // Without it, the next step is fused with the codes.
-        if (!has_table) steps.push_back({Op::scale_rows, 0, rows, 0, tokens, 0, 0, -1, -1, floats(units), -1});
+        if (!has_table) steps.push_back({.op = Op::scale_rows, .rows = rows, .tokens = tokens, .scale = floats(units)});
         each(rows, [&](double& number, int r, int t) {
             int code = 0;
             for (int i = 0, bit = first + r * bits; i < bits; ++i, ++bit)
@@ -63,19 +70,36 @@ struct Page {
     void corrections() {
         std::vector<double> scales, zeros, outliers, exact, left, right;
         const std::vector<float> means = drawn(width);
-        steps.push_back({Op::scale_tokens, 0, width, 0, tokens, 0, 0, -1, floats(means), halves(tokens, scales),
-                         halves(tokens, zeros)});
+        steps.push_back({.op = Op::scale_tokens,
+                         .rows = width,
+                         .tokens = tokens,
+                         .table = floats(means),
+                         .scale = halves(tokens, scales),
+                         .zero = halves(tokens, zeros)});
         each(width, [&](double& number, int r, int t) { number = number * scales[t] + zeros[t] + means[r]; });
         // The bounds and the last place point outside, as in a damaged page.
         const std::vector<uint16_t> places{0, uint16_t(between(0, width * tokens - 1)), 65535};
-        steps.push_back(
-            {Op::outliers, 0, width, 0, tokens, 0, 3, words(places), words({1, 900}), halves(3, outliers), -1});
+        steps.push_back({.op = Op::outliers,
+                         .rows = width,
+                         .tokens = tokens,
+                         .count = 3,
+                         .source = words(places),
+                         .table = words({1, 900}),
+                         .scale = halves(3, outliers)});
         tile[places[1] / tokens][places[1] % tokens] = outliers[1];
-        steps.push_back(
-            {Op::exact_tokens, 0, width, 0, tokens, 0, 2, halves(2 * width, exact), words({5, 999}), -1, -1});
+        steps.push_back({.op = Op::exact_tokens,
+                         .rows = width,
+                         .tokens = tokens,
+                         .count = 2,
+                         .source = halves(2 * width, exact),
+                         .table = words({5, 999})});
         for (int r = 0; r < width; ++r) tile[r][5] = exact[r];
-        steps.push_back(
-            {Op::add_product, 0, width, 0, tokens, 0, 2, halves(2 * tokens, right), halves(2 * width, left), -1, -1});
+        steps.push_back({.op = Op::add_product,
+                         .rows = width,
+                         .tokens = tokens,
+                         .count = 2,
+                         .source = halves(2 * tokens, right),
+                         .table = halves(2 * width, left)});
         each(width, [&](double& number, int r, int t) {
             number += left[2 * r] * right[t] + left[2 * r + 1] * right[tokens + t];
         });
@@ -87,7 +111,12 @@ struct Page {
         for (int i = 0; i < 2 * pairs * tokens; ++i)
             table.push_back(std::cos(i / tokens / 2 * 0.1 * (i % tokens) - i / tokens % 2 * M_PI_2));
         for (int i = 0; i < 2 * pairs; ++i) turns.push_back(std::cos(i % pairs - i / pairs * M_PI_2));
-        steps.push_back({Op::rotate, 0, width, 0, tokens, interleaved, pairs, -1, floats(table), -1, -1});
+        steps.push_back({.op = Op::rotate,
+                         .rows = width,
+                         .tokens = tokens,
+                         .first = interleaved,
+                         .count = pairs,
+                         .table = floats(table)});
         each(pairs, [&](double&, int p, int t) {
             double &x = tile[interleaved ? 2 * p : p][t], &y = tile[interleaved ? 2 * p + 1 : p + pairs][t];
             const double angle = p * 0.1 * t + p, turned = x * std::cos(angle) - y * std::sin(angle);
@@ -100,8 +129,8 @@ struct Page {
         else {
             std::vector<double> latent;
             const std::vector<float> up = drawn(width * 5);
-            steps.push_back({Op::halves, 0, 5, 0, tokens, 0, 0, halves(5 * tokens, latent), -1, -1, -1});
-            steps.push_back({Op::project, 0, width, 0, tokens, 0, 5, -1, floats(up), -1, -1});
+            steps.push_back({.op = Op::halves, .rows = 5, .tokens = tokens, .source = halves(5 * tokens, latent)});
+            steps.push_back({.op = Op::project, .rows = width, .tokens = tokens, .count = 5, .table = floats(up)});
             each(width, [&](double& number, int r, int t) {
                 for (int i = 0; i < 5; ++i) number += up[r * 5 + i] * latent[i * tokens + t];
             });
@@ -116,14 +145,12 @@ struct Page {
             numbers.emplace_back();
             for (int c = 0; c < width; ++c) numbers.back().push_back(tile[c][t]);
         }
-        const Coding coding{{{steps.data(), steps.data() + steps.size(), book.data(), 0}},
-                            width,
-                            int64_t(book.size()),
-                            0,
-                            {},
-                            turns.empty() ? nullptr : turns.data(),
-                            1,
-                            pairs};
+        const Coding coding{.programs = {{steps.data(), steps.data() + steps.size(), book.data(), 0}},
+                            .row_width = width,
+                            .book_floats = int64_t(book.size()),
+                            .turns = turns.empty() ? nullptr : turns.data(),
+                            .turn_pages = 1,
+                            .pairs = pairs};
         return {{{bytes.data(), 1, int64_t(bytes.size()), {Kind::coded, 0, tokens, width, 0}}},
                 {0},
                 {{0, first, count, -1}},
@@ -143,7 +170,14 @@ void check(const std::string& what, const PageSpans& keys, const PageSpans& valu
     for (const std::string& kernel : kernel_names()) {
         std::vector<float> output(group * width);
         AttentionMetadata(find_kernel(kernel), keys, values, {{0, 0, 1}}, 1, 1, 0, {}, {}, is_latent)
-            .run({0, queries.tensor, new_key.tensor, new_value.tensor, 0.1f, 0, nullptr, output.data(), nullptr, 2});
+            .run({.layer = 0,
+                  .queries = queries.tensor,
+                  .keys = new_key.tensor,
+                  .values = new_value.tensor,
+                  .scale = 0.1f,
+                  .softcap = 0,
+                  .output = output.data(),
+                  .threads = 2});
         bool close = true;
         for (int q = 0; q < group; ++q) {
             const std::vector<double> query = queries.at(0, q, 0);
@@ -176,7 +210,7 @@ void check_coded_and_latent(int seed) {
           latents.heads[0], true);
 
     keys.steps[between(0, keys.steps.size() - 1)] = {
-        Op::halves, 0, keys.width, 0, keys.tokens, 0, 0, int32_t(keys.bytes.size() * 2), -1, -1, -1};
+        .op = Op::halves, .rows = keys.width, .tokens = keys.tokens, .source = int32_t(keys.bytes.size() * 2)};
     try {
         keys.tables(0, 1, k);
         record(false, "accepted a step that reads past its page");

@@ -155,7 +155,7 @@ void check_decoder(int seed) {
                       .head = &head,
                       .output = logits.data(),
                       .threads = 1 + seed % 3});
-        const auto is_close = [](float found, double wanted) { return std::abs(found - wanted) < 2e-4; };
+        const auto is_close = [](float actual, double wanted) { return std::abs(actual - wanted) < 2e-4; };
         record(std::equal(logits.begin(), logits.end(), expected.begin(), is_close),
                "a decoder with seed " + std::to_string(seed) + " on " + kernel);
     }

@@ -42,7 +42,7 @@ struct Case {
             for (int token = 0; token < tokens; ++token)
                 first.push_back(between(-5, keys.heads[head].size() + token + 5));
         }
-        Sparsity& own = sparsity.emplace(Sparsity{first.data(), opening.data(), tokens, one_of({1, 1, 3})});
+        Sparsity& pattern = sparsity.emplace(Sparsity{first.data(), opening.data(), tokens, one_of({1, 1, 3})});
         if (between(0, 1)) return;
         for (int i = 0; i < heads * tiles * count; ++i) blocks.push_back(between(0, 3) == 0);
         for (int head = 0; head < heads; ++head) {
@@ -60,19 +60,20 @@ struct Case {
                 }
             }
         }
-        own.blocks = blocks.data(), own.tiles = tiles, own.block_count = count;
-        own.columns = columns.data(), own.column_count = listed;
-        own.column_keys = column_keys.data(), own.column_values = column_values.data();
+        pattern.blocks = blocks.data(), pattern.tiles = tiles, pattern.block_count = count;
+        pattern.columns = columns.data(), pattern.column_count = listed;
+        pattern.column_keys = column_keys.data(), pattern.column_values = column_values.data();
     }
 
     // For a query head, counted over all rows, at its sequence's new `token`.
     bool sees(int head, int token, int key) const {
         if (!sparsity) return true;
-        const int stored = keys.heads[head / group].size(), own = stored + token;
-        if (key >= std::min(first[head / group * tokens + token], own)) return (own - key) % sparsity->dilation == 0;
+        const int stored = keys.heads[head / group].size(), diagonal = stored + token;
+        if (key >= std::min(first[head / group * tokens + token], diagonal))
+            return (diagonal - key) % sparsity->dilation == 0;
         if (key < opening[head / group] || blocks.empty()) return key < opening[head / group];
         const auto listed = columns.begin() + head * sparsity->column_count;
-        const int row = head * sparsity->tiles + own / kSparseTile - stored / kSparseTile;
+        const int row = head * sparsity->tiles + diagonal / kSparseTile - stored / kSparseTile;
         return blocks[row * sparsity->block_count + key / kSparseBlock] ||
                std::count(listed, listed + sparsity->column_count, key);
     }
@@ -80,9 +81,17 @@ struct Case {
     void run(const std::string& kernel, int threads) {
         std::fill(output.begin(), output.end(), NAN);
         AttentionMetadata(find_kernel(kernel), keys.tables(), values.tables(), sequences, 1, kv_heads, window, {})
-            .run({0, queries.tensor, new_keys.tensor, new_values.tensor, scale, softcap,
-                  sinks.empty() ? nullptr : sinks.data(), output.data(), log_sum_exp.data(), threads,
-                  sparsity ? &*sparsity : nullptr});
+            .run({.layer = 0,
+                  .queries = queries.tensor,
+                  .keys = new_keys.tensor,
+                  .values = new_values.tensor,
+                  .scale = scale,
+                  .softcap = softcap,
+                  .sink_logits = sinks.empty() ? nullptr : sinks.data(),
+                  .output = output.data(),
+                  .log_sum_exp = log_sum_exp.data(),
+                  .threads = threads,
+                  .sparsity = sparsity ? &*sparsity : nullptr});
     }
 
     // For each query, its place in the output, and the output followed by the log-sum-exp.
@@ -131,7 +140,7 @@ void check_against_float64(int seed) {
     }
 }
 
-void check_tally(int seed) {
+void check_attention_scores(int seed) {
     generator.seed(seed);
     const int heads = between(1, 2), tokens = one_of({1, 5, 70}), group = one_of({1, 3}), columns = 700;
     const Reduction kind{seed % 3};
@@ -151,10 +160,10 @@ void check_tally(int seed) {
                 for (int t = std::max(begin, 0); t < std::min(end, int(keys.heads[head].size())); ++t) {
                     const double score =
                         std::inner_product(query.begin(), query.end(), keys.heads[head][t].begin(), 0.0);
-                    const auto fold = [&](double& tally, double error) {
+                    const auto fold = [&](double& reduced, double error) {
                         const double gap = (softcap ? softcap * std::tanh(score / softcap) : score) - 5 + error;
                         const double weight = kind == Reduction::votes ? gap > 0 : std::exp(std::min(gap, 0.0));
-                        tally = kind == Reduction::max ? std::max(tally, weight) : tally + weight;
+                        reduced = kind == Reduction::max ? std::max(reduced, weight) : reduced + weight;
                     };
                     fold(least[head * columns + t], -2e-3);
                     fold(most[head * columns + t], 2e-3);
@@ -165,11 +174,20 @@ void check_tally(int seed) {
     for (const std::string& kernel : kernel_names()) {
         std::vector<float> output(heads * columns);
         attention_scores(find_kernel(kernel), keys.tables(),
-                         {size_t(heads), tokens, group, reinterpret_cast<const float*>(queries.memory.data()),
-                          log_sum_exp.data(), visible.data(), softcap, kind, output.data(), columns, 2});
+                         {.heads = size_t(heads),
+                          .tokens = tokens,
+                          .group = group,
+                          .queries = reinterpret_cast<const float*>(queries.memory.data()),
+                          .log_sum_exp = log_sum_exp.data(),
+                          .visible = visible.data(),
+                          .softcap = softcap,
+                          .kind = kind,
+                          .output = output.data(),
+                          .columns = columns,
+                          .threads = 2});
         bool close = true;
         for (size_t i = 0; i < output.size(); ++i) close &= output[i] > least[i] - 1e-4 && output[i] < most[i] + 1e-4;
-        record(close, "tally on " + kernel + " with seed " + std::to_string(seed));
+        record(close, "attention scores on " + kernel + " with seed " + std::to_string(seed));
     }
 }
 
@@ -192,7 +210,7 @@ void check_refusal(const std::string& what, const std::function<void(Case&, Span
 
 int main() {
     for (int seed = 0; seed < 120; ++seed) check_against_float64(seed);
-    for (int seed = 0; seed < 30; ++seed) check_tally(seed);
+    for (int seed = 0; seed < 30; ++seed) check_attention_scores(seed);
     for (int seed = 0; seed < 90; ++seed) check_files_and_selection(seed);
     for (int seed = 0; seed < 40; ++seed) check_coded_and_latent(seed);
     for (int seed = 0; seed < 24; ++seed) check_linear(seed);

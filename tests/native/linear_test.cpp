@@ -12,7 +12,7 @@ void check_linear(int seed) {
     std::vector<float> numbers(rows * inputs);
     std::vector<double> matrix, expected;
     for (size_t i = 0; i < weights.size(); i += size) matrix.push_back(put_number(&weights[i], kind, -2));
-    for (float& own : numbers) own = between(-1000, 1000) / 999.0f;
+    for (float& number : numbers) number = between(-1000, 1000) / 999.0f;
     for (int i = 0; i < rows * outputs; ++i) {
         const float* row = &numbers[i / outputs * inputs];
         expected.push_back(std::inner_product(row, row + inputs, &matrix[i % outputs * inputs], 0.0));
@@ -21,7 +21,7 @@ void check_linear(int seed) {
         std::vector<float> result(rows * outputs, NAN);
         const Weights layer{.data = weights.data(), .kind = kind, .outputs = outputs, .inputs = inputs};
         linear(find_kernel(kernel), numbers.data(), rows, {{layer, result.data()}}, 1 + seed / 3 % 3);
-        const auto is_close = [](float found, double wanted) { return std::abs(found - wanted) < 2e-5; };
+        const auto is_close = [](float actual, double wanted) { return std::abs(actual - wanted) < 2e-5; };
         record(std::equal(result.begin(), result.end(), expected.begin(), is_close),
                "a linear layer with seed " + std::to_string(seed) + " on " + kernel);
     }

@@ -41,7 +41,7 @@ inline double put_number(uint8_t* to, Kind kind, int exponent, bool may_be_negat
     return number;
 }
 
-// One side of all heads, with the numbers that its pages stand for.
+// The keys, or the values, of all heads, with the numbers that its pages stand for.
 struct Side {
     int width;
     bool are_keys;
@@ -142,7 +142,7 @@ inline void record(bool ok, const std::string& what) {
     if (!ok) std::printf("FAILED: %s\n", what.c_str());
 }
 
-// In coded_test.cpp and reach_test.cpp.
+// Defined in the other test files, and called from kernel_test.cpp.
 void check_coded_and_latent(int seed);
 void check_linear(int seed);
 void check_decoder(int seed);

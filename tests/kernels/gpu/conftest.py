@@ -22,7 +22,7 @@ def _alignment_hints_are_true(monkeypatch):
 
 @pytest.fixture
 def gpu(monkeypatch):
-    """None on a real one."""
+    """Yields the simulation, or None on a real GPU."""
     if torch.cuda.is_available():
         yield None
         return

@@ -24,9 +24,9 @@ def pair(family="llama", **settings):
     return build_model(family, **SMALL | settings), build_model(family, **SMALL | settings).to(GPU)
 
 
-def assert_close(found, expected):
+def assert_close(actual, expected):
     """A code may fall the other way, and so may the choice of a token."""
-    assert (found.cpu() - expected).norm() <= 0.02 * expected.norm()
+    assert (actual.cpu() - expected).norm() <= 0.02 * expected.norm()
 
 
 @pytest.mark.sampled(every=3)
@@ -64,18 +64,18 @@ def test_formats_without_a_kernel_say_so(recipe):
 def test_adapters(family, recipe):
     (on_cpu, on_gpu), ids = pair(family, num_key_value_heads=2), tokens(1, 111)
     fitted = kvfold.calibrate(on_gpu, recipe, tokens(2048), context=256) if family == "llama" else None
-    found, expected = (
+    actual, expected = (
         feed(model, kvfold.Cache(model, recipe, calibration=fitted), ids.to(model.device), [110, 1])
         for model in (on_gpu, on_cpu)
     )
-    assert_close(found, expected)
+    assert_close(actual, expected)
 
 
 def test_beams_in_a_padded_batch_are_the_stock_caches():
     (on_cpu, on_gpu), (ids, mask) = pair("gemma2"), left_padded([70, 9])
-    found = generate(on_gpu, ids.to(GPU), mask.to(GPU), new=3, num_beams=2, cache=kvfold.Cache(on_gpu))
+    actual = generate(on_gpu, ids.to(GPU), mask.to(GPU), new=3, num_beams=2, cache=kvfold.Cache(on_gpu))
     on_cpu.set_attn_implementation("eager")
-    assert found.sequences.tolist() == generate(on_cpu, ids, mask, new=3, num_beams=2).sequences.tolist()
+    assert actual.sequences.tolist() == generate(on_cpu, ids, mask, new=3, num_beams=2).sequences.tolist()
 
 
 @pytest.mark.sampled(every=2)
@@ -89,7 +89,7 @@ def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monk
     for token in ids[:, 163:].split(1, dim=1):
         with contextlib.ExitStack() as step, torch.no_grad():
             monkeypatch.setattr(
-                CacheAdapter, "_begin", lambda *own: (begin(*own), step.enter_context(never_waiting()))[0]
+                CacheAdapter, "_begin", lambda *arguments: (begin(*arguments), step.enter_context(never_waiting()))[0]
             )
             model(token, cache=cache)
     assert cache.stats().tokens_seen == 165
@@ -141,7 +141,7 @@ def test_a_model_over_two_gpus_has_a_pool_on_each():
     dispatch_model(spread, places, skip_keys=spread._skip_keys_device_placement)
     cache, pieces = kvfold.Cache(spread, recipe := "snapkv(budget=150)+q4"), [200, 1, 1]
     assert_close(feed(spread, cache, ids.to(GPU), pieces), feed(on_cpu, kvfold.Cache(on_cpu, recipe), ids, pieces))
-    assert [str(heads.keys.pool.device) for heads in cache.state.kv_cache.groups] == ["cuda:0", "cuda:1"]
+    assert [str(group_cache.keys.pool.device) for group_cache in cache.state.kv_cache.groups] == ["cuda:0", "cuda:1"]
 
 
 @pytest.mark.parametrize(("recipe", "count"), [("q4", 1), ("exact", 200), ("h2o(budget=100)", 200), ("auto", 200)])
@@ -154,15 +154,15 @@ def test_running_out_of_memory_leaves_the_cache_usable(recipe, count, simulation
     for room in (2**power for power in range(10, 30)):
         simulation.limit = simulation.used + room
         try:
-            found = feed(model, cache, ids[:, 99:], [count])
+            actual = feed(model, cache, ids[:, 99:], [count])
             break
         except torch.OutOfMemoryError as error:
             failures.append(str(error) if isinstance(error, kvfold.CacheFullError) else "")
         finally:
             simulation.limit = None
         assert cache.stats().tokens_seen == 99
-    assert_close(found, expected.cpu())
-    assert any("max_bytes" in own for own in failures)
+    assert_close(actual, expected.cpu())
+    assert any("max_bytes" in message for message in failures)
 
 
 def test_an_engine_swaps_through_pinned_memory(gpu, monkeypatch):
@@ -173,8 +173,8 @@ def test_an_engine_swaps_through_pinned_memory(gpu, monkeypatch):
             replies.append(engine.generate(prompts, max_tokens=8, temperature=0.01, top_p=0.5, logit_bias={3: -1}))
         if gpu and model.device.type == "cpu":
             gpu.bytes_on_copy_stream = 0
-    assert [own.token_ids for own in replies[0]] == [own.token_ids for own in replies[1]]
-    assert sum(own.preemptions for own in replies[1])
+    assert [output.token_ids for output in replies[0]] == [output.token_ids for output in replies[1]]
+    assert sum(output.preemptions for output in replies[1])
     assert not gpu or gpu.bytes_on_copy_stream > 60_000
 
 
@@ -184,9 +184,9 @@ def test_a_store_serves_both_kinds_of_device(tmp_path):
         cache = store.open(on_gpu, "q4", ids.to(GPU))
         cache.prefill(ids[:, :-1])
         store.put(cache, ids[:, :-1].to(GPU))
-        found, expected = (store.open(model, "q4", ids) for model in (on_gpu, on_cpu))
-        assert found.stats().tokens_seen == expected.stats().tokens_seen == 139
-        assert_close(feed(on_gpu, found, ids[:, -1:].to(GPU), [1]), feed(on_cpu, expected, ids[:, -1:], [1]))
+        actual, expected = (store.open(model, "q4", ids) for model in (on_gpu, on_cpu))
+        assert actual.stats().tokens_seen == expected.stats().tokens_seen == 139
+        assert_close(feed(on_gpu, actual, ids[:, -1:].to(GPU), [1]), feed(on_cpu, expected, ids[:, -1:], [1]))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_a_store_serves_both_kinds_of_device(tmp_path):
         ["eval", "--context", 40, "--steps", 2, "--samples", 1, "--task", "fidelity"],
         ["plan", "--context", 500],
     ],
-    ids=lambda own: own[0],
+    ids=lambda arguments: arguments[0],
 )
 def test_the_commands_take_a_device(arguments, run, model_folder):
     status, output, errors = run(arguments[0], model_folder, *arguments[1:], "--device", "cuda", "--json")
@@ -232,7 +232,7 @@ def test_a_batch_job_is_split_over_the_device_ram_and_disk(save, tmp_path, monke
     monkeypatch.setattr("kvfold.tools.offline.machine._cache_speed", lambda *_: speed)  # the interpreter is slow
     monkeypatch.setattr("kvfold.tools.offline.machine._TRIAL_SECONDS", 1e-4)
     place(monkeypatch, weights=(1, 1, 1), cache=(1, 1, 1), activations=(1, 1, 1))
-    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(completion(*own)) for own in enumerate(prompts)))
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps(completion(*numbered)) for numbered in enumerate(prompts)))
     options = {"micro_batch_size": 1, "micro_batches": 3, "device_memory": "1GiB", "dtype": "float32"}
     kvfold.run_batch(save(model), tmp_path / "in.jsonl", tmp_path / "out.jsonl", device=GPU, **options)
     assert replies(tmp_path / "out.jsonl") == stock_replies(model, prompts)

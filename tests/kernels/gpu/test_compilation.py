@@ -24,21 +24,21 @@ def compiled(target, *cases):
 @pytest.mark.parametrize("target", [80, 90])
 def test_kernels_use_tensor_cores_and_spill_nothing(target):
     kernels = compiled(target, *CASES)
-    assert {own["kernel"] for own in kernels} == WITH_PRODUCTS | {
+    assert {kernel["kernel"] for kernel in kernels} == WITH_PRODUCTS | {
         "merge_slots",
         "pack_rows",
         "copy_rows",
         "fetch_pages",
     }
-    for own in kernels:
-        assert not own["spilled_bytes"], own
-        assert own["shared_bytes"] <= SHARED_BYTES[target], own
-        assert bool(own["tensor_core_instructions"]) == (own["kernel"] in WITH_PRODUCTS), own
+    for kernel in kernels:
+        assert not kernel["spilled_bytes"], kernel
+        assert kernel["shared_bytes"] <= SHARED_BYTES[target], kernel
+        assert bool(kernel["tensor_core_instructions"]) == (kernel["kernel"] in WITH_PRODUCTS), kernel
 
 
 @pytest.mark.slow
 def test_the_widest_float32_heads_fit_in_shared_memory():
-    assert max(own["shared_bytes"] for own in compiled(80, "float32, latent")) <= SHARED_BYTES[80]
+    assert max(kernel["shared_bytes"] for kernel in compiled(80, "float32, latent")) <= SHARED_BYTES[80]
 
 
 @pytest.mark.usefixtures("gpu")
@@ -58,13 +58,13 @@ def test_the_benchmark_prints_what_it_had_when_a_case_fails(monkeypatch, capsys)
     with pytest.raises(RuntimeError, match="1 x 300 tokens"):
         main()
     output = capsys.readouterr().out
-    assert all(own in output for own in ("| 1 x 20 |", "exact's target", "1 x 200 tokens did not fit"))
+    assert all(text in output for text in ("| 1 x 20 |", "exact's target", "1 x 200 tokens did not fit"))
 
 
 def test_the_benchmark_compares_like_with_like():
     rows = runpy.run_path(BENCHMARKS / "gpu.py")["measure"](
         300, 2, torch.device("cuda" if torch.cuda.is_available() else "cpu"), 1
     )
-    errors = [own["error"] for own in rows]
+    errors = [row["error"] for row in rows]
     assert errors == sorted(errors)
     assert errors[1] < 0.02

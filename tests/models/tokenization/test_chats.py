@@ -141,8 +141,8 @@ def test_reasoning_is_kept_apart_from_the_answer(model_folder, special, opening,
     steps = iter(script)
     with kvfold.Engine(model, tokenizer=tokenizer) as engine, pytest.MonkeyPatch.context() as patch:
         patch.setattr("kvfold.engine.sampler.Sampler.choose", lambda *_: next(steps))
-        found = engine.submit(CHAT).result()
-    assert (found.text, found.reasoning_content, found.token_ids) == ("Paris.", "Easy!", script)
+        output = engine.submit(CHAT).result()
+    assert (output.text, output.reasoning_content, output.token_ids) == ("Paris.", "Easy!", script)
 
 
 @pytest.mark.parametrize("stop", ["\n<|im_start|>", "<|im_start|>user", "\n<|im_start|>us"])

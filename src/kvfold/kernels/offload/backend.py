@@ -32,7 +32,7 @@ class OffloadBackend:
         self._directories, self._device = directories, device
         self.worker_pool = WorkerPool(directories, worker_kernel) if worker_kernel else None
         self.shards, self.is_fetched = len(directories), not self.worker_pool
-        self._host_bytes = host_bytes_for(device) if directories and not self.worker_pool else 0
+        self.host_bytes = host_bytes_for(device) if directories and not self.worker_pool else 0
         self._host_bytes_taken = 0
         self._file_blocks: dict[Block, int] = {}
 
@@ -40,7 +40,7 @@ class OffloadBackend:
         backing: Backing | HostMemory
         # Segments grow, since a page id has room for few of them. PyTorch pins powers of two.
         size = max(_HOST_SEGMENT_BYTES, 1 << self._host_bytes_taken.bit_length() >> 4)
-        if count := min(min(self._host_bytes - self._host_bytes_taken, size) // block.nbytes, _MOST_BLOCKS):
+        if count := min(min(self.host_bytes - self._host_bytes_taken, size) // block.nbytes, _MOST_BLOCKS):
             backing = HostMemory(count * block.nbytes, self._device)
             self._host_bytes_taken += count * block.nbytes
         else:

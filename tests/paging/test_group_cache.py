@@ -8,15 +8,15 @@ from kvfold.paging.pool import Pool
 RECIPES = ["exact", "q8", "q8(sinks=0, recent=0)", "q8(sinks=9, recent=70)", "kivi(bits=8, group=16, residual=48)"]
 
 
-def check(heads, expected):
+def check(group_cache, expected):
     """`expected` has the (position, token) pairs of each head."""
     for head, entries in enumerate(expected):
-        indices = np.arange(heads.keys.start[head], heads.keys.length[head])
-        assert heads.positions(np.full_like(indices, head), indices).tolist() == [place for place, _ in entries]
+        indices = np.arange(group_cache.keys.start[head], group_cache.keys.length[head])
+        assert group_cache.positions(np.full_like(indices, head), indices).tolist() == [place for place, _ in entries]
         if entries:
             wanted = torch.stack([token for _, token in entries])
-            torch.testing.assert_close(decoded(heads.keys, head), wanted, atol=0.15, rtol=0)
-            torch.testing.assert_close(decoded(heads.values, head), -wanted, atol=0.15, rtol=0)
+            torch.testing.assert_close(decoded(group_cache.keys, head), wanted, atol=0.15, rtol=0)
+            torch.testing.assert_close(decoded(group_cache.values, head), -wanted, atol=0.15, rtol=0)
 
 
 @pytest.mark.sampled
@@ -26,39 +26,44 @@ def check(heads, expected):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_random_operations_match_plain_lists(recipe, movable, window, seed):
     random = np.random.default_rng(seed)
-    heads = make_heads(recipe, movable=movable, sequences=2, kv_heads=2, window=window)
-    pool, everyone = heads.keys.pool, np.arange(4)
+    group_cache = make_heads(recipe, movable=movable, sequences=2, kv_heads=2, window=window)
+    pool, everyone = group_cache.keys.pool, np.arange(4)
     expected, forks = [[] for _ in everyone], []
     for _ in range(30):
-        action, seen = random.choice(["append"] * 4 + ["select", "keep", "rewind"]), heads.seen
+        action, seen = random.choice(["append"] * 4 + ["select", "keep", "rewind"]), group_cache.seen
         if action == "append":
             counts = random.integers(random.choice([2, 40, 200]), size=4)
             new = [torch.randn(count, 32) for count in counts]
-            predicted = heads.bytes_after(everyone, counts, counts)
-            append(heads, new, [-rows for rows in new])
-            assert heads.nbytes == predicted
+            predicted = group_cache.bytes_after(everyone, counts, counts)
+            append(group_cache, new, [-rows for rows in new])
+            assert group_cache.nbytes == predicted
             for head, rows in enumerate(new):
                 entries = expected[head] + list(enumerate(rows, seen[head]))
-                expected[head] = [entry for entry in entries if not window or entry[0] > heads.seen[head] - window]
+                expected[head] = [
+                    entry for entry in entries if not window or entry[0] > group_cache.seen[head] - window
+                ]
         elif action == "select":
             rows = random.integers(2, size=2)
-            forks = [*forks[-1:], (heads, expected)]
-            heads, expected = heads.select(rows), [list(expected[2 * row + i]) for row in rows for i in range(2)]
+            forks = [*forks[-1:], (group_cache, expected)]
+            group_cache, expected = (
+                group_cache.select(rows),
+                [list(expected[2 * row + i]) for row in rows for i in range(2)],
+            )
         elif action == "keep" and seed:
             head = int(random.integers(4))
             kept = np.flatnonzero(random.random(len(expected[head])) < random.choice([0, 0.5, 0.9]))
-            heads.keep(np.array([head]), np.array([len(kept)]), kept + heads.keys.start[head])
+            group_cache.keep(np.array([head]), np.array([len(kept)]), kept + group_cache.keys.start[head])
             expected[head] = [expected[head][index] for index in kept]
-            assert (heads.seen == seen).all()
+            assert (group_cache.seen == seen).all()
         elif action == "rewind":
             counts = np.minimum(random.integers(random.choice([5, 150]), size=4), seen)
-            if heads.can_rewind(counts):
-                heads.rewind(counts)
+            if group_cache.can_rewind(counts):
+                group_cache.rewind(counts)
                 expected = [entries[: len(entries) - count] for entries, count in zip(expected, counts, strict=True)]
-        check(heads, expected)
+        check(group_cache, expected)
     while forks:
         check(*forks.pop())
-    del heads
+    del group_cache
     assert not any(pool.slabs)
 
 
@@ -77,18 +82,18 @@ def test_what_is_stored_does_not_depend_on_how_it_arrived(recipe):
 
 @pytest.mark.parametrize("recipe", ["q8", "q4", "q2"])
 def test_movable_rows_survive_compaction_unchanged(recipe):
-    heads, random = make_heads(recipe, movable=True), np.random.default_rng(0)
-    append(heads, torch.randn(1, 600, 32), torch.randn(1, 600, 32))
-    first = [decoded(side)[:400] for side in (heads.keys, heads.values)]
+    group_cache, random = make_heads(recipe, movable=True), np.random.default_rng(0)
+    append(group_cache, torch.randn(1, 600, 32), torch.randn(1, 600, 32))
+    first = [decoded(page_table)[:400] for page_table in (group_cache.keys, group_cache.values)]
     for _ in range(40):
-        kept = np.flatnonzero(random.random(heads.stored[0]) < 0.95)
-        heads.keep(np.array([0]), np.array([len(kept)]), kept)
-        append(heads, torch.randn(1, 30, 32), torch.randn(1, 30, 32))
-    positions = heads.positions(np.zeros(heads.stored[0], int), np.arange(heads.stored[0]))
+        kept = np.flatnonzero(random.random(group_cache.stored[0]) < 0.95)
+        group_cache.keep(np.array([0]), np.array([len(kept)]), kept)
+        append(group_cache, torch.randn(1, 30, 32), torch.randn(1, 30, 32))
+    positions = group_cache.positions(np.zeros(group_cache.stored[0], int), np.arange(group_cache.stored[0]))
     survivors = positions[positions < 400]
     assert len(survivors) > 20
-    for side, original in zip((heads.keys, heads.values), first, strict=True):
-        assert torch.equal(decoded(side)[: len(survivors)], original[survivors])
+    for page_table, original in zip((group_cache.keys, group_cache.values), first, strict=True):
+        assert torch.equal(decoded(page_table)[: len(survivors)], original[survivors])
 
 
 def test_the_frame_absorbs_outlier_channels():
@@ -96,24 +101,24 @@ def test_the_frame_absorbs_outlier_channels():
     planted = ordinary.clone()
     planted[..., 3] += 300
     planted[..., 7] *= 20
-    heads = make_heads("q4", movable=True)
-    append(heads, planted, ordinary)
-    assert (decoded(heads.keys) - planted[0]).std(0).median() < 0.1
+    group_cache = make_heads("q4", movable=True)
+    append(group_cache, planted, ordinary)
+    assert (decoded(group_cache.keys) - planted[0]).std(0).median() < 0.1
 
 
 def test_evicting_one_head_frees_its_pages():
-    heads = make_heads("exact", kv_heads=2)
-    append(heads, *torch.randn(2, 2, 6400, 32))
-    before = heads.nbytes
-    heads.keep(np.array([1]), np.array([64]), np.arange(0, 6400, 100))
-    assert heads.stored.tolist() == [6400, 64]
-    assert heads.keys.pool.used_bytes < heads.nbytes < 0.52 * before
+    group_cache = make_heads("exact", kv_heads=2)
+    append(group_cache, *torch.randn(2, 2, 6400, 32))
+    before = group_cache.nbytes
+    group_cache.keep(np.array([1]), np.array([64]), np.arange(0, 6400, 100))
+    assert group_cache.stored.tolist() == [6400, 64]
+    assert group_cache.keys.pool.used_bytes < group_cache.nbytes < 0.52 * before
 
 
-def test_sinks_share_the_window_page():
+def test_sinks_share_the_residual_page():
     with_sinks, without = make_heads("q4(sinks=4)"), make_heads("q4(sinks=0)")
-    for heads in (with_sinks, without):
-        append(heads, *torch.randn(2, 1, 300, 32))
+    for group_cache in (with_sinks, without):
+        append(group_cache, *torch.randn(2, 1, 300, 32))
     assert with_sinks.nbytes - without.nbytes == 2 * 4 * 32 * 2
 
 

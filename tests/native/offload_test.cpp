@@ -72,22 +72,26 @@ struct Head {
         key.resize(block_bytes / 4 + 1), stamps.resize(pages);
         for (auto* words : {&key, &stamps}) std::generate(words->begin(), words->end(), std::ref(generator));
         for (int page = 0; page < pages; ++page)
-            if (page == 1 || between(0, 5)) shelve(page, by_token);
+            if (page == 1 || between(0, 5)) offload(page, by_token);
         for (int page = 0; reading != Reading::whole && page < pages; ++page) add_summary();
     }
 
-    void shelve(int page, bool by_token) {
+    void offload(int page, bool by_token) {
         Slab* sides[] = {&keys.slabs[page], &values.slabs[page]};
         Memory block;
         for (int row = 0; by_token && row < page_tokens; ++row)
             for (const Slab* slab : sides) append_row(*slab, row, block);
         for (Slab* slab : sides) {
             if (!by_token) block.insert(block.end(), slab->data, slab->data + slab->page_bytes);
-            *slab = {nullptr,
-                     pages,
-                     slab->page_bytes,
-                     slab->format,
-                     {Place::file, fileno(file.get()), block_bytes, by_token, key.data(), stamps.data()}};
+            *slab = {.pages = pages,
+                     .page_bytes = slab->page_bytes,
+                     .format = slab->format,
+                     .segment = {.place = Place::file,
+                                 .file = fileno(file.get()),
+                                 .block_bytes = block_bytes,
+                                 .by_token = by_token,
+                                 .key = key.data(),
+                                 .stamps = stamps.data()}};
         }
         keys.table[page] += page, values.table[page] += page;
         block = with_checksums(block, by_token ? page_tokens : 1, key, stamps[page]);
@@ -133,8 +137,14 @@ struct Head {
         std::vector<float> output(tokens * group * values.width);
         AttentionMetadata(find_kernel(kernel), keys.tables(), values.tables(), {{0, 0, tokens}}, 1, 1, 0, {},
                           fetch_options)
-            .run({0, queries.tensor, new_keys.tensor, new_values.tensor, scale, 0, nullptr, output.data(), nullptr,
-                  threads});
+            .run({.layer = 0,
+                  .queries = queries.tensor,
+                  .keys = new_keys.tensor,
+                  .values = new_values.tensor,
+                  .scale = scale,
+                  .softcap = 0,
+                  .output = output.data(),
+                  .threads = threads});
         return output;
     }
 
@@ -145,18 +155,20 @@ struct Head {
     // What each entry is chosen by. Those that have slid out get the least.
     std::vector<double> ranks() const {
         const size_t first = slid / rule.entry_tokens;
-        std::vector<double> ranks(entries.size(), reading == Reading::by_boxes ? -INFINITY : 0), own(entries.size());
+        std::vector<double> ranks(entries.size(), reading == Reading::by_boxes ? -INFINITY : 0), scores(entries.size());
         for (int q = 0; q < group; ++q) {
             const std::vector<double> query = queries.at(0, q, 0);
-            for (size_t i = first; i < own.size(); ++i) {
-                own[i] = reading == Reading::by_boxes ? 0 : std::exp(score(query, entries[i]));
+            for (size_t i = first; i < scores.size(); ++i) {
+                scores[i] = reading == Reading::by_boxes ? 0 : std::exp(score(query, entries[i]));
                 for (int c = 0; reading == Reading::by_boxes && c < keys.width; ++c)
-                    own[i] += query[c] * entries[i][query[c] < 0 ? c : keys.width + c];
+                    scores[i] += query[c] * entries[i][query[c] < 0 ? c : keys.width + c];
             }
-            const double total = std::accumulate(own.begin(), own.end(), std::exp(score(query, new_keys.at(0, 0, 0))));
-            const double best = *std::max_element(own.begin() + first, own.end());
-            for (size_t i = first; i < own.size(); ++i)
-                ranks[i] = reading == Reading::by_boxes ? std::max(ranks[i], own[i] - best) : ranks[i] + own[i] / total;
+            const double total =
+                std::accumulate(scores.begin(), scores.end(), std::exp(score(query, new_keys.at(0, 0, 0))));
+            const double best = *std::max_element(scores.begin() + first, scores.end());
+            for (size_t i = first; i < scores.size(); ++i)
+                ranks[i] =
+                    reading == Reading::by_boxes ? std::max(ranks[i], scores[i] - best) : ranks[i] + scores[i] / total;
         }
         return ranks;
     }
@@ -195,7 +207,7 @@ bool is_right(Head& head, const std::string& kernel, int threads) {
     }
     // Rounding may swap near ties, so the choice is read from the kept tokens, once all pages are in a file by token.
     for (int page = 0; page < head.pages; ++page)
-        if (head.keys.slabs[page].data) head.shelve(page, true);
+        if (head.keys.slabs[page].data) head.offload(page, true);
     const int record = head.block_bytes / head.page_tokens;
     std::vector<int32_t> tags(head.rule.top, -1);
     Memory records(tags.size() * record);
