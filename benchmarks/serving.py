@@ -110,8 +110,8 @@ class Bench:
             drive(talk, [Call(0, [index], 48) for index in range(len(dialogues))])
         turn, asked, cached = np.array(usages).T
         for name, chosen in (("First", turn == 0), ("Later", turn > 0)):
-            shares = f"{cached[chosen].sum() / asked[chosen].sum():.1%} of their tokens, at least {min((cached / asked)[chosen]):.1%}"
-            print(f"{name} turns ({chosen.sum()}) reuse {shares}.")
+            share, least = cached[chosen].sum() / asked[chosen].sum(), min((cached / asked)[chosen])
+            print(f"{name} turns ({chosen.sum()}) reuse {share:.1%} of their tokens, at least {least:.1%}.")
 
     def sameness(self) -> None:
         prompts, output_tokens = self.prompts(6, 120), 80

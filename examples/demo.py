@@ -30,6 +30,7 @@ def mebibytes(size):
     return f"{size / 2**20:.1f} MiB"
 
 
+transformers.logging.disable_progress_bar()
 model, tokenizer = kvfold.load_model(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
 document = "\n".join(topics[chapter] for chapter in CHAPTERS)
 messages = [{"role": "user", "content": f"{document}\n\n{QUESTION}"}]
