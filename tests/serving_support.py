@@ -33,11 +33,11 @@ def stock_reply(model, prompt, new):
     return output[0, len(prompt) :].tolist()
 
 
-def wait_until(condition, seconds=60):
+def wait_until(condition, seconds=60, interval=0.002):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.002)
+        time.sleep(interval)
 
 
 def assert_no_page_has_leaked(engine):

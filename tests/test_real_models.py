@@ -10,12 +10,19 @@ from kvfold.tools.evaluation.bench import compare, contenders_for, passages
 from kvfold.utils.text import sample_text
 
 
+@pytest.fixture(scope="module")
+def model():
+    return kvfold.load_model(REAL_MODEL)
+
+
 @pytest.mark.parametrize(
     ("name", "largest_error"), [(REAL_MODEL, 1e-4), pytest.param("openai-community/gpt2", 3e-3, marks=pytest.mark.slow)]
 )
-def test_fidelity_token_by_token(name, largest_error):
+def test_fidelity_token_by_token(model, tokenizer, name, largest_error, monkeypatch):
     # GPT-2's logits reach -300, and the stock model's own are 3e-3 from those in float64.
-    model, tokenizer = load(name, "float32")
+    if name != REAL_MODEL:
+        model, tokenizer = load(name, "float32")
+    monkeypatch.setattr("kvfold.tools.evaluation.bench._WARM_UP_TOKENS", 1)  # no time is asserted
     contenders = contenders_for(model, map(kvfold.Recipe.parse, ["exact", "q8", "q4"]))
     ids = passages(model, tokenizer, sample_text(), 1, 640)
     stock, exact, q8, q4 = compare(model, contenders, ids, steps=40, repeats=1)
@@ -28,8 +35,7 @@ def test_fidelity_token_by_token(name, largest_error):
 
 @torch.no_grad()
 @pytest.mark.parametrize("recipe", ["q4", "recall(top=32)"])
-def test_a_pass_key_is_recalled_after_compression(recipe):
-    model, tokenizer = load(REAL_MODEL, "float32")
+def test_a_pass_key_is_recalled_after_compression(model, tokenizer, recipe):
     text = sample_text()
     document = f"{text[:600]}\nThe pass key is 48213. Remember it.\n{text[600:1800]}\nWhat is the pass key?"
     ids, cache = tokenizer(document + " The pass key is", return_tensors="pt").input_ids, kvfold.Cache(model, recipe)
@@ -37,9 +43,12 @@ def test_a_pass_key_is_recalled_after_compression(recipe):
     assert "48213" in tokenizer.decode(model.generate(ids, cache=cache, max_new_tokens=8)[0, ids.shape[1] :])
 
 
-def test_the_readme_example(tokenizer):
-    model = kvfold.load_model(REAL_MODEL)
-    inputs = tokenizer("The capital of France is", return_tensors="pt")
-    output = model.generate(**inputs, cache=kvfold.Cache(model, "q4"), max_new_tokens=5)
-    assert torch.equal(output, model.generate(**inputs, max_new_tokens=5))
-    assert "Paris" in tokenizer.decode(output[0])
+def test_the_readme_example(model, tokenizer):
+    """The answer is in tokens that are too old for the residual buffer, so it has to come from 4-bit pages."""
+    text, fact = sample_text(), "The capital of Zembla is"
+    inputs = tokenizer(f"{text[:100]}\n{fact} Onhava.\n{text[100:1000]}\n{fact}", return_tensors="pt")
+    cache = kvfold.Cache(model, "q4")
+    output = model.generate(**inputs, cache=cache, max_new_tokens=4)
+    assert cache.stats().ratio > 1.5
+    assert torch.equal(output, model.generate(**inputs, max_new_tokens=4))
+    assert "Onhava" in tokenizer.decode(output[0, -4:])

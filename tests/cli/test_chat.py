@@ -18,7 +18,9 @@ from pathlib import Path
 import pytest
 from support import FIXTURES
 
+from kvfold import InputError
 from kvfold.cli import conversation, main
+from kvfold.cli.history import History, read_history, write_history
 
 SHORT = "--max-new-tokens", 3
 DOCUMENT = "The key is under the mat.\n\n" + "Nothing else matters. " * 50 + "The end."
@@ -325,3 +327,24 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_prefill(run, model_folder
     monkeypatch.setattr("kvfold.cache.headroom.free_memory", lambda device: 250 << 10)
     status, _, notes = run(*common, stdin="Why?")
     assert (status, "Reading the prompt" in notes, "free" in notes.splitlines()[-1]) == (2, False, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"messages": "Hi"}, "Cannot use messages in"),
+        ({"messages": [{"role": "user"}]}, "messages.0.content in .*required"),
+        ({"messages": [{"role": "user", "content": "", "documents": [{"text": 1}]}]}, "messages.0.documents.0.text"),
+        ({"messages": [{"role": "system", "content": "", "documents": [{"text": "a"}]}]}, "only a user's message"),
+        ({"messages": [], "dropped": 1}, "dropped in .*number of messages"),
+    ],
+)
+def test_a_malformed_history_is_refused_by_its_field(fields, words):
+    Path("chat.json").write_text(json.dumps({"format": "kvfold-chat", "version": 2, **fields}))
+    with pytest.raises(InputError, match=words):
+        read_history(Path("chat.json"))
+
+
+def test_a_history_keeps_bytes_that_are_not_text():
+    write_history(Path("chat.json"), history := History([{"role": "user", "content": "\udce9"}], unanswered="\udce9"))
+    assert read_history(Path("chat.json")) == history

@@ -22,6 +22,7 @@ TEXT = "Café № 5\n\n\tnaïve 日本語 🙂\n"
         (b"", "utf-16-le"),
         (b"", "utf-16-be"),
         (b"", "utf-32"),
+        (b"", "utf-32-le"),
     ],
 )
 def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, line_end):
@@ -40,6 +41,9 @@ def test_every_way_of_saving_gives_the_same_text(tmp_path, mark, encoding, line_
         (b"%PDF-1.7\n", "is a PDF"),
         (gzip.compress(b"text"), "gzip"),
         ("one\ncafé\n".encode("cp1252"), "line 2 has the byte 0xe9"),
+        ("one\ncafés\n".encode("cp1252"), "line 2 has the byte 0xe9"),  # it is valid UTF-16 too
+        ("Привет мир\n".encode("utf-16-le"), "without a byte-order mark"),
+        ("一二三\n".encode("utf-16-le"), "without a byte-order mark"),  # its first byte is 0, as in big-endian text
         (TEXT.encode("utf-16")[:-1], "not UTF-16 text"),
         (b" \r\n", "no text"),
     ],

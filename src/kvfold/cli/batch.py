@@ -79,7 +79,7 @@ def batch(
         for size, name in ((memory, "--memory"), (device_memory, "--device-memory"))
     ]
     check_writable(output, inputs=[input, calibration])
-    for package in ("pydantic", "scipy", "starlette"):
+    for package in ("scipy", "starlette"):
         if not importlib.util.find_spec(package):
             raise InputError(f"This needs the package {package}. Install kvfold with its extra: kvfold[batch].")
     fitted = read_calibration(calibration, [parsed], model)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from kvfold.utils.dates import parse_date
-from kvfold.utils.errors import InputError
+from kvfold.utils.errors import InputError, first_invalid_field
 from kvfold.utils.paths import replacing
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import MAX_FILE_BYTES, read_text
@@ -163,31 +163,51 @@ def read_history(path: Path) -> History | None:
         raise InputError(f"{path} is not a kvfold chat history, and would be overwritten. Name another file.")
     if version > VERSION:
         raise InputError(f"{path} was made by a newer kvfold: its format has version {version}. Upgrade kvfold.")
-    messages, dropped, unanswered = stored.get("messages"), stored.get("dropped", 0), stored.get("unanswered")
-    if not isinstance(messages, list) or type(dropped) is not int or not 0 <= dropped <= len(messages):
-        raise InputError(f"{path} needs a list of messages, and at most that many dropped.")
-    if not isinstance(unanswered, str | None):
-        raise InputError(f"{path}: unanswered must be a text.")
-    for number, message in enumerate(messages, 1):
-        _check_message(message, f"{path}: message {number}")
+    fields, messages = _checked_fields(stored, path), stored["messages"]
     if version < 2:
         messages = [_with_document_apart(message) for message in messages]
-    date = parse_date(stored.get("date"), f"The date in {path}")
-    history = History(messages, dropped, date, unanswered, datetime.date.fromtimestamp(path.stat().st_mtime))
-    return dataclasses.replace(history, dropped=min(dropped, len(history.turns)))
+    date, saved_on = parse_date(stored.get("date"), f"The date in {path}"), path.stat().st_mtime
+    history = History(messages, fields.dropped, date, fields.unanswered, datetime.date.fromtimestamp(saved_on))
+    return dataclasses.replace(history, dropped=min(fields.dropped, len(history.turns)))
 
 
-def _check_message(message: object, where: str) -> None:
-    if not isinstance(message, dict) or not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise InputError(f"{where} needs a role and a content, both texts.")
-    documents = message.get("documents", [])
-    if not isinstance(documents, list) or not all(
-        isinstance(document, dict) and "text" in document and all(isinstance(part, str) for part in document.values())
-        for document in documents
-    ):
-        raise InputError(f"{where} needs its documents as a list, each with a text.")
-    if documents and message["role"] != "user":
-        raise InputError(f"{where} has documents, which only a user's message can have.")
+@dataclass
+class _StoredDocument:
+    text: str
+    name: str = ""
+
+
+@dataclass
+class _StoredMessage:
+    role: str
+    content: str
+    documents: list[_StoredDocument] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if self.documents and self.role != "user":
+            raise ValueError("only a user's message can have documents")
+
+
+@dataclass
+class _StoredHistory:
+    """The schema of the file. Messages may have further fields, which go to the chat template."""
+
+    messages: list[_StoredMessage]
+    dropped: int = 0
+    unanswered: str | None = None
+
+
+def _checked_fields(stored: dict[str, Any], path: Path) -> _StoredHistory:
+    from pydantic import TypeAdapter, ValidationError  # here, so that `kvfold --help` does not wait for it
+
+    try:
+        fields = TypeAdapter(_StoredHistory).validate_python(stored)
+    except ValidationError as error:
+        name, reason = first_invalid_field(error)
+        raise InputError(f"Cannot use {name} in {path}: {reason}.") from None
+    if not 0 <= fields.dropped <= len(fields.messages):
+        raise InputError(f"Cannot use dropped in {path}: it must be from 0 to the number of messages.")
+    return fields
 
 
 def _with_document_apart(message: dict[str, Any]) -> dict[str, Any]:

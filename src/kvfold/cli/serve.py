@@ -25,7 +25,7 @@ from kvfold.cli.options import (
 from kvfold.cli.output import note
 from kvfold.engine.policies.settings import DEFAULT_POLICY, OPTIONS, checked_policy
 from kvfold.engine.sampling_params import checked_sampling
-from kvfold.engine.settings import SWAP_BYTES, EngineSettings, imported_predictor
+from kvfold.engine.settings import SIZE_OPTIONS, SWAP_BYTES, EngineSettings, imported_predictor
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.server.cluster.settings import MOST_REPLICAS, ClusterSettings
 from kvfold.server.router import ROUTINGS
@@ -55,11 +55,8 @@ def _default() -> Any:
     return typer.Option(metavar="N", help="For requests that leave it out.  [default: the model's]")
 
 
-def _parsed_size(size: str | None, name: str) -> int | None:
-    return None if size is None else parse_size(size, name)
-
-
 def serve(
+    context: typer.Context,
     model: ModelArgument,
     recipe: RecipeOption = DEFAULT_RECIPE,
     kv_memory: Annotated[
@@ -101,9 +98,13 @@ def serve(
         Preemption, typer.Option(case_sensitive=False, help="How a request makes way; auto takes the cheaper.")
     ] = Preemption.auto,
     swap_bytes: Annotated[str, _size("The cap on all swapped requests together.")] = exact_size(SWAP_BYTES),
-    chunk_tokens: Annotated[int, typer.Option(min=1, help="The tokens of one step.")] = 512,
-    max_running: Annotated[int, typer.Option(min=1, help="The most requests that run at once.")] = 128,
-    max_waiting: Annotated[int, typer.Option(min=0, help="The most that wait; more get a 429.")] = 256,
+    chunk_tokens: Annotated[int, typer.Option(min=1, help="The tokens of one step.")] = EngineSettings.chunk_tokens,
+    max_running: Annotated[
+        int, typer.Option(min=1, help="The most requests that run at once.")
+    ] = EngineSettings.max_running,
+    max_waiting: Annotated[
+        int, typer.Option(min=0, help="The most that wait; more get a 429.")
+    ] = EngineSettings.max_waiting,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="A larger request gets a 413.")] = "8MiB",
     request_memory: Annotated[
         str | None, _size("What all requests may hold outside the pool; more get a 429.  [default: 384MiB]")
@@ -132,40 +133,14 @@ def serve(
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     parsed, most_body = Recipe.parse(recipe), parse_size(max_body, "--max-body")
-    request_bytes = _parsed_size(request_memory, "--request-memory")
+    request_bytes = None if request_memory is None else parse_size(request_memory, "--request-memory")
     if (disk_bytes and store is None) or (redis_bytes and redis is None):
         raise InputError("--disk-bytes needs --store, and --redis-bytes needs --redis.")
     parse_date(date, "--date")
     checked_policy(policy, imported_predictor(predictor))
     if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("--api-key is empty. Give a key, or leave the option out to serve without one.")
-    settings = EngineSettings(
-        model=model,
-        recipe=recipe,
-        kv_memory=_parsed_size(kv_memory, "--kv-memory"),
-        store=None if store is None else str(store.expanduser().absolute()),
-        disk_bytes=_parsed_size(disk_bytes, "--disk-bytes"),
-        redis=redis,
-        redis_bytes=_parsed_size(redis_bytes, "--redis-bytes"),
-        share_prefixes=share_prefixes,
-        policy=policy,
-        predictor=predictor,
-        preemption=preemption.value,
-        swap_bytes=parse_size(swap_bytes, "--swap-bytes"),
-        chunk_tokens=chunk_tokens,
-        max_running=max_running,
-        max_waiting=max_waiting,
-        calibration=None if calibration is None else str(calibration.expanduser().absolute()),
-        spill_dir=tuple(str(own.expanduser().absolute()) for own in spill_dir or ()),
-        dtype=dtype.value,
-        device=checked_device(device),
-        date=date,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-    )
+    settings = _engine_settings(context.params)
     checked_sampling(settings.sampling)
     cluster, numbers = None, (max_ttft, max_tbt, replica_cpus)
     if replicas or prefill_replicas or decode_replicas or ray_address or routing != "global" or numbers != (None,) * 3:
@@ -180,7 +155,7 @@ def serve(
             max_tbt=max_tbt,
             replica_cpus=replica_cpus,
         )
-    for package in ("fastapi", "prometheus_client", "pydantic", "uvicorn", *["ray"] * bool(cluster)):
+    for package in ("fastapi", "prometheus_client", "uvicorn", *["ray"] * bool(cluster)):
         if not importlib.util.find_spec(package):
             extra = "ray" if cluster else "serve"
             raise InputError(f"The server needs the package {package}. Install kvfold with its extra: kvfold[{extra}].")
@@ -218,6 +193,21 @@ def serve(
             request_memory=request_bytes,
         )
         server.serve(service, listener, starting, drain_seconds)
+
+
+def _engine_settings(options: dict[str, Any]) -> EngineSettings:
+    """Take the engine's settings from the command's options. Paths become absolute, as a replica runs elsewhere."""
+    names = (field.name for field in dataclasses.fields(EngineSettings))
+    given = {name: options[name] for name in names if options[name] is not None}
+    given |= {name: parse_size(given[name], f"--{name.replace('_', '-')}") for name in SIZE_OPTIONS if name in given}
+    given |= {name: _absolute(given[name]) for name in ("store", "calibration") if name in given}
+    given |= {name: str(given[name]) for name in ("preemption", "dtype")}
+    given |= {"spill_dir": tuple(map(_absolute, given.get("spill_dir", ()))), "device": checked_device(given["device"])}
+    return EngineSettings(**given)
+
+
+def _absolute(path: Path | str) -> str:
+    return str(Path(path).expanduser().absolute())
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -28,7 +28,7 @@ from kvfold.engine.policies.settings import DEFAULT_POLICY, checked_policy
 from kvfold.engine.request import Request, RequestOutput
 from kvfold.engine.sampling_params import SamplingParams, check_number, checked_sampling
 from kvfold.engine.sequence import Sequence
-from kvfold.engine.settings import SWAP_BYTES
+from kvfold.engine.settings import SWAP_BYTES, EngineSettings
 from kvfold.engine.stages import Stages
 from kvfold.engine.swap import Swap
 from kvfold.engine.trials import check_packing, measure_costs
@@ -93,8 +93,8 @@ class Engine:
         preemption: str = "auto",
         swap_bytes: int | str = SWAP_BYTES,
         share_prefixes: bool = True,
-        chunk_tokens: int = 512,
-        max_running: int = 128,
+        chunk_tokens: int = EngineSettings.chunk_tokens,
+        max_running: int = EngineSettings.max_running,
         max_waiting: int = 1024,
         spill_dirs: SpillDirs = None,
         calibration: Calibrated = None,

@@ -27,7 +27,8 @@ _NUMBERS = {
     "frequency_penalty": (-2, 2),
     "repetition_penalty": (0.01, 100),
 }
-_SAMPLING = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+DEFAULTABLE_OPTIONS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
+"""The options for which an operator can set the default."""
 _INTERNAL = "samples_by_default", "has_default_length", "truncates_first"
 
 
@@ -111,7 +112,7 @@ def checked_sampling(sampling: Mapping[str, float | None] | None) -> dict[str, f
     if not isinstance(sampling, Mapping | None):
         raise InputError('sampling must be a mapping, such as {"top_k": 20}.')
     given = {name: value for name, value in (sampling or {}).items() if value is not None}
-    for name in given.keys() - _SAMPLING:
-        raise OptionError(name, f"sampling has no setting '{name}'. {suggest(str(name), _SAMPLING)}")
+    for name in given.keys() - DEFAULTABLE_OPTIONS:
+        raise OptionError(name, f"sampling has no setting '{name}'. {suggest(str(name), DEFAULTABLE_OPTIONS)}")
     SamplingParams.of(given)
     return given

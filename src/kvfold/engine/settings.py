@@ -1,12 +1,14 @@
 """The options of `kvfold serve` that make an engine. They are plain values, so that they can go to a replica."""
 
 import contextlib
+import inspect
 import pkgutil
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from kvfold.engine.policies.settings import DEFAULT_POLICY
+from kvfold.engine.sampling_params import DEFAULTABLE_OPTIONS
 from kvfold.methods.recipe import DEFAULT_RECIPE
 from kvfold.utils.errors import InputError
 
@@ -14,10 +16,13 @@ if TYPE_CHECKING:
     from kvfold.engine.engine import Engine
 
 SWAP_BYTES = 4 << 30
+SIZE_OPTIONS = "kv_memory", "disk_bytes", "redis_bytes", "swap_bytes"
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings:
+    """Each field is named after its option of `kvfold serve`. One that `Engine` takes too is passed on by name."""
+
     model: str
     recipe: str = DEFAULT_RECIPE
     kv_memory: int | None = None
@@ -46,11 +51,11 @@ class EngineSettings:
 
     @property
     def sampling(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
+        return {name: getattr(self, name) for name in DEFAULTABLE_OPTIONS}
 
     @contextlib.contextmanager
     def engine(self, neighbours: int = 1) -> Iterator["Engine"]:
-        """One of so many `neighbours` takes that share of the usual memory."""
+        """Open the store, the model and the engine. The default `kv_memory` is split among `neighbours` engines."""
         from kvfold.cache.store.store import Store
         from kvfold.engine.capacity import default_capacity
         from kvfold.engine.engine import Engine
@@ -60,26 +65,17 @@ class EngineSettings:
         has_store = self.store is not None or self.redis is not None
         with Store(disk=self.store, **tiers) if has_store else contextlib.nullcontext() as store:
             model, tokenizer = load(self.model, self.dtype, self.device)
-            with Engine(
-                model,
-                self.recipe,
-                tokenizer=tokenizer,
-                kv_memory=self.kv_memory or default_capacity(model.device) // neighbours,
-                store=store,
-                policy=self.policy,
-                predictor=imported_predictor(self.predictor),
-                preemption=self.preemption,
-                swap_bytes=self.swap_bytes,
-                share_prefixes=self.share_prefixes,
-                chunk_tokens=self.chunk_tokens,
-                max_running=self.max_running,
-                max_waiting=self.max_waiting,
-                spill_dirs=self.spill_dir or None,
-                calibration=self.calibration,
-                sampling=self.sampling,
-                date=self.date,
-                _is_model_private=True,
-            ) as engine:
+            parameters = inspect.signature(Engine).parameters
+            options = {name: value for name, value in vars(self).items() if name in parameters} | {
+                "model": model,
+                "tokenizer": tokenizer,
+                "store": store,
+                "kv_memory": self.kv_memory or default_capacity(model.device) // neighbours,
+                "predictor": imported_predictor(self.predictor),
+                "spill_dirs": self.spill_dir or None,
+                "sampling": self.sampling,
+            }
+            with Engine(**options, _is_model_private=True) as engine:
                 yield engine
 
 

@@ -14,13 +14,12 @@ from kvfold.methods.quant import F16, MLA, Auto, Exact, Format, Kivi, Rotate, Sm
 from kvfold.methods.quant.coded import CodedFormat
 from kvfold.paging.layout import HeadShape, Layouts, Selection
 from kvfold.utils.errors import RecipeError, suggest
-from kvfold.utils.options import parse_options
+from kvfold.utils.options import parse_options, split_call
 
 DEFAULT_RECIPE = "f16"
 """What every command uses unless it is given a recipe."""
 MAX_RECIPE_CHARACTERS = 2000
 
-_PART = re.compile(r"([a-z_]\w*)\s*(?:\(([^()]*)\))?", re.ASCII)
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^()]*\))")
 
 
@@ -235,10 +234,9 @@ class Recipe:
 
 
 def _parse_part(text: str) -> Method:
-    match = _PART.fullmatch(text)
-    if not match:
+    if not (call := split_call(text)):
         raise RecipeError(f"Cannot read {text!r}. Write parts as name or name(key=value, ...), joined by '+'.")
-    name, arguments = match.groups("")
+    name, arguments = call
     if name not in METHODS_BY_NAME:
         load_plugins()
     if name not in METHODS_BY_NAME:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvfold.utils.errors import InputError
+from kvfold.utils.errors import InputError, summarize
 from kvfold.utils.text import read_text
 
 MOST_LAYERS = 4096
@@ -172,7 +172,7 @@ def _download(name: str) -> Path:
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # the hub client's and its HTTP library's share no narrower base
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = summarize(error)
         raise InputError(
             f"Cannot load the configuration of the model '{name}': {cause}. Check the name, the network, and your "
             "access to the model, or give the path of its config.json."

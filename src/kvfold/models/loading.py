@@ -28,7 +28,7 @@ from kvfold.models.tokenization.templates import adopt_chat_template
 from kvfold.models.weight_files import LazyTensor, open_tensors
 from kvfold.utils.devices.choice import choose_device
 from kvfold.utils.devices.host import free_memory
-from kvfold.utils.errors import Error, InputError, UnsupportedModelError
+from kvfold.utils.errors import Error, InputError, UnsupportedModelError, summarize
 from kvfold.utils.sizes import format_size
 
 
@@ -182,6 +182,6 @@ def _explained(name: str, what: str) -> Iterator[None]:
     except Error:
         raise
     except Exception as error:  # the hub client, the parsers and safetensors share no narrower base
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+        cause = summarize(error)
         hint = "" if Path(name).exists() else " Check the name, the network, and your access to the model."
         raise InputError(f"Cannot load the {what} of the model '{name}': {cause}.{hint}") from error

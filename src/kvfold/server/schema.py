@@ -8,7 +8,7 @@ from kvfold.engine.sampling_params import MOST_LOGPROBS, OptionError, SamplingPa
 from kvfold.models.tokenization.message_fields import REASONING_FIELDS, fields_with_content
 from kvfold.server.errors import ApiError
 from kvfold.server.parsing import parse_json
-from kvfold.utils.errors import suggest
+from kvfold.utils.errors import first_invalid_field, suggest
 
 MOST_CHOICES = 128
 MOST_MESSAGES = 20_000
@@ -31,8 +31,11 @@ _NEUTRAL: dict[str, list[object]] = {
     "audio": [],
     "web_search_options": [],
 }
-_SAME_NAME = {"temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"}
-_SAME_NAME |= {"logit_bias", "seed", "stop", "ignore_eos", "min_tokens", "cache_salt"}
+# These go to `SamplingParams` as they are, which checks them for the server and for `Engine` alike.
+_SAMPLING_FIELDS = (
+    *("min_tokens", "temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "seed", "stop"),
+)
 
 
 class StreamOptions(BaseModel):
@@ -40,9 +43,9 @@ class StreamOptions(BaseModel):
 
 
 class Body(BaseModel):
-    """`SamplingParams` checks the fields that are only passed on."""
+    """The fields of both kinds of request. Its extra fields are the `_SAMPLING_FIELDS` that were given."""
 
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] = 1
@@ -50,17 +53,7 @@ class Body(BaseModel):
     stream_options: StreamOptions = StreamOptions()
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    min_tokens: Any = None
-    temperature: Any = None
-    top_p: Any = None
-    top_k: Any = None
-    min_p: Any = None
-    presence_penalty: Any = None
-    frequency_penalty: Any = None
-    repetition_penalty: Any = None
     logit_bias: dict[int, float] | None = None
-    seed: Any = None
-    stop: Any = None
     ignore_eos: bool = False
     cache_salt: str | None = None
 
@@ -70,10 +63,11 @@ class Body(BaseModel):
         if not isinstance(given, dict):
             raise ApiError(400, "The body must be a JSON object.")
         given = {name: value for name, value in given.items() if value is not None and name not in _IGNORED}
-        for name in [name for name in given if name not in cls.model_fields]:
+        known = [*cls.model_fields, *_SAMPLING_FIELDS]
+        for name in [name for name in given if name not in known]:
             value = given.pop(name)
             if name not in _NEUTRAL:
-                raise OptionError(name[:80], f"There is no option '{name:.80}'. {suggest(name[:80], cls.model_fields)}")
+                raise OptionError(name[:80], f"There is no option '{name:.80}'. {suggest(name[:80], known)}")
             if value not in _NEUTRAL[name]:
                 raise OptionError(name, f"{name} is not supported, and the answer would be another without it.")
         for name, most in (("messages", MOST_MESSAGES), ("logit_bias", MOST_BIASES)):
@@ -82,9 +76,8 @@ class Body(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            place = ".".join(map(str, first["loc"]))[:80]
-            raise OptionError(place, f"{place}: {first['msg']}.") from None
+            field, reason = first_invalid_field(error)
+            raise OptionError(field, f"{field}: {reason}.") from None
 
     def forget_prompts(self) -> None:
         """Frees them once they are tokenised. They may have parts that are ignored, and that no limit counts."""
@@ -100,8 +93,9 @@ class Body(BaseModel):
             check_number(name, longest, least_tokens)
         if len(self.logit_bias or ()) * self._choices() > MOST_BIASES:
             raise OptionError("logit_bias", f"logit_bias's entries times the choices may be at most {MOST_BIASES:,}.")
-        passed_on = {name: getattr(self, name) for name in _SAME_NAME}
-        return SamplingParams.of({**passed_on, **more, "max_tokens": default_tokens if longest is None else longest})
+        more |= {"logit_bias": self.logit_bias, "ignore_eos": self.ignore_eos, "cache_salt": self.cache_salt}
+        more["max_tokens"] = default_tokens if longest is None else longest
+        return SamplingParams.of((self.model_extra or {}) | more)
 
 
 class CompletionBody(Body):

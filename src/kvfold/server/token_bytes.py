@@ -4,14 +4,12 @@ import functools
 import re
 
 from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvfold.models.tokenization.vocabulary import special_tokens
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level vocabularies write a printable byte as itself, and number the others from 256 on.
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
-_BYTE_OF |= {chr(256 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}  # in byte-level vocabularies
 
 
 class TokenBytes:

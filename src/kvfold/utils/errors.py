@@ -2,6 +2,10 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class Error(Exception):
@@ -55,3 +59,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""
     return f"{guess}Choose from: {', '.join(choices)}."
+
+
+def summarize(error: BaseException) -> str:
+    """Return the first line of a library's error without its full stop, to be quoted inside one of our messages."""
+    return str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+
+
+def first_invalid_field(error: "ValidationError") -> tuple[str, str]:
+    """Return the path of the first field that pydantic refused, such as `messages.0.role`, and the reason."""
+    first = error.errors(include_input=False)[0]
+    return ".".join(map(str, first["loc"]))[:80], first["msg"]

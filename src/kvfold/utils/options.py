@@ -1,16 +1,24 @@
-"""Reads the `key=value, ...` of a recipe's part or a policy."""
+"""Parses `name(key=value, ...)`, the form of a recipe's methods and of scheduling policies."""
 
 import re
 from collections.abc import Sequence
 
 from kvfold.utils.errors import Error, suggest
 
+_CALL = re.compile(r"([\w-]{1,80})\s*(?:\(([^()]{0,1000})\))?", re.ASCII)
 _OPTION = re.compile(r"([a-z_]\w*)\s*=\s*([^=]+)", re.ASCII)
 _INTEGER = re.compile(r"[+-]?\d+", re.ASCII)
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.ASCII)
 
 
+def split_call(text: str) -> tuple[str, str] | None:
+    """Return the name and the unparsed arguments of `name` or `name(arguments)`, or None for any other text."""
+    match = _CALL.fullmatch(text)
+    return (match[1], match[2] or "") if match else None
+
+
 def parse_options(name: str, arguments: str, known: Sequence[str], error: type[Error]) -> dict[str, object]:
+    """Parse `key=value, ...` into numbers, booleans and strings. Raises `error` for a key that is not `known`."""
     options: dict[str, object] = {}
     for argument in filter(None, map(str.strip, arguments.split(","))):
         if not known:

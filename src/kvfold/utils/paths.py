@@ -1,12 +1,13 @@
 """Where kvfold keeps files when it is not told, and how it replaces one."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import platformdirs
 
 from kvfold.utils.errors import InputError
 
@@ -14,10 +15,7 @@ PathName = str | os.PathLike[str]
 
 
 def cache_directory() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(home):
-        home = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(home, "kvfold")
+    return platformdirs.user_cache_path("kvfold")
 
 
 def checked_path(path: object, what: str) -> Path:

@@ -1,9 +1,9 @@
 """Reads text files as people save them."""
 
-import codecs
 import contextlib
 import gzip
 import io
+import json
 import re
 import sys
 import zlib
@@ -16,17 +16,10 @@ from kvfold.utils.sizes import format_size
 
 MAX_FILE_BYTES = 64 << 20
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _GZIP = b"\x1f\x8b"
 _DOCUMENTS = {b"%PDF-": "a PDF", b"PK\x03\x04": "a zip archive or an Office document", _GZIP: "gzip data"}
-_CONTROLS = re.compile(r"[\x01-\x07\x0e-\x19\x1c-\x1f]")
-_SAMPLE = 1 << 16
+_NOT_IN_TEXT = "\0\u0a00"  # the second is unassigned: it is a UTF-16 line end read in the wrong byte order
+_PIECE_CHARACTERS = 1 << 16
 
 
 def read_text(
@@ -76,8 +69,8 @@ def read_lines(path: Path) -> Generator[str, None, None]:
             stack.callback((file := io.BufferedReader(file)).detach)
             if file.peek(len(_GZIP)).startswith(_GZIP):
                 file = gzip.GzipFile(fileobj=file)
-            stack.callback((text := io.TextIOWrapper(file, _encoding_of(file.peek(_SAMPLE), name), "replace")).detach)
-            while line := text.readline(_SAMPLE):
+            stack.callback((text := io.TextIOWrapper(file, _encoding_of(file.peek(8), name), "replace")).detach)
+            while line := text.readline(_PIECE_CHARACTERS):
                 yield line.lstrip("\ufeff").removesuffix("\x1a")
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{name} is damaged gzip data: {error}.") from None
@@ -94,18 +87,18 @@ def _opened(path: Path) -> contextlib.AbstractContextManager[BinaryIO]:
 
 
 def _encoding_of(data: bytes, name: str) -> str:
+    """Return UTF-8, unless a byte-order mark or the zero bytes of the first character say UTF-16 or UTF-32.
+
+    Nothing is inferred from the content: statistical detectors read some Windows-1252 and UTF-8 files as UTF-16.
+    """
     for signature, kind in _DOCUMENTS.items():
         if data.startswith(signature):
             raise InputError(f"{name} is {kind}, not a text file. Extract its text first.")
-    return next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None) or _guess_encoding(data)
+    return json.detect_encoding(data).removesuffix("-sig")
 
 
 def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
     encoding = _encoding_of(data, name)
-    sample = data[:_SAMPLE].decode(encoding, errors="replace")
-    binary = InputError(f"{name} is a binary file, not text in UTF-8 or UTF-16.")
-    if "\0" in sample or len(_CONTROLS.findall(sample)) > max(2, len(sample) // 50):
-        raise binary
     try:
         text = data.decode(encoding, "surrogateescape" if keeps_bad_bytes and encoding == "utf-8" else "strict")
     except UnicodeDecodeError as error:
@@ -114,20 +107,9 @@ def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
             f"{name} is not {encoding.upper()} text: line {line} has the byte 0x{data[error.start]:02x}. It is a "
             "binary file, or in an older encoding that cannot be told from others. Save it as UTF-8."
         ) from None
-    if "\0" in text:
-        raise binary
+    if any(character in text for character in _NOT_IN_TEXT):
+        raise InputError(f"{name} is a binary file, or UTF-16 without a byte-order mark. Save text as UTF-8.")
     return text
-
-
-def _guess_encoding(data: bytes) -> str:
-    """UTF-16 without a mark shows by its spaces and line ends, whose zero bytes are all on one side."""
-    sample = data[:_SAMPLE]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if len(data) % 2 == 0 and max(even, odd) > max(8 * min(even, odd), len(sample) // 100, 1):
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if re.search(r"\s|^[ -~]+$", sample.decode(encoding, errors="replace"), re.ASCII):
-            return encoding
-    return "utf-8"
 
 
 def sample_text() -> str:

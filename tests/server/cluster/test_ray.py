@@ -42,7 +42,7 @@ class Cluster:
         threading.Thread(target=lambda: self.log.extend(iter(process.stderr.readline, "")), daemon=True).start()
 
     def connect(self):
-        wait_until(lambda: self.process.poll() is not None or "/v1" in "".join(self.log), 300)
+        wait_until(lambda: self.process.poll() is not None or "/v1" in "".join(self.log), 300, interval=0.1)
         found = re.search(r"(http://127\.0\.0\.1:\d+)/v1", "".join(self.log))
         assert found, "".join(self.log)
         self.address, self.client = found[1], openai.OpenAI(base_url=found[0], api_key="k", max_retries=0, timeout=200)
@@ -62,6 +62,10 @@ class Cluster:
         return sum(
             own.value for own in samples if own.name == f"kvfold_{name}" and labels.items() <= own.labels.items()
         )
+
+    def wait_for_replicas(self, count):
+        """Polls slowly, since a busy loop over /metrics would take a core from the replica that is starting."""
+        wait_until(lambda: self.metric("replica_up") == count, 200, interval=0.25)
 
     def complete(self, prompt, count=6, **options):
         return self.client.completions.create(model="", prompt=prompt, max_tokens=count, temperature=0, **options)
@@ -148,7 +152,7 @@ def test_replicas_answer_as_one_server_does_and_outlive_faults(save, server, tmp
         assert all("replica was lost" in own for own in lost)
         assert cluster.metric("retries_total") > 0
 
-        wait_until(lambda: cluster.metric("replica_up") == 2, 200)
+        cluster.wait_for_replicas(2)
         (other,) = (number for number, name in cluster.processes().items() if "replica-1" in name)
         wait_until(lambda: not cluster.metric("requests_running"))
         os.kill(other, signal.SIGKILL)
@@ -156,7 +160,7 @@ def test_replicas_answer_as_one_server_does_and_outlive_faults(save, server, tmp
         wait_until(lambda: cluster.metric("prefix_hits_total", tier="redis", replica="replica-0") == 8)
 
         server.stop()
-        wait_until(lambda: cluster.metric("replica_up") == 2, 200)
+        cluster.wait_for_replicas(2)
         found = converse(cluster, range(20, 28))
         assert sum(found) >= 0.9 * len(found)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from kvfold.utils.errors import InputError, suggest
-from kvfold.utils.options import parse_options
+from kvfold.utils.options import parse_options, split_call
 
 DEFAULT_POLICY = "paced"
 
@@ -22,7 +22,6 @@ OPTIONS = {
     "nested-wait-capped": (*_SEGMENTED, "cap", "margin", "waits"),
     "paced": (*_COMMON, "max_wait", "fill"),
 }
-_FORM = re.compile(r"([\w-]{1,40})\s*(?:\(([^()]{0,1000})\))?", re.ASCII)
 _MOST_COUNT = 1 << 24
 _MOST_SEGMENTS = 100
 _RANGES = {"max_wait": (0, 1e9), "risk": (1e-12, 1), "margin": (0, 1), "fill": (0.01, 2)}
@@ -49,10 +48,10 @@ class PolicyConfig:
 
     @classmethod
     def parse(cls, text: object) -> Self:
-        match = _FORM.fullmatch(text.strip().lower()) if isinstance(text, str) else None
-        if not match:
+        call = split_call(text.strip().lower()) if isinstance(text, str) else None
+        if not call:
             raise InputError(f"Cannot read the policy {text!r:.80}. Write name or name(key=value, ...).")
-        name, arguments = match[1].replace("_", "-"), match[2] or ""
+        name, arguments = call[0].replace("_", "-"), call[1]
         if name not in OPTIONS:
             raise InputError(f"There is no policy '{name}'. {suggest(name, OPTIONS)}")
         options = parse_options(name, arguments, OPTIONS[name], InputError)

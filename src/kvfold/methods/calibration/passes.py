@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from kvfold.models.hf_attention import AttendingCache, AttentionCall
 from kvfold.models.probe import ModelSpec
 from kvfold.models.recurrent import RecurrentPass
-from kvfold.utils.errors import UnsupportedModelError
+from kvfold.utils.errors import UnsupportedModelError, summarize
 
 _FAR_SHARE = 8  # of a passage, the last part is what reads the rest
 _NEAR_TOKENS = 32
@@ -118,7 +118,7 @@ def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random
             try:
                 gradients = list(torch.autograd.grad(loss, tensors, materialize_grads=True))
             except RuntimeError as error:
-                cause = str(error).partition("\n")[0].rstrip(".")
+                cause = summarize(error)
                 raise UnsupportedModelError(
                     f"This recipe is fitted by gradients, and the model has none: {cause}."
                 ) from error

@@ -7,17 +7,18 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from kvfold.engine.settings import EngineSettings
+from kvfold.engine.settings import SIZE_OPTIONS, EngineSettings
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.server.cluster.replica import Replica, listen_on_the_node_alone
 from kvfold.server.cluster.settings import ClusterSettings
-from kvfold.utils.errors import InputError, suggest
+from kvfold.utils.errors import InputError, first_invalid_field, suggest
 from kvfold.utils.sizes import parse_size
 
 _ONGOING = 1 << 20  # the engine has the queue, and its limit
@@ -101,14 +102,13 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     return application
 
 
-def _parsed(name: str, kind: Any, value: Any) -> Any:
-    """From a text on the command line, or a value in a configuration."""
-    kinds = typing.get_args(kind) or (kind,)
-    if name in ("kv_memory", "disk_bytes", "redis_bytes", "swap_bytes"):
+def _parsed(name: str, annotation: Any, value: Any) -> Any:
+    """Convert an argument, which is text on the command line and any YAML value in a configuration file."""
+    if name in SIZE_OPTIONS:
         return parse_size(value, name)
     if name == "spill_dir":
         return (value,) if isinstance(value, str) else tuple(map(str, value))
     try:
-        return {"true": True, "false": False}[str(value).lower()] if bool in kinds else kinds[0](str(value))
-    except (KeyError, ValueError):
-        raise InputError(f"{name} must be of the type {kinds[0].__name__}, not {value!r}.") from None
+        return TypeAdapter(annotation).validate_python(str(value))
+    except ValidationError as error:
+        raise InputError(f"Cannot use {name}={value!r:.40}: {first_invalid_field(error)[1]}.") from None

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from kvfold.server.cluster.settings import ClusterSettings
-from kvfold.utils.errors import InputError
+from kvfold.utils.errors import InputError, summarize
 
 if TYPE_CHECKING:
     from kvfold.server.cluster.gateway import Gateway
@@ -48,7 +48,7 @@ def connected(address: str | None) -> Iterator[None]:
                 with _without_api_server():
                     ray.init("local", include_dashboard=False, _temp_dir=folder, **quiet)
         except (ConnectionError, ValueError, RuntimeError, OSError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = summarize(error)
             raise InputError(f"Cannot {f'reach Ray at {address}' if address else 'start Ray'}: {cause}.") from None
         stack.callback(ray.shutdown)
         yield

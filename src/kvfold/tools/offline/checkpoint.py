@@ -16,7 +16,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
-from kvfold.utils.errors import InputError
+from kvfold.utils.errors import InputError, summarize
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64, "U8": torch.uint8}
 _SAMPLED_BYTES = 256
@@ -70,7 +70,7 @@ class Checkpoint:
             for path in files_of(name):
                 self._open(path)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            cause = summarize(error)
             raise InputError(f"Cannot load the weights of the model '{name}': {cause}.") from None
 
     def _open(self, path: str) -> None:

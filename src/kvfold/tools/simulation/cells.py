@@ -2,11 +2,12 @@
 
 import contextlib
 import datetime
-import functools
+import math
 import re
 from collections.abc import Sequence
 
 import numpy as np
+from dateutil import parser
 from numpy.typing import NDArray
 
 MOST_LENGTH = 10_000_000
@@ -14,24 +15,9 @@ MOST_LENGTH = 10_000_000
 _SPACERS = re.compile("[ _'\u2019\u00a0\u202f]")
 _PLAIN = re.compile(r"[+-]?(\d{1,20}\.?\d{0,30}|\.\d{1,30})(e[+-]?\d{1,2})?", re.ASCII | re.IGNORECASE)
 _GROUPED = {mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{2,3}})*\{mark}\d{{3}}", re.ASCII) for mark in ".,"}
-_MOMENT = re.compile(
-    r"(?P<date>.{6,40}?)(?:(?:,?\s+(?:at\s+)?|t)(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:[.,]\d{1,12})?))?"
-    r"\s*(?P<half>[ap])?(?:\.?m\.?)?\s*(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?",
-    re.ASCII | re.DOTALL,
-)
-_COMPACT = re.compile(r"^(20\d\d)([01]\d)([0-3]\d)t?([0-2]\d)([0-5]\d)(?=[0-5]\d(?:[.,]\d+)?z?$)", re.ASCII)
-_NAMED_MONTHS = [
-    f"{weekday}{order.format(month)} {year}"
-    for weekday in ("", "%a ", "%A ")
-    for month in ("%b", "%B")
-    for order in ("%d {}", "{} %d")
-    for year in ("%Y", "%y")
-]
-_DATE_ORDERS = [
-    ["%Y %m %d", "%Y%m%d", *_NAMED_MONTHS],
-    ["%Y %m %d", "%m %d %Y", "%m %d %y", *_NAMED_MONTHS],
-    ["%Y %m %d", "%d %m %Y", "%d %m %y", *_NAMED_MONTHS],
-]
+_COMPACT = re.compile(r"^(20\d\d)([01]\d)([0-3]\d)t?([0-2]\d)([0-5]\d)(?=[0-5]\d(?:[.,]\d+)?z?$)", re.ASCII | re.I)
+_DAY_AND_MONTH = re.compile(r"(?<![\w:./-])(\d\d?)[-/. ]+\d\d?[-/. ]+\d", re.ASCII)  # as numbers, in either order
+_NO_DATE = datetime.datetime(1, 1, 1)
 _DAY_S = 86_400
 _EXPORT = "Export it with the format yyyy-mm-dd hh:mm:ss.000"
 
@@ -90,8 +76,8 @@ def seconds(cells: Sequence[str], unit_s: float | None, *, has_decimal_commas: b
     """Since the earliest. Numbers are in the unit; where dates were expected, their size tells it."""
     if "" in cells:
         raise BadCell(cells.index(""), "is missing")
-    if _COMPACT.match(cells[0].lower()):
-        return _moments([_COMPACT.sub(r"\1-\2-\3 \4:\5:", cell.lower()) for cell in cells])
+    if _COMPACT.match(cells[0]):
+        return _moments([_COMPACT.sub(r"\1-\2-\3 \4:\5:", cell) for cell in cells])
     if all(_number(_SPACERS.sub("", cells[0]), decimal) is None for decimal in ".,"):
         return _moments(cells)
     readings = _readings(cells)
@@ -112,52 +98,43 @@ def _unit(values: NDArray[np.float64], unit_s: float | None) -> float:
     return next((unit for unit in (1e-9, 1e-6, 1e-3) if least * unit > 9e8), unit_s or 1)  # since 1970
 
 
-@functools.lru_cache(maxsize=4096)
-def _days(date: str) -> tuple[int | None, ...]:
-    """The day's number under each order of month and day."""
-    words = " ".join(re.sub(r"(?<=\d)(st|nd|rd|th)\b|[-/.,]", " ", date).split()).replace("sept ", "sep ")
+def _utc_offset(name: str | None, offset: int | None) -> int:
+    if name and offset is None:
+        raise ValueError("the abbreviations of time zones are ambiguous")
+    return offset or 0
 
-    def read(patterns: list[str]) -> int | None:
-        for pattern in patterns:
-            with contextlib.suppress(ValueError):
-                return datetime.datetime.strptime(words, pattern).toordinal()
-        return None
 
-    return tuple(map(read, _DATE_ORDERS))
+def _timestamps(cell: str) -> list[float]:
+    """Return the seconds since 1970 with the month first and with the day first. An impossible reading is NaN."""
+    with contextlib.suppress(ValueError):  # published traces have millions of these, and dateutil is far slower
+        moment = datetime.datetime.fromisoformat(cell)
+        return [moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()] * 2
+    cell = re.sub(r"(?i)(gmt|utc)(?=[+-])", "", cell)  # dateutil would read GMT+1 as POSIX does: an hour behind
+    numeric, readings = _DAY_AND_MONTH.search(cell), [math.nan, math.nan]
+    for is_day_first in (False, True) if numeric else (False,):
+        with contextlib.suppress(ValueError, ArithmeticError):
+            moment = parser.parse(cell, default=_NO_DATE, dayfirst=is_day_first, tzinfos=_utc_offset)
+            # dateutil fills in a missing date, and changes the order where only the other is possible.
+            is_as_asked = not numeric or int(numeric[1]) == (moment.day if is_day_first else moment.month)
+            if moment.year != _NO_DATE.year and is_as_asked:
+                readings[is_day_first] = moment.timestamp()
+    return readings if numeric else readings[:1] * 2
 
 
 def _moments(cells: Sequence[str]) -> NDArray[np.float64]:
-    days, within = [], []
-    for row, cell in enumerate(cells):
-        match = _MOMENT.fullmatch(" ".join(cell.lower().split()))
-        if not match or not any(own := _days(match["date"])) or (second := _time_of_day(match)) is None:
-            hint = (
-                f". A spreadsheet has cut off its date and hour. {_EXPORT}"
-                if re.fullmatch(r"\d\d:\d\d[.,]\d", cell)
-                else ""
-            )
-            raise BadCell(row, f"is no number, nor a date like 2023-11-16 18:15:46.68: {cell!r:.40}{hint}")
-        days.append(own)
-        within.append(second)
-    orders = np.array(days, np.float64).T
-    best = _fewest_faults([np.isnan(own) for own in orders])
+    """Return each date's seconds since the earliest. The whole column must have one order of day and month."""
+    orders = np.array(list(map(_timestamps, cells))).T
+    for row in np.flatnonzero(np.isnan(orders).all(axis=0))[:1].tolist():
+        is_cut = re.fullmatch(r"\d\d:\d\d[.,]\d", cells[row])
+        hint = f". A spreadsheet has cut off its date and hour. {_EXPORT}" if is_cut else ""
+        raise BadCell(row, f"is no number, nor a date like 2023-11-16 18:15:46.68: {cells[row]!r:.40}{hint}")
+    best = _fewest_faults(list(np.isnan(orders)))
     for row in np.flatnonzero(np.isnan(orders[best[0]]))[:1].tolist():
         raise BadCell(row, f"has day and month in another order than the others: {cells[row]!r:.40}")
-    first, last = (orders[index] - orders[index][0] for index in (best[0], best[-1]))
-    for row in np.flatnonzero(first != last)[:1].tolist():
+    values = orders[best[0]]
+    shifts = (values - orders[best[-1]]).round()
+    for row in np.flatnonzero(shifts != shifts[0])[:1].tolist():
         raise BadCell(row, f"is ambiguous: {cells[row]!r:.40} may begin with its day or its month. Write yyyy-mm-dd")
-    values = (first - first.min()) * _DAY_S + np.array(within)
     if not (values % 60).any() and len(np.unique(values)) < 0.9 * len(values):
         raise BadCell(0, f"has no seconds, so each minute's requests would come at once: {cells[0]!r:.40}. {_EXPORT}")
-    return np.asarray(values - values.min()).round(7)
-
-
-def _time_of_day(match: re.Match[str]) -> float | None:
-    hour, minute, hours, minutes = (int(match[name] or 0) for name in ("hour", "minute", "hours", "minutes"))
-    second = float((match["second"] or "0").replace(",", "."))
-    if hour > (12 if match["half"] else 24) or minute > 59 or second >= 61:
-        return None
-    if match["half"]:
-        hour = hour % 12 + 12 * (match["half"] == "p")
-    zone = (60 * hours + minutes) * (-1 if match["sign"] == "-" else 1)
-    return 60 * (60 * hour + minute - zone) + second
+    return np.asarray(values - values.min()).round(6)
