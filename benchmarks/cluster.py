@@ -47,7 +47,7 @@ def cluster(**shape: float) -> Iterator[Client]:
     service = Service("model", None, 1 << 26)
     with (
         socket.create_server(("127.0.0.1", 0)) as listener,
-        deployed(ClusterSettings(engine=ENGINE, **shape), is_own=True) as gateway,
+        deployed(ClusterSettings(engine=ENGINE, **shape), owns_ray=True) as gateway,
         answering(service, listener),
     ):
         service.attach(gateway)
@@ -75,9 +75,9 @@ def default_router() -> Iterator[Ask]:
     from kvfold.server.cluster.replica import Replica
 
     def ask(ids: list[int]) -> tuple[str, int]:
-        request = {"ids": ids, "continues_text": True, "is_streamed": False, "may_fetch": True, "reader": None}
+        request = {"ids": ids, "continues_text": True, "is_streamed": False, "may_fetch": True, "prefill_replica": None}
         options = wire.plain_options(SamplingParams(max_tokens=OUTPUT_TOKENS))
-        reply = wire.reply_of(dict(handle.answer.remote(request | {"options": options}))["end"][1])
+        reply = wire.output_of(dict(handle.answer.remote(request | {"options": options}))["end"][1])
         return reply.text, reply.cached_tokens
 
     serve.start(proxy_location="Disabled")

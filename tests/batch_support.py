@@ -22,10 +22,11 @@ def completion(number, prompt, **body):
 
 
 def place(monkeypatch, **counts):
-    """Overrides the linear program. Each of the counts is for the device, RAM and the disk."""
+    """Override the linear program's placement. Each tuple has the counts for the device, RAM and the disk."""
     best = job.best_placement
     changes = {
-        name: dict(zip(MemoryTier, own, strict=True)) if isinstance(own, tuple) else own for name, own in counts.items()
+        name: dict(zip(MemoryTier, value, strict=True)) if isinstance(value, tuple) else value
+        for name, value in counts.items()
     }
     monkeypatch.setattr(job, "best_placement", lambda *given: dataclasses.replace(best(*given), **changes))
 
@@ -35,12 +36,12 @@ def rows_of(path):
 
 
 def replies(path):
-    """The ids of each answer, by its custom_id. Each must be there once."""
+    """Return the output ids of each result by its custom_id, which must be unique."""
     rows = [row for row in rows_of(path) if not row["error"]]
-    found = {row["custom_id"]: list(map(int, row["response"]["body"]["choices"][0]["text"].split())) for row in rows}
-    assert len(found) == len(rows)
-    return found
+    ids = {row["custom_id"]: list(map(int, row["response"]["body"]["choices"][0]["text"].split())) for row in rows}
+    assert len(ids) == len(rows)
+    return ids
 
 
 def stock_replies(model, prompts=PROMPTS):
-    return {f"r{number}": stock_reply(model, own, reply_length(number)) for number, own in enumerate(prompts)}
+    return {f"r{number}": stock_reply(model, prompt, reply_length(number)) for number, prompt in enumerate(prompts)}

@@ -19,11 +19,11 @@ def prompts_of(*lengths, seed=0):
 
 
 def steady_model(kv_heads=2):
-    """Its products do not depend on the batch. Otherwise rounding can flip a code, which is far larger."""
+    """Return a model whose matrix products do not depend on the batch, where rounding could flip a quantised code."""
     model = build_model("llama", num_key_value_heads=kv_heads)
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
-            layer.register_forward_hook(lambda own, given, _: (given[0].double() @ own.weight.double().T).float())
+            layer.register_forward_hook(lambda linear, given, _: (given[0].double() @ linear.weight.double().T).float())
     return model
 
 
@@ -68,7 +68,7 @@ class Gate:
         assert self.is_open or self._tickets.acquire(timeout=60)
 
     def let(self, passes):
-        """Returns once the pass after them is held."""
+        """Let `passes` forward passes through, and return once the next is held."""
         wait_until(lambda: self.arrived)
         expected = self.arrived + passes
         if passes:
@@ -82,7 +82,7 @@ class Gate:
 
 @contextlib.contextmanager
 def gated(model):
-    """It uses no hook, which an engine would take for a change of the model."""
+    """Hold the model's forward passes at a `Gate`. It uses no hook, which an engine would take for a model change."""
     gate, forward = Gate(), ModelRunner.forward
 
     def forward_when_let(runner, *arguments, **options):

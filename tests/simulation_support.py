@@ -26,7 +26,7 @@ def poisson(lengths, rate, count, seed=0):
 
 
 def listed(*requests, blocks=None):
-    """From (arrival, prompt, output) of each."""
+    """Build a workload from (arrival, prompt, output) tuples."""
     arrivals, prompts, outputs = np.array(requests, np.float64).T
     return Workload("listed", "plain", arrivals, prompts.astype(np.int64), outputs.astype(np.int64), blocks)
 

@@ -54,8 +54,8 @@ def test_a_region_gets_its_tables_and_the_rest_stays(page):
     page.write_text(f"Before\n{region('print.py TEXT')}Between\n{region('print.py other')}After\n")
     assert publish.publish(page, ["TEXT"], {"TEXT": "a file"}, page.parent) == []
     tables = "\n| A |\n| --- |\n| a file |\n\n| B |\n| --: |\n| \\1 |\n\nA sentence.\n\nMACHINE\n\n"
-    found = re.sub(r"(?m)^\*.+\*$", "MACHINE", page.read_text())
-    assert found == f"Before\n{region('print.py TEXT', tables)}Between\n{region('print.py other')}After\n"
+    text = re.sub(r"(?m)^\*.+\*$", "MACHINE", page.read_text())
+    assert text == f"Before\n{region('print.py TEXT', tables)}Between\n{region('print.py other')}After\n"
 
 
 def test_what_fails_or_lacks_its_file_keeps_its_figures_and_is_named(page):

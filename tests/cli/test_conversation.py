@@ -11,14 +11,14 @@ FORGETFUL_TEMPLATE = "{% for m in messages %}{{ m.content if m.role == 'user' el
 LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 
 
-@pytest.mark.parametrize("template", ["own", FORGETFUL_TEMPLATE])
+@pytest.mark.parametrize("template", ["default", FORGETFUL_TEMPLATE])
 @pytest.mark.parametrize(
     ("family", "settings"),
     [("llama", {}), ("gemma2", {}), ("phi3", {"original_max_position_embeddings": 100, "rope_parameters": LONG_ROPE})],
 )
 def test_each_turn_is_the_stock_answer_to_the_whole_history(tokenizer, family, settings, template):
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.chat_template = tokenizer.chat_template if template == "own" else template
+    tokenizer.chat_template = tokenizer.chat_template if template == "default" else template
     model, stock = (
         build_model(family, attention=kind, vocab_size=len(tokenizer), **settings) for kind in (None, "eager")
     )
@@ -56,4 +56,4 @@ def test_an_evicting_cache_has_the_last_question_whole(tokenizer, recipe):
         reply = conversation.ask(question, Sampling(3))
     assert cache.stats().tokens_stored < reply.prompt_tokens / 2
     last = set(range(reply.prompt_tokens - 12, reply.prompt_tokens))
-    assert all(last <= set(own) for layer in kept_positions(cache) for own in layer)
+    assert all(last <= set(positions) for layer in kept_positions(cache) for positions in layer)

@@ -53,17 +53,19 @@ def test_chat_gives_the_stock_models_reply_streamed_or_not(served, loaded):
 def test_completions_take_texts_and_ids_one_or_many(served, loaded):
     model, tokenizer = loaded
     ids = [tokenizer.encode(text) for text in (TEXT, "The end")]
-    expected = [tokenizer.decode(stock_reply(model, own, 16), skip_special_tokens=True) for own in ids]
+    expected = [tokenizer.decode(stock_reply(model, prompt_ids, 16), skip_special_tokens=True) for prompt_ids in ids]
     assert [complete(served, prompt).choices[0].text for prompt in (TEXT, ids[0])] == [expected[0]] * 2
     for prompts in ([TEXT, "The end"], ids):
         many = complete(served, prompts, n=2)
-        assert [(own.index, own.text) for own in many.choices] == list(enumerate(expected[i // 2] for i in range(4)))
+        assert [(choice.index, choice.text) for choice in many.choices] == list(
+            enumerate(expected[i // 2] for i in range(4))
+        )
         assert (many.usage.prompt_tokens, many.usage.completion_tokens) == (len(ids[0] + ids[1]), 64)
 
 
 def test_seeded_choices_differ_from_each_other_and_repeat(served):
     options = {"n": 3, "seed": 5, "top_p": 0.9, "presence_penalty": 0.5, "extra_body": {"top_k": 50}}
-    whole, streamed = [own.message.content for own in chat(served, **options).choices], [""] * 3
+    whole, streamed = [choice.message.content for choice in chat(served, **options).choices], [""] * 3
     for chunk in chat(served, stream=True, **options):
         streamed[chunk.choices[0].index] += chunk.choices[0].delta.content or ""
     assert streamed == whole
@@ -78,8 +80,8 @@ def test_a_stop_string_that_spans_tokens_shows_nowhere(served, stream):
     stop = free.text[edge - 1 : edge + 2]
     answer = complete(served, stop=["never", stop], stream=stream, logprobs=0)
     choices = [chunk.choices[0] for chunk in answer] if stream else answer.choices
-    assert "".join(own.text for own in choices) == free.text[: free.text.index(stop)]
-    assert sum(len(own.logprobs.tokens) for own in choices) <= 4
+    assert "".join(choice.text for choice in choices) == free.text[: free.text.index(stop)]
+    assert sum(len(choice.logprobs.tokens) for choice in choices) <= 4
     assert choices[-1].finish_reason == "stop"
 
 
@@ -102,8 +104,8 @@ def test_echo_scores_the_prompt_as_the_stock_model_does(served, loaded):
 def test_chat_logprobs_spell_the_reply(served):
     choice = chat(served, temperature=0, logprobs=True, top_logprobs=3).choices[0]
     content = choice.logprobs.content
-    assert b"".join(bytes(own.bytes) for own in content).decode(errors="replace") == choice.message.content
-    assert all(len(own.top_logprobs) == 3 and own.top_logprobs[0].logprob == own.logprob for own in content)
+    assert b"".join(bytes(entry.bytes) for entry in content).decode(errors="replace") == choice.message.content
+    assert all(len(entry.top_logprobs) == 3 and entry.top_logprobs[0].logprob == entry.logprob for entry in content)
 
 
 def test_a_special_token_can_be_a_stop_string(served):
@@ -168,8 +170,8 @@ def test_a_request_that_cannot_be_honoured_gets_a_400(served, options, param, wo
     ids=lambda value: str(value)[:30].partition(" at ")[0],
 )
 def test_bad_bodies(served, body, status, words):
-    found, answer, _ = call(served.port, "/v1/completions", body)
-    assert (found, words in answer["error"]["message"]) == (status, True)
+    answered, answer, _ = call(served.port, "/v1/completions", body)
+    assert (answered, words in answer["error"]["message"]) == (status, True)
 
 
 def test_keys_and_routes(served):
@@ -188,9 +190,11 @@ def test_metrics(serving):
             complete(served, max_tokens=5)
         families = text_string_to_metric_families(call(served.port, "/metrics", key="")[1])
         stats = served.engine.stats()
-    found = {(own.name, *own.labels.values()): own.value for family in families for own in family.samples}
-    assert found["kvfold_pool_cached_bytes",] == stats.cached_bytes > 0
-    assert found["kvfold_prefix_hits_total", "pool"] == 1
-    assert found["kvfold_requests_finished_total", "length"] == found["kvfold_time_to_first_token_seconds_count",] == 2
-    assert found["kvfold_time_between_tokens_seconds_count",] == 8
-    assert found["kvfold_preemptions_total", "swap"] == found["kvfold_requests_waiting",] == 0
+    values = {(sample.name, *sample.labels.values()): sample.value for family in families for sample in family.samples}
+    assert values["kvfold_pool_cached_bytes",] == stats.cached_bytes > 0
+    assert values["kvfold_prefix_hits_total", "pool"] == 1
+    assert (
+        values["kvfold_requests_finished_total", "length"] == values["kvfold_time_to_first_token_seconds_count",] == 2
+    )
+    assert values["kvfold_time_between_tokens_seconds_count",] == 8
+    assert values["kvfold_preemptions_total", "swap"] == values["kvfold_requests_waiting",] == 0

@@ -37,7 +37,12 @@ def test_what_clients_send_back_passes(served):
     reply = {"role": "assistant", "content": "No"}
     echoed = reply | {"annotations": [{"type": "url_citation"}], "audio": None, "images": [], "thinking": "", "id": "1"}
     refused = {"role": "assistant", "content": None, "refusal": "No"}
-    assert len({chat(served, ASKED, one, ASKED)[1]["usage"]["prompt_tokens"] for one in (reply, echoed, refused)}) == 1
+    assert (
+        len(
+            {chat(served, ASKED, response, ASKED)[1]["usage"]["prompt_tokens"] for response in (reply, echoed, refused)}
+        )
+        == 1
+    )
 
 
 def test_the_engine_and_batch_jobs_refuse_it_too(served, model_folder, tmp_path):

@@ -93,7 +93,7 @@ def test_a_failure_in_the_model_reaches_only_its_own_client(serving, loaded):
 
 
 def test_two_thousand_mixed_requests_leave_nothing_behind(serving):
-    def one(seed):
+    def request(seed):
         choose = random.Random(seed)
         prompt = [9] * choose.choice([0, 70]) + [choose.randrange(3, 100) for _ in range(choose.randint(1, 60))]
         body = {"prompt": prompt, "max_tokens": choose.randint(1, 6), "stream": choose.random() < 0.5, "seed": seed}
@@ -114,7 +114,7 @@ def test_two_thousand_mixed_requests_leave_nothing_behind(serving):
         outcomes, objects = collections.Counter(), []
         for seeds in (range(1000), range(1000, 2000)):
             with ThreadPoolExecutor(16) as clients:
-                outcomes.update(clients.map(one, seeds))
+                outcomes.update(clients.map(request, seeds))
             assert_no_page_has_leaked(served.engine)
             gc.collect()
             objects.append(len(gc.get_objects()))

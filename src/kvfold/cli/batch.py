@@ -47,7 +47,7 @@ def batch(
         int | None, typer.Option(min=1, help="For requests that set none.  [default for plain prompts: 256]")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(min=0, max=2, help="The same.  [default for plain prompts: 0]")
+        float | None, typer.Option(min=0, max=2, help="For requests that set none.  [default for plain prompts: 0]")
     ] = None,
     ignore_column: Annotated[
         list[str] | None,
@@ -61,10 +61,13 @@ def batch(
         bool, typer.Option("--dry-run", help="Print the placement and the predicted speed, and stop.")
     ] = False,
     micro_batch_size: Annotated[
-        int | None, typer.Option(min=1, max=4096, help="Fixes it for the block schedule.")
+        int | None,
+        typer.Option(min=1, max=4096, help="Use the block schedule, with this many requests in a micro-batch."),
     ] = None,
-    micro_batches: Annotated[int | None, typer.Option(min=1, max=4096, help="The same, for their number.")] = None,
-    drop_pages: Annotated[bool, typer.Option("--drop-pages", help="Keep the files out of the system's cache.")] = False,
+    micro_batches: Annotated[
+        int | None, typer.Option(min=1, max=4096, help="Use the block schedule, with this many micro-batches.")
+    ] = None,
+    drop_pages: Annotated[bool, typer.Option("--drop-pages", help="Keep the files out of the OS page cache.")] = False,
     device_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As --memory, for a GPU.")] = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
@@ -130,24 +133,27 @@ def batch(
 
 
 def _plan(report: "BatchReport") -> str:
-    own, lines = report.placement, [f"{report.requests - report.resumed:,} of {report.requests:,} requests are left."]
+    placement, lines = (
+        report.placement,
+        [f"{report.requests - report.resumed:,} of {report.requests:,} requests are left."],
+    )
     if refused := report.answered + report.failed - report.resumed:
         lines.append(f"{refused:,} of them cannot be run, and will be error rows.")
     if report.runner == "engine":
         lines.append(
-            f"It fits: the engine runs up to {own['max_running']} at once, with {format_size(own['kv_memory'])} "
-            "for their caches."
+            f"It fits: the engine runs up to {placement['max_running']} at once, "
+            f"with {format_size(placement['kv_memory'])} for their caches."
         )
     elif report.runner:
         lines.append(
-            f"Block schedule: {own['micro_batches']} x {own['micro_batch_size']} requests at once, and "
-            f"{own['chunk_tokens']} tokens of each micro-batch in a step."
+            f"Block schedule: {placement['micro_batches']} x {placement['micro_batch_size']} requests at once, and "
+            f"{placement['chunk_tokens']} tokens of each micro-batch in a step."
         )
         lines.append(f"{'':12}{'Device':>11}{'RAM':>11}{'Disk':>11}")
         for name in ("weights", "cache", "activations"):
-            lines.append(f"{name.title():12}" + "".join(f"{share:11.0%}" for share in own[name].values()))
-        lines.append(f"{'In all':12}" + "".join(f"{format_size(size):>11}" for size in own["bytes"].values()))
-        lines.append(f"Predicted: {report.predicted_tokens_per_s:.3g} tokens/s, if every reply runs to its limit.")
+            lines.append(f"{name.title():12}" + "".join(f"{share:11.0%}" for share in placement[name].values()))
+        lines.append(f"{'In all':12}" + "".join(f"{format_size(size):>11}" for size in placement["bytes"].values()))
+        lines.append(f"Predicted: {report.predicted_tokens_per_s:.3g} tokens/s, if every output runs to its limit.")
     return "\n".join(lines)
 
 
@@ -173,7 +179,7 @@ def _duration(seconds: float) -> str:
 
 
 class _Progress:
-    """One line that is rewritten, or in a log a new one now and then."""
+    """Shows progress on one line that is rewritten, or in a log on a new line now and then."""
 
     def __init__(self) -> None:
         self.began = self._shown = time.monotonic()

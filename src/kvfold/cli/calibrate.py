@@ -43,15 +43,17 @@ def calibrate(
     (network, tokenizer), began = load(model, dtype.value, device), time.perf_counter()
     with ProgressBar("Calibrating") as progress:
         options = {"samples": samples, "context": length, "seed": seed}
-        found = calibrate.calibrate(network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options)
-    found.save(output)
-    tokens, size, seconds = found._about["tokens"], output.stat().st_size, time.perf_counter() - began
+        calibration = calibrate.calibrate(
+            network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options
+        )
+    calibration.save(output)
+    tokens, size, seconds = calibration._about["tokens"], output.stat().st_size, time.perf_counter() - began
     if as_json:
         print_json(
             {
                 "model": model,
                 "output": str(output),
-                "parts": found.parts,
+                "parts": calibration.parts,
                 "tokens": tokens,
                 "bytes": size,
                 "seconds": seconds,
@@ -59,6 +61,6 @@ def calibrate(
         )
     else:
         print(
-            f"Wrote {output} ({format_size(size)}) for {', '.join(found.parts)}, "
+            f"Wrote {output} ({format_size(size)}) for {', '.join(calibration.parts)}, "
             f"from {tokens:,} tokens in {seconds:.0f} s."
         )

@@ -38,7 +38,7 @@ SystemOption = Annotated[str | None, typer.Option(help="A system message.")]
 LengthOption = Annotated[
     int | None, typer.Option(min=1, help="The longest reply, in tokens.  [default: the model's own, or 256]")
 ]
-TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
+TemperatureOption = Annotated[float, typer.Option(min=0, help="0 is greedy decoding.")]
 SeedOption = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 MaxBytesOption = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on the cache, such as 64MiB.")]
 DateOption = Annotated[
@@ -169,7 +169,7 @@ class _Chat:
         self._unsaved: History | None = None
 
     def run(self, turns: Iterator[str]) -> None:
-        self._conversation.check_documents(self._unread())
+        self._conversation.check_documents(self._new_documents())
         if self._file and self._conversation.history.unanswered:
             note(f"The last turn got no reply. The up arrow recalls it, and {self._file.path} has it as unanswered.")
         note("Type a message, or /help. /exit or Ctrl-D ends.")
@@ -192,7 +192,7 @@ class _Chat:
         if self._unsaved:
             self._save(self._unsaved)
 
-    def _unread(self) -> list[Document]:
+    def _new_documents(self) -> list[Document]:
         return to_attach(self._documents, self._conversation.history.documents)
 
     def _answer(self, turn: str) -> None:
@@ -200,7 +200,7 @@ class _Chat:
         # Saved first, so that the turn outlives even a process that is killed.
         self._save(dataclasses.replace(before, unanswered=turn))
         try:
-            self._session.answer(turn, self._unread())
+            self._session.answer(turn, self._new_documents())
         finally:
             if self._conversation.history is not before:  # also by the part of a reply that was cut short
                 self._unsaved = self._conversation.history
@@ -221,18 +221,18 @@ class _Chat:
 
 def _command_in(turn: str) -> str | None:
     """Return the command that a turn is, or None for a message. A message may begin with a path."""
-    found = re.fullmatch(r"(/[\w?-]*)([ \t].*)?", turn.rstrip())
-    if not found:
+    match = re.fullmatch(r"(/[\w?-]*)([ \t].*)?", turn.rstrip())
+    if not match:
         return None
-    name, arguments = found[1].lower().replace("/?", "/help"), found[2]
+    name, arguments = match[1].lower().replace("/?", "/help"), match[2]
     if name in _COMMANDS:
         if arguments and name != "/help":
             raise InputError(f"{name} takes nothing after it. To send this text, put a space before it.")
         return name
-    if arguments and os.path.exists(found[1]):
+    if arguments and os.path.exists(match[1]):
         return None
     raise InputError(
-        f"There is no command {found[1]}. {suggest(name, _COMMANDS)} To send this text, put a space before it."
+        f"There is no command {match[1]}. {suggest(name, _COMMANDS)} To send this text, put a space before it."
     )
 
 

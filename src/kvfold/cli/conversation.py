@@ -1,4 +1,4 @@
-"""A conversation with a model that reads each part of its history only once."""
+"""A conversation with a model, which prefills each part of its history only once."""
 
 import bisect
 import contextlib
@@ -30,7 +30,7 @@ from kvfold.utils.errors import ContextLengthError, Error, InputError, Unsupport
 class Sampling:
     max_new_tokens: int = 256
     temperature: float = 0.0
-    """0 always takes the likeliest token."""
+    """0 is greedy decoding."""
 
 
 @dataclass(frozen=True)
@@ -41,19 +41,19 @@ class TurnOutput:
     """ "stop" if the model ended the reply, "length" if a limit did, and "interrupted" if the caller did."""
     prompt_tokens: int
     cached_tokens: int
-    """Of the prompt: those that did not have to be read again."""
+    """The prompt tokens that were cached, and so not prefilled."""
     dropped_messages: int
-    """The earlier messages that the model no longer saw."""
+    """How many earlier messages no longer fit in the context."""
     new_tokens: int
     first_token_s: float
     tokens_per_s: float | None
-    """After the first token, if there was another."""
+    """The decode speed, or None for a reply of one token."""
 
 
 class Conversation:
-    """Works with a kvfold cache, which reads in chunks, or an ordinary one.
+    """Works with a kvfold cache, which is prefilled in chunks, or with one of transformers' caches.
 
-    A model without a chat template continues the plain text. With a store, `cache` may be replaced by one from it.
+    A model without a chat template continues the plain text. With a `store`, a hit replaces the `cache` attribute.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Conversation:
         self._empty_cache()
 
     def check_documents(self, documents: Sequence[Document]) -> None:
-        """Raise ContextLengthError if these and the history's documents leave no room for any turn."""
+        """Raise ContextLengthError if `documents` and the history's documents leave no room for any turn."""
         history = self.history.with_turn("?", documents)
         if history.opening or history.documents:
             self._shortest_prompt(history)
@@ -151,7 +151,7 @@ class Conversation:
         except BaseException as error:
             if content or reasoning:
                 self.history = history.with_reply("".join(content), "".join(reasoning))
-            # A pass may have been cut off halfway, or the cache shifted for a turn that is now forgotten.
+            # A forward pass may have been cut off halfway, or the cache shifted for a turn that is now forgotten.
             if not isinstance(error, Error | _StoppedPrefill) or self.history.dropped != history.dropped:
                 self._empty_cache()
             raise
@@ -206,7 +206,7 @@ class Conversation:
         return history, self._prompts.checked(self._encode(history))
 
     def _shift(self, whole: list[int], kept: list[int]) -> None:
-        """Cuts the same tokens out of the cache. Where it cannot, the kept ones are read again."""
+        """Cut the dropped messages' tokens out of the cache. If the cache cannot shift, the rest is prefilled again."""
         first, count = common_prefix(whole, kept), len(whole) - len(kept)
         held = self._reuse_prefix(whole, self.history)
         if (
@@ -220,7 +220,7 @@ class Conversation:
                 self._cached = kept[: held - count]
 
     def _reuse_prefix(self, prompt: list[int], history: History) -> int:
-        """Leaves in the cache as much of the prompt as it or the store has."""
+        """Load the longest prefix of the prompt that the cache or the store has. Returns its length."""
         held, cache = self._rewind_to(prompt), self.cache
         if not held and self._store and isinstance(cache, Cache):
             options: dict[str, Any] = {"max_bytes": cache.max_bytes, "spill_dirs": cache.state.kv_config.directories}
@@ -235,7 +235,7 @@ class Conversation:
             self._store.put(self.cache, ids, dropped=history.dropped_text)
 
     def _rewind_to(self, prompt: list[int]) -> int:
-        """Leaves in the cache only what the prompt starts with. A template may have rewritten the earlier turns."""
+        """Crop the cache to a prefix of the prompt, and return its length. A template may rewrite earlier turns."""
         held = self.cache.get_seq_length()
         shared = common_prefix(self._cached[:held], prompt[:-1])
         if shared < self._first_chunk(prompt):
@@ -250,28 +250,28 @@ class Conversation:
         return shared
 
     def _first_chunk(self, prompt: list[int]) -> int:
-        """A model that changes its rotary frequencies past some length must see more than that in its first pass."""
+        """Return the least size of the first prefill chunk, for a model whose RoPE changes past some length."""
         if self._spec.has_dynamic_rope(len(prompt)):
             return len(prompt)
         limit = self._spec.restart_length
         return limit + 1 if limit and self._spec.needs_restart and len(prompt) > limit else 0
 
     def _prefill(self, prompt: list[int], history: History, done: int, on_progress: Callable[[int, int], None]) -> None:
-        """Reads all but the last token, which `generate` needs."""
+        """Prefill from token `done` on, but leave the last token for `generate_reply`."""
         end = len(prompt) - 1
         if self._first_chunk(prompt) > end or done == end:
             return
         cache, document = self.cache, done
         if isinstance(cache, Cache):
             scorer, document = cache.recipe.scorer, end
-            # Such a cache resumes only where it was stored, so it is stored before the question.
+            # A stateful cache resumes only at the length at which it was stored, so store it before the question.
             is_stateful = self._store is not None and not Blocks(cache.state.empty(1)).are_enough
-            reads_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
+            needs_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
             before_question = max(end - QUESTION_TOKENS, self._first_chunk(prompt), 1)
             if isinstance(scorer, KVzip):
-                # It is meant to compress a document before the questions come, and must not cut those.
+                # KVzip compresses the document before the questions come, and must not evict from those.
                 document = done or before_question
-            elif is_stateful and not reads_question and not done and before_question > QUESTION_TOKENS:
+            elif is_stateful and not needs_question and not done and before_question > QUESTION_TOKENS:
                 document = before_question
             if document > done:
                 options: dict[str, Any] = {"chunk_size": self._chunk_tokens, "tokenizer": self._tokenizer}
@@ -293,4 +293,4 @@ def _collecting(pieces: list[str], report: Callable[[str], None]) -> Callable[[s
 
 
 class _StoppedPrefill(KeyboardInterrupt):
-    """Raised between two chunks, where the cache is whole."""
+    """Raised between two prefill chunks, where the cache is consistent."""

@@ -54,7 +54,7 @@ def read_piped(*, is_only_input: bool) -> list[Document]:
 
 
 def to_attach(documents: list[Document], attached: Sequence[Document] = ()) -> list[Document]:
-    """Return the documents that a chat does not have yet. One that is all alone needs no name."""
+    """Return the documents that a chat does not have yet. A chat's only document loses its name."""
     known = {document["text"] for document in attached}
     new = [document for document in documents if document["text"] not in known]
     return [{"text": new[0]["text"]}] if len(new) == 1 and not attached else new

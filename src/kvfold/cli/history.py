@@ -1,4 +1,4 @@
-"""A chat's messages and documents, and the file that lets it go on in another process."""
+"""A chat's messages and documents, and the file from which another process can resume the chat."""
 
 import dataclasses
 import datetime
@@ -21,7 +21,7 @@ VERSION = 2
 
 Message = dict[str, str]
 Document = dict[str, str]
-"""Its `text`, and a `name` if the model is told one."""
+"""A document's `text`, and a `name` if the model is told one."""
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,15 @@ class History:
     dropped: int = 0
     """How many messages, after any system message, no longer fit in the context. Their documents stay."""
     date: datetime.date | None = None
-    """What the chat template is told that today is, so that the earlier turns keep their tokens."""
+    """The date for the chat template, pinned so that the earlier turns keep their tokens."""
     unanswered: str | None = None
     """The last turn, if it got no reply. The model does not see it."""
     saved_on: datetime.date | None = field(default=None, compare=False)
-    """The day that its file was last written. Version 1 has no `date`, and rendered its last turn on that day."""
+    """The day that the file was last written. Version 1 has no `date`, and rendered its last turn on that day."""
 
     @property
     def opening(self) -> list[Message]:
+        """The system message in a list, or an empty list."""
         return self.messages[:1] if self.messages and self.messages[0]["role"] == "system" else []
 
     @property
@@ -52,17 +53,17 @@ class History:
     @property
     def dropped_text(self) -> str | None:
         """Identifies what was cut from a shifted cache. It is part of the store's keys, so its form must not change."""
-        messages = [_as_read(message) for message in self.turns[: self.dropped]]
+        messages = [_rendered(message) for message in self.turns[: self.dropped]]
         return json.dumps([[message["role"], message["content"]] for message in messages]) if messages else None
 
     @property
     def in_context(self) -> list[Message]:
-        """The messages that the model reads. The documents of dropped ones move to the first user's message left."""
+        """The messages for the prompt. The documents of dropped messages move to the first user message left."""
         moved, messages = _documents_of(self.turns[: self.dropped]), list(self.opening)
         for message in self.turns[self.dropped :]:
             if message["role"] == "user":
                 message, moved = {**message, "documents": moved + message.get("documents", [])}, []
-            messages.append(_as_read(message))
+            messages.append(_rendered(message))
         return messages
 
     def with_turn(self, text: str, documents: Iterable[Document] = ()) -> Self:
@@ -80,7 +81,7 @@ def _documents_of(messages: list[dict[str, Any]]) -> list[Document]:
     return [document for message in messages for document in message.get("documents", [])]
 
 
-def _as_read(message: dict[str, Any]) -> Message:
+def _rendered(message: dict[str, Any]) -> Message:
     """Return the message with its documents in front of its text, and without the reasoning, as clients send it."""
     parts = [
         f"File {document['name']}:\n{document['text']}" if "name" in document else document["text"]
@@ -91,7 +92,7 @@ def _as_read(message: dict[str, Any]) -> Message:
 
 
 class HistoryFile:
-    """A history that this process alone may write until it is closed.
+    """A history file that only this process may write until `close`.
 
     The lock is on the file itself, so it holds under every name of the file and ends with the process.
     """
@@ -146,7 +147,7 @@ class HistoryFile:
 
 
 def read_history(path: Path) -> History | None:
-    """Return None if there is no such file yet, or an empty one."""
+    """Read and validate a history file. Returns None if there is no such file yet, or an empty one."""
     if not os.path.exists(path) or (path.is_file() and not path.stat().st_size):
         return None
     text = read_text(path.absolute())
@@ -211,7 +212,7 @@ def _checked_fields(stored: dict[str, Any], path: Path) -> _StoredHistory:
 
 
 def _with_document_apart(message: dict[str, Any]) -> dict[str, Any]:
-    """In version 1 a turn was one line, and a document stood before it with an empty line between them."""
+    """Upgrade a message of version 1, where a turn was one line, after its document and an empty line."""
     document, _, turn = message["content"].rpartition("\n\n")
     if message["role"] != "user" or not (document and turn):
         return message

@@ -76,7 +76,7 @@ def parse_context(text: str | None) -> int | None:
 
 
 def read_calibration(path: Path | None, recipes: Iterable[Recipe], model: str) -> "Calibration | None":
-    """Before the model loads, so that a missing one is reported at once."""
+    """Load `--calibration`, or raise if a recipe needs it. Call it before the model loads, to fail at once."""
     if path is None:
         for recipe in recipes:
             recipe.check_uncalibrated(model)

@@ -32,7 +32,7 @@ def print_json(document: object) -> None:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A Markdown table that also reads well in a terminal, with every column but the first aligned right."""
+    """Print a Markdown table that also reads well in a terminal. Every column but the first is aligned right."""
     lines = [header, *rows]
     first, *others = (max(3, *map(len, column)) for column in zip(*lines, strict=True))
     lines.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in others)])
@@ -48,7 +48,7 @@ def print_tables(tables: Iterable[Table]) -> None:
 
 
 def check_writable(path: Path, inputs: Iterable[Path | None]) -> None:
-    """Before the minutes of measuring, not after them."""
+    """Raise now, and not after minutes of work, if `path` cannot be written or is one of the `inputs`."""
     if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise InputError(f"Cannot write {path}. Name a file in a folder that exists and that you may write to.")
     if path.resolve() in [source.resolve() for source in inputs if source]:
@@ -64,7 +64,7 @@ def write_page(path: Path, page: str) -> None:
 
 
 class ProgressBar:
-    """Call it with how much is done of how much. In a log it leaves a line for each fifth of the work."""
+    """A callback that takes the work done and the total. In a log it writes a line for each fifth of the work."""
 
     def __init__(self, description: str) -> None:
         self._description = description

@@ -33,7 +33,7 @@ def plan(
     """Say what fits and which recipe to use, from a model's configuration alone."""
     from kvfold.tools.planning import planner, report
 
-    found = planner.plan(
+    result = planner.plan(
         model,
         parse_count(context, "--context"),
         users=parse_count(users, "--users"),
@@ -44,15 +44,15 @@ def plan(
         device=device,
     )
     if as_json:
-        print_json(dataclasses.asdict(found))
+        print_json(dataclasses.asdict(result))
     else:
-        print(report.opening(found))
-        print_tables([report.table(found)])
-        print(report.closing(found), flush=True)
-    if not (best := found.recommendation).fits:
+        print(report.opening(result))
+        print_tables([report.table(result)])
+        print(report.closing(result), flush=True)
+    if not (best := result.recommendation).fits:
         raise InputError(
-            f"Nothing for {found.scenario} fits in {format_size(found.memory)}, where the weights take "
-            f"{format_size(found.weights_bytes)} and the rest of the process {format_size(found.overhead_bytes)}. "
+            f"Nothing for {result.scenario} fits in {format_size(result.memory)}, where the weights take "
+            f"{format_size(result.weights_bytes)} and the rest of the process {format_size(result.overhead_bytes)}. "
             f"The smallest that works is "
             f"--memory {size_above(best.needed_memory)}, with {best.recipe}."
         )

@@ -61,7 +61,7 @@ def serve(
     recipe: RecipeOption = DEFAULT_RECIPE,
     kv_memory: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="The pool that all requests share.  [default: a share of what is free]"),
+        typer.Option(metavar="SIZE", help="The KV pool that all requests share.  [default: a share of what is free]"),
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
@@ -92,10 +92,10 @@ def serve(
     share_prefixes: Annotated[bool, typer.Option(help="Keep finished caches in the pool for later requests.")] = True,
     policy: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(OPTIONS)}.")] = DEFAULT_POLICY,
     predictor: Annotated[
-        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Tells wait how long a reply will be.")
+        str | None, typer.Option(metavar="MODULE:FUNCTION", help="Predicts output lengths for the policy wait.")
     ] = None,
     preemption: Annotated[
-        Preemption, typer.Option(case_sensitive=False, help="How a request makes way; auto takes the cheaper.")
+        Preemption, typer.Option(case_sensitive=False, help="How to preempt a request; auto takes the cheaper.")
     ] = Preemption.auto,
     swap_bytes: Annotated[str, _size("The cap on all swapped requests together.")] = exact_size(SWAP_BYTES),
     chunk_tokens: Annotated[int, typer.Option(min=1, help="The tokens of one step.")] = EngineSettings.chunk_tokens,
@@ -103,7 +103,7 @@ def serve(
         int, typer.Option(min=1, help="The most requests that run at once.")
     ] = EngineSettings.max_running,
     max_waiting: Annotated[
-        int, typer.Option(min=0, help="The most that wait; more get a 429.")
+        int, typer.Option(min=0, help="The most requests that wait; more get a 429.")
     ] = EngineSettings.max_waiting,
     max_body: Annotated[str, typer.Option(metavar="SIZE", help="A larger request gets a 413.")] = "8MiB",
     request_memory: Annotated[
@@ -111,20 +111,20 @@ def serve(
     ] = None,
     drain_seconds: Annotated[float, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 120,
     replicas: Annotated[int, _count("Run so many engines, as Ray Serve replicas.")] = 0,
-    prefill_replicas: Annotated[int, _count("Instead, so many that only read prompts,")] = 0,
-    decode_replicas: Annotated[int, _count("and so many that only decode.")] = 0,
+    prefill_replicas: Annotated[int, _count("Instead of --replicas: those that only prefill.")] = 0,
+    decode_replicas: Annotated[int, _count("Instead of --replicas: those that only decode.")] = 0,
     ray_address: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Of a Ray cluster.  [default: a new one, on loopback]")
     ] = None,
     replica_cpus: Annotated[
-        float | None, typer.Option(metavar="N", help="The cores of each.  [default: all, in equal shares]")
+        float | None, typer.Option(metavar="N", help="The cores of each replica.  [default: all, in equal shares]")
     ] = None,
     routing: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(ROUTINGS)}.")] = "global",
     max_ttft: Annotated[
         float | None, typer.Option(metavar="S", help="A request whose first token would take longer gets a 429.")
     ] = None,
     max_tbt: Annotated[
-        float | None, typer.Option(metavar="S", help="The same, for the time between its tokens.")
+        float | None, typer.Option(metavar="S", help="A request whose tokens would come further apart gets a 429.")
     ] = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
@@ -164,7 +164,7 @@ def serve(
     hosts, origins = [*(allow_host or ())], allow_origin or ()
     Origins(hosts, origins)
     with _listen(host, port) as listener:
-        # The name that the server was told to listen on is its own too.
+        # The name that the server was told to listen on is an allowed host too.
         hosts += [host.encode("idna").decode()] * (bool(host) and ":" not in host)
         read_calibration(calibration, [parsed], model)
         note(f"Loading {model}")
@@ -211,7 +211,7 @@ def _absolute(path: Path | str) -> str:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
+    """Open the listening socket. Call it before the model loads, so that a port in use is reported at once."""
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)

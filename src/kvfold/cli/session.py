@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ChatConfig:
-    """The options of both commands, checked before any input is waited for."""
+    """The options of `generate` and `chat`, which are checked before any input is waited for."""
 
     model: str
     recipe: str

@@ -44,7 +44,7 @@ def simulate(
         int | None,
         typer.Option(min=1, max=_MOST_KV_TOKENS, help="The memory, in 16-bit tokens.  [default: the profile's]"),
     ] = None,
-    kv_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The same in bytes.")] = None,
+    kv_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="The memory, in bytes.")] = None,
     recipe: RecipeOption = DEFAULT_RECIPE,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="From bench --profile-out.  [default: Llama-2-7B on an A100]")
@@ -56,19 +56,21 @@ def simulate(
         typer.Option(min=1, max=_MOST_REQUESTS, help="Only the first so many.  [default: all, or 3000 synthetic ones]"),
     ] = None,
     preemption: Annotated[
-        Preemption, typer.Option(case_sensitive=False, help="How a request makes way; restart loses its reply.")
+        Preemption, typer.Option(case_sensitive=False, help="How to preempt a request; restart discards its output.")
     ] = Preemption.auto,
     known_lengths: Annotated[
-        bool, typer.Option("--known-lengths", help="Each request's max_tokens is its reply's length.")
+        bool, typer.Option("--known-lengths", help="Each request's max_tokens is its output's length.")
     ] = False,
     noise: Annotated[float, typer.Option(help="Blurs the lengths that wait is given, by a log-normal factor.")] = 0,
     flush: Annotated[bool, typer.Option(help="Drop the thresholds after the last arrival.")] = True,
     tune: Annotated[bool, typer.Option("--tune", help="Search each policy's options for the least latency.")] = False,
     sweep: Annotated[bool, typer.Option("--sweep", help="Find the highest rate within the objective.")] = False,
     max_latency: Annotated[float | None, typer.Option(metavar="S", help="The objective for mean latency.")] = None,
-    max_ttft: Annotated[float | None, typer.Option(metavar="S", help="That for p99 time to first token.")] = None,
+    max_ttft: Annotated[
+        float | None, typer.Option(metavar="S", help="The objective for p99 time to first token.")
+    ] = None,
     replicas: Annotated[
-        int | None, typer.Option(min=1, max=1024, help="Simulate so many behind the conductor.")
+        int | None, typer.Option(min=1, max=1024, help="Simulate this many replicas behind the router.")
     ] = None,
     routing: Annotated[
         list[str] | None,
@@ -78,16 +80,16 @@ def simulate(
         int | None,
         typer.Option(min=0, max=_MOST_KV_TOKENS, help="Each replica's share of the store.  [default: ten pools]"),
     ] = None,
-    bandwidth: Annotated[str, typer.Option(metavar="SIZE", help="From the store, a second.")] = "25GB",
+    bandwidth: Annotated[str, typer.Option(metavar="SIZE", help="Bytes a second from the store.")] = "25GB",
     max_tbt: Annotated[
-        float | None, typer.Option(metavar="S", help="The conductor's objective between tokens.")
+        float | None, typer.Option(metavar="S", help="The router's objective for the time between tokens.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="For synthetic requests, arrivals and noise.")] = 0,
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Simulate a server under a load, to compare policies and plan capacity."""
-    names = [own for name in policy or [DEFAULT_POLICY] for own in (OPTIONS if name.lower() == "all" else [name])]
+    names = [text for name in policy or [DEFAULT_POLICY] for text in (OPTIONS if name.lower() == "all" else [name])]
     policies, parsed = list(dict.fromkeys(map(PolicyConfig.parse, names))), Recipe.parse(recipe)
     positive = {
         "rate": rate,
@@ -134,7 +136,9 @@ def simulate(
 
         stored = 10 * server.kv_tokens if store_tokens is None else store_tokens
         cluster = Cluster(replicas, stored, parse_size(bandwidth, "--bandwidth"), Objectives(max_ttft, max_tbt))
-        results = [simulate_cluster(workload, server, own, cluster, name) for own in policies for name in routings]
+        results = [
+            simulate_cluster(workload, server, config, cluster, name) for config in policies for name in routings
+        ]
         _print_cluster(workload, server, replicas, results, as_json=as_json)
         return
     objective = (
@@ -146,15 +150,15 @@ def simulate(
         if (count := next(runs)) % _RUNS_A_NOTE == 0:
             note(f"Searching: {count} simulations so far")
 
-    found = study.study(workload, server, policies, objective=objective if sweeps else None, tunes=tune, on_run=on_run)
+    result = study.study(workload, server, policies, objective=objective if sweeps else None, tunes=tune, on_run=on_run)
     if as_json:
-        print_json(found.document())
+        print_json(result.document())
     else:
-        print("\n".join(report.summary(found)))
-        print_tables(report.tables(found))
-        print("".join(f"\n{remark}" for remark in report.remarks(found)))
+        print("\n".join(report.summary(result)))
+        print_tables(report.tables(result))
+        print("".join(f"\n{remark}" for remark in report.remarks(result)))
     if html:
-        write_page(html, report.page(found))
+        write_page(html, report.page(result))
 
 
 def _routings(given: list[str] | None, replicas: int | None, *, for_one: bool, for_many: bool) -> list[str]:
@@ -162,7 +166,9 @@ def _routings(given: list[str] | None, replicas: int | None, *, for_one: bool, f
         raise InputError("--tune, --sweep, --max-latency and --html are for one server. Leave them or --replicas out.")
     if not replicas and (given or for_many):
         raise InputError("--routing, --store-tokens and --max-tbt need --replicas.")
-    names = [own for name in given or ["global"] for own in (ROUTINGS if name.lower() == "all" else [name.lower()])]
+    names = [
+        choice for name in given or ["global"] for choice in (ROUTINGS if name.lower() == "all" else [name.lower()])
+    ]
     for name in set(names) - set(ROUTINGS):
         raise InputError(f"There is no routing {name!r}. {suggest(name, ROUTINGS)}")
     return list(dict.fromkeys(names))
@@ -194,19 +200,25 @@ def _print_cluster(
     ]
     rows = [
         [
-            *(own.routing, own.policy, f"{own.completed:,}", f"{own.refused:,}", f"{own.prefix_hit_share:.1%}"),
             *(
-                "" if one is None else f"{one:.3g}" if one < 1000 else f"{one:,.0f}"
-                for one in (
-                    own.throughput_requests_s,
-                    own.mean_ttft_s,
-                    own.p99_ttft_s,
-                    own.mean_between_tokens_s,
-                    own.decision_ms,
+                result.routing,
+                result.policy,
+                f"{result.completed:,}",
+                f"{result.refused:,}",
+                f"{result.prefix_hit_share:.1%}",
+            ),
+            *(
+                "" if figure is None else f"{figure:.3g}" if figure < 1000 else f"{figure:,.0f}"
+                for figure in (
+                    result.throughput_requests_s,
+                    result.mean_ttft_s,
+                    result.p99_ttft_s,
+                    result.mean_between_tokens_s,
+                    result.decision_ms,
                 )
             ),
         ]
-        for own in results
+        for result in results
     ]
     print_table(header, rows)
 

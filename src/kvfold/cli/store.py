@@ -51,15 +51,14 @@ def stats(directory: Directory, as_json: JsonOption = False) -> None:
     """Show the size, the cap and the hits of all processes so far."""
     from kvfold.cache.store.upkeep import totals
 
-    found = totals(directory.expanduser())
+    counts = totals(directory.expanduser())
     if as_json:
-        print_json(found)
+        print_json(counts)
         return
-    print(
-        f"{found['entries']:,} entries in {format_size(found['bytes'])}, of at most {format_size(found['max_bytes'])}"
-    )
-    print(f"{found['hits']:,} hits and {found['misses']:,} misses; {found['damaged']:,} damaged entries met")
-    print(f"{found['hit_tokens']:,} of {found['asked_tokens']:,} prompt tokens were not read again")
+    size, cap = format_size(counts["bytes"]), format_size(counts["max_bytes"])
+    print(f"{counts['entries']:,} entries in {size}, of at most {cap}")
+    print(f"{counts['hits']:,} hits and {counts['misses']:,} misses; {counts['damaged']:,} damaged entries met")
+    print(f"{counts['hit_tokens']:,} of {counts['asked_tokens']:,} prompt tokens were not prefilled again")
 
 
 @app.command()

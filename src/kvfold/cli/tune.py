@@ -64,19 +64,19 @@ def tune(
 
     shared = SharedPrefill(*load(model, dtype.value, device), spill_dir, fitted)
     with ProgressBar("Searching") as progress:
-        found = tuner.run(shared, demands, corpus, questions, progress, qa_truncate=qa_truncate)
+        tuning = tuner.run(shared, demands, corpus, questions, progress, qa_truncate=qa_truncate)
     if as_json:
-        print_json(dataclasses.asdict(found))
+        print_json(dataclasses.asdict(tuning))
     else:
-        print(f"{found.model} in {found.dtype}, searched for {found.seconds:.0f} s\n{found.machine}")
-        print_tables([report.frontier(found)])
-        print("", *report.verdict(found), sep="\n", flush=True)
-        if found.recipe:
-            words = ["kvfold", "chat", model, "--recipe", found.recipe, "--dtype", found.dtype]
+        print(f"{tuning.model} in {tuning.dtype}, searched for {tuning.seconds:.0f} s\n{tuning.machine}")
+        print_tables([report.frontier(tuning)])
+        print("", *report.verdict(tuning), sep="\n", flush=True)
+        if tuning.recipe:
+            words = ["kvfold", "chat", model, "--recipe", tuning.recipe, "--dtype", tuning.dtype]
             words += ["--device", device] * (device != "cpu")
-            words += ["--calibration", str(calibration)] * bool(Recipe.parse(found.recipe).calibrated_as)
+            words += ["--calibration", str(calibration)] * bool(Recipe.parse(tuning.recipe).calibrated_as)
             print(f"\n  {shlex.join(words)}")
     if html:
-        write_page(html, report.page(found))
-    if found.problem:
-        raise InputError(found.problem)
+        write_page(html, report.page(tuning))
+    if tuning.problem:
+        raise InputError(tuning.problem)

@@ -1,4 +1,4 @@
-"""Turns a reply's tokens into text as they come, in whole characters and without any part of a stop string."""
+"""Turns output tokens into text incrementally, in whole characters and without any part of a stop string."""
 
 from collections.abc import Sequence
 
@@ -12,9 +12,10 @@ _CONTEXT_TOKENS = 4
 
 
 class Detokenizer:
-    """It decodes a few tokens before the new one too, since a tokenizer may drop the space that begins a text.
+    """Decodes each token with a few before it, since a tokenizer may drop the space that begins a text.
 
     The `spanning` stop strings are also matched against the raw text, in which hidden tokens are spelled out.
+    tokenizers' `DecodeStream` is not used because Mistral's tokenizers are not built on that library.
     """
 
     def __init__(
@@ -25,18 +26,18 @@ class Detokenizer:
         spanning: Sequence[str] = (),
     ) -> None:
         self._tokenizer, self._stops, self._spanning = tokenizer, stops, spanning
-        self._window: list[int] = []
+        self._recent_ids: list[int] = []
         for count in range(_CONTEXT_TOKENS, 2 * _CONTEXT_TOKENS):  # so as not to begin inside a character
-            self._window = list(before[-count:])
+            self._recent_ids = list(before[-count:])
             if not self._decoded().startswith(_UNFINISHED):
                 break
-        self._context, self._taken = len(self._window), len(self._decoded().rstrip(_UNFINISHED))
+        self._context, self._decoded_length = len(self._recent_ids), len(self._decoded().rstrip(_UNFINISHED))
         self._held = self._raw = ""
         self._raw_offsets: list[int] = []  # for each character of the raw text, its place in the text
         self.skips_whitespace = False
         """While it is set, leading whitespace is dropped."""
         self.released = 0
-        """How many characters have been given out."""
+        """How many characters have been returned so far."""
         self.has_stopped = False
 
     @property
@@ -46,23 +47,25 @@ class Detokenizer:
     def _decoded(self) -> str:
         if self._tokenizer is None:
             return ""
-        return str(self._tokenizer.decode(self._window, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(
+            self._tokenizer.decode(self._recent_ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
 
     def add(self, token: int, *, may_stop: bool = True) -> str:
-        """The text that is now certain."""
+        """Append a token. Returns the new text, except for an unfinished character or a possible start of a stop."""
         if self._tokenizer is None:
             return ""
-        self._window.append(token)
+        self._recent_ids.append(token)
         text = self._decoded()
         whole = text.rstrip(_UNFINISHED)
-        new, self._taken = whole[self._taken :], max(self._taken, len(whole))
+        new, self._decoded_length = whole[self._decoded_length :], max(self._decoded_length, len(whole))
         if new and whole == text:
-            self._window = self._window[self._context :]
-            self._context, self._taken = len(self._window), len(self._decoded())
+            self._recent_ids = self._recent_ids[self._context :]
+            self._context, self._decoded_length = len(self._recent_ids), len(self._decoded())
         return self._release(new, may_stop=may_stop)
 
     def add_hidden(self, spelling: str, *, may_stop: bool = True) -> str:
-        """Takes a token that the text leaves out, but that a stop string may name."""
+        """Append a token that the text leaves out, but that a stop string may name. Returns the released text."""
         if not self._spanning:
             return ""
         self._raw += spelling
@@ -70,12 +73,12 @@ class Detokenizer:
         return self._match(0, len(spelling), may_stop=may_stop)
 
     def end(self) -> str:
-        """All that was held back."""
+        """Return the text that was held back, once no more tokens will come."""
         if self.has_stopped:
             return ""
-        text = self._release(self._decoded()[self._taken :], may_stop=True)
-        self._taken, self._raw, self._raw_offsets = len(self._decoded()), "", []
-        return text if self.has_stopped else text + self._give(len(self._held))
+        text = self._release(self._decoded()[self._decoded_length :], may_stop=True)
+        self._decoded_length, self._raw, self._raw_offsets = len(self._decoded()), "", []
+        return text if self.has_stopped else text + self._emit(len(self._held))
 
     def _release(self, new: str, *, may_stop: bool) -> str:
         if self.skips_whitespace:
@@ -89,24 +92,24 @@ class Detokenizer:
 
     def _match(self, new: int, new_raw: int, *, may_stop: bool) -> str:
         """Looks for stop strings that end in the last `new` characters of the text, or `new_raw` of the raw text."""
-        found, pending = _search(self._held, new, self._stops)
+        matches, pending = _search(self._held, new, self._stops)
         if self._spanning:
             offsets = [offset - self.released for offset in (*self._raw_offsets, self.length)]
             raw_found, raw_pending = _search(self._raw, new_raw, self._spanning)
-            found += [offsets[place] for place in raw_found]
+            matches += [offsets[place] for place in raw_found]
             pending = min(pending, offsets[raw_pending])
             self._raw, self._raw_offsets = self._raw[raw_pending:], self._raw_offsets[raw_pending:]
-        self.has_stopped = may_stop and bool(found)
-        return self._give(min(found) if self.has_stopped else pending)
+        self.has_stopped = may_stop and bool(matches)
+        return self._emit(min(matches) if self.has_stopped else pending)
 
-    def _give(self, count: int) -> str:
+    def _emit(self, count: int) -> str:
         text, self._held = self._held[:count], self._held[count:]
         self.released += count
         return text
 
 
 def _search(text: str, new: int, stops: Sequence[str]) -> tuple[list[int], int]:
-    """Where stop strings begin that end in the last `new` characters, and from where on one may still begin."""
+    """Return the starts of the stop strings that end in the last `new` characters, and of the first partial one."""
     if not stops:
         return [], len(text)
     places = [text.find(stop, max(len(text) - new - len(stop) + 1, 0)) for stop in stops]
@@ -115,7 +118,7 @@ def _search(text: str, new: int, stops: Sequence[str]) -> tuple[list[int], int]:
 
 
 class ReplyFormat:
-    """What all the replies of one tokenizer share."""
+    """A tokenizer's special tokens and reasoning markers, which all of its requests share."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self.tokenizer = tokenizer
@@ -125,38 +128,48 @@ class ReplyFormat:
         self._openings = {spelling[:2] for spelling in (*self.special.values(), *self.markers.values())}
 
     def spanning(self, stops: list[str]) -> list[str]:
-        """The stop strings that may reach into a token which the text leaves out."""
+        """Return the stop strings that may reach into a token which the text leaves out."""
         return [stop for stop in stops if any(opening in stop for opening in self._openings)]
 
 
 class ReplyDecoder:
-    """Decodes a reply into its answer and, in a chat, its reasoning. Its methods return what is new of both.
+    """Splits an output into content and, in a chat, reasoning. `add` and `end` return the new text of both.
 
-    Stop strings are meant for the answer. Only one that names a marker, such as "</think>", ends the reasoning.
+    Stop strings apply to the content. Only a stop string that names a marker, such as "</think>", ends the reasoning.
     """
 
-    def __init__(self, form: ReplyFormat, prompt: Sequence[int], stops: list[str], *, continues_text: bool) -> None:
-        self._form = form
-        self.content = Detokenizer(form.tokenizer, prompt if continues_text else [], stops, form.spanning(stops))
+    def __init__(
+        self, output_format: ReplyFormat, prompt: Sequence[int], stops: list[str], *, continues_text: bool
+    ) -> None:
+        self._format = output_format
+        self.content = Detokenizer(
+            output_format.tokenizer, prompt if continues_text else [], stops, output_format.spanning(stops)
+        )
         self._current = self._reasoning = self.content
-        self._parser = form.reasoning.parser(prompt) if form.reasoning and form.markers and not continues_text else None
+        self._parser = (
+            output_format.reasoning.parser(prompt)
+            if output_format.reasoning and output_format.markers and not continues_text
+            else None
+        )
         if self._parser:
-            named = [stop for stop in stops if any(marker in stop for marker in form.markers.values())]
-            self._reasoning = Detokenizer(form.tokenizer, [], named, named)
+            named = [stop for stop in stops if any(marker in stop for marker in output_format.markers.values())]
+            self._reasoning = Detokenizer(output_format.tokenizer, [], named, named)
             self._reasoning.skips_whitespace = True
         self._trailing = ""
         self.is_content = True
-        """Whether the last token belongs to the answer."""
+        """Whether the last token belongs to the content, and not to the reasoning."""
 
     @property
     def has_stopped(self) -> bool:
         return self._current.has_stopped
 
     def add(self, token: int, *, may_stop: bool = True, is_eos: bool = False) -> tuple[str, str]:
-        form, part = self._form, self._parser.part_of(token) if self._parser else Part.CONTENT
+        output_format, part = self._format, self._parser.part_of(token) if self._parser else Part.CONTENT
         self.is_content = part is Part.CONTENT
-        if part is Part.MARKUP or is_eos or token in form.special:
-            spelling = form.special.get(token) or (form.reasoning.decode([token]) if form.reasoning else "")
+        if part is Part.MARKUP or is_eos or token in output_format.special:
+            spelling = output_format.special.get(token) or (
+                output_format.reasoning.decode([token]) if output_format.reasoning else ""
+            )
             return self._routed(self._current.add_hidden(spelling, may_stop=may_stop))
         target, earlier = self.content if self.is_content else self._reasoning, ("", "")
         if target is not self._current:

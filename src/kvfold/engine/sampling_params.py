@@ -1,4 +1,4 @@
-"""What a request may ask for."""
+"""A request's sampling parameters, and their validation."""
 
 import math
 import numbers
@@ -33,6 +33,8 @@ _INTERNAL = "samples_by_default", "has_default_length", "truncates_first"
 
 
 class OptionError(InputError):
+    """An invalid option. The server reports its name, `option`, as the error's `param`."""
+
     def __init__(self, option: str, message: str) -> None:
         super().__init__(message)
         self.option = option
@@ -47,7 +49,7 @@ def check_number(name: str, value: Any, least: float, most: float = math.inf, *,
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """docs/serving.md describes each. `GenerationSettings.resolve` fills in the sampling fields that are None."""
+    """docs/serving.md describes each field. `GenerationSettings.resolve` fills in sampling fields that are None."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -67,7 +69,7 @@ class SamplingParams:
     cache_salt: str | bytes | None = None
 
     samples_by_default: bool = False
-    """Whether it samples when it has no temperature, as OpenAI's requests do. The engine's own are greedy."""
+    """Whether a request without a temperature samples, as in OpenAI's API. `Engine`'s requests are greedy."""
     has_default_length: bool = False
     """Whether `max_tokens` is only the API's default, which the model's `max_new_tokens` may lower."""
     truncates_first: bool = False
@@ -75,7 +77,7 @@ class SamplingParams:
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> Self:
-        """Checks what a user gave. None stands for the default."""
+        """Validate a user's options, in which None stands for the default. Raises OptionError."""
         known = [option.name for option in fields(cls) if option.name not in _INTERNAL]
         for name in given.keys() - known:
             raise OptionError(name, f"There is no option '{name}'. {suggest(name, known)}")

@@ -1,4 +1,4 @@
-"""The options of `kvfold serve` that make an engine. They are plain values, so that they can go to a replica."""
+"""The options of `kvfold serve` that configure an engine, as plain values that can be sent to a replica."""
 
 import contextlib
 import inspect
@@ -66,7 +66,8 @@ class EngineSettings:
         with Store(disk=self.store, **tiers) if has_store else contextlib.nullcontext() as store:
             model, tokenizer = load(self.model, self.dtype, self.device)
             parameters = inspect.signature(Engine).parameters
-            options = {name: value for name, value in vars(self).items() if name in parameters} | {
+            options: dict[str, Any] = {name: value for name, value in vars(self).items() if name in parameters}
+            options |= {
                 "model": model,
                 "tokenizer": tokenizer,
                 "store": store,

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP routes."""
 
 import hmac
 import logging
@@ -15,18 +15,18 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfold.engine.engine import Engine
 from kvfold.engine.failures import log_failure
-from kvfold.server.answers import Answer
 from kvfold.server.backend import Backend, LocalBackend
-from kvfold.server.budget import REQUEST_MEMORY, Budget, Usage
+from kvfold.server.budget import REQUEST_MEMORY, RequestMemory, RequestMemoryBudget
 from kvfold.server.choices import Json
 from kvfold.server.errors import CLIENT_LEFT, ApiError
 from kvfold.server.metrics import Metrics
 from kvfold.server.openai_request import OpenAIRequest
 from kvfold.server.origins import OriginGuard, Origins
+from kvfold.server.responses import CompletionResponse
 from kvfold.server.schema import ChatBody, CompletionBody
 from kvfold.server.token_bytes import TokenBytes
 from kvfold.server.uploads import Uploads
-from kvfold.server.workers import Workers
+from kvfold.server.workers import WorkerThreads
 from kvfold.utils.errors import Error
 
 _log = logging.getLogger("kvfold")
@@ -35,7 +35,7 @@ _Parse = Callable[[bytearray], ChatBody | CompletionBody]
 
 
 class Service:
-    """It answers from the start, with 503 until it is given an engine."""
+    """The ASGI application. It responds with 503 until `attach` gives it an engine."""
 
     def __init__(
         self,
@@ -48,8 +48,8 @@ class Service:
         request_memory: int | None = None,
     ) -> None:
         self.model, self._api_key, self.origins = model, api_key, Origins(allow_host, allow_origin)
-        self._uploads, self._workers = Uploads(max_body_bytes), Workers()
-        self._budget = Budget(request_memory or REQUEST_MEMORY)
+        self._uploads, self._workers = Uploads(max_body_bytes), WorkerThreads()
+        self._budget = RequestMemoryBudget(request_memory or REQUEST_MEMORY)
         self._created, self.is_draining = int(time.time()), False
         self._backend: Backend | None = None
         self._metrics = Metrics(lambda: self._backend)
@@ -66,7 +66,7 @@ class Service:
 
     def attach(self, given: Engine | Backend) -> Backend:
         backend = LocalBackend(given) if isinstance(given, Engine) else given
-        self._spelling = TokenBytes(backend.tokenizer)
+        self._token_bytes = TokenBytes(backend.tokenizer)
         backend.report_latencies(self._metrics.observe)
         self._backend = backend
         return backend
@@ -100,7 +100,7 @@ class Service:
 
     def _describe(self) -> Json:
         about = {"id": self.model, "object": "model", "created": self._created, "owned_by": "kvfold"}
-        return {**about, "max_model_len": self._ready().longest}
+        return {**about, "max_model_len": self._ready().max_model_len}
 
     async def _models(self, http: HttpRequest) -> Response:
         self._check_key(http)
@@ -124,23 +124,25 @@ class Service:
             prepared = await self._workers.prepare(lambda: self._prepare(backend, parse, data), len(data))
         if isinstance(prepared, Response):
             return prepared
-        order, usage = prepared
+        api_request, usage = prepared
         self._budget.admit(usage)
         try:
-            await self._ready().accept(order.sequences, is_streamed=order.body.stream)
+            await self._ready().accept(api_request.sequences, is_streamed=api_request.body.stream)
         except BaseException:
             self._budget.release(usage)
             raise
-        return Answer(order, usage, self._budget, self._workers)
+        return CompletionResponse(api_request, usage, self._budget, self._workers)
 
-    def _prepare(self, backend: Backend, parse: _Parse, data: bytearray) -> tuple[OpenAIRequest, Usage] | Response:
-        """A refusal is returned and not raised, since its traceback would keep the parsed body alive."""
+    def _prepare(
+        self, backend: Backend, parse: _Parse, data: bytearray
+    ) -> tuple[OpenAIRequest, RequestMemory] | Response:
+        """Parse and tokenise a body. An error is returned, since a traceback would keep the parsed body alive."""
         try:
-            body, usage = parse(data), Usage(backend.input_processor, len(data))
+            body, usage = parse(data), RequestMemory(backend.input_processor, len(data))
             self._check_model(body.model)
-            order = OpenAIRequest(self.model, body, usage, self._spelling)
+            api_request = OpenAIRequest(self.model, body, usage, self._token_bytes)
             body.forget_prompts()
-            return order, usage
+            return api_request, usage
         except (ApiError, Error) as error:
             return ApiError.of(error).response
 
@@ -154,7 +156,7 @@ async def _refuse(http: HttpRequest, error: Exception) -> Response:
 
 
 class _Logged:
-    """A line for each call of the API, with nothing in it that the client wrote."""
+    """Middleware that logs a line for each API call, with nothing in it that the client wrote."""
 
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app, self._metrics = app, metrics
@@ -170,7 +172,7 @@ class _Logged:
 
         try:
             await self._app(scope, receive, watch)
-        except Exception as error:  # it has had its 500
+        except Exception as error:  # the client has already got a 500
             log_failure(error)
         if scope["path"].startswith("/v1"):
             status = status if is_whole else CLIENT_LEFT

@@ -1,4 +1,4 @@
-"""What answers a server's requests: one engine here, or replicas elsewhere."""
+"""What runs a server's requests: one engine in this process, or a cluster's replicas."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol
@@ -20,12 +20,12 @@ class Backend(Protocol):
     def input_processor(self) -> SequenceFactory: ...
 
     @property
-    def longest(self) -> int:
-        """Of a prompt with its reply."""
+    def max_model_len(self) -> int:
+        """The most tokens of a prompt and its output together."""
 
     @property
     def failure(self) -> BaseException | None:
-        """What has ended it for good."""
+        """The exception that has stopped the backend for good, if any."""
 
     @property
     def is_available(self) -> bool: ...
@@ -36,20 +36,20 @@ class Backend(Protocol):
     def describe(self) -> str: ...
 
     async def accept(self, sequences: list[Any], *, is_streamed: bool) -> None:
-        """Those that its door has made. It takes all, or raises, and starts them in `Waves`."""
+        """Queue all of one request's sequences, which `input_processor` made, or raise. They start in `Waves`."""
 
     def stats(self) -> dict[str, EngineStats]:
-        """By replica. A lone engine has no name."""
+        """Return each replica's statistics by its name. A single engine has the empty name."""
 
-    def own_metrics(self) -> Iterable[Metric]: ...
+    def extra_metrics(self) -> Iterable[Metric]: ...
 
     def report_latencies(self, observe: Callable[[str, float], None]) -> None: ...
 
     def drain(self) -> None:
-        """No more requests will come."""
+        """Tell the scheduler that no more requests will come, so that it does not wait to fill a batch."""
 
     def close(self) -> None:
-        """Cancels those that are left."""
+        """Cancel the unfinished requests, and stop."""
 
 
 class LocalBackend:
@@ -57,7 +57,7 @@ class LocalBackend:
 
     def __init__(self, engine: Engine) -> None:
         assert engine.tokenizer is not None
-        self._engine, self.tokenizer, self.input_processor, self.longest = (
+        self._engine, self.tokenizer, self.input_processor, self.max_model_len = (
             engine,
             engine.tokenizer,
             engine.input_processor,
@@ -83,7 +83,7 @@ class LocalBackend:
     def stats(self) -> dict[str, EngineStats]:
         return {"": self._engine.stats()}
 
-    def own_metrics(self) -> Iterable[Metric]:
+    def extra_metrics(self) -> Iterable[Metric]:
         return ()
 
     def report_latencies(self, observe: Callable[[str, float], None]) -> None:

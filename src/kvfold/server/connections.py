@@ -22,7 +22,7 @@ _FREE_CHUNKS, _BYTES_A_CHUNK = 1024, 256
 
 
 def most_connections() -> int:
-    """Half of the process's file descriptors stay free for the store and for swap files."""
+    """Return the limit on connections, which leaves half of the file descriptors for the store and for swap files."""
     descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return MOST_CONNECTIONS if descriptors == resource.RLIM_INFINITY else min(MOST_CONNECTIONS, descriptors // 2)
 
@@ -66,7 +66,7 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         self._enter("headers", HEADER_SECONDS)
         if len(self.connections) > most_connections():
-            next(iter(self._waiting))._abort()
+            next(iter(self._waiting)).abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -79,7 +79,7 @@ class Connection(H11Protocol):
             if not self.transport.is_closing():
                 super().data_received(part)
         if self.conn.their_state is h11.DONE and len(self.conn.trailing_data[0]) > _MOST_PIPELINED_BYTES:
-            self._abort()
+            self.abort()
         else:
             self._update(has_received=True)
 
@@ -126,12 +126,12 @@ class Connection(H11Protocol):
             return
         if self._timer:
             self._timer.cancel()
-        self._phase, self._timer = phase, None if seconds is None else self.loop.call_later(seconds, self._abort)
+        self._phase, self._timer = phase, None if seconds is None else self.loop.call_later(seconds, self.abort)
         self._waiting.pop(self, None)
         if phase:
             self._waiting[self] = None
 
-    def _abort(self) -> None:
+    def abort(self) -> None:
         self._enter("")
         self.connections.discard(self)
         self.transport.abort()

@@ -1,4 +1,4 @@
-"""A real server and a client in one process, for measuring."""
+"""A real server and a client in one process, for benchmarks."""
 
 import contextlib
 import http.client
@@ -31,15 +31,15 @@ class Client:
                     raise Error(event["error"]["message"])
                 yield event
 
-    def __call__(self, prompt: list[int], reply_tokens: int) -> list[float]:
-        """When each part of a reply of exactly this length came."""
-        events = self.events("/v1/completions", prompt=prompt, max_tokens=reply_tokens, ignore_eos=True)
+    def __call__(self, prompt: list[int], output_tokens: int) -> list[float]:
+        """Generate exactly `output_tokens` tokens, and return the time at which each chunk arrived."""
+        events = self.events("/v1/completions", prompt=prompt, max_tokens=output_tokens, ignore_eos=True)
         return [time.perf_counter() for event in events if event["choices"]]
 
 
 @contextlib.contextmanager
 def served(engine: Engine) -> Iterator[Client]:
-    """It closes the engine too."""
+    """Serve an engine on a free port, and close the engine at the end."""
     service = Service("model", None, _MOST_BODY_BYTES)
     with socket.create_server(("127.0.0.1", 0)) as listener, answering(service, listener), engine:
         service.attach(engine)

@@ -11,29 +11,29 @@ from kvfold.server.backend import Backend
 _SECONDS = [factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5)]
 _LATENCIES = {
     "first_token": ("time_to_first_token", "From a request's arrival to its first token."),
-    "between_tokens": ("time_between_tokens", "From each token of a reply to the next."),
+    "between_tokens": ("time_between_tokens", "From each token of an output to the next."),
     "request": ("request_duration", "From a request's arrival to its end."),
 }
 # By name: the field of `EngineStats`, the label of its keys if it has any, and the meaning.
 _GAUGES = {
-    "pool_capacity_bytes": ("kv_memory", "", "The size of the pool."),
-    "pool_used_bytes": ("running_bytes", "", "What the running requests hold."),
-    "pool_cached_bytes": ("cached_bytes", "", "What prefixes hold, until their room is needed."),
-    "compression_ratio": ("ratio", "", "16-bit caches of the running requests over what they hold."),
+    "pool_capacity_bytes": ("kv_memory", "", "The size of the KV pool."),
+    "pool_used_bytes": ("running_bytes", "", "KV bytes of the running requests."),
+    "pool_cached_bytes": ("cached_bytes", "", "KV bytes of cached prefixes, which can be evicted."),
+    "compression_ratio": ("ratio", "", "The running requests' size in 16 bits over their KV bytes."),
     "requests_running": ("running", "", "Requests that hold memory."),
-    "requests_running_peak": ("peak_running", "", "The most that have run at once."),
+    "requests_running_peak": ("peak_running", "", "The most requests that have run at once."),
     "requests_waiting": ("waiting", "", "Requests in the queue."),
     "recipe": ("recipe", "recipe", "How requests are stored now."),
 }
 _COUNTERS = {
     "steps": ("steps", "", "Forward passes."),
     "read_tokens": ("read_tokens", "", "Prompt tokens that were not cached."),
-    "generated_tokens": ("generated_tokens", "", "Tokens of replies."),
-    "recomputed_tokens": ("recomputed_tokens", "", "Tokens that were computed again after a preemption."),
+    "generated_tokens": ("generated_tokens", "", "Output tokens."),
+    "recomputed_tokens": ("recomputed_tokens", "", "Tokens that were recomputed after a preemption."),
     "swapped_bytes": ("swapped_bytes", "", "Bytes that preemption moved to the next tier."),
     "prefix_hits": ("hits", "tier", "Requests that found a prefix."),
     "prefix_hit_tokens": ("hit_tokens", "tier", "Prompt tokens that were cached."),
-    "preemptions": ("preemptions", "mode", "Requests that had to make way."),
+    "preemptions": ("preemptions", "mode", "Requests that were preempted."),
     "requests_finished": ("finished", "reason", "Requests that have ended."),
 }
 
@@ -55,16 +55,16 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         if (backend := self._backend()) is None:
             return
-        every = backend.stats()
+        stats_by_replica = backend.stats()
         for name, (field, label, meaning) in (_GAUGES | _COUNTERS).items():
-            labels = [label] * bool(label) + ["replica"] * ("" not in every)
+            labels = [label] * bool(label) + ["replica"] * ("" not in stats_by_replica)
             family = (GaugeMetricFamily if name in _GAUGES else CounterMetricFamily)(
                 f"kvfold_{name}", meaning, labels=labels
             )
-            for replica, stats in every.items():
+            for replica, stats in stats_by_replica.items():
                 value = getattr(stats, field)
                 values = {value: 1} if isinstance(value, str) else value if label else {"": value}
                 for key, number in values.items():
                     family.add_metric([key] * bool(label) + [replica] * bool(replica), number)
             yield family
-        yield from backend.own_metrics()
+        yield from backend.extra_metrics()

@@ -1,4 +1,4 @@
-"""One of OpenAI's requests: the sequences that it asks for, and its whole answer."""
+"""Turns a request of OpenAI's API into sequences, and their outputs into the response's body."""
 
 import dataclasses
 import time
@@ -14,15 +14,17 @@ from kvfold.server.token_bytes import TokenBytes
 from kvfold.utils.sizes import format_size
 
 MAX_TEXT_BYTES = 2 << 20
-"""Of a request with several prompts. The context bounds the work for a single one."""
+"""The limit on the text of a request with several prompts. A single prompt is bounded by the context."""
 
 
 class SequenceFactory(Protocol):
+    """The part of `InputProcessor` that the server uses. A cluster's gateway implements it without a model."""
+
     @property
     def prompts(self) -> Prompts: ...
 
     def sequence(self, ids: list[int], continues_text: bool, options: SamplingParams) -> Any:
-        """Something with a `request`."""
+        """Return an object for `Backend.accept`, whose `request` attribute will receive the output."""
 
 
 class OpenAIRequest:
@@ -31,7 +33,7 @@ class OpenAIRequest:
         model: str,
         body: ChatBody | CompletionBody,
         input_processor: SequenceFactory,
-        spelling: TokenBytes,
+        token_bytes: TokenBytes,
         max_text_bytes: int | None = MAX_TEXT_BYTES,
     ) -> None:
         has_default_length = body.max_tokens is None and body.max_completion_tokens is None
@@ -39,24 +41,24 @@ class OpenAIRequest:
         self.body, self.has_logprobs = body, options.logprobs is not None
         self.sequences: list[Any] = []
         self.choices: list[Choice] = []
-        scoring, prompts = spelling if self.has_logprobs else None, body.prompts()
+        logprob_bytes, prompts = token_bytes if self.has_logprobs else None, body.prompts()
         for prompt, (ids, continues_text) in zip(
             prompts, _encoded(prompts, input_processor.prompts, max_text_bytes), strict=True
         ):
             text = prompt if isinstance(prompt, str) else ""
-            if isinstance(body, CompletionBody) and not text and (body.echo or scoring):
-                text = spelling.decode(ids)
+            if isinstance(body, CompletionBody) and not text and (body.echo or logprob_bytes):
+                text = token_bytes.decode(ids)
             for number in range(body.n):
-                # Choices differ, and so do those of neighbouring seeds.
+                # A hash and not a sum, so that requests with neighbouring seeds share no choices.
                 seed = options.seed if options.seed is None or not number else hash((options.seed, number))
                 self.sequences.append(
                     input_processor.sequence(ids, continues_text, dataclasses.replace(options, seed=seed))
                 )
                 index, request = len(self.choices), self.sequences[-1].request
                 if isinstance(body, ChatBody):
-                    self.choices.append(ChatChoice(index, request, scoring))
+                    self.choices.append(ChatChoice(index, request, logprob_bytes))
                 else:
-                    self.choices.append(TextChoice(index, request, scoring, text, echo=body.echo))
+                    self.choices.append(TextChoice(index, request, logprob_bytes, text, echo=body.echo))
         first = self.choices[0]
         self.head: Json = {
             "id": f"{first.id_prefix}-{uuid.uuid4().hex}",
@@ -66,18 +68,25 @@ class OpenAIRequest:
         }
 
     def answer(self) -> Json:
-        """Once all replies are whole."""
-        return {**self.head, "choices": [own.take(streamed=False)[0] for own in self.choices], "usage": self.usage()}
+        """Return the response's body. All sequences must have finished."""
+        return {
+            **self.head,
+            "choices": [choice.take(streamed=False)[0] for choice in self.choices],
+            "usage": self.usage(),
+        }
 
     def usage(self) -> Json:
-        replies = [choice.request.result() for choice in self.choices]
-        firsts = replies[:: self.body.n]  # a prompt counts once
-        prompt, generated = sum(own.prompt_tokens for own in firsts), sum(len(own.token_ids) for own in replies)
+        outputs = [choice.request.result() for choice in self.choices]
+        firsts = outputs[:: self.body.n]  # a prompt counts once
+        prompt, generated = (
+            sum(output.prompt_tokens for output in firsts),
+            sum(len(output.token_ids) for output in outputs),
+        )
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,
             "total_tokens": prompt + generated,
-            "prompt_tokens_details": {"cached_tokens": sum(own.cached_tokens for own in firsts)},
+            "prompt_tokens_details": {"cached_tokens": sum(output.cached_tokens for output in firsts)},
         }
 
 
@@ -89,7 +98,7 @@ def _encoded(given: Sequence[object], prompts: Prompts, max_bytes: int | None) -
             f"The prompts have {format_size(sum(sizes))} of text, and the limit for several in one request is "
             f"{format_size(max_bytes)}. Send them in several requests.",
         )
-    # The longest is the likeliest to be refused, so it goes first.
-    order = sorted(range(len(given)), key=lambda place: -sizes[place])
-    encoded = {place: prompts.ids_of(given[place]) for place in order}
+    # The longest prompt is the most likely to be refused, so it is tokenised first.
+    by_size = sorted(range(len(given)), key=lambda place: -sizes[place])
+    encoded = {place: prompts.ids_of(given[place]) for place in by_size}
     return [encoded[place] for place in range(len(given))]

@@ -18,8 +18,8 @@ _ANY = "*"
 
 
 def _host_of(text: str, pattern: re.Pattern[str] = _AUTHORITY) -> str | None:
-    found = pattern.fullmatch(text.lower())
-    return found and (found["address"] or found["name"].removesuffix("."))
+    match = pattern.fullmatch(text.lower())
+    return match and (match["address"] or match["name"].removesuffix("."))
 
 
 def is_local(host: str) -> bool:
@@ -37,7 +37,7 @@ class Origins:
 
     def __init__(self, allow_host: Iterable[str] = (), allow_origin: Iterable[str] = ()) -> None:
         self.is_enforced: bool | None = None
-        """Whether the listener is on loopback. None, where another program listens, goes by each connection."""
+        """Whether the listener is on loopback. With None, as under Ray Serve, each connection's address decides."""
         self._hosts, self._origins = set[str](), set[str]()
         for text in allow_host:
             if not (host := text if text == _ANY else _host_of(text)):
@@ -80,7 +80,7 @@ class Origins:
 
 
 class OriginGuard(CORSMiddleware):
-    """Refuses foreign requests on every route, and gives allowed pages the headers that let them read the replies."""
+    """Refuses foreign requests on every route, and adds the CORS headers that let allowed pages read responses."""
 
     def __init__(self, app: ASGIApp, origins: Origins) -> None:
         super().__init__(app, allow_methods=["GET", "HEAD", "POST"], allow_headers=["*"])

@@ -1,4 +1,4 @@
-"""Mooncake's conductor: which replica gets a request, and whether any should. It sees only numbers, and no torch."""
+"""Routes requests to replicas, or refuses them, as Mooncake's conductor does. It sees only numbers, and no torch."""
 
 import random
 from collections import OrderedDict
@@ -10,14 +10,14 @@ from kvfold.utils.errors import QueueFullError
 
 ROUTINGS = "random", "least-loaded", "local", "global"
 
-_REPLY_MEMORY = 0.98  # the weight that the mean reply keeps when one more ends
-_FIRST_REPLY = 256
+_OUTPUT_DECAY = 0.98  # the decay of the mean output length with each finished request
+_INITIAL_OUTPUT = 256
 _DOUBT_S = 0.05  # estimates are no finer, so the longest prefix is not given up for less
 
 
 @dataclass(frozen=True)
 class Objectives:
-    """In seconds."""
+    """The limits on the time to first token and on the time between tokens, in seconds."""
 
     first_token: float | None = None
     between_tokens: float | None = None
@@ -25,44 +25,44 @@ class Objectives:
 
 @dataclass(frozen=True)
 class Traits:
-    """What the conductor knows of a replica."""
+    """What the router knows of a replica's speed and capacity."""
 
     costs: Costs
     fetch_s: float
-    """For a token from a store."""
+    """The seconds to fetch one token's KV from a store."""
     pool_tokens: int
     store_tokens: int = 0
-    """In a store of its own."""
+    """The capacity of the replica's local store."""
     chunk_tokens: int = 512
     is_learning: bool = False
-    """Whether its costs are fitted to what it has run so far."""
+    """Whether `costs` are fitted to the steps that the replica has run so far."""
 
 
 @dataclass(eq=False)
 class Ticket:
-    """A request that has been routed."""
+    """A routed request: its replicas, its length in tokens, and the estimates that the choice was based on."""
 
     prompt: int
-    reply: float
-    """As expected."""
-    reader: int
-    decoder: int
+    output: float
+    """The expected length of the output."""
+    prefill_replica: int
+    decode_replica: int
     first_token_s: float
-    """As estimated, as is `reading_s`."""
-    reading_s: float
+    """The estimated time to first token. `prefill_s` is the part of it for fetching and prefill."""
+    prefill_s: float
     may_fetch: bool
     decodes_from: float
-    is_reading: bool = True
+    is_prefilling: bool = True
 
 
 @dataclass
 class _Replica:
     traits: Traits | None = None
-    """None while it is down."""
+    """None while the replica is down."""
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
-    """Least recently used first."""
+    """The blocks that the replica is assumed to have cached, least recently used first."""
     tickets: dict[Ticket, None] = field(default_factory=dict)
-    """Those that it decodes, or will."""
+    """The requests that the replica decodes, or will decode after their prefill."""
     queued_s: float = 0
     requests: int = 0
     tokens: float = 0
@@ -70,10 +70,11 @@ class _Replica:
 
 
 class Router:
-    """Blocks are numbers that stand for a text up to their end. What each replica holds is inferred from what it was
-    given, the least recently used going first.
+    """Sends each request to the replica with the least estimated time to first token.
 
-    With `readers`, the first so many replicas only read prompts, and the others only decode.
+    A block is the hash of a prompt up to a block boundary. Replicas do not report their blocks: the router infers them
+    from what it has routed, assuming LRU eviction. The first `num_prefill` replicas only prefill, and the others then
+    only decode.
     """
 
     def __init__(
@@ -81,28 +82,32 @@ class Router:
         replicas: int,
         block_tokens: int,
         *,
-        readers: int = 0,
+        num_prefill: int = 0,
         routing: str = "global",
         objectives: Objectives | None = None,
         seed: int = 0,
     ) -> None:
-        self._replicas, self._block_tokens, self._readers = [_Replica() for _ in range(replicas)], block_tokens, readers
+        self._replicas, self._block_tokens, self._num_prefill = (
+            [_Replica() for _ in range(replicas)],
+            block_tokens,
+            num_prefill,
+        )
         self._routing, self._objectives, self._random = routing, objectives or Objectives(), random.Random(seed)
         self._holders: dict[int, int] = {}
-        """For each block, a bit for each replica."""
+        """For each block, a bit mask of the replicas that have it."""
         self._shared: OrderedDict[int, None] = OrderedDict()
-        self._most_shared, self._mean_reply, self._replies = 0, float(_FIRST_REPLY), 0.0
+        self._most_shared, self._mean_output, self._output_weight = 0, float(_INITIAL_OUTPUT), 0.0
 
-    def update(self, number: int, traits: Traits | None) -> None:
-        """None says that it is down, and has lost its pool."""
-        replica = self._replicas[number]
+    def update(self, replica_id: int, traits: Traits | None) -> None:
+        """Set a replica's traits. None means that the replica is down, and has lost its cached blocks."""
+        replica = self._replicas[replica_id]
         replica.traits = traits
         if traits is None:
             replica.longest_prompt = 0
-            self._trim(number, 0)
+            self._trim(replica_id, 0)
 
     def set_shared(self, tokens: int) -> None:
-        """The size of the tier that all replicas share."""
+        """Set the capacity of the store tier that all replicas share."""
         self._most_shared = tokens // self._block_tokens * (self._routing == "global")
         self._trim_shared()
 
@@ -110,66 +115,76 @@ class Router:
         while len(self._shared) > self._most_shared:
             self._shared.popitem(last=False)
 
-    def is_up(self, number: int) -> bool:
-        return self._replicas[number].traits is not None
+    def is_up(self, replica_id: int) -> bool:
+        return self._replicas[replica_id].traits is not None
 
     @property
     def can_route(self) -> bool:
-        return all(any(map(self.is_up, own)) for own in self._roles)
+        return all(any(map(self.is_up, role)) for role in self._roles)
 
     @property
     def _roles(self) -> tuple[range, range]:
-        return range(self._readers or len(self._replicas)), range(self._readers, len(self._replicas))
+        """The ids of the replicas that can prefill, and of those that can decode."""
+        return range(self._num_prefill or len(self._replicas)), range(self._num_prefill, len(self._replicas))
 
     def route(
         self,
         now: float,
         prompt: int,
-        most_reply: float,
+        max_tokens: float,
         blocks: Sequence[int],
         *,
-        is_whole: bool = False,
+        is_colocated: bool = False,
         may_refuse: bool = True,
     ) -> Ticket:
-        """Needs `can_route`. One that `is_whole` is read where it is decoded. Raises if it would miss an objective."""
-        reply = min(most_reply, self._mean_reply)
-        readers, decoders = ([own for own in role if self.is_up(own)] for role in self._roles)
-        held, shared = self._held(blocks), self._leading_shared(blocks)
-        candidates = decoders if is_whole else readers
+        """Choose a request's replicas, and count it against them until `finish`. `can_route` must be true.
+
+        A request that `is_colocated` is prefilled on its decode replica. With `may_refuse`, a request that would miss
+        an objective raises QueueFullError.
+        """
+        output = min(max_tokens, self._mean_output)
+        prefill_ids, decode_ids = (
+            [replica_id for replica_id in role if self.is_up(replica_id)] for role in self._roles
+        )
+        held, shared = self._cached_blocks(blocks), self._leading_shared(blocks)
+        candidates = decode_ids if is_colocated else prefill_ids
         if self._routing == "random":
             candidates = [self._random.choice(candidates)]
         elif self._routing == "least-loaded":
-            candidates = [min(candidates, key=lambda own: (self._replicas[own].tokens, own))]
-        readings: dict[tuple[int, int], tuple[float, bool]] = {}
-        estimates = [self._estimate(own, prompt, reply, held.get(own, 0), shared, readings) for own in candidates]
-        longest, quickest = max(held.values(), default=0), min(own[3] for own in estimates)
+            candidates = [min(candidates, key=lambda replica_id: (self._replicas[replica_id].tokens, replica_id))]
+        prefill_times: dict[tuple[int, int], tuple[float, bool]] = {}
+        estimates = [
+            self._estimate(candidate, prompt, output, held.get(candidate, 0), shared, prefill_times)
+            for candidate in candidates
+        ]
+        longest, quickest = max(held.values(), default=0), min(estimate[3] for estimate in estimates)
 
         def cost(estimate: tuple[float, int, int, float, bool]) -> tuple[float, int, int]:
-            """Reading again what another replica holds delays this one's requests, and the next that comes."""
-            seconds, requests, number, reading, _ = estimate
-            if held.get(number, 0) == longest:
-                return 0 if self._is_trial(self._replicas[number], prompt) else seconds, requests, number
-            waste = _DOUBT_S + (reading - quickest) * (requests + 1)
-            return seconds + waste, requests, number
+            """Penalise recomputing a prefix that another replica has, which also delays this replica's requests."""
+            seconds, requests, replica_id, prefill_s, _ = estimate
+            if held.get(replica_id, 0) == longest:
+                return 0 if self._is_trial(self._replicas[replica_id], prompt) else seconds, requests, replica_id
+            waste = _DOUBT_S + (prefill_s - quickest) * (requests + 1)
+            return seconds + waste, requests, replica_id
 
-        seconds, _, reader, reading, may_fetch = min(estimates, key=cost)
-        decoder = reader
-        if reader < self._readers:
-            decoder = min(decoders, key=lambda own: self._replicas[own].tokens)
-            seconds += self._wait_for_room(self._replicas[decoder], prompt + reply)
-        ticket = Ticket(prompt, reply, reader, decoder, seconds, reading, may_fetch, now + seconds)
-        if may_refuse and not self._is_trial(self._replicas[reader], prompt):
+        seconds, _, prefill_replica, prefill_s, may_fetch = min(estimates, key=cost)
+        decode_replica = prefill_replica
+        if prefill_replica < self._num_prefill:
+            decode_replica = min(decode_ids, key=lambda replica_id: self._replicas[replica_id].tokens)
+            seconds += self._wait_for_room(self._replicas[decode_replica], prompt + output)
+        ticket = Ticket(prompt, output, prefill_replica, decode_replica, seconds, prefill_s, may_fetch, now + seconds)
+        if may_refuse and not self._is_trial(self._replicas[prefill_replica], prompt):
             self._check(ticket, now)
-        self._replicas[reader].longest_prompt = max(self._replicas[reader].longest_prompt, prompt)
-        self._replicas[reader].queued_s += reading
-        for number in {reader, decoder}:
-            self._count(number, ticket, 1)
-        self._replicas[decoder].tickets[ticket] = None
-        self._hold(reader, blocks)
+        self._replicas[prefill_replica].longest_prompt = max(self._replicas[prefill_replica].longest_prompt, prompt)
+        self._replicas[prefill_replica].queued_s += prefill_s
+        for replica_id in {prefill_replica, decode_replica}:
+            self._count(replica_id, ticket, 1)
+        self._replicas[decode_replica].tickets[ticket] = None
+        self._hold(prefill_replica, blocks)
         return ticket
 
-    def _held(self, blocks: Sequence[int]) -> dict[int, int]:
-        """By replica, how many of the first blocks it has."""
+    def _cached_blocks(self, blocks: Sequence[int]) -> dict[int, int]:
+        """Return how many of the leading blocks each replica has. Replicas with none are left out."""
         held, alive = {}, self._holders.get(blocks[0], 0) if blocks else 0
         for count in range(1, len(blocks) + 1):
             left = alive & self._holders.get(blocks[count], 0) if count < len(blocks) else 0
@@ -182,48 +197,51 @@ class Router:
         return held
 
     def _leading_shared(self, blocks: Sequence[int]) -> int:
-        return next((count for count, own in enumerate(blocks) if own not in self._shared), len(blocks))
+        return next((count for count, block in enumerate(blocks) if block not in self._shared), len(blocks))
 
     def _estimate(
         self,
-        number: int,
+        replica_id: int,
         prompt: int,
-        reply: float,
+        output: float,
         held: int,
         shared: int,
-        readings: dict[tuple[int, int], tuple[float, bool]],
+        prefill_times: dict[tuple[int, int], tuple[float, bool]],
     ) -> tuple[float, int, int, float, bool]:
-        """The seconds to its first token, what breaks a tie, and the seconds of reading and whether to fetch."""
-        replica, traits = self._replicas[number], self._replicas[number].traits
+        """Return the time to first token, two tie-breakers, the prefill's seconds, and whether fetching pays."""
+        replica, traits = self._replicas[replica_id], self._replicas[replica_id].traits
         assert traits is not None
-        if (key := (id(traits), held)) not in readings:
-            own, furthest = (min(count * self._block_tokens, prompt - 1) for count in (held, max(held, shared)))
-            fetching = (furthest - own) * traits.fetch_s + _reading_s(traits, prompt, furthest)
-            # What the store holds unknown to us is worth fetching too, if a token comes faster than it is computed.
-            is_cheaper = traits.fetch_s * prompt < _reading_s(traits, prompt, 0)
-            readings[key] = min(fetching, _reading_s(traits, prompt, own)), is_cheaper
-        reading, may_fetch = readings[key]
-        seconds = replica.queued_s + reading
-        if number >= self._readers:
-            # Each step until then decodes too.
+        if (key := (id(traits), held)) not in prefill_times:
+            local, furthest = (min(count * self._block_tokens, prompt - 1) for count in (held, max(held, shared)))
+            fetching = (furthest - local) * traits.fetch_s + _prefill_s(traits, prompt, furthest)
+            # The store may hold more than the router knows, so allow fetching whenever it beats prefill.
+            is_cheaper = traits.fetch_s * prompt < _prefill_s(traits, prompt, 0)
+            prefill_times[key] = min(fetching, _prefill_s(traits, prompt, local)), is_cheaper
+        prefill_s, may_fetch = prefill_times[key]
+        seconds = replica.queued_s + prefill_s
+        if replica_id >= self._num_prefill:
+            # The steps until the first token also decode the running requests.
             steps = seconds / max(_chunk_s(traits), 1e-9)
             seconds += (steps + 1) * traits.costs.linear(
                 Load(0, replica.requests, min(replica.tokens, traits.pool_tokens))
             )
-            seconds += self._wait_for_room(replica, prompt + reply)
-        return seconds, replica.requests, number, reading, may_fetch
+            seconds += self._wait_for_room(replica, prompt + output)
+        return seconds, replica.requests, replica_id, prefill_s, may_fetch
 
     def _wait_for_room(self, replica: _Replica, tokens: float) -> float:
-        """A full pool turns over in the time of one reply."""
+        """Estimate the seconds until `tokens` fit in the pool, which turns over in the time of one mean output."""
         assert replica.traits is not None
         pool = replica.traits.pool_tokens
         if (excess := min(replica.tokens + tokens - pool, replica.tokens)) <= 0:
             return 0
         running = replica.requests * min(pool / replica.tokens, 1)
-        return excess / pool * self._mean_reply * replica.traits.costs.seconds(Load(0, running, pool))
+        return excess / pool * self._mean_output * replica.traits.costs.seconds(Load(0, running, pool))
 
     def _is_trial(self, replica: _Replica, prompt: int) -> bool:
-        """Short prompts make long ones look slow, and avoiding those would keep it so. An idle replica finds out."""
+        """Whether an idle replica should get this prompt whatever the estimate, to learn its speed on long ones.
+
+        Costs that were fitted to short prompts make long ones look slow, and avoiding those would never correct that.
+        """
         assert replica.traits is not None
         return replica.traits.is_learning and not replica.requests and prompt > 2 * replica.longest_prompt
 
@@ -237,69 +255,76 @@ class Router:
             raise QueueFullError(f"Tokens would come {seconds:.3g} s apart, and the objective is {between:g} s.")
 
     def _between_tokens(self, ticket: Ticket, now: float) -> float:
-        """With the load that its decoder will have once the prompt has been read. The present one would lag behind."""
-        replica = self._replicas[ticket.decoder]
+        """Estimate the time between tokens, from the load that the decode replica will have when the prefill ends."""
+        replica = self._replicas[ticket.decode_replica]
         assert replica.traits is not None
         costs, pool, then = replica.traits.costs, replica.traits.pool_tokens, ticket.decodes_from
         step, load = costs.seconds(Load(0, replica.requests + 1, min(replica.tokens, pool))), [ticket]
-        for own in replica.tickets:
-            # One that has outlived its estimate is taken to be half way.
-            end = max(own.decodes_from + own.reply * step, now + own.reply * step / 2)
-            load += [own] * (own.decodes_from <= then < end)
-        return costs.seconds(Load(0, len(load), min(sum(own.prompt + own.reply / 2 for own in load), pool)))
+        for running_ticket in replica.tickets:
+            # A request that has outlived its estimate is assumed to be half done.
+            end = max(
+                running_ticket.decodes_from + running_ticket.output * step, now + running_ticket.output * step / 2
+            )
+            load += [running_ticket] * (running_ticket.decodes_from <= then < end)
+        return costs.seconds(Load(0, len(load), min(sum(entry.prompt + entry.output / 2 for entry in load), pool)))
 
-    def _count(self, number: int, ticket: Ticket, sign: int) -> None:
-        replica = self._replicas[number]
+    def _count(self, replica_id: int, ticket: Ticket, sign: int) -> None:
+        replica = self._replicas[replica_id]
         replica.requests += sign
-        replica.tokens = replica.tokens + sign * (ticket.prompt + ticket.reply) if replica.requests else 0
+        replica.tokens = replica.tokens + sign * (ticket.prompt + ticket.output) if replica.requests else 0
 
-    def has_been_read(self, ticket: Ticket, now: float) -> None:
-        if ticket.is_reading:
-            ticket.is_reading, ticket.decodes_from, reader = False, now, self._replicas[ticket.reader]
-            reader.queued_s = max(reader.queued_s - ticket.reading_s, 0)
-            if ticket.reader != ticket.decoder:
-                self._count(ticket.reader, ticket, -1)
+    def end_prefill(self, ticket: Ticket, now: float) -> None:
+        """Record that a request's prefill has ended. Later calls do nothing."""
+        if ticket.is_prefilling:
+            ticket.is_prefilling, ticket.decodes_from, prefill_replica = (
+                False,
+                now,
+                self._replicas[ticket.prefill_replica],
+            )
+            prefill_replica.queued_s = max(prefill_replica.queued_s - ticket.prefill_s, 0)
+            if ticket.prefill_replica != ticket.decode_replica:
+                self._count(ticket.prefill_replica, ticket, -1)
 
-    def finish(self, ticket: Ticket, reply: int | None = None, blocks: Sequence[int] = ()) -> None:
-        """With the reply's length and the blocks of the whole text, unless it has failed."""
-        self.has_been_read(ticket, 0)
-        self._count(ticket.decoder, ticket, -1)
-        del self._replicas[ticket.decoder].tickets[ticket]
-        if reply is not None:
-            self._replies = _REPLY_MEMORY * self._replies + 1
-            self._mean_reply += (reply - self._mean_reply) / self._replies
-            self._hold(ticket.decoder, blocks)
+    def finish(self, ticket: Ticket, output: int | None = None, blocks: Sequence[int] = ()) -> None:
+        """Release a ticket. Unless the request failed, give the output's length and the blocks of the whole text."""
+        self.end_prefill(ticket, 0)
+        self._count(ticket.decode_replica, ticket, -1)
+        del self._replicas[ticket.decode_replica].tickets[ticket]
+        if output is not None:
+            self._output_weight = _OUTPUT_DECAY * self._output_weight + 1
+            self._mean_output += (output - self._mean_output) / self._output_weight
+            self._hold(ticket.decode_replica, blocks)
             use_blocks(self._shared, blocks[: self._most_shared])
             self._trim_shared()
 
-    def _hold(self, number: int, blocks: Sequence[int]) -> None:
-        replica, bit, holders = self._replicas[number], 1 << number, self._holders
+    def _hold(self, replica_id: int, blocks: Sequence[int]) -> None:
+        replica, bit, holders = self._replicas[replica_id], 1 << replica_id, self._holders
         if replica.traits:
             use_blocks(replica.blocks, blocks)
             for block in blocks:
                 holders[block] = holders.get(block, 0) | bit
-            self._trim(number, max(replica.traits.pool_tokens, replica.traits.store_tokens) // self._block_tokens)
+            self._trim(replica_id, max(replica.traits.pool_tokens, replica.traits.store_tokens) // self._block_tokens)
 
-    def _trim(self, number: int, most: int) -> None:
-        blocks = self._replicas[number].blocks
+    def _trim(self, replica_id: int, most: int) -> None:
+        blocks = self._replicas[replica_id].blocks
         while len(blocks) > most:
             block = blocks.popitem(last=False)[0]
-            if others := self._holders.pop(block) ^ (1 << number):
+            if others := self._holders.pop(block) ^ (1 << replica_id):
                 self._holders[block] = others
 
 
-def use_blocks(order: OrderedDict[int, None], blocks: Sequence[int]) -> None:
-    """The deepest first, so that no block outlives one that it follows."""
+def use_blocks(lru: OrderedDict[int, None], blocks: Sequence[int]) -> None:
+    """Mark a text's blocks as most recently used, the last first, so that no block outlives its prefix."""
     for block in reversed(blocks):
-        order[block] = None
-        order.move_to_end(block)
+        lru[block] = None
+        lru.move_to_end(block)
 
 
 def _chunk_s(traits: Traits) -> float:
     return traits.costs.seconds(Load(traits.chunk_tokens))
 
 
-def _reading_s(traits: Traits, prompt: int, held: int) -> float:
+def _prefill_s(traits: Traits, prompt: int, held: int) -> float:
     whole, rest = divmod(prompt - held, traits.chunk_tokens)
     pairs = (prompt - held) * (prompt + held) / 2
     return whole * _chunk_s(traits) + bool(rest) * traits.costs.seconds(Load(rest)) + pairs * traits.costs.pair_s

@@ -1,4 +1,4 @@
-"""The bodies of OpenAI's two kinds of request, and what they ask of the engine."""
+"""The bodies of completion and chat requests, and their conversion to `SamplingParams`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -14,10 +14,10 @@ MOST_CHOICES = 128
 MOST_MESSAGES = 20_000
 MOST_BIASES = 65_536
 
-# They change nothing in an answer.
+# These fields change nothing in a response.
 _IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
 _IGNORED |= {"prompt_cache_key", "prompt_cache_retention"}
-# Not supported, and so taken only with values that ask for nothing.
+# Not supported, and so accepted only with values that ask for nothing.
 _NEUTRAL: dict[str, list[object]] = {
     "tools": [[]],
     "functions": [[]],
@@ -80,7 +80,7 @@ class Body(BaseModel):
             raise OptionError(field, f"{field}: {reason}.") from None
 
     def forget_prompts(self) -> None:
-        """Frees them once they are tokenised. They may have parts that are ignored, and that no limit counts."""
+        """Free the prompts once they are tokenised. They may have parts that are ignored, and that no limit counts."""
         for name in type(self).model_fields.keys() & {"prompt", "messages"}:
             setattr(self, name, [])
 

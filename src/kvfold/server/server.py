@@ -40,7 +40,7 @@ def is_loopback(listener: socket.socket) -> bool:
 
 @contextlib.contextmanager
 def answering(service: Service, listener: socket.socket) -> Iterator[None]:
-    """HTTP is served from a thread of its own meanwhile."""
+    """Serve HTTP from a background thread for the duration of the block."""
     service.origins.is_enforced = is_loopback(listener)
     protocol: Any = functools.partial(Connection, waiting={})
     config = uvicorn.Config(
@@ -67,7 +67,7 @@ def answering(service: Service, listener: socket.socket) -> Iterator[None]:
 def serve(
     service: Service, listener: socket.socket, starting: AbstractContextManager[Engine | Backend], drain_seconds: float
 ) -> None:
-    """The first SIGTERM or Ctrl-C lets the requests finish, and a second one does not."""
+    """Serve until SIGTERM or Ctrl-C, and then let the requests finish. A second signal cancels them."""
     signals: list[int] = []
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _FILE_DESCRIPTORS:  # often 1,024

@@ -34,7 +34,7 @@ class TokenBytes:
         return text.encode()
 
     def name_of(self, token: int) -> str:
-        """A token that is not whole characters is written as OpenAI does."""
+        """Return a token's text. A token that is not whole characters gets OpenAI's `bytes:` form."""
         data = self.bytes_of(token)
         try:
             return data.decode()

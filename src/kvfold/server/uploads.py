@@ -34,7 +34,7 @@ class Uploads:
 
     @contextlib.asynccontextmanager
     async def body_of(self, request: Request) -> AsyncIterator[bytearray]:
-        """The body counts towards the total until the block ends, and is emptied then."""
+        """Read and yield a request's body, which counts towards the total until the block ends and empties it."""
         self._check_size(int(request.headers.get("content-length", 0)))
         upload = _Upload()
         try:
@@ -72,7 +72,7 @@ class Uploads:
         upload.data += part
         self._total += len(part)
         while self._total > self._most_total:
-            largest = max(self._unfinished, key=lambda other: len(other.data))
+            largest = max(self._unfinished, key=lambda unfinished: len(unfinished.data))
             if len(largest.data) <= SMALL_BYTES:
                 return
             largest.is_dropped = True

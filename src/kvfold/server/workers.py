@@ -11,19 +11,19 @@ T = TypeVar("T")
 _REST_SECONDS = 0.01
 
 
-class Workers:
-    """More threads would only contend for the interpreter's lock, and each large body takes many times its size."""
+class WorkerThreads:
+    """Runs few threads, as more would only contend for the GIL, and parsing a body takes many times its size."""
 
     def __init__(self) -> None:
         self._large, self._small, self._writing = asyncio.Lock(), asyncio.Semaphore(2), asyncio.Lock()
 
     async def prepare(self, work: Callable[[], T], body_bytes: int) -> T:
-        """Large bodies take turns, and small ones do not wait behind them."""
+        """Run `work` in a thread. Large bodies take turns, and small ones do not wait behind them."""
         if body_bytes <= SMALL_BYTES:
             async with self._small:
                 return await asyncio.to_thread(work)
         async with self._large:
-            # Parsing holds the interpreter's lock, so the event loop gets to catch up between two bodies.
+            # Parsing holds the GIL, so the event loop gets to catch up between two bodies.
             await asyncio.sleep(_REST_SECONDS)
             return await asyncio.to_thread(work)
 

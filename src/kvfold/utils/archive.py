@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 from kvfold.utils.errors import DamagedError, InputError
 
 VERSION = 2
-"""The newest that it reads. A kind of file is written at the version in which that kind last changed."""
+"""The newest format version that can be read. Each kind of file is written at the version that last changed it."""
 MAX_HEADER_BYTES = 16 << 20
 
 _DTYPES: dict[str, np.dtype[Any]] = {
@@ -42,7 +42,7 @@ Array = NDArray[Any]
 
 @dataclass(frozen=True)
 class DeferredArray:
-    """Bytes that are made only when their turn comes, so that a file can be larger than memory."""
+    """An array that is computed only when it is written, so that a file can be larger than memory."""
 
     shape: tuple[int, ...]
     make: Callable[[], Array]
@@ -53,6 +53,7 @@ Tensors = Mapping[str, Array | DeferredArray]
 
 
 def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tensors, version: int = 1) -> None:
+    """Write an archive to a seekable file. `about` is JSON metadata, and `kind` says what the file holds."""
     places, end = {}, 0
     for name, tensor in tensors.items():
         begin, end = end, end + math.prod(tensor.shape) * tensor.dtype.itemsize
@@ -86,10 +87,10 @@ def to_bytes(kind: str, about: Mapping[str, object], tensors: Tensors, version: 
 
 
 class Archive:
-    """Nothing is allocated for a size that the data does not have, and every tensor is checked as it is read."""
+    """A file being read. Sizes are checked before anything is allocated, and checksums as each tensor is read."""
 
     def __init__(self, name: str, size: int, fetch: Callable[[int, int], Array]) -> None:
-        """`fetch(offset, count)` gives bytes, fewer if the data has shrunk."""
+        """`fetch(offset, count)` returns bytes, fewer if the data has shrunk. Raises DamagedError for a bad header."""
         self.name, self.size, self._fetch, self._is_verified = name, size, fetch, False
         length = int.from_bytes(self._bytes(0, 8).tobytes(), "little") if size >= 8 else 0
         if not len(_OPENING) < length <= min(size - 8, MAX_HEADER_BYTES):
@@ -139,7 +140,7 @@ class Archive:
 
     @classmethod
     def of_path(cls, path: Path) -> Self:
-        """It opens the file for each read, as thousands may be in use. One that is replaced fails its checksums."""
+        """Reopen the file for each read, as thousands may be in use. A file that is replaced fails its checksums."""
 
         def fetch(offset: int, count: int) -> Array:
             return np.fromfile(path, np.uint8, count, offset=offset)
@@ -169,7 +170,7 @@ class Archive:
         return data
 
     def verify(self, *, is_in_memory: bool = False) -> None:
-        """Checks every tensor. Data in memory cannot change, and so is not checked again."""
+        """Check every tensor's checksum. Data that `is_in_memory` cannot change, so later reads skip the check."""
         for name in self._layout:
             self._checked(name)
         self._is_verified = is_in_memory
@@ -178,13 +179,13 @@ class Archive:
         return name in self._layout
 
     def read(self, name: str, shape: tuple[int | None, ...], dtype: str = "U8") -> Array:
-        """A tensor that must have this shape, where None is any length. It may be read-only."""
+        """Return a tensor, which may be read-only. Raises unless it has this `shape`, where None is any length."""
         place = self._places.get(name)
-        found = tuple(place["shape"]) if place and place["dtype"] == dtype else None
-        if found != shape and (
-            found is None
-            or len(found) != len(shape)
-            or any(wanted not in (None, axis) for wanted, axis in zip(shape, found, strict=True))
+        stored_shape = tuple(place["shape"]) if place and place["dtype"] == dtype else None
+        if stored_shape != shape and (
+            stored_shape is None
+            or len(stored_shape) != len(shape)
+            or any(wanted not in (None, axis) for wanted, axis in zip(shape, stored_shape, strict=True))
         ):
             raise self.damaged(f"{name} is missing, or has the wrong shape")
         return self._checked(name).view(_DTYPES[dtype]).reshape(place["shape"])
@@ -194,11 +195,11 @@ class Archive:
         return list(self._layout)
 
     def read_any(self, name: str, dtype: str) -> Array:
-        """Of whatever shape."""
+        """Return a tensor without checking its shape."""
         return self.read(name, (None,) * len(self._places[name]["shape"]), dtype)
 
     def field(self, name: str, kind: type[Any], least: int = 0, most: int = 1 << 62) -> Any:
-        """From `about`. Numbers must be within the bounds."""
+        """Return a field of `about`. Raises DamagedError if it has another type, or is an integer out of bounds."""
         value = self.about.get(name)
         self.require(type(value) is kind and (kind is not int or least <= value <= most), f"its {name} is out of range")
         return value

@@ -1,4 +1,4 @@
-"""The date that is pinned for a chat template. It imports no torch, so that a command can check it at once."""
+"""Parses the date that is pinned for a chat template. It imports no torch, so that commands can check it at once."""
 
 import datetime
 
@@ -6,7 +6,7 @@ from kvfold.utils.errors import InputError
 
 
 def parse_date(value: datetime.date | str | None, name: str = "date") -> datetime.date | None:
-    """Accepts a date or its ISO form. `name` is what the error calls the setting."""
+    """Return a date from a date or its ISO form. `name` is what the error calls the setting."""
     if isinstance(value, datetime.datetime):
         return value.date()
     if value is None or isinstance(value, datetime.date):

@@ -38,7 +38,7 @@ class CacheFullError(Error):
 
 
 class QueueFullError(Error):
-    """An engine has as many requests waiting as it takes. Try again later."""
+    """An engine's queue has reached `max_waiting`. Try again later."""
 
 
 class SpillError(Error):
@@ -50,11 +50,11 @@ class SlowKernelWarning(RuntimeWarning):
 
 
 class StoreWarning(RuntimeWarning):
-    """A tier of a store is out of order or too small. Whatever it lacks is computed again."""
+    """A tier of a store is failing or too small. The tokens that it lacks are recomputed."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the choice nearest to a mistyped word, and lists them all."""
+    """Return a sentence that offers the choice nearest to a mistyped word, and lists all choices."""
     choices = list(choices)
     nearest = difflib.get_close_matches(word, choices, n=1, cutoff=0.5)
     guess = f"Did you mean '{nearest[0]}'? " if nearest else ""

@@ -1,4 +1,4 @@
-"""Where kvfold keeps files when it is not told, and how it replaces one."""
+"""The default directory for kvfold's files, and atomic replacement of a file."""
 
 import os
 import tempfile
@@ -27,7 +27,7 @@ def checked_path(path: object, what: str) -> Path:
 
 @contextmanager
 def replacing(name: Path) -> Iterator[BinaryIO]:
-    """A private file that gets its name only once it is whole, so that a failure leaves an older one as it was."""
+    """Yield a private temporary file that replaces `name` on success. A failure leaves the old file as it was."""
     path = Path(os.path.realpath(name))
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"Cannot write {name}: it is not a file.")

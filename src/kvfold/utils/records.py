@@ -23,7 +23,7 @@ class WrittenFloat(float):
 
 
 def suffix_of(path: Path) -> str:
-    """The file's extension in lower case, without a final `.gz`."""
+    """Return the file's extension in lower case, without a final `.gz`."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -43,7 +43,7 @@ def read_records(path: Path, text: str, columns: Columns) -> Iterator[tuple[int,
 
 
 def unique_fields(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    """Like `dict`, but it refuses a repeated name, whose first value `dict` would drop."""
+    """Build a dict, but raise Malformed for a repeated name, whose first value `dict` would drop."""
     fields = dict(pairs := list(pairs))
     if len(fields) < len(pairs):
         name = Counter(name for name, _ in pairs).most_common(1)[0][0]
@@ -56,7 +56,7 @@ def normalized_fields(record: dict[str, Any], normalize: Callable[[str], str]) -
 
 
 def json_records(text: str, *, keeps_numbers: bool) -> Iterator[tuple[int, object]]:
-    """Yields objects that follow one another, on lines of their own or not, and in an array or not."""
+    """Yield consecutive JSON values with their line numbers, whether in an array, one a line, or indented."""
     # Numbers stay as they were written: 1.50 is not the answer 1.5.
     parse_float, parse_int = (str, str) if keeps_numbers else (WrittenFloat, int)
     decoder = json.JSONDecoder(parse_float=parse_float, parse_int=parse_int, object_pairs_hook=unique_fields)

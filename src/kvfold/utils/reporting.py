@@ -17,11 +17,12 @@ class Table:
 def scale(
     low: float, high: float, start: float, end: float, warp: Callable[[float], float]
 ) -> Callable[[float], float]:
+    """Return a function from a value to its pixel: `warp(value)` from `low` to `high` maps onto `start` to `end`."""
     return lambda value: round(start + (warp(value) - low) / (high - low) * (end - start), 1)
 
 
 def render(template: str, **values: object) -> str:
-    """One self-contained page, from a template within the package."""
+    """Render a self-contained HTML page from a template, whose path is relative to the package."""
     import jinja2
 
     loader = jinja2.FunctionLoader(lambda name: resources.files("kvfold").joinpath(name).read_text(encoding="utf-8"))

@@ -14,7 +14,7 @@ MOST_COUNT = 1 << 29
 
 
 def parse_size(size: int | float | str, name: str) -> int:
-    """Bytes from a number or a text. `MB` is 10^6; `MiB` and a bare `M` are 2^20. Errors mention `name`."""
+    """Return bytes from a number or a text. `MB` is 10^6; `MiB` and a bare `M` are 2^20. Errors mention `name`."""
     count = 0
     if isinstance(size, str):
         if match := _SIZE.fullmatch(size.strip().lower()):
@@ -29,29 +29,29 @@ def parse_size(size: int | float | str, name: str) -> int:
 
 
 def parse_count(count: int | str, name: str) -> int:
-    """From a number, or a text such as `32768`, `32,768` or `32k`, where k is 1,024 and m its square."""
-    found = 0
+    """Return a count from a number or a text such as `32768`, `32,768` or `32k`. k is 1,024, and m its square."""
+    value = 0
     if isinstance(count, str):
         if match := _COUNT.fullmatch(count.strip().lower()):
             plain, number, prefix = match.groups()
-            found = int(re.sub(r"\D", "", plain) if plain else Fraction(number) * 1024 ** ("km".index(prefix) + 1))
+            value = int(re.sub(r"\D", "", plain) if plain else Fraction(number) * 1024 ** ("km".index(prefix) + 1))
     elif isinstance(count, numbers.Integral) and not isinstance(count, bool):
-        found = int(count)
-    if not 0 < found <= MOST_COUNT:
+        value = int(count)
+    if not 0 < value <= MOST_COUNT:
         raise InputError(
             f"{name} must be a whole number from 1 to {MOST_COUNT:,}, such as 8000 or '32k', not {count!r}."
         )
-    return found
+    return value
 
 
 def size_above(count: int) -> str:
-    """A short text that `parse_size` reads as at least this many bytes."""
-    power, unit = next((own for own in ((3, "GiB"), (2, "MiB")) if count >= 10 * 1024 ** own[0]), (1, "KiB"))
+    """Return a short text that `parse_size` reads as at least `count` bytes."""
+    power, unit = next((pair for pair in ((3, "GiB"), (2, "MiB")) if count >= 10 * 1024 ** pair[0]), (1, "KiB"))
     return f"{math.ceil(10 * count / 1024**power) / 10:g}{unit}" if count < 1 << 40 else f"{-(-count >> 30)}GiB"
 
 
 def exact_size(count: int) -> str:
-    """A text that `parse_size` reads back to the byte."""
+    """Return a text that `parse_size` reads as exactly `count` bytes."""
     for power, unit in ((3, "GiB"), (2, "MiB"), (1, "KiB")):
         if count and count % 1024**power == 0:
             return f"{count // 1024**power}{unit}"

@@ -15,15 +15,15 @@ class Stats:
     tokens_stored: float
     """The mean over all KV heads."""
     bytes: int
-    """All that the cache holds in the model's memory. A page that several rows share counts once."""
+    """The bytes that the cache holds on the model's device. A page that several sequences share counts once."""
     peak_bytes: int
     offloaded_bytes: int
-    """What the cache holds in the next tier."""
+    """The bytes that the cache holds in the next memory tier."""
     bytes_16bit: int
-    """A plain 16-bit cache of the tokens seen, without padding, and with sliding layers cut to their window."""
+    """The size of a 16-bit cache of the tokens seen, without padding, with sliding layers cut to their window."""
     kernel: str
     recipe: str = ""
-    """How the tokens are stored now: with `auto`, its stage."""
+    """How the tokens are stored now. With `auto`, this is its current level."""
     decoder: str = field(default="", compare=False)
     """What ran the layers of the last pass: "native", or "transformers" for the model's own modules."""
 
@@ -41,11 +41,11 @@ class StoreStats:
     asked_tokens: int
     hit_tokens: int
     damaged: int
-    """Entries that were listed, and turned out damaged or gone."""
+    """Entries that were listed, but were damaged or missing when read."""
     failures: int
-    """How often a tier was out of order."""
+    """How often a tier has failed."""
     hits_by_tier: dict[str, int]
-    """By the furthest tier that a hit needed."""
+    """Each hit counts for the slowest tier that it needed."""
     bytes_by_tier: dict[str, int]
 
 
@@ -55,23 +55,23 @@ class EngineStats:
 
     kv_memory: int
     running_bytes: int
-    """What the running requests hold. A page that several share counts once."""
+    """The bytes of the running requests' pages. A shared page counts once."""
     cached_bytes: int
-    """The rest of the pool: prefixes, which give way to requests, and what the store is reading or writing."""
+    """The other bytes in use: evictable cached prefixes, and pages that the store is reading or writing."""
     peak_bytes: int
     bytes_16bit: int
-    """Plain 16-bit caches of the running requests."""
+    """The size that the running requests' caches would have in 16 bits."""
     running: int
     peak_running: int
     waiting: int
     steps: int
     read_tokens: int
-    """Of prompts, without those that were cached."""
+    """Prompt tokens that were prefilled, which leaves out prefix hits."""
     generated_tokens: int
     recomputed_tokens: int
     swapped_bytes: int
     hit_tokens: dict[str, int]
-    """By tier: "pool", or the furthest of the store's that a hit needed."""
+    """Prompt tokens from cached prefixes, by tier: "pool", or the slowest store tier that the hit needed."""
     hits: dict[str, int]
     preemptions: dict[str, int]
     """By "swap" and "recompute"."""
@@ -79,11 +79,11 @@ class EngineStats:
     """By "stop", "length", "cancelled" and "error"."""
     kernel: str
     recipe: str = ""
-    """How requests are stored now: with `auto`, its stage."""
+    """How requests are stored now. With `auto`, this is its current level."""
     decoder: str = ""
     """What ran the layers of the last step: "native", or "transformers" for the model's own modules."""
 
     @property
     def ratio(self) -> float:
-        """How many times smaller than 16-bit caches those of the running requests are."""
+        """How many times smaller the running requests' caches are than 16-bit ones."""
         return self.bytes_16bit / self.running_bytes if self.running_bytes else 1.0

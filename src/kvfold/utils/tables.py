@@ -11,8 +11,8 @@ from kvfold.utils.text import MAX_FILE_BYTES
 
 _SEPARATORS = ",;\t|"
 
-_NO_SEPARATOR = "\0"  # which no text has
-_FILLING = f' "{_SEPARATORS}'  # all that an empty row has
+_NO_SEPARATOR = "\0"  # no text contains it
+_FILLING = f' "{_SEPARATORS}'  # the characters of an empty row
 _MOST_TITLE_LINES = 20
 
 
@@ -22,7 +22,7 @@ def normalize_name(name: str) -> str:
 
 
 class Malformed(Exception):
-    """Its message says what is wrong, and the reader adds where."""
+    """A fault in an input file. The message says what is wrong, and the caller adds the file's name."""
 
 
 class NoHeader(Malformed):
@@ -31,11 +31,12 @@ class NoHeader(Malformed):
 
 @dataclass(frozen=True)
 class Columns:
-    """What a table's header has to have."""
+    """The columns that a reader expects, by which a table's header is recognised."""
 
     names: Mapping[str, Sequence[str]]
-    """For each role, the names that can play it."""
+    """The accepted column names, by what the column is for."""
     are_in: Callable[[list[str]], bool]
+    """Whether a list of normalised names has all the required columns."""
     description: str
     normalize: Callable[[str], str] = normalize_name
     holds_text: bool = True
@@ -50,10 +51,10 @@ class Columns:
 def table_records(
     text: str, columns: Columns, *, is_tsv: bool = False
 ) -> Iterator[tuple[int, dict[str, str] | Malformed]]:
-    """Yields each row with its line number. A row that is wrong by itself is given as what is wrong with it.
+    """Yield each row with its line number. A row that cannot be read is yielded as a Malformed.
 
-    A column without a name of its own is called `column_N`, counting from 1. A quoted cell is given as it is, and
-    any other without its padding.
+    A column with an empty or repeated name is called `column_N`, counting from 1. A quoted cell is kept as it is, and
+    any other loses its padding.
     """
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     lines = text.split("\n")
@@ -104,7 +105,7 @@ def _text_of(cell: str, is_padded: bool, is_verbatim: bool) -> str:
 
 
 def _doubtful_cell(cells: list[str], header: list[str], separator: str, columns: Columns) -> int | None:
-    """The place of a cell that may follow a sentence's comma, if the row would also be whole when read that way."""
+    """Return the index of a cell that may continue the previous cell's sentence, if both readings are valid rows."""
     for place, (before, cell) in enumerate(itertools.pairwise(cells), 1) if separator in ",;" else ():
         is_bare = not isinstance(before, _Quoted) and not isinstance(cell, _Quoted)
         if is_bare and before.strip() and re.match(r" \S", cell):
@@ -115,17 +116,18 @@ def _doubtful_cell(cells: list[str], header: list[str], separator: str, columns:
 
 
 def _find_header(lines: list[str], columns: Columns) -> tuple[int, str]:
+    """Return the index of the header line, and its separator. Raises NoHeader."""
     filled = [(index, line) for index, line in enumerate(lines) if line.strip(_FILLING)]
-    found = [
+    separators = [
         next((mark for mark in _SEPARATORS if columns.are_in(columns.of(line, mark))), None) for _, line in filled
     ] + [None]
     known = {name for names in columns.names.values() for name in names}
 
     def known_count(place: int) -> int:
-        mark = found[place]
+        mark = separators[place]
         return len(known.intersection(columns.of(filled[place][1], mark))) if mark else 0
 
-    for place, separator in enumerate(found):
+    for place, separator in enumerate(separators):
         # A title such as "Prompt" names a column too, but the line below it names more.
         if separator and not known_count(place) == 1 < known_count(place + 1):
             return filled[place][0], separator
@@ -207,5 +209,5 @@ def _could_be_rows(lines: list[str], separator: str, width: int) -> bool:
     if separator == "\t":
         return True
     # CSV has a standard for quotes, so only row numbers that count on speak against it.
-    numbers = [int(found[1]) for cells in rows if (found := re.fullmatch(r"\D{0,20}(\d{1,9})", cells[0]))]
+    numbers = [int(match[1]) for cells in rows if (match := re.fullmatch(r"\D{0,20}(\d{1,9})", cells[0]))]
     return width > 1 and len(numbers) == len(rows) and numbers == [*range(numbers[0], numbers[0] + len(rows))]

@@ -30,10 +30,10 @@ def read_text(
     keeps_bad_bytes: bool = False,
     allow_empty: bool = False,
 ) -> str:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input.
+    """Return the text of a UTF-8, UTF-16 or UTF-32 file, with `\\n` for line ends. The path `-` is standard input.
 
-    With `keeps_bad_bytes`, those that are not UTF-8 become lone surrogates. With `allow_empty`, a blank file
-    gives an empty string and no error.
+    With `unpacks`, gzip data is decompressed. With `keeps_bad_bytes`, bytes that are not UTF-8 become lone surrogates.
+    With `allow_empty`, a blank file gives an empty string and no error.
     """
     limit = limit or MAX_FILE_BYTES
     name = "Standard input" if str(path) == "-" else str(path)
@@ -113,7 +113,7 @@ def _decode(data: bytes, name: str, keeps_bad_bytes: bool) -> str:
 
 
 def sample_text() -> str:
-    """Some 100,000 tokens of real English: the language reference that comes with Python."""
+    """Return some 100,000 tokens of real English: the language reference that comes with Python."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics))

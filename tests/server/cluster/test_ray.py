@@ -30,7 +30,7 @@ with connected(None):
     from ray import serve
     from kvfold.cluster.app import build
     serve.start(http_options={"host": "127.0.0.1", "port": int(sys.argv[1])})
-    serve.run(build(dict(own.split("=") for own in sys.argv[2:])))
+    serve.run(build(dict(pair.split("=") for pair in sys.argv[2:])))
     print(f"Serving at http://127.0.0.1:{sys.argv[1]}/v1", file=sys.stderr, flush=True)
     sys.stdin.read()
 """
@@ -43,24 +43,30 @@ class Cluster:
 
     def connect(self):
         wait_until(lambda: self.process.poll() is not None or "/v1" in "".join(self.log), 300, interval=0.1)
-        found = re.search(r"(http://127\.0\.0\.1:\d+)/v1", "".join(self.log))
-        assert found, "".join(self.log)
-        self.address, self.client = found[1], openai.OpenAI(base_url=found[0], api_key="k", max_retries=0, timeout=200)
+        match = re.search(r"(http://127\.0\.0\.1:\d+)/v1", "".join(self.log))
+        assert match, "".join(self.log)
+        self.address, self.client = match[1], openai.OpenAI(base_url=match[0], api_key="k", max_retries=0, timeout=200)
 
     def processes(self):
-        """All that it has started, by the folder that they work in."""
-        found = {}
+        """Return the command of each process that the cluster has started, found by its working directory."""
+        commands = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with contextlib.suppress(OSError):
                 if self._mark in os.fsencode((folder / "cwd").readlink()):
-                    found[int(folder.name)] = (folder / "cmdline").read_text()
-        return found
+                    commands[int(folder.name)] = (folder / "cmdline").read_text()
+        return commands
 
     def metric(self, name, **labels):
         with urllib.request.urlopen(f"{self.address}/metrics") as response:
-            samples = [one for own in text_string_to_metric_families(response.read().decode()) for one in own.samples]
+            samples = [
+                sample
+                for family in text_string_to_metric_families(response.read().decode())
+                for sample in family.samples
+            ]
         return sum(
-            own.value for own in samples if own.name == f"kvfold_{name}" and labels.items() <= own.labels.items()
+            sample.value
+            for sample in samples
+            if sample.name == f"kvfold_{name}" and labels.items() <= sample.labels.items()
         )
 
     def wait_for_replicas(self, count):
@@ -93,76 +99,78 @@ def started(tmp_path, *arguments):
 
 
 def listening(processes):
-    """The addresses of their TCP sockets."""
+    """Yield the addresses on which the processes listen for TCP."""
     links = set()
-    for descriptor in (own for number in processes for own in Path(f"/proc/{number}/fd").iterdir()):
+    for descriptor in (descriptor for number in processes for descriptor in Path(f"/proc/{number}/fd").iterdir()):
         with contextlib.suppress(OSError):
             links.add(str(descriptor.readlink()))
     for table in Path("/proc/net").glob("tcp*"):
-        for _, local, _, state, *_, inode in (own.split()[:10] for own in table.read_text().splitlines()[1:]):
+        for _, local, _, state, *_, inode in (line.split()[:10] for line in table.read_text().splitlines()[1:]):
             if state == "0A" and f"socket:[{inode}]" in links:
                 words = bytes.fromhex(local.partition(":")[0])
-                address = ipaddress.ip_address(b"".join(words[own : own + 4][::-1] for own in range(0, len(words), 4)))
+                address = ipaddress.ip_address(
+                    b"".join(words[start : start + 4][::-1] for start in range(0, len(words), 4))
+                )
                 yield getattr(address, "ipv4_mapped", None) or address
 
 
 def converse(cluster, seeds, turns=3):
-    """Whether each later turn found all of the one before."""
+    """Run conversations, and return for each later turn whether the whole previous turn was cached."""
 
-    def one(seed):
-        text, found = tokens(40, seed=0).tolist() + tokens(100, seed=seed).tolist(), []
+    def talk(seed):
+        text, hits = tokens(40, seed=0).tolist() + tokens(100, seed=seed).tolist(), []
         for _ in range(turns):
             before, reply = len(text) - 20, cluster.complete(text)
-            found.append(reply.usage.prompt_tokens_details.cached_tokens >= before - 1)
+            hits.append(reply.usage.prompt_tokens_details.cached_tokens >= before - 1)
             text += [*map(int, reply.choices[0].text.split()), *range(2, 22)]
-        return found[1:]
+        return hits[1:]
 
     with ThreadPoolExecutor(4) as users:
-        return [own for found in users.map(one, seeds) for own in found]
+        return [hit for hits in users.map(talk, seeds) for hit in hits]
 
 
 def test_replicas_answer_as_one_server_does_and_outlive_faults(save, server, tmp_path):
     model = build_model("llama")
     options = "--recipe", "exact", "--dtype", "float32", "--redis", server.url, "--port", 0, "--max-ttft", 1000
     with started(tmp_path, "-m", "kvfold", "serve", save(model), "--replicas", 2, *options) as cluster:
-        prompts = [tokens(200, seed=own).tolist() for own in range(1, 9)]
+        prompts = [tokens(200, seed=seed).tolist() for seed in range(1, 9)]
         with ThreadPoolExecutor(4) as users:
-            assert list(users.map(cluster.ids, prompts)) == [stock_reply(model, own, 6) for own in prompts]
-        streamed = "".join(own.choices[0].text for own in cluster.complete(prompts[0], stream=True))
+            assert list(users.map(cluster.ids, prompts)) == [stock_reply(model, prompt, 6) for prompt in prompts]
+        streamed = "".join(chunk.choices[0].text for chunk in cluster.complete(prompts[0], stream=True))
         assert list(map(int, streamed.split())) == stock_reply(model, prompts[0], 6)
         with pytest.raises(openai.BadRequestError, match="context"):
             cluster.complete(prompts[0], 5000, stream=True)
         wait_until(lambda: cluster.metric("generated_tokens_total") == 9 * 6)
-        assert all(cluster.metric("steps_total", replica=f"replica-{own}") for own in (0, 1))
-        assert all(own.is_loopback for own in listening(cluster.processes()))
+        assert all(cluster.metric("steps_total", replica=f"replica-{number}") for number in (0, 1))
+        assert all(address.is_loopback for address in listening(cluster.processes()))
 
         # Both replicas get streams and whole replies, and then one is killed.
-        streams = [cluster.complete(own, 1500, stream=True) for own in prompts]
+        streams = [cluster.complete(prompt, 1500, stream=True) for prompt in prompts]
         for stream in streams:
             next(stream)
         with ThreadPoolExecutor(16) as users:
-            whole = [users.submit(cluster.ids, own, 150) for own in prompts]
+            whole = [users.submit(cluster.ids, prompt, 150) for prompt in prompts]
             wait_until(lambda: cluster.metric("requests_running") > 8 + 4)
             (victim,) = (number for number, name in cluster.processes().items() if "replica-0" in name)
             os.kill(victim, signal.SIGKILL)
-            endings = [users.submit(drained, own, whole) for own in streams]
-            assert [own.result()[:20] for own in whole] == [stock_reply(model, own, 20) for own in prompts]
-            lost = [own.result() for own in endings if own.result()]
+            endings = [users.submit(drained, stream, whole) for stream in streams]
+            assert [future.result()[:20] for future in whole] == [stock_reply(model, prompt, 20) for prompt in prompts]
+            lost = [future.result() for future in endings if future.result()]
         assert 0 < len(lost) < 8
-        assert all("replica was lost" in own for own in lost)
+        assert all("replica was lost" in error for error in lost)
         assert cluster.metric("retries_total") > 0
 
         cluster.wait_for_replicas(2)
-        (other,) = (number for number, name in cluster.processes().items() if "replica-1" in name)
+        (survivor,) = (number for number, name in cluster.processes().items() if "replica-1" in name)
         wait_until(lambda: not cluster.metric("requests_running"))
-        os.kill(other, signal.SIGKILL)
-        assert all(cluster.cached([*own, 5, 6]) >= 192 for own in prompts)
+        os.kill(survivor, signal.SIGKILL)
+        assert all(cluster.cached([*prompt, 5, 6]) >= 192 for prompt in prompts)
         wait_until(lambda: cluster.metric("prefix_hits_total", tier="redis", replica="replica-0") == 8)
 
         server.stop()
         cluster.wait_for_replicas(2)
-        found = converse(cluster, range(20, 28))
-        assert sum(found) >= 0.9 * len(found)
+        hits = converse(cluster, range(20, 28))
+        assert sum(hits) >= 0.9 * len(hits)
 
         stream = cluster.complete(prompts[0], 100, stream=True, stream_options={"include_usage": True})
         next(stream)
@@ -173,11 +181,11 @@ def test_replicas_answer_as_one_server_does_and_outlive_faults(save, server, tmp
 
 
 def drained(stream, others):
-    """Its error, if it has one by the time that the others are done."""
+    """Read a stream until the `others` are done, and return its error, if it has one."""
     with stream:
         try:
             for _ in stream:
-                if all(own.done() for own in others):
+                if all(future.done() for future in others):
                     break
         except openai.APIError as error:
             return str(error)
@@ -188,8 +196,8 @@ def drained(stream, others):
 def test_replicas_that_may_share_a_machine_share_its_memory(monkeypatch, replicas, cpus, expected):
     from kvfold.server.cluster.replica import neighbours_among
 
-    nodes = [{"NodeID": "head", "Resources": {}}, {"NodeID": "own", "Resources": {"CPU": 16.0}}]
-    context = SimpleNamespace(get_node_id=lambda: "own", get_assigned_resources=lambda: {"CPU": cpus})
+    nodes = [{"NodeID": "head", "Resources": {}}, {"NodeID": "worker", "Resources": {"CPU": 16.0}}]
+    context = SimpleNamespace(get_node_id=lambda: "worker", get_assigned_resources=lambda: {"CPU": cpus})
     monkeypatch.setattr("ray.nodes", lambda: nodes)
     monkeypatch.setattr("ray.get_runtime_context", lambda: context)
     assert neighbours_among(replicas) == expected
@@ -208,13 +216,13 @@ def test_the_application_with_prefill_and_decode_apart(save, tmp_path):
         "api_key=k",
     )
     with started(tmp_path, "-c", APPLICATION, port, f"model={save(model)}", *options) as cluster:
-        prompts = [tokens(own, seed=own).tolist() for own in (700, 40, 2, 1)]
+        prompts = [tokens(length, seed=length).tolist() for length in (700, 40, 2, 1)]
         with ThreadPoolExecutor(4) as users:
-            assert list(users.map(cluster.ids, prompts)) == [stock_reply(model, own, 6) for own in prompts]
+            assert list(users.map(cluster.ids, prompts)) == [stock_reply(model, prompt, 6) for prompt in prompts]
         scores = cluster.complete(prompts[1], echo=True, logprobs=1).choices[0].logprobs.token_logprobs
         assert len(scores) == 40 + 6
         assert cluster.cached([*prompts[0], 5]) == 699
-        assert all(own.is_loopback for own in listening(cluster.processes()))
+        assert all(address.is_loopback for address in listening(cluster.processes()))
         assert cluster.metric("handovers_total") == 4
         assert cluster.metric("handover_bytes_total") > 2 * 699 * 1024
         wait_until(lambda: cluster.metric("generated_tokens_total", replica="decode-0") == 6 * 6)

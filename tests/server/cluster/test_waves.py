@@ -29,15 +29,15 @@ def test_a_request_never_fills_a_replica(model_folder, monkeypatch):
     monkeypatch.setattr(gateway.Link, "watch", watch)
     settings = ClusterSettings(engine=EngineSettings(model=str(model_folder), max_running=8), replicas=2)
     backend = gateway.Gateway(settings, [mock.Mock(), mock.Mock()])
-    *many, other = (gateway.Call(Request([5]), True, SamplingParams(), "", []) for _ in range(21))
+    *many, single = (gateway.Call(Request([5]), True, SamplingParams(), "", []) for _ in range(21))
     try:
         asyncio.run(backend.accept(many, is_streamed=False))
         assert started == many[:4]
-        asyncio.run(backend.accept([other], is_streamed=False))
+        asyncio.run(backend.accept([single], is_streamed=False))
         for call in (many[-1], *many[:2]):
             call.request.cancel()
         wait_until(lambda: many[5] in started)
-        assert (other in started, many[6] in started, many[-1].request.done) == (True, False, True)
+        assert (single in started, many[6] in started, many[-1].request.done) == (True, False, True)
     finally:
         backend.close()
     assert all(call.request.done for call in many)

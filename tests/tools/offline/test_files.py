@@ -13,7 +13,7 @@ from kvfold.tools.offline.results import Results
 from kvfold.tools.offline.row_ids import JobIdentity
 
 RECORDS = [completion(0, "Größe\u2028?"), completion(1, "b"), completion(2, "c")]
-LINES = [json.dumps(own, ensure_ascii=False) for own in RECORDS]
+LINES = [json.dumps(record, ensure_ascii=False) for record in RECORDS]
 
 
 def read(tmp_path, name, data, **defaults):
@@ -22,7 +22,7 @@ def read(tmp_path, name, data, **defaults):
 
 
 def contents(requests):
-    return [(own.custom_id, own.body, own.is_chat, own.problem) for own in requests]
+    return [(request.custom_id, request.body, request.is_chat, request.problem) for request in requests]
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def contents(requests):
         ("in.JSONL", "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n"),
         ("in.txt", "\n".join(LINES).encode("utf-16")),
         ("in.json", json.dumps(RECORDS, indent=2)),
-        ("in.jsonl", "\n".join(json.dumps(own, indent=2) for own in RECORDS)),
+        ("in.jsonl", "\n".join(json.dumps(record, indent=2) for record in RECORDS)),
     ],
     ids=range(4),
 )
@@ -51,22 +51,22 @@ def test_requests_as_people_save_them(name, data, tmp_path):
     ids=range(3),
 )
 def test_tables(data, tmp_path):
-    found = read(tmp_path, "in.csv", data, max_tokens=9)
-    user = [{"role": "user", "content": own} for own in ("One, two", "Three\nfour")]
+    requests = read(tmp_path, "in.csv", data, max_tokens=9)
+    user = [{"role": "user", "content": text} for text in ("One, two", "Three\nfour")]
     messages = [user[0]], [{"role": "system", "content": "Be brief"}, user[1]]
-    assert [own.custom_id for own in found] == ["a", "b"]
-    assert [json.loads(own.body) for own in found] == [
-        {"messages": own, "max_tokens": 9, "temperature": 0} for own in messages
+    assert [request.custom_id for request in requests] == ["a", "b"]
+    assert [json.loads(request.body) for request in requests] == [
+        {"messages": message, "max_tokens": 9, "temperature": 0} for message in messages
     ]
 
 
 def test_a_text_has_a_prompt_on_each_line(tmp_path):
-    found = read(tmp_path, "in.txt", b"One, two\r\n\r\n{x}\r\nCaf\xe9\r\n")
-    assert [(own.custom_id, json.loads(own.body)["messages"][0]["content"]) for own in found[:2]] == [
+    requests = read(tmp_path, "in.txt", b"One, two\r\n\r\n{x}\r\nCaf\xe9\r\n")
+    assert [(request.custom_id, json.loads(request.body)["messages"][0]["content"]) for request in requests[:2]] == [
         ("line-1", "One, two"),
         ("line-3", "{x}"),
     ]
-    assert "not UTF-8" in found[2].problem
+    assert "not UTF-8" in requests[2].problem
 
 
 @pytest.mark.parametrize(
@@ -84,14 +84,14 @@ def test_a_text_has_a_prompt_on_each_line(tmp_path):
     ids=range(8),
 )
 def test_a_malformed_line_spoils_only_itself(line, cause, tmp_path):
-    found = read(tmp_path, "in.jsonl", "\n".join([line, *LINES]))
-    assert cause in found[0].problem
-    assert [(own.line, own.problem) for own in found[1:]] == [(2, ""), (3, ""), (4, "")]
+    requests = read(tmp_path, "in.jsonl", "\n".join([line, *LINES]))
+    assert cause in requests[0].problem
+    assert [(request.line, request.problem) for request in requests[1:]] == [(2, ""), (3, ""), (4, "")]
 
 
 def test_a_broken_request_in_an_array(tmp_path):
-    found = read(tmp_path, "in.json", "[\n" + ",\n".join([LINES[0], LINES[1][:-9], LINES[2]]) + "\n]")
-    assert [(own.line, own.custom_id, bool(own.problem)) for own in found] == [
+    requests = read(tmp_path, "in.json", "[\n" + ",\n".join([LINES[0], LINES[1][:-9], LINES[2]]) + "\n]")
+    assert [(request.line, request.custom_id, bool(request.problem)) for request in requests] == [
         (2, "r0", False),
         (3, None, True),
         (4, "r2", False),
@@ -112,9 +112,9 @@ def test_files_with_nothing_to_run(tmp_path):
 
 @given(st.lists(st.text(max_size=30) | st.sampled_from(LINES), max_size=5))
 def test_any_lines_give_a_request_each(tmp_path_factory, lines):
-    lines = ["".join(one for one in own if one.isprintable()) for own in lines]
-    found = read(tmp_path_factory.mktemp("in"), "in.jsonl", "\n".join([LINES[1], *lines]))
-    assert [own.line for own in found] == [1, *(line for line, own in enumerate(lines, 2) if own.strip())]
+    lines = ["".join(character for character in text if character.isprintable()) for text in lines]
+    requests = read(tmp_path_factory.mktemp("in"), "in.jsonl", "\n".join([LINES[1], *lines]))
+    assert [request.line for request in requests] == [1, *(line for line, text in enumerate(lines, 2) if text.strip())]
 
 
 def opened(path, requests, model="1"):
@@ -125,8 +125,10 @@ def finish(path, requests, model="1"):
     with opened(path, requests, model) as results:
         results.begin()
         missing = results.missing
-        for own in missing:
-            results.fail(own, "bad", own.problem) if own.problem else results.answer(own, {"id": own.custom_id})
+        for request in missing:
+            results.fail(request, "bad", request.problem) if request.problem else results.answer(
+                request, {"id": request.custom_id}
+            )
     return missing
 
 
@@ -143,15 +145,18 @@ def test_an_output_that_is_cut_anywhere_is_completed(tmp_path):
 def test_a_mended_line_and_a_new_one_are_answered(tmp_path):
     path = tmp_path / "out"
     finish(path, read(tmp_path, "in.jsonl", "\n".join([LINES[0], LINES[1][:-1]])))
-    assert [own.custom_id for own in finish(path, read(tmp_path, "in.jsonl", "\n".join(LINES[::-1])))] == ["r2", "r1"]
+    assert [request.custom_id for request in finish(path, read(tmp_path, "in.jsonl", "\n".join(LINES[::-1])))] == [
+        "r2",
+        "r1",
+    ]
     assert [(row["custom_id"], row["error"]) for row in rows_of(path)] == [("r0", None), ("r2", None), ("r1", None)]
 
 
 def test_a_job_in_which_every_request_failed_can_be_mended(tmp_path):
     path = tmp_path / "out"
     with opened(path, read(tmp_path, "in.txt", "a\nb", max_tokens=10**6)) as results:
-        for own in results.missing:
-            results.fail(own, "context_length_exceeded", "")
+        for request in results.missing:
+            results.fail(request, "context_length_exceeded", "")
     with pytest.raises(kvfold.InputError, match="none of its rows"):
         finish(path, read(tmp_path, "in.jsonl", "\n".join(LINES)))
     finish(path, read(tmp_path, "in.txt", "a\nb", max_tokens=5))
@@ -162,7 +167,7 @@ def test_another_jobs_output_is_left_as_it_is(tmp_path):
     requests, path = read(tmp_path, "in.jsonl", "\n".join(LINES)), tmp_path / "out"
     finish(path, requests)
     ours, changed = path.read_bytes(), read(tmp_path, "in.jsonl", "\n".join(LINES), seed=1)
-    for data, own, settings, cause in (
+    for data, inputs, settings, cause in (
         (ours, requests, "2", "another model"),
         (ours + b'{"id": "ba', changed, "1", "line 1 answers a request"),
         (ours, requests[:2], "1", "line 3 answers"),
@@ -172,5 +177,5 @@ def test_another_jobs_output_is_left_as_it_is(tmp_path):
     ):
         path.write_bytes(data)
         with pytest.raises(kvfold.InputError, match=cause):
-            finish(path, own, settings)
+            finish(path, inputs, settings)
         assert path.read_bytes() == data

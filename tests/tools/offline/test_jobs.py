@@ -28,7 +28,9 @@ SCHEDULED = {"micro_batch_size": 2, "micro_batches": 2, "dtype": "float32"}
 @pytest.mark.parametrize(("memory", "runner"), [(None, "engine"), ("80MiB", "engine"), ("7MiB", "block schedule")])
 def test_the_answers_are_the_stock_models_in_any_memory(saved, files, memory, runner):
     (folder, stock), seen = saved, []
-    report = kvfold.run_batch(folder, *files, memory=memory, dtype="float32", on_progress=lambda *own: seen.append(own))
+    report = kvfold.run_batch(
+        folder, *files, memory=memory, dtype="float32", on_progress=lambda *progress: seen.append(progress)
+    )
     assert (report.runner, report.answered, report.failed) == (runner, 6, 0)
     assert replies(files[1]) == stock_replies(stock)
     assert seen == sorted(seen)
@@ -47,30 +49,35 @@ def test_everything_is_split_over_ram_and_disk(saved, files, monkeypatch, drop_p
 
 def test_weights_read_for_a_token_fall_with_the_number_of_micro_batches(saved, files, monkeypatch):
     place(monkeypatch, weights=(0, 0, 13))
-    files[0].write_text("".join(json.dumps(completion(own, [5, 6, own + 2], max_tokens=8)) + "\n" for own in range(8)))
-    read, found = [], []
+    files[0].write_text(
+        "".join(json.dumps(completion(number, [5, 6, number + 2], max_tokens=8)) + "\n" for number in range(8))
+    )
+    read, outputs = [], []
     for count in (1, 2, 4):
         output = files[1].with_name(f"{count}.jsonl")
         read.append(
             kvfold.run_batch(saved[0], files[0], output, **SCHEDULED | {"micro_batches": count}).weight_bytes_read
         )
-        found.append(replies(output))
-    weights = sum(own.stat().st_size for own in saved[0].glob("*.safetensors"))
-    assert [own / weights for own in read] == pytest.approx([32, 16, 8], rel=0.02)
-    assert found[0] == found[1] == found[2]
+        outputs.append(replies(output))
+    weights = sum(file.stat().st_size for file in saved[0].glob("*.safetensors"))
+    assert [count / weights for count in read] == pytest.approx([32, 16, 8], rel=0.02)
+    assert outputs[0] == outputs[1] == outputs[2]
 
 
 def test_the_next_layer_is_read_while_one_computes(saved):
     model = StreamedModel.of(checkpoint := Checkpoint(str(saved[0])), torch.float32, torch.device("cpu"))
     model.streamer.place({})
-    before, size = checkpoint.bytes_read, sum(own.nbytes for own in model.streamer.units[0].weights)
+    before, size = checkpoint.bytes_read, sum(weight.nbytes for weight in model.streamer.units[0].weights)
     with model.layer(3):
-        model.streamer._coming[1].result(10)
+        model.streamer._prefetch[1].result(10)
         assert checkpoint.bytes_read - before == 2 * size
     with model.layer(4):
-        model.streamer._coming[1].result(10)
+        model.streamer._prefetch[1].result(10)
         assert checkpoint.bytes_read - before == 3 * size
-    held = {own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in model.model.parameters()}
+    held = {
+        parameter.untyped_storage().data_ptr(): parameter.untyped_storage().nbytes()
+        for parameter in model.model.parameters()
+    }
     assert sum(held.values()) < size / 10
 
 
@@ -108,15 +115,15 @@ def test_a_lossy_cache_on_disk_gives_what_the_library_does(recipe, saved, files,
 
 
 def test_a_foreign_calibration_is_refused(saved, files):
-    other = build_model("llama", num_hidden_layers=12, hidden_size=128, intermediate_size=1024)
-    other.model.layers[5].mlp.up_proj.weight.data *= 2
+    foreign = build_model("llama", num_hidden_layers=12, hidden_size=128, intermediate_size=1024)
+    foreign.model.layers[5].mlp.up_proj.weight.data *= 2
     with pytest.raises(kvfold.InputError, match="another model"):
-        kvfold.run_batch(saved[0], *files, recipe="smooth+q4", calibration=calibrated(other, "smooth"), **SCHEDULED)
+        kvfold.run_batch(saved[0], *files, recipe="smooth+q4", calibration=calibrated(foreign, "smooth"), **SCHEDULED)
 
 
 def test_chats_without_a_limit_are_not_each_given_the_whole_context(saved, files):
     body = {"messages": [{"role": "user", "content": "5 6 7"}]}
-    files[0].write_text("\n".join(json.dumps({"custom_id": str(own), "body": body}) for own in range(16)))
+    files[0].write_text("\n".join(json.dumps({"custom_id": str(number), "body": body}) for number in range(16)))
     report = kvfold.run_batch(saved[0], *files, memory="120MiB", dtype="float32", dry_run=True)
     assert (report.runner, report.placement["max_running"]) == ("engine", 16)
 
@@ -125,24 +132,24 @@ def test_both_runners_take_all_of_a_bodys_options(saved, files):
     chat = {"messages": [{"role": "user", "content": "5 6 7"}], "max_tokens": 4, "seed": 1, "n": 3, "logprobs": True}
     lines = [completion(0, PROMPTS[2], echo=True, logprobs=2), completion(1, [[4, 5], [6]], stop="1", max_tokens=30)]
     files[0].write_text("\n".join(map(json.dumps, [*lines, {"custom_id": "chat", "body": chat}])))
-    found = []
+    outputs = []
     for name, options in (("engine", {"dtype": "float32"}), ("schedule", SCHEDULED)):
         kvfold.run_batch(saved[0], files[0], output := files[1].with_name(name), **options)
-        found.append({row["custom_id"]: row["response"]["body"] for row in rows_of(output)})
-    chats = [ChatCompletion.model_validate(own["chat"]).choices for own in found]
-    assert [own.message for own in chats[0]] == [own.message for own in chats[1]]
-    assert Completion.model_validate(found[0]["r1"]).choices == Completion.model_validate(found[1]["r1"]).choices
-    scores = [own["r0"]["choices"][0]["logprobs"]["token_logprobs"] for own in found]
+        outputs.append({row["custom_id"]: row["response"]["body"] for row in rows_of(output)})
+    chats = [ChatCompletion.model_validate(bodies["chat"]).choices for bodies in outputs]
+    assert [choice.message for choice in chats[0]] == [choice.message for choice in chats[1]]
+    assert Completion.model_validate(outputs[0]["r1"]).choices == Completion.model_validate(outputs[1]["r1"]).choices
+    scores = [bodies["r0"]["choices"][0]["logprobs"]["token_logprobs"] for bodies in outputs]
     assert len(scores[1]) == 33 + 3
     assert scores[0][1:] == pytest.approx(scores[1][1:], abs=1e-3)
 
 
 def test_requests_are_ordered_to_share_prefixes(saved, files):
-    prompts = [[*PROMPTS[4][own % 2 :], own + 2] for own in range(8)]
-    files[0].write_text("\n".join(json.dumps(completion(*own)) for own in enumerate(prompts)))
+    prompts = [[*PROMPTS[4][number % 2 :], number + 2] for number in range(8)]
+    files[0].write_text("\n".join(json.dumps(completion(*pair)) for pair in enumerate(prompts)))
     kvfold.run_batch(saved[0], *files, dtype="float32")
     cached = [row["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"] for row in rows_of(files[1])]
-    assert sum(own >= 149 for own in cached) == 6
+    assert sum(count >= 149 for count in cached) == 6
 
 
 def test_bad_lines_become_rows_and_the_job_goes_on(saved, files, run):
@@ -173,8 +180,8 @@ def test_a_dry_run_counts_what_cannot_be_run(saved, files, run):
 
 def test_a_request_that_lacked_memory_is_answered_with_more(save, files):
     folder, options = save(build_model("llama", torch.bfloat16)), {"recipe": "kvzip(keep=0.5)", "dtype": "float32"}
-    prompts = [[3] * 1000, *([4, own + 3] for own in range(20))]
-    files[0].write_text("\n".join(json.dumps(completion(*own, max_tokens=1)) for own in enumerate(prompts)))
+    prompts = [[3] * 1000, *([4, number + 3] for number in range(20))]
+    files[0].write_text("\n".join(json.dumps(completion(*pair, max_tokens=1)) for pair in enumerate(prompts)))
     kvfold.run_batch(folder, *files, memory="1800KiB", **options)
     assert [row["error"]["code"] for row in rows_of(files[1]) if row["error"]] == ["insufficient_memory"]
     report = kvfold.run_batch(folder, *files, **options)
@@ -182,7 +189,7 @@ def test_a_request_that_lacked_memory_is_answered_with_more(save, files):
 
 
 def test_a_limit_that_is_too_small_names_one_that_works(saved, files, monkeypatch):
-    monkeypatch.setattr("kvfold.tools.offline.arranging._SLACK_BYTES", 0)
+    monkeypatch.setattr("kvfold.tools.offline.runner_choice._SLACK_BYTES", 0)
     with pytest.raises(kvfold.CacheFullError, match="smallest that works") as refusal:
         kvfold.run_batch(saved[0], *files, memory="1MiB", dtype="float32")
     least = int(re.search(r"(\d+)MiB\.$", str(refusal.value))[1])
@@ -210,8 +217,8 @@ def test_a_full_disk_stops_the_job_and_answers_nothing_wrongly(saved, files, mon
 
 
 def test_a_killed_job_is_finished_by_the_same_command(saved, files):
-    prompts = [[3 + own % 50, 2 + own // 50] for own in range(60)]
-    files[0].write_text("\n".join(json.dumps(completion(*own)) for own in enumerate(prompts)))
+    prompts = [[3 + number % 50, 2 + number // 50] for number in range(60)]
+    files[0].write_text("\n".join(json.dumps(completion(*pair)) for pair in enumerate(prompts)))
     command = [sys.executable, "-m", "kvfold", "batch", saved[0], files[0], "--output", files[1], "--recipe", "exact"]
     with subprocess.Popen([*command, "--dtype", "float32", "--micro-batch-size", "1", "--micro-batches", "1"]) as child:
         while child.poll() is None and not (files[1].exists() and files[1].stat().st_size):

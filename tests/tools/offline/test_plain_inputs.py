@@ -34,8 +34,8 @@ def test_a_job_answers_all_columns_as_it_would_the_messages(save, tmp_path, run)
     messages = [{"role": "system", "content": "9"}, {"role": "user", "content": "5 6 7 8"}]
     (lines := tmp_path / "in.jsonl").write_text(json.dumps({"messages": messages, "max_tokens": 4}))
     kvfold.run_batch(folder, lines, tmp_path / "expected.jsonl", recipe="f16")
-    found, expected = (rows_of(path)[0]["response"]["body"] for path in (output, tmp_path / "expected.jsonl"))
-    assert (found["choices"], found["usage"]["prompt_tokens"]) == (expected["choices"], 5)
+    body, expected = (rows_of(path)[0]["response"]["body"] for path in (output, tmp_path / "expected.jsonl"))
+    assert (body["choices"], body["usage"]["prompt_tokens"]) == (expected["choices"], 5)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ import kvfold
 from kvfold.models.identity.fingerprint import fingerprint
 from kvfold.models.loading import load
 from kvfold.tools.offline.checkpoint import Checkpoint
-from kvfold.tools.offline.fingerprint import checkpoint_fingerprint
+from kvfold.tools.offline.identity import checkpoint_fingerprint
 
 TEMPLATE = "{{ strftime_now('%d') | int }} {% for message in messages %}{{ message.content }} {% endfor %}"
 
@@ -135,7 +135,7 @@ def test_the_fingerprint_is_remembered_until_a_file_is_written_to(job, tmp_path,
         return checkpoint_fingerprint(checkpoint := Checkpoint(str(job[0])), torch.float32), checkpoint.bytes_read
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("kvfold.tools.offline.fingerprint._SETTLED_SECONDS", 0)
+    monkeypatch.setattr("kvfold.tools.offline.identity._SETTLED_SECONDS", 0)
     first, bytes_read = computed()
     assert bytes_read > 0
     assert computed() == (first, 0)

@@ -28,23 +28,25 @@ def report(run):
 
 
 def test_a_lone_request_takes_what_the_costs_say():
-    found = simulate(listed((0, 1000, 4)), "chunked")
+    result = simulate(listed((0, 1000, 4)), "chunked")
     decodes = [0.0101 + 3.06e-7 * cached for cached in (1001, 1002, 1003)]
-    assert (found.p99_ttft_s, found.mean_latency_s) == pytest.approx((0.072, 0.072 + sum(decodes)))
-    assert (found.peak_kv_tokens, found.p99_between_tokens_s) == (1003, pytest.approx(decodes[-1]))
-    assert found.throughput_tokens_s == pytest.approx(4 / found.mean_latency_s)
+    assert (result.p99_ttft_s, result.mean_latency_s) == pytest.approx((0.072, 0.072 + sum(decodes)))
+    assert (result.peak_kv_tokens, result.p99_between_tokens_s) == (1003, pytest.approx(decodes[-1]))
+    assert result.throughput_tokens_s == pytest.approx(4 / result.mean_latency_s)
 
 
 def test_one_at_a_time_is_the_textbook_queue():
     server = server_with(Costs(((1, 0.1),)))
-    found = simulate(poisson("p8d4", 1.2, 8000), "chunked(max_running=1)", server)
-    assert found.mean_latency_s == pytest.approx(0.5 + 0.6 * 0.5 / (2 * (1 - 0.6)), rel=0.04)  # Pollaczek and Khinchine
+    result = simulate(poisson("p8d4", 1.2, 8000), "chunked(max_running=1)", server)
+    assert result.mean_latency_s == pytest.approx(
+        0.5 + 0.6 * 0.5 / (2 * (1 - 0.6)), rel=0.04
+    )  # Pollaczek and Khinchine
 
 
 def test_a_stable_load_settles_at_the_fluid_equilibrium():
     workload, server = poisson("p64d100", 30, 3000), Server()
-    found, balance = simulate(workload, "chunked", server), server.fluid(workload).equilibrium()
-    assert found.steady_latency_s * workload.rate == pytest.approx(balance.running, rel=0.15)  # by Little's law
+    result, balance = simulate(workload, "chunked", server), server.fluid(workload).equilibrium()
+    assert result.steady_latency_s * workload.rate == pytest.approx(balance.running, rel=0.15)  # by Little's law
 
 
 def test_how_a_preempted_request_comes_back():
@@ -68,19 +70,21 @@ def test_prefixes_are_held_once_and_dropped_when_their_room_is_needed():
 def test_a_smaller_cache_serves_more():
     workload = poisson("p512d300", 20, 400)
     recipes = "exact", "q4", "h2o(budget=128)+q4"
-    runs = [simulate(workload, "paced", Server(recipe=Recipe.parse(own), kv_tokens=12_000)) for own in recipes]
+    runs = [simulate(workload, "paced", Server(recipe=Recipe.parse(recipe), kv_tokens=12_000)) for recipe in recipes]
     assert runs[0].throughput_tokens_s < runs[1].throughput_tokens_s / 1.5 < runs[2].throughput_tokens_s / 1.5
-    assert all(own.peak_kv_tokens <= 12_000 for own in runs)
+    assert all(result.peak_kv_tokens <= 12_000 for result in runs)
 
 
 def test_the_command_needs_no_torch_and_counts_every_request(tmp_path):
     (trace := tmp_path / "trace.csv").write_text("time,prompt,output\n0,100,10\n1,990,12\n2,990,11\n")
     program = "import sys; sys.modules['torch'] = None; from kvfold.cli import main; main()"
     arguments = "simulate", trace, "--policy", "paced", "--kv-tokens", "1000", "--json"
-    found = json.loads(subprocess.check_output([sys.executable, "-c", program, *arguments]))
-    counts = [found[key] for key in ("requests", "completed", "rejected", "preemptions", "peak_kv_tokens", "simulated")]
+    result = json.loads(subprocess.check_output([sys.executable, "-c", program, *arguments]))
+    counts = [
+        result[key] for key in ("requests", "completed", "rejected", "preemptions", "peak_kv_tokens", "simulated")
+    ]
     assert counts == [3, 2, 1, 0, 1000, True]
-    assert 0 < found["p99_ttft_s"] < found["mean_latency_s"] < found["throughput_tokens_s"]
+    assert 0 < result["p99_ttft_s"] < result["mean_latency_s"] < result["throughput_tokens_s"]
 
 
 def test_rates(report, tmp_path):
@@ -93,17 +97,17 @@ def test_rates(report, tmp_path):
 
 
 def test_the_sweep_ends_at_the_objective(report):
-    found = report("p512d20", "--requests", 600, "--policy", "chunked", "--max-latency", 0.5)
-    rate, points = found["sweep"]["highest_rate"], found["sweep"]["results"]
-    above = next(own for own in points if own["offered_requests_s"] > rate)
-    assert found["mean_latency_s"] <= 0.5 < above["mean_latency_s"]
-    assert above["offered_requests_s"] < 1.02 * rate < found["fluid"]["highest_rate"]
+    result = report("p512d20", "--requests", 600, "--policy", "chunked", "--max-latency", 0.5)
+    rate, points = result["sweep"]["highest_rate"], result["sweep"]["results"]
+    above = next(point for point in points if point["offered_requests_s"] > rate)
+    assert result["mean_latency_s"] <= 0.5 < above["mean_latency_s"]
+    assert above["offered_requests_s"] < 1.02 * rate < result["fluid"]["highest_rate"]
 
 
 def test_a_short_run_does_not_pass_the_fluid_limit(report):
-    found = report("p512d200", "--requests", 60, "--max-ttft", 100)
-    assert 0.9 < found["sweep"]["highest_rate"] / found["fluid"]["highest_rate"] <= 1
-    assert "rough" in found["notes"][0]
+    result = report("p512d200", "--requests", 60, "--max-ttft", 100)
+    assert 0.9 < result["sweep"]["highest_rate"] / result["fluid"]["highest_rate"] <= 1
+    assert "rough" in result["notes"][0]
 
 
 def test_a_tuned_policy_can_be_given_back(report):
@@ -120,7 +124,7 @@ def test_the_page_and_the_table(run, tmp_path):
     body = ElementTree.fromstring(page[page.index("<body>") : page.index("</html>")].replace("<br>", ""))
     assert (status, body.find("h1").text) == (0, "<b>&.csv, simulated")
     assert [len(plot.findall("g/polyline")) for plot in body.iter("svg")] == [2, 2]
-    assert all(text in own for own in (output, page) for text in ("Simulated, not measured", "wait is infeasible"))
+    assert all(text in shown for shown in (output, page) for text in ("Simulated, not measured", "wait is infeasible"))
 
 
 @pytest.mark.parametrize(
@@ -147,8 +151,8 @@ def test_the_released_profile_opens(report, tmp_path):
     assert (profile.token_bytes, list(profile.timings)) == (23_040, ["q4", "exact"])
     write_profile(tmp_path / "again.json", profile)
     assert read_profile(tmp_path / "again.json") == profile
-    found = report("p100d10", "--rate", 0.1, "--requests", 9, "--profile", SAMPLE, "--recipe", "q2")
-    assert (found["completed"], "q2 was not timed" in found["notes"][0]) == (9, True)
+    result = report("p100d10", "--rate", 0.1, "--requests", 9, "--profile", SAMPLE, "--recipe", "q2")
+    assert (result["completed"], "q2 was not timed" in result["notes"][0]) == (9, True)
 
 
 @pytest.mark.parametrize(
@@ -174,12 +178,12 @@ def test_the_fit_finds_known_costs_through_noise_and_stalls():
     loads += [Load(count, 0, 0, count * random.integers(9, 3000)) for count in [64, 128, 256, 512] * 8]
     factors = random.normal(1, 0.02, len(loads)) * np.where(random.random(len(loads)) < 0.03, 5, 1)
     fitted = fit_costs([(load, true.seconds(load) * factor) for load, factor in zip(loads, factors, strict=True)])
-    assert [fitted.seconds(own) for own in loads] == pytest.approx([true.seconds(own) for own in loads], rel=0.08)
+    assert [fitted.seconds(load) for load in loads] == pytest.approx([true.seconds(load) for load in loads], rel=0.08)
 
 
 def test_bench_writes_a_profile_that_simulate_takes(run, report, model_folder, tmp_path):
     options = "--recipe", "q4", "--context", 100, "--steps", 2, "--repeats", 1, "--json"
-    status, output, _ = run("bench", model_folder, *options, "--profile-out", tmp_path / "own.json")
+    status, output, _ = run("bench", model_folder, *options, "--profile-out", tmp_path / "profile.json")
     assert (status, json.loads(output)["context"]) == (0, 100)
-    found = report("p50d10", "--rate", 1, "--requests", 20, "--recipe", "q4", "--profile", tmp_path / "own.json")
-    assert (found["completed"], found["notes"], str(model_folder) in found["model"]) == (20, [], True)
+    result = report("p50d10", "--rate", 1, "--requests", 20, "--recipe", "q4", "--profile", tmp_path / "profile.json")
+    assert (result["completed"], result["notes"], str(model_folder) in result["model"]) == (20, [], True)

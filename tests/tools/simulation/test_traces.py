@@ -71,13 +71,13 @@ def dated(*times):
     ids=lambda content: "",
 )
 def test_every_spelling_gives_the_same_requests(read, content):
-    found = read(content)
-    assert found.arrivals == pytest.approx(EXPECTED[0], abs=1e-5)
-    assert (found.prompts.tolist(), found.outputs.tolist()) == EXPECTED[1:]
+    workload = read(content)
+    assert workload.arrivals == pytest.approx(EXPECTED[0], abs=1e-5)
+    assert (workload.prompts.tolist(), workload.outputs.tolist()) == EXPECTED[1:]
 
 
 def test_layouts_blocks_and_failed_requests(read):
-    assert [read(own).layout for own in (AZURE, VIDUR, MOONCAKE)] == ["Azure", "Vidur", "Mooncake"]
+    assert [read(content).layout for content in (AZURE, VIDUR, MOONCAKE)] == ["Azure", "Vidur", "Mooncake"]
     table = 'timestamp,input_length,output_length,hash_ids\n0,374,44,[7]\n1,1200,109,"[7, 8, 9]"\n2,91,1000,[3]'
     assert read(MOONCAKE).blocks == read(table).blocks == [(0,), (0, 1, 2), (3,)]
     burst = read("Timestamp,Model,Request tokens,Response tokens\n5,a,10,0\n6,a,10,2\n")
@@ -87,21 +87,21 @@ def test_layouts_blocks_and_failed_requests(read):
 
 @given(st.permutations(range(12)))
 def test_the_order_of_rows_does_not_matter_even_at_one_instant(tmp_path_factory, order):
-    path, found = tmp_path_factory.getbasetemp() / "shuffled.csv", []
+    path, prompts = tmp_path_factory.getbasetemp() / "shuffled.csv", []
     for rows in (range(12), order):
         path.write_text("time,prompt,output\n" + "".join(f"{row // 5},{row + 1},3\n" for row in rows))
-        found.append(read_trace(path).prompts.tolist())
-    assert found[0] == found[1] != sorted(found[0])
+        prompts.append(read_trace(path).prompts.tolist())
+    assert prompts[0] == prompts[1] != sorted(prompts[0])
 
 
 @given(st.lists(st.integers(0, 10**7), max_size=5), st.sampled_from([",", ".", " ", "'", "\u202f", ""]))
 def test_lengths_with_any_mark_for_thousands(numbers, mark):
-    assert cells.lengths([f"{own:,}".replace(",", mark) for own in [7, *numbers]]).tolist() == [7, *numbers]
+    assert cells.lengths([f"{number:,}".replace(",", mark) for number in [7, *numbers]]).tolist() == [7, *numbers]
 
 
 @given(st.text("0123456789.,:-+/ eTapmZ\u0663", max_size=30))
 def test_any_cell_is_a_value_or_a_named_fault(cell):
-    for parse in (cells.lengths, lambda own: cells.seconds(own, None)):
+    for parse in (cells.lengths, lambda column: cells.seconds(column, None)):
         try:
             assert parse([cell.strip()])[0] >= 0
         except cells.BadCell:
@@ -131,11 +131,11 @@ def test_any_cell_is_a_value_or_a_named_fault(cell):
         ("9,10,11\n" + VIDUR, "line 1: it looks like a row"),
         ("prompt_tokens,input_tokens,output_tokens\n5,6,7", "line 2: prompttokens and inputtokens differ"),
         ('{"prompt": 5, "output": 6}\n{"prompt": 5, "output": 6, "time": 1}', "line 1: the time is missing"),
-        ("a,b,c\n1,2,3\n", "names the columns of a prompt's and a reply's length"),
+        ("a,b,c\n1,2,3\n", "names the columns of a prompt's and an output's length"),
         (VIDUR.partition("\n")[0], "no requests"),
         (gzip.compress(AZURE.encode())[:-20], "damaged gzip"),
     ],
-    ids=lambda own: own[:12] if isinstance(own, str) else "",
+    ids=lambda value: value[:12] if isinstance(value, str) else "",
 )
 def test_faults_name_their_line(read, content, cause):
     with pytest.raises(InputError, match=cause):

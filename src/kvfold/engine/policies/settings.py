@@ -29,7 +29,7 @@ _RANGES = {"max_wait": (0, 1e9), "risk": (1e-12, 1), "margin": (0, 1), "fill": (
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """docs/scheduling.md describes each option. None leaves it to the policy."""
+    """docs/scheduling.md describes each option. For an option that is None, the policy chooses the value."""
 
     name: str
     max_running: int | None = None
@@ -63,20 +63,23 @@ class PolicyConfig:
         return settings
 
     def with_defaults(self, **defaults: Any) -> Self:
-        return dataclasses.replace(self, **{key: own for key, own in defaults.items() if getattr(self, key) is None})
+        """Return a copy in which these values replace the options that are None."""
+        return dataclasses.replace(
+            self, **{key: value for key, value in defaults.items() if getattr(self, key) is None}
+        )
 
     def __str__(self) -> str:
         plain = type(self)(self.name)
         options = [
-            f"{key}={'/'.join(map(str, own)) if isinstance(own, tuple) else str(own).lower()}"
+            f"{key}={'/'.join(map(str, value)) if isinstance(value, tuple) else str(value).lower()}"
             for key in OPTIONS[self.name]
-            if (own := getattr(self, key)) != getattr(plain, key)
+            if (value := getattr(self, key)) != getattr(plain, key)
         ]
         return f"{self.name}({', '.join(options)})" if options else self.name
 
 
 def checked_policy(text: object, predictor: object) -> PolicyConfig:
-    """For a server, which may be given a function that predicts lengths."""
+    """Parse a server's policy. Raises InputError if the policy would ignore the given length predictor."""
     settings = PolicyConfig.parse(text)
     if predictor is not None and not callable(predictor):
         raise InputError(f"The predictor must be a function, not {type(predictor).__name__}.")

@@ -21,14 +21,14 @@ from kvfold.server.cluster.settings import ClusterSettings
 from kvfold.utils.errors import InputError, first_invalid_field, suggest
 from kvfold.utils.sizes import parse_size
 
-_ONGOING = 1 << 20  # the engine has the queue, and its limit
+_ONGOING = 1 << 20  # no limit in Serve, since the engine has the queue and `max_waiting`
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _FRONT: dict[str, Any] = {"served_name": None, "api_key": None, "max_body": "8MiB", "request_memory": None}
 _FRONT |= {"allow_host": None, "allow_origin": None}
 
 
 def replicas_of(settings: ClusterSettings) -> list[serve.Application]:
-    """Each is a deployment of its own, so that the conductor can name it, before and after a restart."""
+    """Make a deployment for each replica, so that the router can address it by name, also after a restart."""
     resources = {"num_cpus": settings.replica_cpus or 1, "num_gpus": int(settings.engine.device.startswith("cuda"))}
     deployment = serve.deployment(
         Replica,
@@ -73,7 +73,7 @@ class Ingress:
 
 
 def build(arguments: Mapping[str, Any]) -> serve.Application:
-    """The arguments are the options of `kvfold serve`, with underscores, and `model`."""
+    """Build the application. The arguments are `model` and the options of `kvfold serve`, with underscores."""
     given = {name.replace("-", "_"): value for name, value in arguments.items()}
     front = {name: given.pop(name, default) for name, default in _FRONT.items()}
     front["max_body"] = parse_size(front["max_body"], "max_body")
@@ -83,11 +83,13 @@ def build(arguments: Mapping[str, Any]) -> serve.Application:
     front["api_key"] = front["api_key"] and str(front["api_key"])
     if "model" not in given:
         raise InputError("Give the model, as in: serve run kvfold.cluster.app:build model=NAME replicas=2")
-    kinds = [typing.get_type_hints(own) for own in (EngineSettings, ClusterSettings)]
-    known = [*_FRONT, *(name for own in kinds for name in own if name != "engine")]
+    kinds = [typing.get_type_hints(config) for config in (EngineSettings, ClusterSettings)]
+    known = [*_FRONT, *(name for hints in kinds for name in hints if name != "engine")]
     for name in given.keys() - known:
         raise InputError(f"There is no argument '{name}'. {suggest(name, known)}")
-    engine, cluster = ({name: _parsed(name, own[name], given[name]) for name in given.keys() & own} for own in kinds)
+    engine, cluster = (
+        {name: _parsed(name, hints[name], given[name]) for name in given.keys() & hints} for hints in kinds
+    )
     Recipe.parse(engine.get("recipe", DEFAULT_RECIPE))
     if not cluster.keys() & {"prefill_replicas", "decode_replicas"}:
         cluster.setdefault("replicas", 1)

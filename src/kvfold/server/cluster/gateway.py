@@ -1,4 +1,4 @@
-"""Stands where a lone server has its engine: routes each request to a replica, and brings back the reply."""
+"""A cluster's `Backend`: routes each request to a replica, and relays the output to the HTTP server."""
 
 import asyncio
 import concurrent.futures
@@ -34,12 +34,12 @@ from kvfold.utils.stats import EngineStats
 
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.1
-_OUTAGE_SECONDS = 60  # that a request which has been accepted waits for any replica
+_OUTAGE_SECONDS = 60  # how long an accepted request waits for any replica to be up
 
 
 @dataclass(eq=False)
 class Call:
-    """One choice of a request."""
+    """One choice of a request, on its way to a replica."""
 
     request: Request
     continues_text: bool
@@ -50,8 +50,8 @@ class Call:
     accepted: "concurrent.futures.Future[None]" = field(default_factory=concurrent.futures.Future)
 
 
-class _Door:
-    """It checks what it can without the model. The replica checks the rest."""
+class _CallFactory:
+    """The gateway's input processor. It checks what needs no model, and the replica checks the rest."""
 
     def __init__(self, prompts: Prompts) -> None:
         self.prompts = prompts
@@ -62,18 +62,20 @@ class _Door:
 
 
 class Gateway:
-    """It works in a thread of its own."""
+    """Routes and relays on a private event loop, in a background thread."""
 
     failure: BaseException | None = None
 
     def __init__(self, settings: ClusterSettings, handles: list[DeploymentHandle[Any]]) -> None:
         self._settings, self.tokenizer = settings, load_tokenizer(settings.engine.model)
-        own_store = disk.DEFAULT_CAP * (settings.engine.store is not None)
-        self._links = [Link(name, own, own_store) for name, own in zip(settings.names, handles, strict=True)]
+        local_store_bytes = disk.DEFAULT_CAP * (settings.engine.store is not None)
+        self._links = [
+            Link(name, handle, local_store_bytes) for name, handle in zip(settings.names, handles, strict=True)
+        ]
         self._router = Router(
             len(handles),
             wire.BLOCK_TOKENS,
-            readers=settings.prefill_replicas,
+            num_prefill=settings.prefill_replicas,
             routing=settings.routing,
             objectives=settings.objectives,
         )
@@ -83,26 +85,28 @@ class Gateway:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="kvfold-gateway", daemon=True)
         self._thread.start()
-        self._watches = [asyncio.run_coroutine_threadsafe(own.watch(self._update), self._loop) for own in self._links]
+        self._watches = [asyncio.run_coroutine_threadsafe(link.watch(self._update), self._loop) for link in self._links]
 
     def wait_until_ready(self, check: Callable[[], None] = lambda: None) -> None:
-        """For all the replicas. Raises what has kept one from starting."""
-        while not all(own.traits for own in self._links):
+        """Block until all replicas are up, calling `check` meanwhile. Raises the error of one that cannot start."""
+        while not all(link.traits for link in self._links):
             check()
-            for error in filter(None, (own.error for own in self._links)):
+            for error in filter(None, (link.error for link in self._links)):
                 raise error
             time.sleep(5 * _POLL_SECONDS)
         about = self._links[0].about
-        self.longest: int = about["longest"]
-        self.input_processor = _Door(Prompts(about["vocabulary"], self.tokenizer, self.longest, about["date"]))
+        self.max_model_len: int = about["max_model_len"]
+        self.input_processor = _CallFactory(
+            Prompts(about["vocabulary"], self.tokenizer, self.max_model_len, about["date"])
+        )
 
     def _update(self) -> None:
         for number, link in enumerate(self._links):
             self._router.update(number, link.traits)
         if self._settings.engine.redis:
-            # What a tier that is out of order holds is of no use, and it may come back empty.
-            tokens = int(remote.DEFAULT_CAP / max(own.token_bytes for own in self._links))
-            self._router.set_shared(0 if any(own.traits and own.has_lost_redis for own in self._links) else tokens)
+            # Forget what Redis held once it is unreachable, as it may come back empty.
+            tokens = int(remote.DEFAULT_CAP / max(link.token_bytes for link in self._links))
+            self._router.set_shared(0 if any(link.traits and link.has_lost_redis for link in self._links) else tokens)
 
     @property
     def is_available(self) -> bool:
@@ -140,11 +144,11 @@ class Gateway:
         self._waves.add(calls)
         self._start_due()
         for call in calls:
-            if call not in self._calls:  # the first wave's acceptance stands for it
+            if call not in self._calls:  # the first wave's acceptance stands for the later waves
                 call.accepted.set_result(None)
 
     def _start_due(self) -> None:
-        """Slots are counted for one replica, since choices with one prompt may all go to the same."""
+        """Start the next wave. Free slots are counted for one replica, which may get all choices of a prompt."""
         load = len(self._calls) // (self._settings.replicas or self._settings.decode_replicas)
         for call in self._waves.release(self._settings.engine.max_running - load):
             self._calls[call] = task = self._loop.create_task(self._answer(call))
@@ -162,7 +166,7 @@ class Gateway:
             self._end(call)
 
     def _end(self, call: Call, error: Exception | None = None) -> None:
-        """Unless it has ended already."""
+        """Fail a call with `error` or a 503, unless it has ended already."""
         error = error or ApiError(503, "The server has shut down before the reply was finished.")
         if not call.accepted.done():
             call.accepted.set_exception(error)
@@ -194,7 +198,7 @@ class Gateway:
                 prompt,
                 math.inf if most is None else most,
                 call.blocks,
-                is_whole=prompt < 2 or call.options.prompt_logprobs,
+                is_colocated=prompt < 2 or call.options.prompt_logprobs,
                 may_refuse=not call.accepted.done(),
             )
         except QueueFullError:
@@ -202,9 +206,9 @@ class Gateway:
             raise
 
     async def _attempt(self, call: Call, ticket: Ticket) -> bool:
-        """Whether the request has ended. If not, a replica was lost."""
+        """Run a call on the ticket's replicas. Returns True if it has ended, and False if a replica was lost."""
         links, task = (
-            {self._links[ticket.reader], self._links[ticket.decoder]},
+            {self._links[ticket.prefill_replica], self._links[ticket.decode_replica]},
             asyncio.create_task(self._relay(call, ticket)),
         )
         for link in links:
@@ -214,51 +218,51 @@ class Gateway:
             if not task.cancelled() and (error := task.exception()):
                 if isinstance(error, Error):
                     raise error
-                await asyncio.sleep(_POLL_SECONDS)  # for its link to notice too
+                await asyncio.sleep(_POLL_SECONDS)  # so that the replica's link notices the loss before the retry
             return call.request.done
         finally:
             task.cancel()
             for link in links:
                 link.calls.discard(task)
             if call.request.done and not task.cancelled() and task.done():
-                reply = call.request.result().token_ids
+                output = call.request.result().token_ids
                 self._router.finish(
-                    ticket, len(reply), wire.blocks_of(call.salt, [*call.request.prompt_ids, *reply][:-1])
+                    ticket, len(output), wire.blocks_of(call.salt, [*call.request.prompt_ids, *output][:-1])
                 )
             else:
                 self._router.finish(ticket)
 
     async def _relay(self, call: Call, ticket: Ticket) -> None:
-        request, reader = call.request, self._links[ticket.reader]
-        order = {
+        request, prefill_replica = call.request, self._links[ticket.prefill_replica]
+        payload = {
             "ids": request.prompt_ids,
             "continues_text": call.continues_text,
             "options": wire.plain_options(call.options),
             "is_streamed": call.is_streamed,
             "may_fetch": ticket.may_fetch,
-            "reader": (reader.handle.deployment_name, reader.handle.app_name)
-            if ticket.reader != ticket.decoder
+            "prefill_replica": (prefill_replica.handle.deployment_name, prefill_replica.handle.app_name)
+            if ticket.prefill_replica != ticket.decode_replica
             else None,
         }
-        response: Any = self._links[ticket.decoder].handle.answer.remote(order)
+        response: Any = self._links[ticket.decode_replica].handle.answer.remote(payload)
         try:
             async for kind, content in response:
                 if kind == "error":
                     raise wire.error_of(content)
                 if kind == "accepted" and not call.accepted.done():
                     call.accepted.set_result(None)
-                elif kind == "handed":
+                elif kind == "transferred":
                     self._counts["handovers"] += 1
                     self._counts["handover_bytes"] += content
-                    self._router.has_been_read(ticket, time.monotonic())
-                    reader.calls.discard(asyncio.current_task())
+                    self._router.end_prefill(ticket, time.monotonic())
+                    prefill_replica.calls.discard(asyncio.current_task())
                 elif kind == "begun":
                     request.prompt_logprobs = wire.logprobs_of(content)
-                    self._router.has_been_read(ticket, time.monotonic())
+                    self._router.end_prefill(ticket, time.monotonic())
                 elif kind == "delta":
                     request.publish(wire.delta_of(content))
                 elif kind == "end":
-                    request.publish(wire.delta_of(content[0]), wire.reply_of(content[1]))
+                    request.publish(wire.delta_of(content[0]), wire.output_of(content[1]))
                     return
             raise ReplicaLost
         finally:
@@ -266,10 +270,10 @@ class Gateway:
                 response.cancel()
 
     def stats(self) -> dict[str, EngineStats]:
-        return {own.name: stats for own in self._links if (stats := own.stats)}
+        return {link.name: stats for link in self._links if (stats := link.stats)}
 
-    def own_metrics(self) -> Iterator[Metric]:
-        is_up = GaugeMetricFamily("kvfold_replica_up", "Whether it takes requests.", labels=["replica"])
+    def extra_metrics(self) -> Iterator[Metric]:
+        is_up = GaugeMetricFamily("kvfold_replica_up", "Whether the replica takes requests.", labels=["replica"])
         for link in self._links:
             is_up.add_metric([link.name], link.traits is not None)
         yield is_up
@@ -277,7 +281,7 @@ class Gateway:
             ("retries", "Requests that were sent again, since a replica was lost."),
             ("refusals", "Requests that would have missed an objective."),
             ("handovers", "Prompts that went from a prefill replica to a decode replica."),
-            ("handover_bytes", "Their bytes."),
+            ("handover_bytes", "Bytes of KV that went from prefill to decode replicas."),
         ):
             yield CounterMetricFamily(f"kvfold_{name}", meaning, self._counts[name])
 

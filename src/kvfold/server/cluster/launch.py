@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from kvfold.server.cluster.gateway import Gateway
 
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_SERVE_LOG_TO_STDERR": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
-# Despite its name, it is what makes a node listen on loopback alone.
+# Despite its name, this variable makes a node listen on loopback alone.
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _FEW_RETRIES = {
     "RAY_NUM_REDIS_GET_RETRIES": "2",
@@ -29,7 +29,7 @@ _FEW_RETRIES = {
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[None]:
-    """Without an address, to a Ray of its own."""
+    """Connect to the Ray cluster at `address`, or without one start a private Ray on loopback."""
     if address is None and "ray" in sys.modules and not _ON_LOOPBACK.items() <= os.environ.items():
         raise InputError("Ray has been imported already, and can no longer be held to loopback.")
     os.environ.update(_PRIVATE | (_FEW_RETRIES if address else _ON_LOOPBACK))
@@ -41,7 +41,7 @@ def connected(address: str | None) -> Iterator[None]:
             if address:
                 ray.init(address, **quiet)
             else:
-                # Its sockets' paths have to be short.
+                # Under /tmp, because the paths of Ray's Unix sockets have to be short.
                 folder = stack.enter_context(
                     tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True)
                 )
@@ -56,7 +56,7 @@ def connected(address: str | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _without_api_server() -> Iterator[None]:
-    """Without a dashboard it only reports usage, and even with that off it asks the clouds' metadata services."""
+    """Keep Ray from starting its API server, which queries cloud metadata services even with usage stats off."""
     from ray._private.node import Node
 
     start = Node.start_api_server
@@ -69,13 +69,13 @@ def _without_api_server() -> Iterator[None]:
 
 @contextlib.contextmanager
 def running(settings: ClusterSettings, address: str | None) -> Iterator["Gateway"]:
-    with connected(address), deployed(settings, is_own=address is None) as gateway:
+    with connected(address), deployed(settings, owns_ray=address is None) as gateway:
         yield gateway
 
 
 @contextlib.contextmanager
-def deployed(settings: ClusterSettings, *, is_own: bool) -> Iterator["Gateway"]:
-    """On the Ray that this process is connected to."""
+def deployed(settings: ClusterSettings, *, owns_ray: bool) -> Iterator["Gateway"]:
+    """Deploy the replicas on the connected Ray cluster, yield their gateway, and delete them at the end."""
     import ray
     from ray import serve
 
@@ -86,21 +86,22 @@ def deployed(settings: ClusterSettings, *, is_own: bool) -> Iterator["Gateway"]:
     replicas = replicas_of(settings)
     prefix = f"kvfold-{secrets.token_hex(3)}"
     targets = [
-        serve.RunTarget(own, f"{prefix}-{name}", None) for own, name in zip(replicas, settings.names, strict=True)
+        serve.RunTarget(replica, f"{prefix}-{name}", None)
+        for replica, name in zip(replicas, settings.names, strict=True)
     ]
-    had_serve = any(own["namespace"] == "serve" for own in ray.util.list_named_actors(all_namespaces=True))
+    had_serve = any(actor["namespace"] == "serve" for actor in ray.util.list_named_actors(all_namespaces=True))
     if not had_serve:
         serve.start(proxy_location="Disabled")
     try:
         handles = serve.run_many(targets, wait_for_applications_running=False)
-        from kvfold.server.cluster.gateway import Gateway  # meanwhile, as it takes seconds
+        from kvfold.server.cluster.gateway import Gateway  # takes seconds, while the replicas start
 
         with contextlib.closing(Gateway(settings, handles)) as gateway:
             gateway.wait_until_ready(lambda: _check_deployments(prefix))
             yield gateway
     finally:
         others = [name for name in serve.status().applications if not name.startswith(prefix)]
-        if is_own or had_serve or others:
+        if owns_ray or had_serve or others:
             for target in targets:
                 serve.delete(target.name)
         else:
@@ -108,14 +109,14 @@ def deployed(settings: ClusterSettings, *, is_own: bool) -> Iterator["Gateway"]:
 
 
 def _with_resources(settings: ClusterSettings) -> ClusterSettings:
-    """By default the replicas share all the cores. One that could never be placed would be waited for for ever."""
+    """Fill in `replica_cpus`, by default an equal share. Raises if Ray would wait for ever to place a replica."""
     import ray
 
-    count, nodes = len(settings.names), [own["Resources"] for own in ray.nodes() if own["Alive"]]
-    free, largest = ray.available_resources(), max(own.get("CPU", 0) for own in nodes)
+    count, nodes = len(settings.names), [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    free, largest = ray.available_resources(), max(node.get("CPU", 0) for node in nodes)
     share = min(free.get("CPU", 0) / count, largest)
     cpus = settings.replica_cpus or (math.floor(share) or math.floor(share * 100) / 100)
-    while not settings.replica_cpus and cpus > 1 and sum(own.get("CPU", 0) // cpus for own in nodes) < count:
+    while not settings.replica_cpus and cpus > 1 and sum(node.get("CPU", 0) // cpus for node in nodes) < count:
         cpus -= 1
     if not cpus or cpus > largest or cpus * count > free.get("CPU", 0) + 1e-6:
         raise InputError(
@@ -129,8 +130,8 @@ def _with_resources(settings: ClusterSettings) -> ClusterSettings:
 def _check_deployments(prefix: str) -> None:
     from ray import serve
 
-    for name, own in serve.status().applications.items():
-        if name.startswith(prefix) and own.status == "DEPLOY_FAILED":
-            messages = [one.message for one in own.deployments.values()]
+    for name, application in serve.status().applications.items():
+        if name.startswith(prefix) and application.status == "DEPLOY_FAILED":
+            messages = [deployment.message for deployment in application.deployments.values()]
             cause = "".join(messages).strip().rpartition("\n")[2]
             raise InputError(f"Ray cannot start {name.removeprefix(prefix + '-')}: {cause}")

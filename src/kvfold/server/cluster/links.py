@@ -1,4 +1,4 @@
-"""The gateway's view of each replica: whether it is up, and what it last said."""
+"""The gateway's view of each replica: whether it is up, and its latest status."""
 
 import asyncio
 import contextlib
@@ -14,31 +14,31 @@ from kvfold.server.router import Traits
 from kvfold.utils.stats import EngineStats
 
 _log = logging.getLogger("kvfold")
-_SILENT_SECONDS = 30  # after which one that has not died counts as down
+_SILENT_SECONDS = 30  # a replica that sends no status for this long counts as down
 _RETRY_SECONDS = 0.5
 
 
 class Link:
-    """All of it belongs to the gateway's event loop."""
+    """Follows one replica's status stream. Only the gateway's event loop may change it."""
 
-    def __init__(self, name: str, handle: DeploymentHandle[Any], own_store_bytes: int) -> None:
-        self.name, self.handle, self._own_store_bytes = name, handle.options(stream=True), own_store_bytes
+    def __init__(self, name: str, handle: DeploymentHandle[Any], local_store_bytes: int) -> None:
+        self.name, self.handle, self._local_store_bytes = name, handle.options(stream=True), local_store_bytes
         self.about: dict[str, Any] = {}
         self.stats: EngineStats | None = None
         self.traits: Traits | None = None
-        """None while it is down."""
+        """None while the replica is down."""
         self.token_bytes, self.has_lost_redis = 1.0, False
         self.error: Exception | None = None
-        """Why it could not start."""
+        """The error that kept the replica from starting."""
         self.calls: set[asyncio.Task[None]] = set()
-        """Cancelled when it goes down, since Serve would hold some until it is back."""
+        """The tasks to cancel when the replica goes down, since Serve would hold some until it is back."""
         self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         while True:
             response: Any = self.handle.watch.remote()
             try:
-                with contextlib.suppress(Exception):  # whatever has ended it, it is down
+                with contextlib.suppress(Exception):  # any end of the stream means that the replica is down
                     await self._follow(response, on_change)
             finally:
                 response.cancel()
@@ -69,7 +69,7 @@ class Link:
         self.stats, seconds = EngineStats(**status["stats"]), status["seconds"]
         self.token_bytes, self.has_lost_redis = status["token_bytes"], status["has_lost_redis"]
         costs = Costs(((1, seconds["step"]),), prefill_s=seconds["prefill"], decode_s=seconds["decode"])
-        pool, stored = (int(own / self.token_bytes) for own in (self.stats.kv_memory, self._own_store_bytes))
+        pool, stored = (int(size / self.token_bytes) for size in (self.stats.kv_memory, self._local_store_bytes))
         self.traits = Traits(costs, status["fetch_s"], max(pool, 1), stored, status["chunk_tokens"], is_learning=True)
         for latency in status["latencies"]:
             self.on_latency(*latency)

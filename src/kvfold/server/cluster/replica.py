@@ -23,23 +23,23 @@ from kvfold.server.cluster.wire import Message, ReplicaLost
 from kvfold.utils.errors import Error
 
 STATUS_SECONDS = 0.25
-_FAILED_SECONDS = 30  # for which one that could not start says why, before it is replaced
+_FAILED_SECONDS = 30  # how long a replica that could not start reports its error, before it is replaced
 _MOST_LATENCIES = 100_000
 _FETCHED_BYTES_A_SECOND = 200e6  # until a load has been timed
 
 
 def listen_on_the_node_alone() -> None:
-    """Serve opens a port for calls between deployments on all interfaces, even where the rest of Ray keeps to one."""
+    """Bind Serve's port for calls between deployments to the node's address. By default it is on all interfaces."""
     serving: Any = importlib.import_module("ray.serve._private.replica")
     add_port, host = serving.add_port_to_grpc_server, ray.util.get_node_ip_address()
     address = f"[{host}]:0" if ":" in host else f"{host}:0"
-    serving.add_port_to_grpc_server = lambda server, own: add_port(server, address if own == "[::]:0" else own)
+    serving.add_port_to_grpc_server = lambda server, wanted: add_port(server, address if wanted == "[::]:0" else wanted)
 
 
 def neighbours_among(replicas: int) -> int:
-    """As many as Ray could place on this one's machine, since they may all take their pools at the same moment."""
+    """Return how many replicas Ray could place on this node. They may all allocate their pools at the same moment."""
     context = ray.get_runtime_context()
-    cpus = next(own["Resources"]["CPU"] for own in ray.nodes() if own["NodeID"] == context.get_node_id())
+    cpus = next(node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == context.get_node_id())
     return min(replicas, int(cpus / context.get_assigned_resources()["CPU"] + 1e-6))
 
 
@@ -51,10 +51,10 @@ class Replica:
         self._latencies: deque[tuple[str, float]] = deque(maxlen=_MOST_LATENCIES)
         try:
             self._engine = self._open.enter_context(EngineSettings(**settings).engine(neighbours))
-        except Error as error:  # which Serve would only retry
+        except Error as error:  # reported by `watch`, since Serve would only retry
             self._failure = wire.plain_error(error), time.monotonic()
         else:
-            self._engine.loop.runner.on_latency = lambda *own: self._latencies.append(own)
+            self._engine.loop.runner.on_latency = lambda *latency: self._latencies.append(latency)
 
     async def check_health(self) -> None:
         if time.monotonic() > self._failure[1] + _FAILED_SECONDS if self._failure else self._engine.loop.failure:
@@ -66,12 +66,12 @@ class Replica:
         self._open.close()
 
     async def watch(self) -> AsyncIterator[Message]:
-        """For as long as it lives, so that the gateway learns of its end at once."""
+        """Stream the replica's status for as long as it lives, so that the gateway learns of its end at once."""
         if self._failure:
             yield "error", self._failure[0]
             return
         engine, prompts = self._engine, self._engine.input_processor.prompts
-        about = {"longest": engine.caches.longest, "vocabulary": prompts.vocabulary, "policy": engine.policy}
+        about = {"max_model_len": engine.caches.longest, "vocabulary": prompts.vocabulary, "policy": engine.policy}
         yield "ready", about | {"date": prompts.date and prompts.date.isoformat()}
         while not engine.loop.failure:
             latencies = [self._latencies.popleft() for _ in range(len(self._latencies))]
@@ -79,39 +79,39 @@ class Replica:
             await asyncio.sleep(STATUS_SECONDS)
 
     def _traits(self) -> dict[str, Any]:
-        runner = self._engine.loop.runner
-        memory, connector = runner.memory, runner.memory.connector
+        core = self._engine.loop.runner
+        memory, connector = core.memory, core.memory.connector
         levels = connector._store.tiers.levels if connector else ()
         token_bytes = max(sum(ramp.slope for ramp in memory.caches.footprint.ramps), 1)
-        step_s, decode_s, prefill_s = runner.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
+        step_s, decode_s, prefill_s = core.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
         return {
             "seconds": {"step": step_s, "decode": decode_s, "prefill": prefill_s},
             "fetch_s": (connector and connector.rate.of(1)) or token_bytes / _FETCHED_BYTES_A_SECOND,
             "token_bytes": token_bytes,
-            "chunk_tokens": runner.policy.chunk_tokens,
-            "has_lost_redis": any(own.is_paused and own.tier.name == "redis" for own in levels),
+            "chunk_tokens": core.policy.chunk_tokens,
+            "has_lost_redis": any(level.is_paused and level.tier.name == "redis" for level in levels),
         }
 
     async def drain(self) -> None:
         self._engine.loop.runner.policy.is_flushing = True
 
-    def _sequence(self, order: dict[str, Any]) -> Sequence:
+    def _sequence(self, payload: dict[str, Any]) -> Sequence:
         if self._failure or self._engine.loop.failure:
             raise ReplicaLost
         sequence = self._engine.input_processor.sequence(
-            order["ids"], order["continues_text"], SamplingParams(**order["options"])
+            payload["ids"], payload["continues_text"], SamplingParams(**payload["options"])
         )
-        sequence.may_fetch = order["may_fetch"]
+        sequence.may_fetch = payload["may_fetch"]
         return sequence
 
-    async def answer(self, order: dict[str, Any]) -> AsyncIterator[Message]:
-        """With a `reader`, that replica reads the prompt first."""
+    async def answer(self, payload: dict[str, Any]) -> AsyncIterator[Message]:
+        """Run a request and stream its output. If the payload names a `prefill_replica`, the KV comes from there."""
         try:
-            sequence = self._sequence(order)
-            if order["reader"]:
-                async for message in self._fetch_prompt(order, sequence):
+            sequence = self._sequence(payload)
+            if payload["prefill_replica"]:
+                async for message in self._receive_kv(payload, sequence):
                     yield message
-            async for message in self._run(sequence, is_streamed=order["is_streamed"]):
+            async for message in self._run(sequence, is_streamed=payload["is_streamed"]):
                 yield message
         except Exception as error:
             yield "error", wire.plain_error(error)
@@ -131,7 +131,7 @@ class Replica:
                     has_begun = True
                     yield "begun", wire.plain_logprobs(request.prompt_logprobs)
                 if is_done:
-                    yield "end", (wire.plain_delta(deltas), wire.plain_reply(request.result()))
+                    yield "end", (wire.plain_delta(deltas), wire.plain_output(request.result()))
                     return
                 if not is_streamed:
                     request.on_delta = lambda: None
@@ -141,8 +141,8 @@ class Replica:
         finally:
             request.cancel()
 
-    async def read(self, order: dict[str, Any]) -> AsyncIterator[Message]:
-        """Reads all but a prompt's last token, and puts each layer in the object store as soon as it has them."""
+    async def prefill(self, payload: dict[str, Any]) -> AsyncIterator[Message]:
+        """Prefill all but a prompt's last token, and put each layer's KV in the object store as soon as it is ready."""
         parts: deque[tuple[int, bytes]] = deque()
         changed = _Signal()
 
@@ -151,7 +151,7 @@ class Replica:
             changed.set()
 
         try:
-            sequence = self._sequence(order | {"options": order["options"] | {"max_tokens": 1, "min_tokens": 0}})
+            sequence = self._sequence(payload | {"options": payload["options"] | {"max_tokens": 1, "min_tokens": 0}})
             sequence.kv_sender, sequence.request.on_end = KVSender(send), changed.set
             self._engine.submit_sequences([sequence])
             try:
@@ -164,22 +164,22 @@ class Replica:
                         await changed.wait()
             finally:
                 sequence.request.cancel()
-            if self._engine.loop.failure or (reply := sequence.request.result()).finish_reason == "cancelled":
+            if self._engine.loop.failure or (output := sequence.request.result()).finish_reason == "cancelled":
                 raise ReplicaLost
-            yield "read", reply.cached_tokens
+            yield "prefilled", output.cached_tokens
         except Exception as error:
             yield "error", wire.plain_error(error)
 
-    async def _fetch_prompt(self, order: dict[str, Any], sequence: Sequence) -> AsyncIterator[Message]:
+    async def _receive_kv(self, payload: dict[str, Any], sequence: Sequence) -> AsyncIterator[Message]:
         parts: dict[int, bytes] = {}
-        response: Any = _handle(*order["reader"]).read.remote(order)
+        response: Any = _handle(*payload["prefill_replica"]).prefill.remote(payload)
         try:
             async for kind, content in response:
                 if kind == "part":
                     parts[content[0]] = await content[1]
-                elif kind == "read":
+                elif kind == "prefilled":
                     sequence.incoming, sequence.hit = parts, content
-                    yield "handed", sum(map(len, parts.values()))
+                    yield "transferred", sum(map(len, parts.values()))
                 elif kind == "error":
                     raise wire.error_of(content)
                 else:
@@ -199,7 +199,7 @@ def _handle(deployment: str, application: str) -> DeploymentHandle[Any]:
 
 
 class _Signal:
-    """Any thread sets it, and a task waits for it."""
+    """An event that any thread can set, and an asyncio task can wait for."""
 
     def __init__(self) -> None:
         self.loop, self._event = asyncio.get_running_loop(), asyncio.Event()

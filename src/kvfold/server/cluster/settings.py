@@ -1,4 +1,4 @@
-"""The shape of a cluster. No torch, and no Ray."""
+"""The options that configure a cluster. It imports neither torch nor Ray."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class ClusterSettings:
 
     def __post_init__(self) -> None:
         split = self.prefill_replicas, self.decode_replicas
-        if not all(0 <= own <= MOST_REPLICAS for own in (self.replicas, *split)):
+        if not all(0 <= count <= MOST_REPLICAS for count in (self.replicas, *split)):
             raise InputError(f"There can be from 1 to {MOST_REPLICAS} replicas of a kind.")
         if any(split) and (self.replicas or not all(split)):
             raise InputError("Give --replicas, or else both --prefill-replicas and --decode-replicas.")
@@ -37,12 +37,12 @@ class ClusterSettings:
                 raise InputError(f"--{name.replace('_', '-')} must be a number above 0, not {value:g}.")
         if any(split) and isinstance(Recipe.parse(self.engine.recipe).format, Auto):
             raise InputError(
-                "With auto, two replicas may hold their caches in other formats, and cannot hand them over."
+                "With auto, two replicas may use different formats, and cannot transfer KV. Name a recipe."
             )
 
     @property
     def names(self) -> list[str]:
-        """Those that only read prompts come first."""
+        """The replicas' names, with the prefill replicas first."""
         counts = {"prefill": self.prefill_replicas, "decode": self.decode_replicas, "replica": self.replicas}
         return [f"{role}-{number}" for role, count in counts.items() for number in range(count)]
 

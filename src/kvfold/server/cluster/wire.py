@@ -1,4 +1,4 @@
-"""What passes between the gateway and the replicas: plain values, in messages of a kind and a content."""
+"""Converts what passes between the gateway and the replicas to and from plain values. A message is (kind, content)."""
 
 import dataclasses
 from typing import Any
@@ -15,11 +15,11 @@ Message = tuple[str, Any]
 
 
 class ReplicaLost(Exception):
-    """The request may be tried again elsewhere."""
+    """A replica has stopped. The request may be retried on another."""
 
 
 def blocks_of(salt: str, ids: list[int]) -> list[int]:
-    """A number for each whole block, which stands for the text up to its end."""
+    """Return a hash for each whole block of tokens, which covers the salt and all tokens up to the block's end."""
     data, size, digest = np.array(ids, "<u4").tobytes(), 4 * BLOCK_TOKENS, xxhash.xxh3_64(salt.encode())
     blocks = []
     for end in range(size, len(data) + 1, size):
@@ -29,15 +29,15 @@ def blocks_of(salt: str, ids: list[int]) -> list[int]:
 
 
 def plain_options(options: SamplingParams) -> dict[str, Any]:
-    return {own.name: getattr(options, own.name) for own in dataclasses.fields(options)}
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
 
 
 def plain_logprobs(logprobs: list[Logprob]) -> list[Any]:
-    return [(own.token_id, own.logprob, own.top, own.is_content) for own in logprobs]
+    return [(entry.token_id, entry.logprob, entry.top, entry.is_content) for entry in logprobs]
 
 
 def logprobs_of(plain: list[Any]) -> list[Logprob]:
-    return [Logprob(*own) for own in plain]
+    return [Logprob(*fields) for fields in plain]
 
 
 def plain_delta(deltas: list[Delta]) -> Any:
@@ -49,11 +49,11 @@ def delta_of(plain: Any) -> Delta:
     return Delta(plain[0], logprobs_of(plain[1]), plain[2])
 
 
-def plain_reply(reply: RequestOutput) -> dict[str, Any]:
-    return vars(reply) | {name: plain_logprobs(getattr(reply, name)) for name in ("logprobs", "prompt_logprobs")}
+def plain_output(output: RequestOutput) -> dict[str, Any]:
+    return vars(output) | {name: plain_logprobs(getattr(output, name)) for name in ("logprobs", "prompt_logprobs")}
 
 
-def reply_of(plain: dict[str, Any]) -> RequestOutput:
+def output_of(plain: dict[str, Any]) -> RequestOutput:
     scores: dict[str, Any] = {name: logprobs_of(plain[name]) for name in ("logprobs", "prompt_logprobs")}
     return RequestOutput(**plain | scores)
 

@@ -1,4 +1,4 @@
-"""Reads a model's safetensors files by plain reads, so that nothing of them stays in the process."""
+"""Reads a model's safetensors files without mapping them, so that no weights stay in the process's memory."""
 
 import hashlib
 import json
@@ -20,18 +20,20 @@ from kvfold.utils.errors import InputError, summarize
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64, "U8": torch.uint8}
 _SAMPLED_BYTES = 256
-_CHUNK_NUMBERS = 1 << 18
+_CHUNK_ELEMENTS = 1 << 18
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """Where a tensor lies in a checkpoint. `file` is an open descriptor."""
+
     file: int
     offset: int
     nbytes: int
     dtype: str
     shape: tuple[int, ...]
 
-    def as_bytes(self) -> "Stored":
+    def as_bytes(self) -> "StoredTensor":
         return replace(self, dtype="U8", shape=(self.nbytes,))
 
 
@@ -39,7 +41,7 @@ class Stored:
 class Weight:
     """A tensor of the model, whose bytes are those of one stored tensor or several, one after another."""
 
-    parts: tuple[Stored, ...]
+    parts: tuple[StoredTensor, ...]
     shape: tuple[int, ...]
 
     @property
@@ -48,12 +50,14 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        return sum(own.nbytes for own in self.parts)
+        return sum(part.nbytes for part in self.parts)
 
     def rows(self, begin: int, end: int) -> "Weight":
-        """Of a matrix that is stored in one piece."""
+        """Return a range of rows of a matrix that is stored in one piece."""
         (whole,), shape, each = self.parts, (end - begin, *self.shape[1:]), self.nbytes // self.shape[0]
-        return Weight((Stored(whole.file, whole.offset + begin * each, shape[0] * each, whole.dtype, shape),), shape)
+        return Weight(
+            (StoredTensor(whole.file, whole.offset + begin * each, shape[0] * each, whole.dtype, shape),), shape
+        )
 
     def view(self, data: Tensor) -> Tensor:
         return data[: self.nbytes].view(self.dtype).view(self.shape)
@@ -61,9 +65,9 @@ class Weight:
 
 class Checkpoint:
     def __init__(self, name: str, *, drops_pages: bool = False) -> None:
-        """With `drops_pages`, what has been read leaves the system's cache again."""
+        """With `drops_pages`, the data that has been read is evicted from the OS page cache."""
         self.name, self.drops_pages, self.bytes_read = name, drops_pages, 0
-        self.tensors: dict[str, Stored] = {}
+        self.tensors: dict[str, StoredTensor] = {}
         self.stamps: dict[int, os.stat_result] = {}
         """By descriptor, each file's status when it was opened."""
         try:
@@ -79,14 +83,16 @@ class Checkpoint:
         weakref.finalize(self, os.close, file)
         self.stamps[file] = os.fstat(file)
         size = int.from_bytes(os.pread(file, 8, 0), "little")
-        for name, own in json.loads(os.pread(file, size, 8)).items():
+        for name, header in json.loads(os.pread(file, size, 8)).items():
             if name != "__metadata__":
-                begin, end = own["data_offsets"]
-                self.tensors[name] = Stored(file, 8 + size + begin, end - begin, own["dtype"], tuple(own["shape"]))
+                begin, end = header["data_offsets"]
+                self.tensors[name] = StoredTensor(
+                    file, 8 + size + begin, end - begin, header["dtype"], tuple(header["shape"])
+                )
 
     @property
     def nbytes(self) -> int:
-        return sum(own.nbytes for own in self.tensors.values())
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def check_unchanged(self) -> None:
         """Refuses to go on if a file has been written to since it was opened."""
@@ -95,11 +101,13 @@ class Checkpoint:
                 raise InputError(f"The weights of '{self.name}' were changed while the job ran. Run it on a copy.")
 
     def sampled_digest(self) -> str:
-        """Covers a sample of every tensor. Outputs of version 1 know their model only by this."""
+        """Hash a sample of every tensor. Output files of version 1 identify their model only by this."""
         digest = hashlib.sha256()
-        for name, own in sorted(self.tensors.items()):
-            sample = os.pread(own.file, min(_SAMPLED_BYTES, own.nbytes - own.nbytes // 2), own.offset + own.nbytes // 2)
-            digest.update(json.dumps([name, own.dtype, own.shape]).encode() + sample)
+        for name, tensor in sorted(self.tensors.items()):
+            sample = os.pread(
+                tensor.file, min(_SAMPLED_BYTES, tensor.nbytes - tensor.nbytes // 2), tensor.offset + tensor.nbytes // 2
+            )
+            digest.update(json.dumps([name, tensor.dtype, tensor.shape]).encode() + sample)
         return digest.hexdigest()
 
     def read_into(self, weight: Weight, target: NDArray[np.uint8]) -> None:
@@ -123,8 +131,8 @@ class Checkpoint:
         return weight.view(data)
 
     def chunks(self, weight: Weight) -> Iterator[Tensor]:
-        """Yields the weight's numbers in flat pieces, each of which overwrites the last."""
-        step = _CHUNK_NUMBERS * weight.dtype.itemsize
+        """Yield the weight's elements in flat chunks. Each chunk overwrites the previous one."""
+        step = _CHUNK_ELEMENTS * weight.dtype.itemsize
         buffer = torch.empty(min(step, weight.nbytes), dtype=torch.uint8)
         for part in weight.parts:
             for begin in range(0, part.nbytes, step):
@@ -134,15 +142,16 @@ class Checkpoint:
                 yield piece.view(buffer)
 
     def drop(self, weight: Weight) -> None:
+        """Evict a weight from the OS page cache."""
         for part in weight.parts if hasattr(os, "posix_fadvise") else ():
             # The system drops only whole folios, which reach 2 MiB.
             begin = part.offset - part.offset % (2 << 20)
             os.posix_fadvise(part.file, begin, part.offset + part.nbytes - begin, os.POSIX_FADV_DONTNEED)
 
     def take(self, weight: Weight, places: Tensor) -> Tensor:
-        """Single numbers."""
+        """Read the elements at these flat indices."""
         size, data = weight.dtype.itemsize, bytearray()
-        begins = np.cumsum([0, *(own.nbytes for own in weight.parts)])
+        begins = np.cumsum([0, *(part.nbytes for part in weight.parts)])
         for place in places.tolist():
             part = int(np.searchsorted(begins, place * size, side="right")) - 1
             data += os.pread(weight.parts[part].file, size, weight.parts[part].offset + place * size - begins[part])

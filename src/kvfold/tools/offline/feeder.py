@@ -1,4 +1,4 @@
-"""Turns a job's requests into sequences as they are wanted, and writes their answers as they end."""
+"""Turns a job's requests into sequences on demand, and writes their results as they finish."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ from kvfold.tools.offline.requests import BatchRequest
 from kvfold.tools.offline.results import NO_MEMORY, SERVER_ERROR, Results
 from kvfold.utils.errors import CacheFullError, Error, SpillError
 
-_USUAL_REPLY = 256  # for planning, where a request sets no limit
+_USUAL_OUTPUT = 256  # for planning, where a request sets no limit
 _ORDERED_TOKENS = 2048
 _SIZED_TOKENS = 16  # sizes are worked out for multiples of this
 
@@ -26,12 +26,12 @@ _SIZED_TOKENS = 16  # sizes are worked out for multiples of this
 class _Entry:
     request: BatchRequest
     tokens: int
-    """That it is expected to read and to write."""
+    """The expected tokens of the request's prompts and outputs, for the progress report."""
 
 
-def _expected_reply(sequence: Sequence) -> int:
+def _expected_output(sequence: Sequence) -> int:
     is_open = sequence.options.max_tokens is None
-    return max(min(sequence.max_output, _USUAL_REPLY) if is_open else sequence.max_output, 1)
+    return max(min(sequence.max_output, _USUAL_OUTPUT) if is_open else sequence.max_output, 1)
 
 
 def _code(error: Exception, otherwise: str) -> str:
@@ -42,7 +42,7 @@ class BatchFeeder:
     def __init__(
         self, name: str, input_processor: InputProcessor, results: Results, on_progress: Callable[[int, int], None]
     ) -> None:
-        """Reads all the missing requests once, for their sizes and their order."""
+        """Tokenise each unanswered request once, to measure the workload and to sort the requests by prefix."""
         assert input_processor.tokenizer is not None
         self._name, self.input_processor, self._results, self._on_progress = (
             name,
@@ -50,7 +50,7 @@ class BatchFeeder:
             results,
             on_progress,
         )
-        self._spelling, self._most_bytes = (
+        self._token_bytes, self._most_bytes = (
             TokenBytes(input_processor.tokenizer),
             functools.cache(input_processor.most_bytes),
         )
@@ -59,55 +59,62 @@ class BatchFeeder:
         self.refused: list[tuple[BatchRequest, str, str]] = []
         sizes, keyed = [], []
         for request in results.missing:
-            if order := self._order(request):
-                own = [(one.prompt, _expected_reply(one), self.size_of(one)) for one in order.sequences]
-                # Neighbours in this order share the longest beginnings.
-                key = order.sequences[0].prompt_array[:_ORDERED_TOKENS].astype(">u4").tobytes()
-                keyed.append((key, _Entry(request, sum(prompt + reply for prompt, reply, _ in own))))
-                sizes += own
-        self._entries = [entry for _, entry in sorted(keyed, key=lambda own: own[0])]
-        self._total = sum(own.tokens for own in self._entries)
-        prompt, reply, size = np.mean(sizes or [(0, 0, 0)], axis=0).tolist()
-        usual = np.mean([self._size(*own[:2]) for own in sizes] or [0])
-        largest = max((own for *_, own in sizes), default=0)
-        self.work = Workload(len(sizes), prompt, reply, int(np.ceil(size)), largest, int(np.ceil(usual)))
+            if api_request := self._parse(request):
+                request_sizes = [
+                    (seq.prompt, _expected_output(seq), self.size_of(seq)) for seq in api_request.sequences
+                ]
+                # Neighbours in this order share the longest prefixes.
+                key = api_request.sequences[0].prompt_array[:_ORDERED_TOKENS].astype(">u4").tobytes()
+                keyed.append((key, _Entry(request, sum(prompt + output for prompt, output, _ in request_sizes))))
+                sizes += request_sizes
+        self._entries = [entry for _, entry in sorted(keyed, key=lambda pair: pair[0])]
+        self._total = sum(entry.tokens for entry in self._entries)
+        prompt, output, size = np.mean(sizes or [(0, 0, 0)], axis=0).tolist()
+        usual = np.mean([self._size(*row[:2]) for row in sizes] or [0])
+        largest = max((cache_bytes for *_, cache_bytes in sizes), default=0)
+        self.workload = Workload(len(sizes), prompt, output, int(np.ceil(size)), largest, int(np.ceil(usual)))
 
     def size_of(self, sequence: Sequence) -> int:
-        """The most that its cache can take."""
+        """Return the most bytes that a sequence's KV cache can take."""
         return self._size(sequence.prompt, sequence.max_output)
 
-    def _size(self, prompt: int, reply: int) -> int:
-        return self._most_bytes(*(own + -own % _SIZED_TOKENS for own in (prompt, reply)))
+    def _size(self, prompt: int, output: int) -> int:
+        return self._most_bytes(*(count + -count % _SIZED_TOKENS for count in (prompt, output)))
 
-    def _order(self, request: BatchRequest) -> OpenAIRequest | None:
+    def _parse(self, request: BatchRequest) -> OpenAIRequest | None:
         if request.problem:
             self.refused.append((request, "malformed_line", request.problem))
             return None
         try:
             body = (ChatBody if request.is_chat else CompletionBody).parse(request.body.encode())
-            return OpenAIRequest(self._name, body, self.input_processor, self._spelling, max_text_bytes=None)
+            return OpenAIRequest(self._name, body, self.input_processor, self._token_bytes, max_text_bytes=None)
         except (Error, ApiError) as error:
             self.refused.append((request, _code(error, "invalid_request"), str(error)))
             return None
 
     def sequences(self, input_processor: InputProcessor | None = None) -> Iterator[Sequence]:
-        """An engine has a `door` of its own."""
+        """Yield the sequences of all requests, lazily. To run them on an engine, pass its `input_processor`."""
         self.input_processor = input_processor or self.input_processor
         for entry in self._entries:
-            if order := self._order(entry.request):
-                self._open[order] = entry
-                yield from order.sequences
+            if api_request := self._parse(entry.request):
+                self._open[api_request] = entry
+                yield from api_request.sequences
             else:
                 self._done += entry.tokens
 
     def settle(self, check_runner: Callable[[], None] = lambda: None) -> None:
-        """Writes what has ended or been refused. A fault of the machine is no answer, and stops the job."""
+        """Write the results of finished and refused requests.
+
+        An error that is not the request's fault, from `check_runner` or a spill file, is raised and stops the job.
+        """
         while self.refused:
             self._results.fail(*self.refused.pop(0))
-        for order in [own for own in self._open if all(one.request.done for one in own.sequences)]:
-            entry = self._open.pop(order)
+        for api_request in [
+            api_request for api_request in self._open if all(seq.request.done for seq in api_request.sequences)
+        ]:
+            entry = self._open.pop(api_request)
             try:
-                answer = order.answer()
+                answer = api_request.answer()
             except Error as error:
                 check_runner()
                 if isinstance(error, SpillError):
@@ -118,6 +125,6 @@ class BatchFeeder:
                 self.prompt_tokens += answer["usage"]["prompt_tokens"]
                 self.completion_tokens += answer["usage"]["completion_tokens"]
             self._done += entry.tokens
-        running = (own for order in self._open for own in order.sequences)
-        begun = sum(min(own.cached, own.prompt + _expected_reply(own) - 1) for own in running)
+        running = (seq for api_request in self._open for seq in api_request.sequences)
+        begun = sum(min(seq.cached, seq.prompt + _expected_output(seq) - 1) for seq in running)
         self._on_progress(self._done + begun, self._total)

@@ -38,14 +38,14 @@ def is_blank(value: object) -> bool:
 
 
 def unused_names(fields: dict[str, Any]) -> list[str]:
-    """The fields whose values `body_of` and the request's id leave out."""
+    """Return the fields that hold data which neither `body_of` nor the request's id would use."""
     unused = [name for name, value in fields.items() if name not in _KNOWN and not is_blank(value)]
     ids = [fields.get(name) for name in ID_NAMES]
     return unused + ["id"] * (not any(map(is_blank, ids)) and str(ids[0]) != str(ids[1]))
 
 
 def parsed_cells(row: dict[str, str]) -> dict[str, Any]:
-    """Reads the cells of options and of `messages` as JSON. What is not JSON stays text, for the body's own checks."""
+    """Parse the cells of options and of `messages` as JSON. Invalid JSON stays text, for the body's validation."""
     fields: dict[str, Any] = {}
     for name, cell in row.items():
         fields[name], cell = cell.strip() if name in (*ID_NAMES, "messages") else cell, cell.strip()
@@ -64,7 +64,7 @@ def parsed_cells(row: dict[str, str]) -> dict[str, Any]:
 
 
 def body_of(fields: dict[str, Any]) -> dict[str, Any]:
-    """Texts of one role are joined by empty lines. They go before and after any `messages`."""
+    """Build a chat body. The texts of one role are joined by empty lines, and go before and after any `messages`."""
     system, user = (_joined(fields, names) for names in (_SYSTEM, _USER))
     messages = [] if is_blank(fields.get("messages")) else fields["messages"]
     if not isinstance(messages, list):

@@ -29,15 +29,15 @@ from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
-from kvfold.tools.offline import arranging, heap, machine
-from kvfold.tools.offline.arranging import EngineSize
+from kvfold.tools.offline import heap, machine, runner_choice
 from kvfold.tools.offline.checkpoint import Checkpoint
 from kvfold.tools.offline.feeder import BatchFeeder
 from kvfold.tools.offline.identity import identify_job
 from kvfold.tools.offline.placement import MemoryTier, Placement, Program, best_placement
 from kvfold.tools.offline.requests import read_requests
 from kvfold.tools.offline.results import Results
-from kvfold.tools.offline.schedule import Schedule, check_schedule
+from kvfold.tools.offline.runner_choice import EngineSize
+from kvfold.tools.offline.schedule import BlockSchedule, check_schedule
 from kvfold.tools.offline.storage import MicroBatchStorage
 from kvfold.tools.offline.streamed import StreamedModel
 from kvfold.utils.dates import parse_date
@@ -141,7 +141,7 @@ def run_batch(
             micro_batch_size,
             micro_batches,
         )
-        plan = plan if feeder.work.sequences else {}
+        plan = plan if feeder.workload.sequences else {}
         on_plan(report := dataclasses.replace(report, failed=report.failed + len(feeder.refused), **plan))
         if dry_run:
             return report
@@ -159,8 +159,9 @@ def _limit(size: Size, name: str, device: str) -> int:
 
 
 Run = Callable[[], tuple[float, int]]
-"""Returns its seconds, and the bytes of weights that it read."""
+"""Runs a job, and returns the seconds that it took and the bytes of weights that it read."""
 Prepared = tuple[BatchFeeder, Run, dict[str, Any]]
+"""The feeder, the function that runs the job, and the fields of the report that describe the plan."""
 
 
 @dataclass
@@ -178,15 +179,16 @@ class _Job:
     stack: contextlib.ExitStack
 
     def prepare(
-        self, make_desk: Callable[[InputProcessor], BatchFeeder], rows: int | None, batches: int | None
+        self, make_feeder: Callable[[InputProcessor], BatchFeeder], rows: int | None, batches: int | None
     ) -> Prepared:
-        self._make_desk = make_desk
+        """Choose the runner: the engine if the weights and enough caches fit in memory, or else the block schedule."""
+        self._make_feeder = make_feeder
         dtype, is_forced = loading.chosen_dtype(self.dtype, self.device), bool(rows or batches)
-        numbers = sum(torch.Size(own.shape).numel() for own in self.checkpoint.tensors.values())
+        elements = sum(torch.Size(tensor.shape).numel() for tensor in self.checkpoint.tensors.values())
         # Loading in the usual way holds the weights in the model's dtype, and for a moment in 16 bits too.
-        peak = numbers * (dtype.itemsize + 2)
+        peak = elements * (dtype.itemsize + 2)
         can_load = (
-            not is_forced and peak <= self.limits[MemoryTier.ram] and numbers * dtype.itemsize <= self._compute_limit
+            not is_forced and peak <= self.limits[MemoryTier.ram] and elements * dtype.itemsize <= self._compute_limit
         )
         if can_load and 2 * peak <= self.limits[MemoryTier.ram] and (prepared := self._loaded(must_run=False)):
             return prepared
@@ -206,9 +208,9 @@ class _Job:
     def _survey(self, model: PreTrainedModel, recipe: Recipe) -> tuple[KVCacheManager, BatchFeeder]:
         # auto is sized as the smallest of the formats that it takes to run more at once.
         sized = Recipe.parse("q4") if isinstance(recipe.format, Auto) else recipe
-        caches = KVCacheManager(model, sized, 0, self.spill_dirs, self.calibration)
-        return caches, self._make_desk(
-            InputProcessor(model, self.tokenizer, recipe, [caches], _NO_CAPACITY, date=self.date)
+        kv_manager = KVCacheManager(model, sized, 0, self.spill_dirs, self.calibration)
+        return kv_manager, self._make_feeder(
+            InputProcessor(model, self.tokenizer, recipe, [kv_manager], _NO_CAPACITY, date=self.date)
         )
 
     def _used_ram(self) -> int:
@@ -218,17 +220,17 @@ class _Job:
 
     def _loaded(self, *, must_run: bool) -> Prepared | None:
         model = loading.load_weights(self.checkpoint.name, self.dtype, self.device)
-        caches, feeder = self._survey(model, self.recipe)
-        weights = sum(own.nbytes for own in model.parameters())
+        kv_manager, feeder = self._survey(model, self.recipe)
+        weights = sum(parameter.nbytes for parameter in model.parameters())
         used = weights if MemoryTier.device in self.limits else max(self._used_ram(), weights)
-        sizes = machine.sizes_of(caches, feeder.work, None, 0)
-        free, needs_engine = self._compute_limit - used, bool(arranging.unscheduled_part(self.recipe))
-        settings = arranging.engine_size(feeder.work, sizes, free, must_run=must_run or needs_engine)
+        sizes = machine.sizes_of(kv_manager, feeder.workload, None, 0)
+        free, needs_engine = self._compute_limit - used, bool(runner_choice.unschedulable_reason(self.recipe))
+        settings = runner_choice.engine_size(feeder.workload, sizes, free, must_run=must_run or needs_engine)
         if must_run and not settings:
-            room, tokens = arranging.cache_room(sizes, free), round(feeder.work.prompt + feeder.work.reply)
+            room, tokens = runner_choice.cache_room(sizes, free), round(feeder.workload.prompt + feeder.workload.output)
             raise CacheFullError(
                 f"This model has to be loaded whole, which leaves {format_size(room)} for caches, and a request needs "
-                f"{format_size(feeder.work.usual_cache_bytes)} with {self.recipe}. "
+                f"{format_size(feeder.workload.usual_cache_bytes)} with {self.recipe}. "
                 f"{advice(model, tokens, room, failed=self.recipe, in_engine=True)} "
                 "Give more memory, or shorten the requests."
             )
@@ -238,53 +240,66 @@ class _Job:
         self.stack.callback(model.streamer.close)
         if self.calibration:
             self.calibration.accept_by_sketch(model.model, self.recipe, sketch_by(model.samplers))
-        caches, feeder = self._survey(model.model, self.recipe)
+        kv_manager, feeder = self._survey(model.model, self.recipe)
         model.streamer.place({})
-        sizes, home = machine.sizes_of(caches, feeder.work, model, self._used_ram()), self._home
-        if home == MemoryTier.device:
+        sizes, compute_tier = machine.sizes_of(kv_manager, feeder.workload, model, self._used_ram()), self._compute_tier
+        if compute_tier == MemoryTier.device:
             sizes = dataclasses.replace(sizes, fixed_working=sizes.fixed_working + model.resident_bytes)
         free = (
             self._compute_limit
             - sizes.weights
             - sizes.fixed_working
             + 2 * sizes.unit
-            - sizes.fixed_ram * (home == MemoryTier.ram)
+            - sizes.fixed_ram * (compute_tier == MemoryTier.ram)
         )
-        must_run, whole = bool(arranging.unscheduled_part(self.recipe)), machine.sizes_of(caches, feeder.work, None, 0)
-        if not (rows or batches) and (settings := arranging.engine_size(feeder.work, whole, free, must_run=must_run)):
-            return self._on_engine(model.model, feeder, settings, lambda: model.streamer.place({home: sizes.units}))
-        arranging.check_scheduled(self.recipe, is_forced=bool(rows or batches))
-        if not feeder.work.sequences:
+        must_run, whole = (
+            bool(runner_choice.unschedulable_reason(self.recipe)),
+            machine.sizes_of(kv_manager, feeder.workload, None, 0),
+        )
+        if not (rows or batches) and (
+            settings := runner_choice.engine_size(feeder.workload, whole, free, must_run=must_run)
+        ):
+            return self._on_engine(
+                model.model, feeder, settings, lambda: model.streamer.place({compute_tier: sizes.units})
+            )
+        runner_choice.check_scheduled(self.recipe, is_forced=bool(rows or batches))
+        if not feeder.workload.sequences:
             return feeder, lambda: (0.0, 0), {}
-        homes = MicroBatchStorage(caches, checked_directories(self.spill_dirs), drops_pages=self.checkpoint.drops_pages)
-        self.stack.callback(homes.close)
+        storage = MicroBatchStorage(
+            kv_manager, checked_directories(self.spill_dirs), drops_pages=self.checkpoint.drops_pages
+        )
+        self.stack.callback(storage.close)
 
         def programs_with(recipe: Recipe) -> list[Program]:
-            other_caches, other_desk = self._survey(model.model, recipe)
-            other = machine.sizes_of(other_caches, other_desk.work, model, 0)
-            other = dataclasses.replace(other, fixed_ram=sizes.fixed_ram, fixed_working=sizes.fixed_working)
-            return arranging.programs_for(other_desk.work, other, homes.tiers, rows, batches)
+            recipe_manager, recipe_feeder = self._survey(model.model, recipe)
+            recipe_sizes = machine.sizes_of(recipe_manager, recipe_feeder.workload, model, 0)
+            recipe_sizes = dataclasses.replace(
+                recipe_sizes, fixed_ram=sizes.fixed_ram, fixed_working=sizes.fixed_working
+            )
+            return runner_choice.programs_for(recipe_feeder.workload, recipe_sizes, storage.tiers, rows, batches)
 
-        candidates = arranging.programs_for(feeder.work, sizes, homes.tiers, rows, batches)
-        if not (programs := arranging.fitting_programs(candidates, self.limits)):
-            raise arranging.too_small(candidates, self.limits, self._advice(programs_with))
-        check_schedule(model, homes)
-        files = self.checkpoint.nbytes + min(feeder.work.sequences, 256) * feeder.work.cache_bytes
-        cached = 0 if homes.drops_pages else min(max(free_memory("cpu") - self.limits[MemoryTier.ram], 0) / files, 1)
-        homes.is_cold, homes.heap_limit = cached < 1, self._heap_limit(self.limits[MemoryTier.ram])
+        candidates = runner_choice.programs_for(feeder.workload, sizes, storage.tiers, rows, batches)
+        if not (programs := runner_choice.fitting_programs(candidates, self.limits)):
+            raise runner_choice.too_small(candidates, self.limits, self._advice(programs_with))
+        check_schedule(model, storage)
+        files = self.checkpoint.nbytes + min(feeder.workload.sequences, 256) * feeder.workload.cache_bytes
+        cached = 0 if storage.drops_pages else min(max(free_memory("cpu") - self.limits[MemoryTier.ram], 0) / files, 1)
+        storage.is_cold, storage.heap_limit = cached < 1, self._heap_limit(self.limits[MemoryTier.ram])
         model.streamer.looks_ahead = False
-        speeds = machine.measure(model, homes, feeder.work, sizes, max(own.shape.tokens for own in programs), cached)
+        speeds = machine.measure(
+            model, storage, feeder.workload, sizes, max(program.shape.tokens for program in programs), cached
+        )
         placement = best_placement(programs, speeds, self.limits)
         plan = {"runner": "block schedule", "placement": _described(placement)}
-        predicted = feeder.work.sequences * feeder.work.reply / placement.seconds
+        predicted = feeder.workload.sequences * feeder.workload.output / placement.seconds
 
         def run() -> tuple[float, int]:
             heap.trim()
             model.streamer.place(placement.weights)
-            homes.heap_limit = self._heap_limit(placement.tokens * sizes.token_working)
-            schedule, coming = Schedule(model, homes, placement, feeder.size_of), feeder.sequences()
+            storage.heap_limit = self._heap_limit(placement.tokens * sizes.token_working)
+            schedule, incoming = BlockSchedule(model, storage, placement, feeder.size_of), feeder.sequences()
             began, read = time.perf_counter(), self.checkpoint.bytes_read
-            while schedule.step(coming):
+            while schedule.step(incoming):
                 self.checkpoint.check_unchanged()  # each step reads the weights again
                 feeder.settle()
             feeder.settle()
@@ -293,33 +308,33 @@ class _Job:
         return feeder, run, plan | {"predicted_tokens_per_s": predicted}
 
     def _advice(self, programs_with: Callable[[Recipe], list[Program]]) -> str:
-        """Names the least lossy recipe with which the block schedule fits."""
+        """Return a sentence that names the least lossy recipe with which the block schedule fits."""
         for name in _ADVISED_RECIPES:
             with contextlib.suppress(Error):  # it does not suit the model
-                if name != str(self.recipe) and arranging.fitting_programs(
+                if name != str(self.recipe) and runner_choice.fitting_programs(
                     programs_with(Recipe.parse(name)), self.limits
                 ):
                     return f"The recipe {name} would fit."
         return "No other recipe would fit."
 
     def _heap_limit(self, working: int) -> int:
-        """Past this, the next layer's activations could take the process over its limit."""
-        return self.baseline + self.limits[MemoryTier.ram] - working * 3 // 4 * (self._home == MemoryTier.ram)
+        """Return the heap size past which the next layer's activations could take the process over its limit."""
+        return self.baseline + self.limits[MemoryTier.ram] - working * 3 // 4 * (self._compute_tier == MemoryTier.ram)
 
     @property
-    def _home(self) -> MemoryTier:
+    def _compute_tier(self) -> MemoryTier:
         return MemoryTier.device if MemoryTier.device in self.limits else MemoryTier.ram
 
     def _on_engine(
         self, model: PreTrainedModel, feeder: BatchFeeder, settings: EngineSize, load: Callable[[], None]
     ) -> Prepared:
         def run() -> tuple[float, int]:
-            if not feeder.work.sequences:
+            if not feeder.workload.sequences:
                 return 0.0, 0
             load()
             limit = self._heap_limit(settings.working_bytes)
             for module in (
-                own for layers in model.modules() if isinstance(layers, torch.nn.ModuleList) for own in layers
+                layer for layers in model.modules() if isinstance(layers, torch.nn.ModuleList) for layer in layers
             ):
                 module.register_forward_pre_hook(lambda *_: heap.trim(limit))
             options: dict[str, Any] = {
@@ -337,8 +352,8 @@ class _Job:
 
 
 def _feed(engine: Engine, feeder: BatchFeeder, most: int) -> None:
-    """A few more than can run, so that the queue is never empty and never holds the whole job."""
-    coming, ended = feeder.sequences(engine.input_processor), threading.Event()
+    """Run all requests with at most `most` submitted at a time, so that the queue never holds the whole job."""
+    incoming, ended = feeder.sequences(engine.input_processor), threading.Event()
     live: list[Sequence] = []
 
     def check() -> None:
@@ -347,8 +362,8 @@ def _feed(engine: Engine, feeder: BatchFeeder, most: int) -> None:
 
     while True:
         ended.clear()
-        live = [own for own in live if not own.request.done]
-        new = list(itertools.islice(coming, most - len(live)))
+        live = [seq for seq in live if not seq.request.done]
+        new = list(itertools.islice(incoming, most - len(live)))
         for sequence in new:
             sequence.request.on_end = ended.set
         check()

@@ -12,12 +12,12 @@ from scipy.optimize import Bounds, LinearConstraint, milp
 
 Vector = NDArray[np.float64]
 Curve = list[tuple[int, float]]
-"""Seconds by the number of rows."""
+"""Pairs of a batch size and its seconds."""
 
 _CHUNKS = 16, 64, 128, 256, 512
 _MOST_ROWS = 256
 _MOST_MICRO_BATCHES = 64
-_TIE = 1e-6  # seconds, by which a further tier loses when nothing else tells them apart
+_TIE = 1e-6  # seconds added for each slower tier, to break ties
 
 
 class MemoryTier(enum.StrEnum):
@@ -30,41 +30,41 @@ class MemoryTier(enum.StrEnum):
 class Workload:
     sequences: int
     prompt: float
-    """Tokens, on average, as is `reply`."""
-    reply: float
+    """The mean tokens of a prompt. `output` is the same for outputs."""
+    output: float
     cache_bytes: int
-    """The most that a sequence can need, on average."""
+    """The mean over the sequences of the most KV bytes that each can need."""
     largest_cache_bytes: int
     usual_cache_bytes: int = 0
-    """On average, where replies without a limit are of the usual length. An engine can preempt those that go on."""
+    """The mean KV bytes if outputs without a limit have the usual length. An engine can preempt longer ones."""
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """In bytes. What is *working* lies where the model computes."""
+    """The sizes in bytes that a placement depends on. Working memory is on the device where the model computes."""
 
     units: int
     unit: int
-    """The largest."""
+    """The size of the largest weight unit."""
     weights: int
     fixed_ram: int
     fixed_working: int
     hidden: int
     """One token's activations between two layers."""
     token_working: int
-    """For each token of the micro-batch that is running."""
+    """The working memory for each token of the running micro-batch."""
     row_working: int
-    """For each sequence of the block."""
+    """The working memory for each sequence of all micro-batches."""
     storing: int
-    """For each sequence of the micro-batch that is storing its new tokens."""
+    """The temporary memory for each sequence of the micro-batch that is writing its new KV."""
     spare_cache: int
-    """For each micro-batch."""
+    """The spare KV memory of each micro-batch."""
     layers: int
 
 
 @dataclass(frozen=True)
 class CacheSpeed:
-    """Seconds in attention and in storing, through all layers."""
+    """The seconds of attention and KV writes over all layers: for a step, a decoded sequence and a prompt token."""
 
     step: float
     row: float
@@ -75,24 +75,25 @@ class CacheSpeed:
 class Speeds:
     layers: Curve
     head: Curve
-    """With sampling."""
+    """The LM head and sampling."""
     cache: dict[MemoryTier, CacheSpeed]
-    parking: dict[MemoryTier, float]
-    """Seconds for a byte of activations to go there and back."""
+    activation_transfer: dict[MemoryTier, float]
+    """The seconds to move a byte of activations to a tier and back."""
     read: float
-    """Seconds for a byte of weights, as are the next two."""
+    """The seconds to read a byte of weights from disk."""
     read_busy: float
-    """Those of them that take a core from the model."""
+    """The part of `read` that takes a core from the model."""
     link: float
+    """The seconds to copy a byte of weights to the GPU."""
 
 
 @dataclass(frozen=True)
-class Shape:
+class BlockShape:
     rows: int
-    """Of a micro-batch."""
+    """The sequences of a micro-batch."""
     batches: int
     tokens: int
-    """The most that a micro-batch takes in a step."""
+    """The most tokens of a micro-batch in one step."""
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,12 @@ class Placement:
     rows: int
     tokens: int
     weights: dict[MemoryTier, int]
-    """Units."""
+    """The number of weight units in each tier."""
     cache: dict[MemoryTier, int]
-    """Micro-batches, as for `activations`."""
+    """The number of micro-batches whose KV cache is in each tier. `activations` counts in the same way."""
     activations: dict[MemoryTier, int]
     cache_bytes: int
-    """What a micro-batch's cache may take, unless it is on disk."""
+    """The limit on a micro-batch's KV cache, unless it is on disk."""
     bytes: dict[MemoryTier, int]
     seconds: float
 
@@ -116,7 +117,7 @@ def _at(curve: Curve, rows: float) -> float:
 
 
 def _on(kind: int, tier: MemoryTier) -> Vector:
-    """Picks the count of weights (0), caches (1) or activations (2) in a tier. A tenth variable is a constant 1."""
+    """Return the unit vector of weights (0), caches (1) or activations (2) in a tier. The tenth entry is a constant."""
     return np.array(np.eye(10)[3 * kind + list(MemoryTier).index(tier)], np.float64)
 
 
@@ -124,28 +125,33 @@ _ONE: Vector = np.eye(10)[9]
 
 
 class Program:
-    """For one shape. Every size and time is linear in the counts."""
+    """The linear program for one block shape. Its variables count the weight units and micro-batches in each tier."""
 
     def __init__(
-        self, shape: Shape, work: Workload, sizes: Sizes, *, has_gpu: bool, cache_tiers: list[MemoryTier]
+        self, shape: BlockShape, workload: Workload, sizes: Sizes, *, has_gpu: bool, cache_tiers: list[MemoryTier]
     ) -> None:
-        self.shape, self._work, self._sizes, self._has_gpu = shape, work, sizes, has_gpu
+        self.shape, self._workload, self._sizes, self._has_gpu = shape, workload, sizes, has_gpu
         self.totals = sizes.units, shape.batches, shape.batches
-        self.cache_bytes = shape.rows * work.cache_bytes
-        tiers = [own for own in MemoryTier if has_gpu or own != MemoryTier.device]
+        self.cache_bytes = shape.rows * workload.cache_bytes
+        tiers = [tier for tier in MemoryTier if has_gpu or tier != MemoryTier.device]
         allowed = tiers, cache_tiers, tiers
         self.most = np.array(
-            [total * (tier in own) for total, own in zip(self.totals, allowed, strict=True) for tier in MemoryTier],
+            [
+                total * (tier in usable)
+                for total, usable in zip(self.totals, allowed, strict=True)
+                for tier in MemoryTier
+            ],
             float,
         )
         self.least = np.zeros(9)
-        if work.largest_cache_bytes > self.cache_bytes:
+        if workload.largest_cache_bytes > self.cache_bytes:
             if MemoryTier.disk in cache_tiers:
                 self.least += _on(1, MemoryTier.disk)[:9]
             else:
-                self.cache_bytes = work.largest_cache_bytes
+                self.cache_bytes = workload.largest_cache_bytes
 
     def bytes_in(self, tier: MemoryTier) -> Vector:
+        """Return the coefficients of the bytes that a tier holds."""
         shape, sizes = self.shape, self._sizes
         # A pool keeps up to an eighth more than it uses.
         size: Vector = _on(0, tier) * sizes.unit + _on(1, tier) * (self.cache_bytes + sizes.spare_cache) * 9 / 8
@@ -161,53 +167,56 @@ class Program:
         )
 
     def phases(self, speeds: Speeds) -> list[tuple[float, list[Vector]]]:
-        """For prefill and decoding: the job's steps, and what overlaps in one: computing, the disk, and the link."""
-        shape, work, sizes = self.shape, self._work, self._sizes
-        blocks, unit = math.ceil(work.sequences / (shape.rows * shape.batches)), sizes.weights / sizes.units
-        rows = work.sequences / blocks / shape.batches
-        reading = math.ceil(rows * work.prompt / shape.tokens)
-        found = []
-        for steps, tokens, is_prompt in ((reading, rows * work.prompt / reading, True), (work.reply - 1, rows, False)):
-            logits = shape.batches * (rows / reading if is_prompt else rows)
+        """For prefill and for decode, return the steps and the overlapping times of one: compute, disk and GPU link."""
+        shape, workload, sizes = self.shape, self._workload, self._sizes
+        blocks, unit = math.ceil(workload.sequences / (shape.rows * shape.batches)), sizes.weights / sizes.units
+        rows = workload.sequences / blocks / shape.batches
+        prefill_steps = math.ceil(rows * workload.prompt / shape.tokens)
+        phases = []
+        for steps, tokens, is_prompt in (
+            (prefill_steps, rows * workload.prompt / prefill_steps, True),
+            (workload.output - 1, rows, False),
+        ):
+            logits = shape.batches * (rows / prefill_steps if is_prompt else rows)
             busy = _ONE * (shape.batches * _at(speeds.layers, tokens) + _at(speeds.head, logits) * min(logits, 1))
-            for tier, own in speeds.cache.items():
-                busy += _on(1, tier) * (own.step + tokens * (own.prompt_token if is_prompt else own.row))
-            for tier, seconds in speeds.parking.items():
+            for tier, speed in speeds.cache.items():
+                busy += _on(1, tier) * (speed.step + tokens * (speed.prompt_token if is_prompt else speed.row))
+            for tier, seconds in speeds.activation_transfer.items():
                 busy += _on(2, tier) * tokens * sizes.hidden * sizes.layers * seconds
             from_disk = _on(0, MemoryTier.disk) * unit
             sent = (from_disk + _on(0, MemoryTier.ram) * unit) * speeds.link
-            found.append(
+            phases.append(
                 (blocks * max(steps, 0), [busy + from_disk * speeds.read_busy, from_disk * speeds.read + sent, sent])
             )
-        return found
+        return phases
 
     def seconds(self, counts: Vector, speeds: Speeds) -> float:
         return sum(
-            steps * max(float(own @ np.append(counts, 1)) for own in terms) for steps, terms in self.phases(speeds)
+            steps * max(float(term @ np.append(counts, 1)) for term in terms) for steps, terms in self.phases(speeds)
         )
 
     def fits(self, counts: Vector, limits: dict[MemoryTier, int]) -> bool:
         return all(self.bytes_in(tier) @ np.append(counts, 1) <= most for tier, most in limits.items())
 
     def furthest(self) -> Vector:
-        """The counts that take the least memory."""
+        """Return the counts that take the least memory, with everything in its slowest tier."""
         counts = np.zeros((3, 3))
         for kind, most in enumerate(self.most.reshape(3, 3)):
             counts[kind, np.flatnonzero(most)[-1]] = self.totals[kind]
         return counts.ravel()
 
     def solve(self, speeds: Speeds, limits: dict[MemoryTier, int]) -> Vector | None:
-        """The counts with the least time. Two more variables are the times of a step, which no term may exceed."""
+        """Return the fastest counts within the limits, or None. Two more variables are the step times of the phases."""
         phases, scale = self.phases(speeds), 1 / self._sizes.unit
         rows = [np.append(np.repeat(np.arange(3) == kind, 3), [0, 0]) for kind in range(3)]
-        bounds = [(float(own), float(own)) for own in self.totals]
+        bounds = [(float(total), float(total)) for total in self.totals]
         for tier, most in limits.items():
             size = self.bytes_in(tier)
             rows.append(np.append(size[:9] * scale, [0, 0]))
             bounds.append((-math.inf, (most - size[9]) * scale))
         for phase, (_, terms) in enumerate(phases):
-            rows += [np.append(own[:9], -np.eye(2)[phase]) for own in terms]
-            bounds += [(-math.inf, -own[9]) for own in terms]
+            rows += [np.append(term[:9], -np.eye(2)[phase]) for term in terms]
+            bounds += [(-math.inf, -term[9]) for term in terms]
         result = milp(
             np.append(np.tile(np.arange(3), 3) * _TIE, [steps for steps, _ in phases]),
             constraints=LinearConstraint(np.array(rows, float), *np.array(bounds).T),
@@ -220,41 +229,43 @@ class Program:
 
     def placement(self, counts: Vector, speeds: Speeds) -> Placement:
         weights, cache, activations = (
-            dict(zip(MemoryTier, own, strict=True)) for own in counts.astype(int).reshape(3, 3).tolist()
+            dict(zip(MemoryTier, row, strict=True)) for row in counts.astype(int).reshape(3, 3).tolist()
         )
         sizes = {tier: math.ceil(self.bytes_in(tier) @ np.append(counts, 1)) for tier in MemoryTier}
-        own = self.shape
+        shape = self.shape
         return Placement(
-            own.rows, own.tokens, weights, cache, activations, self.cache_bytes, sizes, self.seconds(counts, speeds)
+            shape.rows, shape.tokens, weights, cache, activations, self.cache_bytes, sizes, self.seconds(counts, speeds)
         )
 
 
-def shapes(work: Workload, rows: int | None = None, batches: int | None = None) -> Iterator[Shape]:
-    """The outer search. `rows` and `batches` fix either."""
+def shapes(workload: Workload, rows: int | None = None, batches: int | None = None) -> Iterator[BlockShape]:
+    """Yield the block shapes to try. `rows` fixes the size of a micro-batch, and `batches` their number."""
     doubled = {size for power in range(9) for size in (1 << power, 3 << power)}
     for count in (
-        [batches] if batches else sorted(own for own in doubled if own <= min(_MOST_MICRO_BATCHES, work.sequences))
+        [batches]
+        if batches
+        else sorted(size for size in doubled if size <= min(_MOST_MICRO_BATCHES, workload.sequences))
     ):
         # Blocks of one size, so that the last is not nearly empty.
-        each = math.ceil(work.sequences / count)
-        sizes = {math.ceil(each / math.ceil(each / own)) for own in doubled if own <= _MOST_ROWS}
+        each = math.ceil(workload.sequences / count)
+        sizes = {math.ceil(each / math.ceil(each / size)) for size in doubled if size <= _MOST_ROWS}
         for size, chunk in itertools.product([rows] if rows else sorted(sizes), _CHUNKS):
             if size <= chunk or chunk == _CHUNKS[-1]:
-                yield Shape(size, count, max(chunk, size))
+                yield BlockShape(size, count, max(chunk, size))
 
 
 def best_placement(programs: list[Program], speeds: Speeds, limits: dict[MemoryTier, int]) -> Placement:
-    """Each of the programs has some placement that fits."""
+    """Return the fastest placement. Each program must have some placement that fits."""
 
     def bound(program: Program) -> float:
-        """With each kind where it computes fastest."""
+        """Return a lower bound on a program's seconds: its compute time with everything in the fastest tier."""
         return sum(
             steps
             * (
                 terms[0][9]
                 + sum(
-                    total * own[most > 0].min()
-                    for total, own, most in zip(
+                    total * costs[most > 0].min()
+                    for total, costs, most in zip(
                         program.totals, terms[0][:9].reshape(3, 3), program.most.reshape(3, 3), strict=True
                     )
                 )
@@ -263,7 +274,7 @@ def best_placement(programs: list[Program], speeds: Speeds, limits: dict[MemoryT
         )
 
     best = programs[0].placement(programs[0].furthest(), speeds)
-    for least, program in sorted(((bound(own), own) for own in programs), key=lambda own: own[0]):
+    for least, program in sorted(((bound(candidate), candidate) for candidate in programs), key=lambda pair: pair[0]):
         if least >= best.seconds:
             break
         if (counts := program.solve(speeds, limits)) is not None and program.seconds(counts, speeds) < best.seconds:

@@ -17,7 +17,7 @@ from kvfold.utils.text import read_text
 MOST_BYTES = 200 << 20
 MOST_ID_CHARACTERS = 512
 PLAIN_DEFAULTS = {"max_tokens": 256, "temperature": 0}
-"""For prompts that come without a body."""
+"""The options of prompts that come without a body."""
 
 _CHAT, _COMPLETION = "/v1/chat/completions", "/v1/completions"
 _ENVELOPE = "custom_id", "method", "url", "body"
@@ -33,27 +33,27 @@ class BatchRequest:
     line: int
     custom_id: str | None
     body: str
-    """JSON. For a line with a `problem`, whatever tells it from others."""
+    """The body as JSON. For a line with a `problem`, any text that tells it from other lines."""
     is_chat: bool = True
     problem: str = ""
 
 
 def read_requests(path: Path, defaults: dict[str, Any], ignore_columns: Collection[str] = ()) -> list[BatchRequest]:
-    """`defaults` are fields for the bodies that lack them. Any column that would not be used must be ignored."""
+    """Read a job's input. `defaults` fill the bodies' missing fields. Raises if a column with data would go unused."""
     text, suffix = read_text(path, limit=MOST_BYTES, unpacks=True, keeps_bad_bytes=True), suffix_of(path)
     reader, beginning = _Reader(defaults, ignore_columns), text[:65536]
     try:
         if suffix in JSON_SUFFIXES or _looks_like_json(beginning):
-            found = list(reader.from_json(text))
+            requests = list(reader.from_json(text))
         elif suffix in (".csv", ".tsv") or plain.looks_like_header(beginning.lstrip().partition("\n")[0]):
-            found = list(reader.from_table(text, is_tsv=suffix == ".tsv"))
+            requests = list(reader.from_table(text, is_tsv=suffix == ".tsv"))
         elif suffix in _STRUCTURED_SUFFIXES:
             raise InputError(
                 f"{path} is a {suffix} file, whose lines are not prompts. Save it as JSON Lines or CSV, or as .txt "
                 "with a prompt on each line."
             )
         else:
-            found = [reader.from_fields(line, {"prompt": prompt}) for line, prompt in _lines(text)]
+            requests = [reader.from_fields(line, {"prompt": prompt}) for line, prompt in _lines(text)]
     except Malformed as error:
         raise InputError(f"{path}, {error}.") from None
     if unused := list(reader.unused)[:_MOST_NAMED]:
@@ -62,19 +62,19 @@ def read_requests(path: Path, defaults: dict[str, Any], ignore_columns: Collecti
             "Name such a column or field prompt, context, system or id, or leave it out with "
             f"{' '.join(f'--ignore-column {name}' for name in unused)}."
         )
-    if not found:
+    if not requests:
         raise InputError(f"{path} has no requests in it.")
-    if all(request.problem for request in found):
-        raise InputError(f"{path} has no request that can be run. Line {found[0].line}: {found[0].problem}")
+    if all(request.problem for request in requests):
+        raise InputError(f"{path} has no request that can be run. Line {requests[0].line}: {requests[0].problem}")
     first_places: dict[str | None, int] = {}
-    for place, request in enumerate(found):
+    for place, request in enumerate(requests):
         if not request.problem and (first := first_places.setdefault(request.custom_id, place)) != place:
-            found[place] = replace(request, problem=f"Its id is already that of line {found[first].line}.")
-    return found
+            requests[place] = replace(request, problem=f"Its id is already that of line {requests[first].line}.")
+    return requests
 
 
 def _looks_like_json(text: str) -> bool:
-    """A prompt may quote JSON, so only OpenAI's own fields count on a line other than the first."""
+    """Whether a text is JSON records. A prompt may quote JSON, so past line 1 only OpenAI's field names count."""
     is_batch = re.search(r'^[^\w\n]{0,20}\{.*"(custom_id|body)"\s*:', text, re.M)
     return bool(is_batch or (re.match(r'\s*(\[\s*)?\{\s*"', text) and re.search(_REQUEST_FIELD, text, re.I)))
 

@@ -24,7 +24,7 @@ NO_MEMORY, SERVER_ERROR = "insufficient_memory", "server_error"
 
 
 def _day_answered(row: dict[str, Any]) -> datetime.date | None:
-    """Version 1 pinned no date, so its template had that of the clock."""
+    """Return the day on which a row was written. Version 1 pinned no date, so its chat template used that day."""
     try:
         return datetime.date.fromtimestamp(row["response"]["body"]["created"])
     except (KeyError, TypeError, ValueError, OverflowError, OSError):
@@ -32,10 +32,10 @@ def _day_answered(row: dict[str, Any]) -> datetime.date | None:
 
 
 class Results:
-    """Locks and reads the output. Nothing in it changes before `begin`, and then rows are only appended.
+    """A job's output file, locked and read. Nothing in it changes before `begin`, and then rows are only appended.
 
-    `identify` is called once the identity is needed, since it may read the whole checkpoint. `date` is for the chat
-    template. By default it is that of the rows so far, or today's.
+    `identify` is called only when the identity is needed, since it may read the whole checkpoint. `date` is for the
+    chat template, and by default that of the existing rows, or today.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Results:
         return enumerate(self._file, 1)
 
     def _read(self) -> tuple[set[int], int]:
-        """The lines of errors that may hold no longer, and the bytes before a row that was cut off."""
+        """Mark answered requests. Returns the lines of errors to retry, and the file's size without a cut-off row."""
         stale, whole, end = dict[int, object](), 0, 0
         checked = set[tuple[int, str]]()
         for number, line in self._lines():
@@ -124,8 +124,8 @@ class Results:
             whole = end
         if stale and not self.answered + self.failed:
             # Every request has failed, and only their names can say that it was this job.
-            names = {str(own) for own in stale.values() if own is not None}
-            if not names or not names <= {own.custom_id for own in self._missing.values()}:
+            names = {str(custom_id) for custom_id in stale.values() if custom_id is not None}
+            if not names or not names <= {request.custom_id for request in self._missing.values()}:
                 raise self._foreign("none of its rows is for this input")
         return set(stale), whole
 

@@ -32,8 +32,8 @@ class RowId:
 
     @classmethod
     def parse(cls, text: object) -> "RowId | None":
-        found = _VERSIONED.fullmatch(str(text))
-        return cls(int(found[1]), found[2], found[3]) if found else None
+        match = _VERSIONED.fullmatch(str(text))
+        return cls(int(match[1]), match[2], match[3]) if match else None
 
     @property
     def date(self) -> datetime.date | None:
@@ -46,17 +46,17 @@ class RowId:
 
 @dataclass(frozen=True)
 class JobIdentity:
-    """All that decides a job's answers, beside its requests and its date."""
+    """All that decides a job's results, beside its requests and its date."""
 
     dtype: str
     recipe: str
     calibration: str
     model: str
-    """Of the model's fingerprint: its weights and its config."""
+    """A digest of the model's weights and config."""
     text: str
-    """Of the tokenizer, the chat template and the generation settings."""
+    """A digest of the tokenizer, the chat template and the generation settings."""
     sampled_weights: str
-    """All that version 1 knew of the model."""
+    """The digest by which output files of version 1 identify the model."""
 
     def row_id(self, date: datetime.date, request: BatchRequest) -> str:
         job = date.isoformat().replace("-", ""), self.dtype, digest(8, self.recipe, self.calibration)
@@ -69,9 +69,9 @@ class JobIdentity:
         if row.version == 1:
             recipes = {digest(12, self.sampled_weights, *pair): pair[0] for pair in self._candidates()}
             return self._other_recipe(recipes.get(row.job), "it is for another model, recipe or calibration")
-        if not (found := _JOB.fullmatch(row.job)) or not row.date:
+        if not (match := _JOB.fullmatch(row.job)) or not row.date:
             return "it was not written by kvfold batch"
-        _, dtype, recipe, model, text = found.groups()
+        _, dtype, recipe, model, text = match.groups()
         if dtype != self.dtype:
             return f"it was begun in {dtype}, so pass --dtype {dtype} to go on with it"
         if model != self.model:

@@ -1,6 +1,6 @@
 """FlexGen's block schedule (arXiv 2303.06865): for each step, for each layer, for each micro-batch.
 
-A request that ends makes way for the next at once, so a step may both decode and read prompts.
+A finished request is replaced at once, so a step may both decode and prefill.
 """
 
 import dataclasses
@@ -29,10 +29,10 @@ from kvfold.utils.errors import Error
 
 
 def begin(
-    caches: KVCacheManager, kv_cache: PagedKVCache, token_ids: list[int], prompt: int | None = None
+    kv_manager: KVCacheManager, kv_cache: PagedKVCache, token_ids: list[int], prompt: int | None = None
 ) -> ForwardBatch:
     """Begin and plan a batch that holds no more than one layer of a prompt unpacked."""
-    batch = caches.begin(kv_cache, token_ids, prompt, deferred=1 if prompt is None else 0)
+    batch = kv_manager.begin(kv_cache, token_ids, prompt, deferred=1 if prompt is None else 0)
     batch.plan()
     return batch
 
@@ -57,172 +57,188 @@ class _TieredCache(PackedCache):
 
 
 @dataclass
-class Pass:
-    """Batches that go through the model's layers together."""
+class MicroBatchPass:
+    """The forward batches of one micro-batch, which go through each layer together."""
 
-    caches: KVCacheManager
-    segments: list[ForwardBatch]
+    kv_manager: KVCacheManager
+    forward_batches: list[ForwardBatch]
     wanted: list[int]
-    """The tokens whose logits are."""
-    parking: ActivationBuffer
+    """The indices of the tokens whose logits are needed."""
+    activations: ActivationBuffer
 
 
-def run_layers(model: StreamedModel, homes: MicroBatchStorage, passes: list[Pass]) -> Tensor:
-    """The last layer's output for the wanted tokens. Each layer's weights are read once."""
+def run_layers(model: StreamedModel, storage: MicroBatchStorage, passes: list[MicroBatchPass]) -> Tensor:
+    """Return the last layer's output for the wanted tokens of all passes. Each layer's weights are read once."""
     calls, outputs = [], []
-    for own in passes:
-        hidden, by_layer = model.begin(own.caches.runner.model_inputs(own.segments, cache_type=_TieredCache))
-        own.parking.put(hidden)
+    for layer_pass in passes:
+        hidden, by_layer = model.begin(
+            layer_pass.kv_manager.runner.model_inputs(layer_pass.forward_batches, cache_type=_TieredCache)
+        )
+        layer_pass.activations.put(hidden)
         calls.append(by_layer)
     for layer in range(model.layer_count):
         with model.layer(layer) as run:
-            for turn, own in enumerate(passes, 1):
-                for segment in passes[turn % len(passes)].segments:
-                    homes.fetch(segment.kv_cache, layer + (turn == len(passes)))
-                hidden = run(own.parking.take(), calls[turn - 1][layer])
-                homes.release(own.caches)
+            for turn, layer_pass in enumerate(passes, 1):
+                for forward_batch in passes[turn % len(passes)].forward_batches:
+                    storage.fetch(forward_batch.kv_cache, layer + (turn == len(passes)))
+                hidden = run(layer_pass.activations.take(), calls[turn - 1][layer])
+                storage.release(layer_pass.kv_manager)
                 if layer < model.layer_count - 1:
-                    own.parking.put(hidden)
+                    layer_pass.activations.put(hidden)
                 else:
-                    outputs.append(hidden.flatten(0, 1)[own.wanted])
+                    outputs.append(hidden.flatten(0, 1)[layer_pass.wanted])
     return torch.cat(outputs)
 
 
 @torch.inference_mode()
-def check_schedule(model: StreamedModel, homes: MicroBatchStorage) -> None:
-    """Refuses a model that does something between its layers, or minds where a token lies in a row."""
-    (text, expected), caches = model.trial, KVCacheManager(model.model, Recipe(), 0, None)
-    texts = [text] if caches.kv_config.runs_apart else [[8, 9, 2] * 3, text]
-    segments = [begin(caches, caches.empty(), own, len(own)) for own in texts]
-    trial = Pass(caches, segments, [sum(map(len, texts)) - 1], ActivationBuffer(MemoryTier.device, []))
+def check_schedule(model: StreamedModel, storage: MicroBatchStorage) -> None:
+    """Raise UnsupportedModelError if calling the layers one by one, on packed sequences, changes the logits."""
+    (text, expected), kv_manager = model.trial, KVCacheManager(model.model, Recipe(), 0, None)
+    texts = [text] if kv_manager.kv_config.runs_apart else [[8, 9, 2] * 3, text]
+    forward_batches = [begin(kv_manager, kv_manager.empty(), ids, len(ids)) for ids in texts]
+    trial = MicroBatchPass(
+        kv_manager, forward_batches, [sum(map(len, texts)) - 1], ActivationBuffer(MemoryTier.device, [])
+    )
     try:
-        found = model.logits(run_layers(model, homes, [trial]))[0]
+        logits = model.logits(run_layers(model, storage, [trial]))[0]
     except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
         raise refusal(model.checkpoint.name, f"a trial failed with {type(error).__name__}") from error
-    if not (found - expected).norm() <= (1e-2 if model.dtype == torch.float32 else 0.25) * expected.norm():
+    if not (logits - expected).norm() <= (1e-2 if model.dtype == torch.float32 else 0.25) * expected.norm():
         raise refusal(model.checkpoint.name, "its logits change when its layers are called one by one")
 
 
 class _MicroBatch:
-    def __init__(self, caches: KVCacheManager, activations: MemoryTier, capacity: float) -> None:
-        self.caches, self.activations, self.free_bytes = caches, activations, capacity
+    def __init__(self, kv_manager: KVCacheManager, activations: MemoryTier, capacity: float) -> None:
+        self.kv_manager, self.activations, self.free_bytes = kv_manager, activations, capacity
         self.running_batch = RunningBatch()
         self.reserved: dict[Sequence, int] = {}
 
 
-class Schedule:
+class BlockSchedule:
     def __init__(
-        self, model: StreamedModel, homes: MicroBatchStorage, placement: Placement, size_of: Callable[[Sequence], int]
+        self, model: StreamedModel, storage: MicroBatchStorage, placement: Placement, size_of: Callable[[Sequence], int]
     ) -> None:
-        self._model, self._homes, self._placement, self._size_of = model, homes, placement, size_of
-        caches, activations = (
-            [tier for tier in MemoryTier for _ in range(own[tier])] for own in (placement.cache, placement.activations)
+        self._model, self._storage, self._placement, self._size_of = model, storage, placement, size_of
+        cache_tiers, activation_tiers = (
+            [tier for tier in MemoryTier for _ in range(counts[tier])]
+            for counts in (placement.cache, placement.activations)
         )
-        self._batches = [
-            _MicroBatch(homes.caches_in(tier), other, math.inf if tier == MemoryTier.disk else placement.cache_bytes)
-            for tier, other in zip(caches, activations, strict=True)
+        self._micro_batches = [
+            _MicroBatch(
+                storage.kv_manager_in(tier),
+                activation_tier,
+                math.inf if tier == MemoryTier.disk else placement.cache_bytes,
+            )
+            for tier, activation_tier in zip(cache_tiers, activation_tiers, strict=True)
         ]
         self._waiting: deque[Sequence] = deque()
         self.steps = 0
 
-    def _admit(self, coming: Iterator[Sequence]) -> None:
-        while sequence := self._waiting.popleft() if self._waiting else next(coming, None):
+    def _admit(self, incoming: Iterator[Sequence]) -> None:
+        while sequence := self._waiting.popleft() if self._waiting else next(incoming, None):
             size = self._size_of(sequence)
             have_room = [
-                own for own in self._batches if len(own.reserved) < self._placement.rows and size <= own.free_bytes
+                candidate
+                for candidate in self._micro_batches
+                if len(candidate.reserved) < self._placement.rows and size <= candidate.free_bytes
             ]
             if not have_room:
-                assert any(own.reserved for own in self._batches), "the placement has room for any one request"
+                assert any(candidate.reserved for candidate in self._micro_batches), (
+                    "the placement has room for any one request"
+                )
                 self._waiting.append(sequence)
                 return
-            batch = min(have_room, key=lambda own: len(own.reserved))
-            batch.reserved[sequence], batch.free_bytes, sequence.unread = size, batch.free_bytes - size, sequence.prompt
-            batch.running_batch.add(sequence, batch.caches.empty())
+            micro_batch = min(have_room, key=lambda candidate: len(candidate.reserved))
+            micro_batch.reserved[sequence], sequence.unread = size, sequence.prompt
+            micro_batch.free_bytes -= size
+            micro_batch.running_batch.add(sequence, micro_batch.kv_manager.empty())
 
-    def _plan(self, batch: _MicroBatch) -> list[tuple[ForwardBatch, list[Sequence]]]:
-        running_batch, caches = batch.running_batch, batch.caches
-        running_batch.arrange([own for own in batch.reserved if not own.unread])
+    def _plan(self, micro_batch: _MicroBatch) -> list[tuple[ForwardBatch, list[Sequence]]]:
+        running_batch, kv_manager = micro_batch.running_batch, micro_batch.kv_manager
+        running_batch.arrange([seq for seq in micro_batch.reserved if not seq.unread])
         planned, left = [], self._placement.tokens - len(running_batch.rows)
         if running_batch.batch:
-            planned.append(
-                (
-                    begin(caches, running_batch.batch, [own.ids[-1] for own in running_batch.rows]),
-                    list(running_batch.rows),
-                )
-            )
-        for own in running_batch.reading:
-            assert own.kv_cache is not None
-            if (count := min(own.unread, left)) > 0:
+            last_ids = [seq.ids[-1] for seq in running_batch.rows]
+            planned.append((begin(kv_manager, running_batch.batch, last_ids), list(running_batch.rows)))
+        for seq in running_batch.reading:
+            assert seq.kv_cache is not None
+            if (count := min(seq.unread, left)) > 0:
                 planned.append(
-                    (begin(caches, own.kv_cache, own.ids[own.cached : own.cached + count], own.prompt), [own])
+                    (begin(kv_manager, seq.kv_cache, seq.ids[seq.cached : seq.cached + count], seq.prompt), [seq])
                 )
                 left -= count
         return planned
 
     @torch.inference_mode()
-    def step(self, coming: Iterator[Sequence]) -> bool:
-        """Whether there was anything left to do."""
-        self._admit(coming)
-        plans = [(batch, planned) for batch in self._batches if (planned := self._plan(batch))]
+    def step(self, incoming: Iterator[Sequence]) -> bool:
+        """Admit requests, and run one forward pass for every micro-batch. Returns False if nothing was left to run."""
+        self._admit(incoming)
+        plans = [(micro_batch, planned) for micro_batch in self._micro_batches if (planned := self._plan(micro_batch))]
         if not plans:
             return False
         passes, spans, total = [], {}, 0
-        for batch, planned in plans:
-            for together in [[own] for own in planned] if batch.caches.kv_config.runs_apart else [planned]:
+        for micro_batch, planned in plans:
+            for together in (
+                [[entry] for entry in planned] if micro_batch.kv_manager.kv_config.runs_apart else [planned]
+            ):
                 wanted: list[int] = []
                 end = 0
-                for segment, owners in together:
-                    for own in owners:
-                        end += (count := len(segment.token_ids) // len(owners))
-                        kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
+                for forward_batch, sequences in together:
+                    for seq in sequences:
+                        end += (count := len(forward_batch.token_ids) // len(sequences))
+                        kept = count if seq.lacks_prompt_logprobs else int(seq.cached + count == len(seq.ids))
                         wanted += range(end - kept, end)
-                        spans[own] = count, range(total, total := total + kept)
-                parking = ActivationBuffer(batch.activations, self._homes.directories)
-                passes.append(Pass(batch.caches, [segment for segment, _ in together], wanted, parking))
-        hidden = run_layers(self._model, self._homes, passes)
+                        spans[seq] = count, range(total, total := total + kept)
+                activations = ActivationBuffer(micro_batch.activations, self._storage.directories)
+                passes.append(
+                    MicroBatchPass(
+                        micro_batch.kv_manager, [forward_batch for forward_batch, _ in together], wanted, activations
+                    )
+                )
+        hidden = run_layers(self._model, self._storage, passes)
         passes.clear()
-        for batch, planned in plans:
-            self._store(batch, planned)
+        for micro_batch, planned in plans:
+            self._store(micro_batch, planned)
         ended = self._advance(spans, hidden)
-        for batch, _ in plans:
-            leaving = [own for own in batch.reserved if own in ended]
-            batch.running_batch.arrange([own for own in batch.running_batch.rows if own not in ended])
-            for own in leaving:
-                batch.running_batch.take(own)
-                batch.free_bytes += batch.reserved.pop(own)
+        for micro_batch, _ in plans:
+            leaving = [seq for seq in micro_batch.reserved if seq in ended]
+            micro_batch.running_batch.arrange([seq for seq in micro_batch.running_batch.rows if seq not in ended])
+            for seq in leaving:
+                micro_batch.running_batch.take(seq)
+                micro_batch.free_bytes += micro_batch.reserved.pop(seq)
         self.steps += 1
         return True
 
-    def _store(self, batch: _MicroBatch, planned: list[tuple[ForwardBatch, list[Sequence]]]) -> None:
+    def _store(self, micro_batch: _MicroBatch, planned: list[tuple[ForwardBatch, list[Sequence]]]) -> None:
         while planned:
-            segment, owners = planned.pop(0)
-            kv_cache = segment.commit(lambda: self._homes.release(batch.caches))
-            if owners[0].kv_cache:
-                owners[0].kv_cache = kv_cache
+            forward_batch, sequences = planned.pop(0)
+            kv_cache = forward_batch.commit(lambda: self._storage.release(micro_batch.kv_manager))
+            if sequences[0].kv_cache:
+                sequences[0].kv_cache = kv_cache
             else:
-                batch.running_batch.batch = kv_cache
-        self._homes.release(batch.caches, ends_step=True)
+                micro_batch.running_batch.batch = kv_cache
+        self._storage.release(micro_batch.kv_manager, ends_step=True)
 
     def _advance(self, spans: dict[Sequence, tuple[int, range]], hidden: Tensor) -> set[Sequence]:
-        """Returns those that have ended. Only scoring prompts takes more logits at once than there is room for."""
-        ended, most = set(), self._placement.rows * len(self._batches)
+        """Sample from `hidden`, and return the finished sequences. Prompt logits are computed in bounded chunks."""
+        ended, most = set(), self._placement.rows * len(self._micro_batches)
         logits, first = hidden[:0], 0
-        for own, (count, span) in spans.items():
-            own.cached, own.unread = own.cached + count - len(span), max(own.unread - count, 0)
-            while span and own not in ended:
+        for seq, (count, span) in spans.items():
+            seq.cached, seq.unread = seq.cached + count - len(span), max(seq.unread - count, 0)
+            while span and seq not in ended:
                 if span.start >= first + len(logits):
                     del logits
                     logits, first = self._model.logits(hidden[span.start : span.start + most]), span.start
                 ready = logits[span.start - first : span.stop - first]
-                own.cached, span = own.cached + len(ready), span[len(ready) :]
-                if _use(own, ready):
-                    ended.add(own)
+                seq.cached, span = seq.cached + len(ready), span[len(ready) :]
+                if _advance_sequence(seq, ready):
+                    ended.add(seq)
                 del ready
         return ended
 
 
-def _use(sequence: Sequence, logits: Tensor) -> bool:
-    """Take the logits of the last tokens in its cache. Return whether it has ended."""
+def _advance_sequence(sequence: Sequence, logits: Tensor) -> bool:
+    """Advance a sequence by the logits of its newest tokens. Returns whether it has finished."""
     try:
         reason = sequence.advance(logits, argmax_rows(logits))
     except Error as error:

@@ -13,7 +13,7 @@ from transformers.core_model_loading import build_glob_alternation, revert_weigh
 
 from kvfold.models.loading import fetch
 from kvfold.models.probe import name_of
-from kvfold.tools.offline.checkpoint import DTYPES, Checkpoint, Stored, Weight
+from kvfold.tools.offline.checkpoint import DTYPES, Checkpoint, StoredTensor, Weight
 from kvfold.utils.errors import InputError, UnsupportedModelError
 
 
@@ -22,7 +22,7 @@ def refusal(name: str, reason: str) -> UnsupportedModelError:
 
 
 def read_generation_config(name: str) -> GenerationConfig:
-    """As in `from_pretrained`, a checkpoint without a generation_config.json has the settings of its config.json."""
+    """Load generation_config.json or, as `from_pretrained` does without that file, the settings in config.json."""
     try:
         return cast(GenerationConfig, fetch(GenerationConfig, name, "generation settings"))
     except InputError as error:
@@ -33,13 +33,17 @@ def read_generation_config(name: str) -> GenerationConfig:
 
 
 def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
-    """Its parameters are on the meta device, and its buffers are real."""
+    """Build the model with its parameters on the meta device, and real buffers."""
     config = fetch(AutoConfig, name, "configuration")
     if getattr(config, "quantization_config", None):
         raise refusal(name, "its weights are quantised")
 
-    def to_meta(module: torch.nn.Module, _: str, own: torch.nn.Parameter) -> torch.nn.Parameter:
-        return own if own is None or own.is_meta else torch.nn.Parameter(own.to("meta"), requires_grad=False)
+    def to_meta(module: torch.nn.Module, _: str, parameter: torch.nn.Parameter) -> torch.nn.Parameter:
+        return (
+            parameter
+            if parameter is None or parameter.is_meta
+            else torch.nn.Parameter(parameter.to("meta"), requires_grad=False)
+        )
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
@@ -55,10 +59,10 @@ def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
 
 def decoder_layers(model: PreTrainedModel) -> list[torch.nn.Module]:
     count = model.config.get_text_config(decoder=True).num_hidden_layers
-    lists = [own for own in model.modules() if isinstance(own, torch.nn.ModuleList) and len(own) == count]
+    lists = [module for module in model.modules() if isinstance(module, torch.nn.ModuleList) and len(module) == count]
     if not lists:
         raise refusal(name_of(model), "it has no list of layers")
-    return list(max(lists, key=lambda own: sum(weight.numel() for weight in own.parameters())))
+    return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters())))
 
 
 class _KeepingViews(TorchFunctionMode):
@@ -67,48 +71,52 @@ class _KeepingViews(TorchFunctionMode):
 
 
 def locate(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[str, Weight]:
-    """Finds each entry of the state dict but the buffers that are not stored. Tied names may each have their own.
+    """Map state dict names to stored weights, but for buffers that are not stored. Tied names may be stored apart.
 
     transformers renames some tensors, and joins others such as experts. Undoing that on meta tensors gives views, whose
     offsets say which stored tensor goes where.
     """
     tensors = model.state_dict(keep_vars=True)
-    stand_ins = {name: torch.empty(own.shape, dtype=torch.uint8, device="meta") for name, own in tensors.items()}
-    owners = {own.untyped_storage()._cdata: name for name, own in stand_ins.items()}
+    stand_ins = {name: torch.empty(tensor.shape, dtype=torch.uint8, device="meta") for name, tensor in tensors.items()}
+    owners = {tensor.untyped_storage()._cdata: name for name, tensor in stand_ins.items()}
     with _KeepingViews():
         reverted = revert_weight_conversion(model, dict(stand_ins))
     prefix = f"{model.base_model_prefix}."
 
-    def stored_as(name: str) -> Stored | None:
+    def stored_as(name: str) -> StoredTensor | None:
         return next(filter(None, map(checkpoint.tensors.get, (name, name.removeprefix(prefix), prefix + name))), None)
 
-    pieces: dict[str, dict[int, Stored]] = defaultdict(dict)
+    pieces: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
     for name, view in reverted.items():
         stored, owner = stored_as(name), owners.get(view.untyped_storage()._cdata)
         if stored and owner and stored.shape == view.shape and view.is_contiguous():
             pieces[owner][int(view.storage_offset())] = stored
-    found: dict[str, Weight] = {}
+    located: dict[str, Weight] = {}
     for name, tensor in tensors.items():
-        own = stored_as(name)
-        parts = (own,) if own and own.shape == tensor.shape else tuple(part for _, part in sorted(pieces[name].items()))
+        whole = stored_as(name)
+        parts = (
+            (whole,)
+            if whole and whole.shape == tensor.shape
+            else tuple(part for _, part in sorted(pieces[name].items()))
+        )
         dtypes = {part.dtype for part in parts}
         if len(dtypes) == 1 and dtypes <= DTYPES.keys():
             weight = Weight(parts, tuple(tensor.shape))
             if weight.nbytes == tensor.numel() * weight.dtype.itemsize:
-                found[name] = weight
-        if own and name not in found:
+                located[name] = weight
+        if whole and name not in located:
             raise refusal(checkpoint.name, f"its checkpoint holds {name} in another shape or type")
-    by_tensor = {id(tensors[name]): weight for name, weight in reversed(found.items())}
+    by_tensor = {id(tensors[name]): weight for name, weight in reversed(located.items())}
     for name, tensor in tensors.items():
         if id(tensor) in by_tensor:
-            found.setdefault(name, by_tensor[id(tensor)])
+            located.setdefault(name, by_tensor[id(tensor)])
         elif tensor.is_meta:
             raise refusal(checkpoint.name, f"its checkpoint lacks {name}, or holds it in another form")
-    return found
+    return located
 
 
 def bind(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[int, Weight]:
-    """Finds each parameter and stored buffer, by its id.
+    """Map the `id` of each parameter and stored buffer to its stored weight.
 
     As in `from_pretrained`, weights that the config ties are untied if the checkpoint holds different values for them.
     """
@@ -127,4 +135,4 @@ def bind(model: PreTrainedModel, checkpoint: Checkpoint) -> dict[int, Weight]:
 
 def _are_equal(checkpoint: Checkpoint, left: Weight, right: Weight, dtype: torch.dtype) -> bool:
     pairs = zip(checkpoint.chunks(left), checkpoint.chunks(right), strict=False)
-    return all(torch.equal(one.to(dtype), other.to(dtype)) for one, other in pairs)
+    return all(torch.equal(first.to(dtype), second.to(dtype)) for first, second in pairs)

@@ -40,7 +40,7 @@ class _FileSlab(Slab):
         return torch.frombuffer(self._mapping, dtype=torch.uint8)
 
     def return_free_memory(self) -> None:
-        """It holds none."""
+        """Do nothing, as a mapped file holds no anonymous memory."""
 
     def unmap(self) -> None:
         assert self._mapping is not None
@@ -52,7 +52,7 @@ class _FileSlab(Slab):
 
 
 class FilePool(Pool):
-    """Its pages lie in mapped files, so every recipe can attend to them where they are."""
+    """A pool whose pages lie in mapped files, so that every recipe can attend to them in place."""
 
     def __init__(self, directories: list[Path]) -> None:
         super().__init__(CPU)
@@ -63,62 +63,70 @@ class FilePool(Pool):
         return _FileSlab(page, count, self._directories[len(self.slabs) % len(self._directories)])
 
     def files(self) -> list[_FileSlab]:
-        return [own for own in self.slabs if isinstance(own, _FileSlab)]
+        return [slab for slab in self.slabs if isinstance(slab, _FileSlab)]
 
     def spans(self, pages: Indices) -> list[tuple[_FileSlab, list[list[int]]]]:
-        found = []
+        """Return the byte ranges of these pages in each file, with nearby ranges merged."""
+        spans = []
         for slab, _, slots in self.by_slab(pages):
             assert isinstance(slab, _FileSlab)
             begins = np.unique(slots).astype(np.int64) * slab.page.nbytes
             breaks = np.flatnonzero(np.diff(begins) > slab.page.nbytes + _MERGED_GAP)
             ends = begins[np.append(breaks, -1)] + slab.page.nbytes
-            found.append((slab, np.stack([begins[np.append(0, breaks + 1)], ends], axis=1).tolist()))
-        return found
+            spans.append((slab, np.stack([begins[np.append(0, breaks + 1)], ends], axis=1).tolist()))
+        return spans
 
 
 class MicroBatchStorage:
-    """Makes each tier's caches. Attention runs where a cache is: on the CPU, unless that is a GPU."""
+    """Makes the KV cache managers of each tier. Attention runs on the CPU, unless the cache is on a GPU."""
 
-    def __init__(self, caches: KVCacheManager, directories: list[Path], *, drops_pages: bool) -> None:
-        self.caches, self.directories, self.drops_pages = caches, directories, drops_pages
+    def __init__(self, kv_manager: KVCacheManager, directories: list[Path], *, drops_pages: bool) -> None:
+        self.kv_manager, self.directories, self.drops_pages = kv_manager, directories, drops_pages
         self.is_cold = drops_pages
-        """Whether the system's cache is unlikely to hold the files."""
+        """Whether the OS page cache is unlikely to hold the files."""
         self.heap_limit = sys.maxsize
-        self._on_cpu = kv_config = caches.kv_config
+        self._on_cpu = kv_config = kv_manager.kv_config
         self.tiers, self._thread = [MemoryTier.ram, MemoryTier.disk], ThreadPoolExecutor(1, "kvfold-cache")
         if (spec := kv_config.spec).is_on_gpu:
             # Latent attention would need its layers' weights on the CPU too.
             self.tiers = [MemoryTier.device] if spec.latents else list(MemoryTier)
-            layers = {layer: dataclasses.replace(own, device=CPU) for layer, own in spec.layers.items()}
+            layers = {layer: dataclasses.replace(layer_spec, device=CPU) for layer, layer_spec in spec.layers.items()}
             if not spec.latents:
                 on_cpu = dataclasses.replace(spec, layers=layers)
-                self._on_cpu = KVCacheConfig.of(caches.model, caches.recipe, None, kv_config.calibration, on_cpu)
+                self._on_cpu = KVCacheConfig.of(
+                    kv_manager.model, kv_manager.recipe, None, kv_config.calibration, on_cpu
+                )
 
-    def caches_in(self, tier: MemoryTier) -> KVCacheManager:
-        """With pools of their own."""
-        other, homes = copy.copy(self.caches), None
+    def kv_manager_in(self, tier: MemoryTier) -> KVCacheManager:
+        """Return a KV cache manager with new pools in this tier."""
+        manager, pools = copy.copy(self.kv_manager), None
         if tier != MemoryTier.device:
-            other.kv_config, homes = self._on_cpu, self._on_cpu.make_pools()
-        if homes and tier == MemoryTier.disk:
-            homes = {key: (FilePool(self.directories), offload_backend) for key, (_, offload_backend) in homes.items()}
-        other.renew(homes)
-        return other
+            manager.kv_config, pools = self._on_cpu, self._on_cpu.make_pools()
+        if pools and tier == MemoryTier.disk:
+            pools = {key: (FilePool(self.directories), offload_backend) for key, (_, offload_backend) in pools.items()}
+        manager.renew(pools)
+        return manager
 
     def fetch(self, kv_cache: PagedKVCache, layer: int) -> None:
-        """Begins to bring a layer's pages from the disk."""
-        route = kv_cache.kv_config.grouping.layer_mappings.get(layer)
-        if self.is_cold and route and route.stored_with[0] in kv_cache.places:
-            group, place = kv_cache.places[route.stored_with[0]]
-            heads = kv_cache.groups[group]
-            if isinstance(pool := heads.keys.pool, FilePool):
-                pages = np.concatenate([own.table[heads.numbers(place)].ravel() for own in (heads.keys, heads.values)])
+        """Start prefetching a layer's pages from disk."""
+        mapping = kv_cache.kv_config.grouping.layer_mappings.get(layer)
+        if self.is_cold and mapping and mapping.stored_with[0] in kv_cache.places:
+            group, place = kv_cache.places[mapping.stored_with[0]]
+            group_cache = kv_cache.groups[group]
+            if isinstance(pool := group_cache.keys.pool, FilePool):
+                pages = np.concatenate(
+                    [
+                        page_table.table[group_cache.numbers(place)].ravel()
+                        for page_table in (group_cache.keys, group_cache.values)
+                    ]
+                )
                 for slab, spans in pool.spans(pages[pages >= 0]):
                     self._thread.submit(slab.advise, "POSIX_FADV_WILLNEED", spans)
 
-    def release(self, caches: KVCacheManager, *, ends_step: bool = False) -> None:
-        """Takes the files' pages out of the process again, and what a layer has left on the heap."""
+    def release(self, kv_manager: KVCacheManager, *, ends_step: bool = False) -> None:
+        """Unmap the files' pages, and trim what the last layer has left on the heap."""
         heap.trim(self.heap_limit)
-        for slab in (slab for pool in caches.pools if isinstance(pool, FilePool) for slab in pool.files()):
+        for slab in (slab for pool in kv_manager.pools if isinstance(pool, FilePool) for slab in pool.files()):
             slab.unmap()
             if ends_step and self.drops_pages:
                 os.fdatasync(slab.file.fileno())  # or the pages that were written would stay

@@ -16,7 +16,7 @@ from kvfold.models.module_overrides import hidden_states
 from kvfold.models.narrow import W16A32Linear, can_narrow
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
 from kvfold.tools.offline.skeleton import bind, build_skeleton, decoder_layers, refusal
-from kvfold.tools.offline.units import Streamer, Unit
+from kvfold.tools.offline.weight_streamer import WeightStreamer, WeightUnit
 
 _HEAD_ROWS = 64  # a multiple of it in each part of the output layer
 _TRIAL_IDS = 3, 4, 5, 6, 7
@@ -34,7 +34,7 @@ class _NeedsWideWeights(RuntimeError):
 
 @dataclass(frozen=True)
 class LayerCall:
-    """What the model gives a layer, beside its hidden states."""
+    """The arguments that the model passes to a layer, beside the hidden states."""
 
     arguments: tuple[Any, ...]
     options: dict[str, Any]
@@ -42,12 +42,12 @@ class LayerCall:
 
 
 def _placeholder(like: Tensor, dtype: torch.dtype, device: torch.device) -> Any:
-    """It takes no memory, and a use of it cannot go unnoticed."""
+    """Return a parameter of NaNs that takes no memory, so that an accidental use shows in the logits."""
     return torch.nn.Parameter(torch.full((), math.nan, dtype=dtype, device=device).expand(like.shape), False)
 
 
 class StreamedModel:
-    """`model` can be called as any other. `begin`, `layer` and `logits` take a pass apart, for the block schedule."""
+    """`model` runs as any other model. `begin`, `layer` and `logits` split a forward pass, for the block schedule."""
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, is_narrow: bool) -> None:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
@@ -55,36 +55,37 @@ class StreamedModel:
         self._located, self._layers = bind(model, checkpoint), decoder_layers(model)
         self._multiply = choose_kernel(device).multiply if is_narrow else None
         self.samplers = [
-            (own.numel(), functools.partial(checkpoint.take, self._located[id(own)])) for own in model.parameters()
+            (parameter.numel(), functools.partial(checkpoint.take, self._located[id(parameter)]))
+            for parameter in model.parameters()
         ]
-        """For each distinct parameter: its size, and what reads single numbers of it."""
+        """For each distinct parameter: its size, and a function that reads single elements of it."""
         self._intercept: Callable[[int, tuple[Any, ...], dict[str, Any]], Tensor] | None = None
-        self._forwards, self._extras = [own.forward for own in self._layers], dict[int, int]()
+        self._forwards, self._extras = [layer.forward for layer in self._layers], dict[int, int]()
         self._slots: list[list[Slot]] = []
         units = [self._stream_layer(layer) for layer in self._layers]
-        self.head = self._stream_ends(max(own.nbytes for own in units))
-        self.streamer = Streamer(units + self.head, checkpoint, device)
+        self.head = self._stream_ends(max(unit.nbytes for unit in units))
+        self.streamer = WeightStreamer(units + self.head, checkpoint, device)
         for index, layer in enumerate(self._layers):
             vars(layer)["forward"] = functools.partial(self._forward, index)
         self._load_the_rest()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device) -> "StreamedModel":
-        """In float32 on a CPU, 16-bit weights are multiplied as they are, unless the model minds."""
+        """Build and test the model. In float32 on a CPU it multiplies by 16-bit weights directly, if that works."""
         if dtype == torch.float32 and device.type == "cpu":
             with contextlib.suppress(RuntimeError):
-                return cls(checkpoint, dtype, device, is_narrow=True)._tried()
-        return cls(checkpoint, dtype, device, is_narrow=False)._tried()
+                return cls(checkpoint, dtype, device, is_narrow=True).checked_by_trial()
+        return cls(checkpoint, dtype, device, is_narrow=False).checked_by_trial()
 
     @torch.no_grad()
-    def _tried(self) -> "StreamedModel":
+    def checked_by_trial(self) -> "StreamedModel":
         def check(_: object, arguments: tuple[Tensor]) -> None:
             if arguments[0].dtype != self.dtype:
                 raise _NeedsWideWeights
 
         ids = torch.tensor([_TRIAL_IDS], device=self.device)
         with contextlib.ExitStack() as hooks:
-            for module in (own for own in self.model.modules() if isinstance(own, W16A32Linear)):
+            for module in (child for child in self.model.modules() if isinstance(child, W16A32Linear)):
                 hooks.enter_context(module.register_forward_pre_hook(check))
             self.trial = list(_TRIAL_IDS), self.model(ids, use_cache=False).logits[0, -1].float()
         if not self.trial[1].isfinite().all():
@@ -94,27 +95,29 @@ class StreamedModel:
     def _is_narrow(self, module: torch.nn.Module, weight: Weight) -> bool:
         return bool(self._multiply) and type(module) is torch.nn.Linear and can_narrow(weight.shape, weight.dtype)
 
-    def _stream_layer(self, layer: torch.nn.Module) -> Unit:
+    def _stream_layer(self, layer: torch.nn.Module) -> WeightUnit:
         slots, weights, dtypes = [], [], []
-        # Latent attention multiplies by that one's weight itself, so it stays.
-        for module in (own for name, own in layer.named_modules() if not name.endswith("kv_b_proj")):
-            for name, own in [(name, own) for name, own in module.named_parameters(recurse=False) if own.ndim > 1]:
-                weight, dtype = self._located[id(own)], own.dtype
+        # Latent attention multiplies by kv_b_proj's weight itself, so that module stays in memory.
+        for module in (child for name, child in layer.named_modules() if not name.endswith("kv_b_proj")):
+            for name, parameter in [
+                (name, parameter) for name, parameter in module.named_parameters(recurse=False) if parameter.ndim > 1
+            ]:
+                weight, dtype = self._located[id(parameter)], parameter.dtype
                 if self._is_narrow(module, weight):
                     module.__class__, dtype = W16A32Linear, weight.dtype
                     vars(module).update(multiply=self._multiply, tied=None)
-                module._parameters[name] = _placeholder(own, dtype, self.device)
+                module._parameters[name] = _placeholder(parameter, dtype, self.device)
                 slots.append((module, name))
                 weights.append(weight)
                 dtypes.append(dtype)
         self._slots.append(slots)
-        return Unit(weights, dtypes)
+        return WeightUnit(weights, dtypes)
 
-    def _stream_ends(self, most_bytes: int) -> list[Unit]:
-        """Embeddings are read by the row, and the output layer in parts as large as a layer."""
+    def _stream_ends(self, most_bytes: int) -> list[WeightUnit]:
+        """Stream the embeddings by row, and the LM head in slices as large as a layer. Returns the head's units."""
         table, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         if not isinstance(table, torch.nn.Embedding) or type(head) is not torch.nn.Linear:
-            raise refusal(self.checkpoint.name, "its first or last layer is of a kind of its own")
+            raise refusal(self.checkpoint.name, "its first or last layer is not a plain embedding or linear layer")
         rows, weight = self._located[id(table.weight)], self._located[id(head.weight)]
         if len(rows.parts) + len(weight.parts) > 2:
             raise refusal(self.checkpoint.name, "its embeddings are stored in pieces")
@@ -125,20 +128,20 @@ class StreamedModel:
         vars(head)["forward"] = functools.partial(self._project, head)
         count, step = weight.shape[0], max(most_bytes * weight.shape[0] // weight.nbytes // _HEAD_ROWS, 1) * _HEAD_ROWS
         parts = [weight.rows(begin, min(begin + step, count)) for begin in range(0, count, step)]
-        return [Unit([own], [own.dtype if self._is_narrow(head, own) else self.dtype]) for own in parts]
+        return [WeightUnit([part], [part.dtype if self._is_narrow(head, part) else self.dtype]) for part in parts]
 
     def _load_the_rest(self) -> None:
-        """Norms, biases and the like stay in memory."""
+        """Load the norms, biases and other small tensors, which stay in memory."""
         loaded: dict[int, Any] = {}
         for module in self.model.modules():
             for tensors in (module._parameters, module._buffers):
-                for name, own in tensors.items():
-                    if own is not None and (own.is_meta or tensors is module._buffers):
-                        if id(own) not in loaded:
-                            weight = self._located.get(id(own))
-                            value = (self.checkpoint.read(weight) if weight else own).to(self.device, own.dtype)
-                            loaded[id(own)] = own, torch.nn.Parameter(value, False) if own.is_meta else value
-                        tensors[name] = loaded[id(own)][1]
+                for name, tensor in tensors.items():
+                    if tensor is not None and (tensor.is_meta or tensors is module._buffers):
+                        if id(tensor) not in loaded:
+                            weight = self._located.get(id(tensor))
+                            value = (self.checkpoint.read(weight) if weight else tensor).to(self.device, tensor.dtype)
+                            loaded[id(tensor)] = tensor, torch.nn.Parameter(value, False) if tensor.is_meta else value
+                        tensors[name] = loaded[id(tensor)][1]
         self.resident_bytes = sum(value.nbytes for _, value in loaded.values())
         del self._located  # ids mean nothing once the tensors are gone
 
@@ -184,11 +187,11 @@ class StreamedModel:
             self._intercept = None
 
     def begin(self, inputs: dict[str, Any]) -> tuple[Tensor, list[LayerCall]]:
-        """Runs the model up to its layers. Returns the hidden states, and what it would give each layer."""
+        """Run the model up to its layers. Returns the hidden states, and the arguments for each layer."""
         calls: list[LayerCall] = []
 
         def note(index: int, arguments: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-            others = {name: own for name, own in options.items() if name != "hidden_states"}
+            others = {name: value for name, value in options.items() if name != "hidden_states"}
             calls.append(LayerCall(arguments[1:], others, not arguments))
             hidden: Tensor = hidden_states(arguments, options)
             if index == self.layer_count - 1:
@@ -203,6 +206,8 @@ class StreamedModel:
 
     @contextlib.contextmanager
     def layer(self, index: int) -> Iterator[Callable[[Tensor, LayerCall], Tensor]]:
+        """Bring in a layer's weights, and yield a function that runs the layer."""
+
         def run(hidden: Tensor, call: LayerCall) -> Tensor:
             forward = functools.partial(self._forwards[index], **call.options)
             output = forward(hidden_states=hidden) if call.is_by_name else forward(hidden, *call.arguments)
@@ -213,7 +218,7 @@ class StreamedModel:
             yield run
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """float32, from the last layer's output [tokens, width]."""
+        """Return float32 logits from the last layer's output, [tokens, hidden_size]."""
         ids = torch.ones(len(hidden), 1, dtype=torch.long, device=self.device)
         logits: Tensor = self._pass_by_layers(lambda *_: hidden.unsqueeze(1), ids, use_cache=False).logits
         return logits[:, 0].float()
@@ -222,10 +227,10 @@ class StreamedModel:
 @contextlib.contextmanager
 def _bound(slots: list[Slot], tensors: list[Any]) -> Iterator[None]:
     before = [module._parameters[name] for module, name in slots]
-    for (module, name), own in zip(slots, tensors, strict=True):
-        module._parameters[name] = own
+    for (module, name), tensor in zip(slots, tensors, strict=True):
+        module._parameters[name] = tensor
     try:
         yield
     finally:
-        for (module, name), own in zip(slots, before, strict=True):
-            module._parameters[name] = own
+        for (module, name), tensor in zip(slots, before, strict=True):
+            module._parameters[name] = tensor

@@ -1,4 +1,4 @@
-"""Columns of lengths and of times, as spreadsheets in any country write them."""
+"""Parses a trace's columns of lengths and of times, as spreadsheets in any country write them."""
 
 import contextlib
 import datetime
@@ -30,16 +30,16 @@ class BadCell(Exception):
 
 def _number(text: str, decimal: str) -> float | None:
     whole, mark, fraction = text.partition(decimal)
-    if (other := "," if decimal == "." else ".") in whole:
-        if not _GROUPED[other].fullmatch(whole):
+    if (thousands := "," if decimal == "." else ".") in whole:
+        if not _GROUPED[thousands].fullmatch(whole):
             return None
-        whole = whole.replace(other, "")
+        whole = whole.replace(thousands, "")
     plain = f"{whole}.{fraction}" if mark else whole
     return float(plain) if _PLAIN.fullmatch(plain) else None
 
 
 def _readings(cells: Sequence[str]) -> list[NDArray[np.float64]]:
-    """With a decimal point and with a decimal comma. What is no number that way is NaN."""
+    """Return the cells' values with a decimal point and with a decimal comma. An invalid reading is NaN."""
     if all(cell.isascii() and cell.isdigit() and len(cell) < 20 for cell in cells):
         return [np.array(cells, np.float64)] * 2
     bare = [_SPACERS.sub("", cell).replace("\u2212", "-") for cell in cells]
@@ -47,13 +47,14 @@ def _readings(cells: Sequence[str]) -> list[NDArray[np.float64]]:
 
 
 def _fewest_faults(faults: list[NDArray[np.bool_]]) -> list[int]:
-    counts = [int(own.sum()) for own in faults]
+    """Return the indices of the readings that have the fewest invalid cells."""
+    counts = [int(fault.sum()) for fault in faults]
     return [index for index, count in enumerate(counts) if count == min(counts)]
 
 
 def lengths(cells: Sequence[str]) -> NDArray[np.int64]:
     readings = _readings(cells)
-    faults = [~(own % 1 == 0) for own in readings]
+    faults = [~(reading % 1 == 0) for reading in readings]
     best = _fewest_faults(faults)
     # Where only thousands have a mark, as in 374 and 1.000, it is no decimal point.
     values = max((readings[index] for index in best), key=np.nansum)
@@ -68,12 +69,12 @@ def lengths(cells: Sequence[str]) -> NDArray[np.int64]:
 
 
 def marks_thousands_by_points(cells: Sequence[str]) -> bool:
-    """For a column of whole numbers."""
+    """Whether a column of whole numbers has cells such as 1.000."""
     return any("." in cell and _GROUPED["."].fullmatch(cell) for cell in cells)
 
 
 def seconds(cells: Sequence[str], unit_s: float | None, *, has_decimal_commas: bool = False) -> NDArray[np.float64]:
-    """Since the earliest. Numbers are in the unit; where dates were expected, their size tells it."""
+    """Return each time's seconds since the earliest. Numbers are in `unit_s`, unless their size shows another."""
     if "" in cells:
         raise BadCell(cells.index(""), "is missing")
     if _COMPACT.match(cells[0]):
@@ -81,7 +82,7 @@ def seconds(cells: Sequence[str], unit_s: float | None, *, has_decimal_commas: b
     if all(_number(_SPACERS.sub("", cells[0]), decimal) is None for decimal in ".,"):
         return _moments(cells)
     readings = _readings(cells)
-    best = _fewest_faults([np.isnan(own) for own in readings])
+    best = _fewest_faults([np.isnan(reading) for reading in readings])
     best = best[-1:] if has_decimal_commas else best
     values = readings[best[0]]
     for row in np.flatnonzero(np.isnan(values) | (np.abs(values) > 1e19))[:1].tolist():

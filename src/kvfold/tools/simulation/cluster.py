@@ -1,4 +1,4 @@
-"""Simulated replicas behind the real conductor."""
+"""Simulated replicas behind the real router."""
 
 import heapq
 import math
@@ -21,9 +21,9 @@ from kvfold.utils.errors import QueueFullError
 class Cluster:
     replicas: int
     store_tokens: int
-    """In 16-bit tokens for each replica. With global routing they are one shared tier, and otherwise its own."""
+    """Each replica's store, in 16-bit tokens. With global routing, the stores form one shared tier."""
     bandwidth: int
-    """Bytes a second, from a store."""
+    """The bytes a second that a replica fetches from a store."""
     objectives: Objectives
 
 
@@ -105,19 +105,19 @@ class _Run:
         finally:
             self.decisions.append(time.perf_counter() - began)
         self._tickets[request], request.may_fetch = ticket, ticket.may_fetch
-        self.replicas[ticket.reader].policy.add(request)
-        if not self._is_busy[ticket.reader]:
-            self._wake(ticket.reader, request.arrival)
+        self.replicas[ticket.prefill_replica].policy.add(request)
+        if not self._is_busy[ticket.prefill_replica]:
+            self._wake(ticket.prefill_replica, request.arrival)
 
     def _advance(self, until: float) -> None:
-        """The conductor hears of a step when it has ended."""
+        """Run the replicas' steps that begin before `until`. The router learns of a step only when it has ended."""
         while self._due and self._due[0][0] < until:
             now, number = heapq.heappop(self._due)
             if now != self._next[number]:
                 continue
             replica, self._next[number] = self.replicas[number], math.inf
             for job in replica.changed:
-                self._router.has_been_read(self._tickets[job], now)
+                self._router.end_prefill(self._tickets[job], now)
                 if job.finished_at is not None:
                     assert replica.memory.store is not None
                     replica.memory.store.put(job.blocks)
@@ -134,13 +134,13 @@ def simulate_cluster(
     workload: Workload, server: Server, settings: PolicyConfig, cluster: Cluster, routing: str
 ) -> ClusterResult:
     (run := _Run(workload, server, settings, cluster, routing)).run(server.flushes)
-    done = [own for own in run.requests if own.finished_at is not None]
-    rows = [(own.arrival, own.first_token_at, own.finished_at, own.length - 1) for own in done]
+    done = [request for request in run.requests if request.finished_at is not None]
+    rows = [(request.arrival, request.first_token_at, request.finished_at, request.length - 1) for request in done]
     arrivals, firsts, ends, gaps = np.array(rows, np.float64).reshape(-1, 4).T
     waits, total, prompts = (
         firsts - arrivals,
         len(workload.prompts) + workload.failed,
-        max(sum(own.prompt for own in done), 1),
+        max(sum(request.prompt for request in done), 1),
     )
     decisions = 1000 * np.array(run.decisions or [0])
     return ClusterResult(
@@ -150,8 +150,8 @@ def simulate_cluster(
         completed=len(done),
         rejected=total - len(run.requests),
         refused=run.refused,
-        prefix_hit_share=sum(own.hit or 0 for own in done) / prompts,
-        fetched_share=sum(own.fetched for own in done) / prompts,
+        prefix_hit_share=sum(request.hit or 0 for request in done) / prompts,
+        fetched_share=sum(request.fetched for request in done) / prompts,
         throughput_requests_s=len(done) / float(ends.max(initial=1e-9)),
         decision_ms=float(decisions.mean()),
         p99_decision_ms=float(np.percentile(decisions, 99)),

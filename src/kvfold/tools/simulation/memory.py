@@ -1,4 +1,4 @@
-"""A simulated pool: each request's own pages, and blocks of prefixes that requests share."""
+"""A simulated KV pool: each request's private pages, and the prefix blocks that requests share."""
 
 import itertools
 from collections import OrderedDict
@@ -14,21 +14,21 @@ from kvfold.tools.simulation.workload import BLOCK_TOKENS
 @dataclass(eq=False, slots=True)
 class SimulatedRequest(Job):
     length: int = 0
-    """Of its reply. No policy looks at it."""
+    """The true length of the output, which no policy may look at."""
     kept_prompt: int = 0
     most_kept: int = 0
     blocks: tuple[int, ...] = ()
-    """The whole blocks of its prompt."""
+    """The ids of the prompt's whole blocks."""
     kept: int = 0
-    """The tokens that it has room for."""
+    """The tokens for which the request holds memory."""
     held_blocks: int = 0
     is_swapped: bool = False
     hit: int | None = None
     may_fetch: bool = True
     fetched: int = 0
-    """Of its hit, the tokens that came from a store."""
+    """The tokens of the prefix hit that came from a store."""
     step: int = -1
-    """The one that gave its last token."""
+    """The index of the step that generated the latest token."""
     first_token_at: float | None = None
     finished_at: float | None = None
 
@@ -42,7 +42,7 @@ class SimulatedStore:
     """Least recently used first."""
     capacity: int
     fetch_s: float
-    """For a token."""
+    """The seconds to fetch one token."""
 
     def put(self, blocks: tuple[int, ...]) -> None:
         use_blocks(self.blocks, blocks)
@@ -59,11 +59,11 @@ class SimulatedMemory:
         self.capacity, self._sizes, self._block_size = capacity, sizes, block_size
         self._timing, self._preemption, self._grain = timing, preemption, grain
         self.growths = [after - before for before, after in itertools.pairwise(sizes)] + [0]
-        """By the tokens kept before."""
+        """The bytes that one more token takes, indexed by the tokens kept so far."""
         self._most_growth = max(self.growths)
         self.held = 0
         self.swapping_s = 0.0
-        """To be added to the next step."""
+        """The seconds of swapping and fetching that the next step has to wait for."""
         self._holders: dict[int, int] = {}
         self._references = 0
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -81,32 +81,36 @@ class SimulatedMemory:
         return self._has_room(batch, 0)
 
     def admit(self, job: SimulatedRequest, batch: SchedulerOutput[SimulatedRequest], spare: int) -> bool:
-        found = shared = 0
+        hit_blocks = shared = 0
         for block in () if job.is_swapped else job.blocks:
             if block not in self._holders and block not in self._idle:
                 break
-            found, shared = found + 1, shared + (block in self._holders)
+            hit_blocks, shared = hit_blocks + 1, shared + (block in self._holders)
         if not self._has_room(batch, self._sizes[job.kept_at(job.output)] - shared * self._block_size + spare):
             return False
         if self.store and job.may_fetch and not job.is_swapped:
-            own = found
-            while found < len(job.blocks) and job.blocks[found] in self.store.blocks:
-                found += 1
-            # It holds up the step, where a real engine holds up only the queue.
-            self.swapping_s += (found - own) * BLOCK_TOKENS * self.store.fetch_s
-            job.fetched += (found - own) * BLOCK_TOKENS * (job.hit is None)
+            pool_blocks = hit_blocks
+            while hit_blocks < len(job.blocks) and job.blocks[hit_blocks] in self.store.blocks:
+                hit_blocks += 1
+            # Fetching delays the whole step here, while a real engine delays only the queue.
+            self.swapping_s += (hit_blocks - pool_blocks) * BLOCK_TOKENS * self.store.fetch_s
+            job.fetched += (hit_blocks - pool_blocks) * BLOCK_TOKENS * (job.hit is None)
         if not job.is_swapped:
             known = job.prompt + job.output
-            job.cached, job.kept, job.grain = min(found * BLOCK_TOKENS, known - 1), job.kept_at(job.output), self._grain
+            job.cached, job.kept, job.grain = (
+                min(hit_blocks * BLOCK_TOKENS, known - 1),
+                job.kept_at(job.output),
+                self._grain,
+            )
             job.unread = known - job.cached
         job.hit = job.cached if job.hit is None else job.hit
         job.is_swapped = False
         self.held += self._sizes[job.kept]
-        self.share_blocks(job, max(found, job.cached // BLOCK_TOKENS))
+        self.share_blocks(job, max(hit_blocks, job.cached // BLOCK_TOKENS))
         return True
 
     def share_blocks(self, job: SimulatedRequest, count: int) -> None:
-        """Makes its first blocks known. Where one is held already, it gives up its own copy."""
+        """Offer the job's first `count` blocks for sharing, and free its copy of any that another job holds."""
         for block in job.blocks[job.held_blocks : count]:
             holders = self._holders[block] = self._holders.get(block, 0) + 1
             self.held -= self._block_size if holders > 1 else 0
@@ -114,13 +118,13 @@ class SimulatedMemory:
             self._references, job.held_blocks = self._references + 1, job.held_blocks + 1
 
     def trim(self) -> None:
-        """Drops idle blocks for what the requests have taken."""
+        """Evict idle blocks until they fit beside the running requests."""
         while self._idle and self.held + len(self._idle) * self._block_size > self.capacity:
             self._idle.popitem(last=False)
 
     def release(self, job: SimulatedRequest) -> None:
         self.held -= self._sizes[job.kept]
-        # The deepest first, so that no block outlives one that it follows.
+        # The last block first, so that no block outlives its prefix.
         for block in reversed(job.blocks[: job.held_blocks]):
             if holders := self._holders.pop(block) - 1:
                 self._holders[block] = holders

@@ -1,4 +1,4 @@
-"""What the simulator knows of a model on a machine, and its file."""
+"""A profile, which is the simulator's cost model of one model on one machine, and its file."""
 
 import dataclasses
 import itertools
@@ -25,9 +25,9 @@ _MAX_BYTES = 1 << 20
 class Timing:
     costs: Costs
     swap_s: float | None = None
-    """For each byte, out and back in."""
+    """The seconds to swap one byte out and back in."""
     error: float = 0
-    """How far the costs are from the steps that they were fitted to, as a median share."""
+    """The median relative error of `costs` on the steps that they were fitted to."""
 
 
 @dataclass(frozen=True)
@@ -39,9 +39,9 @@ class Profile:
     """The memory for caches, in tokens of a 16-bit one."""
     page_tokens: int
     timed_tokens: int
-    """The longest prompts that its times are known to hold for."""
+    """The length of the longest prompts that were timed."""
     timings: dict[str, Timing]
-    """By recipe."""
+    """The timings by recipe."""
 
     @property
     def token_bytes(self) -> int:
@@ -51,24 +51,24 @@ class Profile:
         return Footprint.of(recipe, self.heads, self.page_tokens)
 
     def has_timed(self, recipe: Recipe) -> bool:
-        """A 16-bit model's `exact` and `f16` store the same bytes, so the times of either hold for both."""
+        """Whether the recipe was timed. A 16-bit model's `exact` and `f16` store the same bytes, so either will do."""
         plain = {"exact", "f16"}
         is_16_bit = all(group.head.dtype != "float32" for group in self.heads)
         return str(recipe) in self.timings or (is_16_bit and str(recipe) in plain and bool(plain & self.timings.keys()))
 
     def timing(self, recipe: Recipe) -> Timing:
-        """For a recipe that was not timed, reading a token takes as long as its bytes do in one that was."""
+        """Return a recipe's timing. An untimed recipe gets the nearest one's, with KV reads scaled by their bytes."""
         if str(recipe) in self.timings:
             return self.timings[str(recipe)]
-        own = self._stored_bytes(recipe)
-        ratios = {name: own / self._stored_bytes(Recipe.parse(name)) for name in self.timings}
+        stored_bytes = self._stored_bytes(recipe)
+        ratios = {name: stored_bytes / self._stored_bytes(Recipe.parse(name)) for name in self.timings}
         nearest = min(ratios, key=lambda name: (abs(math.log(ratios[name])), len(name)))
         timing = self.timings[nearest]
         costs = dataclasses.replace(timing.costs, read_s=timing.costs.read_s * ratios[nearest])
         return dataclasses.replace(timing, costs=costs)
 
     def _stored_bytes(self, recipe: Recipe) -> float:
-        groups = (own.under(recipe) for own in self.heads)
+        groups = (group.under(recipe) for group in self.heads)
         sides = [(group.count, side.body) for group in groups for side in recipe.layouts(group.head)]
         return sum(count * page.nbytes / page.tokens for count, page in sides)
 
@@ -104,7 +104,7 @@ def read_profile(path: Path) -> Profile:
         if _number(stored, "version", 1) > VERSION:
             raise InputError(f"it was made by a newer kvfold, with version {stored['version']}. Upgrade kvfold")
         counts = {key: int(_number(stored, key, 1)) for key in ("kv_tokens", "page_tokens", "timed_tokens")}
-        timings = {str(Recipe.parse(recipe)): _timing(own) for recipe, own in stored["timings"].items()}
+        timings = {str(Recipe.parse(recipe)): _timing(fields) for recipe, fields in stored["timings"].items()}
         if not timings or not (heads := tuple(map(_heads, stored["heads"]))):
             raise InputError("it has no timings, or no heads")
         return Profile(str(stored["model"]), str(stored["machine"]), heads, timings=timings, **counts)

@@ -47,8 +47,8 @@ def remarks(study: Study) -> Iterator[str]:
             yield from result.notes
             if result.derived:
                 parts = (
-                    f"{name.replace('_', ' ')} {'/'.join(map(str, own)) if isinstance(own, list) else own}"
-                    for name, own in result.derived.items()
+                    f"{name.replace('_', ' ')} {'/'.join(map(str, value)) if isinstance(value, list) else value}"
+                    for name, value in result.derived.items()
                 )
                 yield f"{result.policy} ran with {', '.join(parts)}."
             if result.unfinished:
@@ -60,21 +60,28 @@ def remarks(study: Study) -> Iterator[str]:
 def _row(name: str, result: Result) -> list[str]:
     counts = result.completed, result.rejected, result.preemptions, result.peak_kv_tokens
     figures = result.throughput_tokens_s, result.steady_requests_s, *(read(result) for read in _TIMES.values())
-    return [name, *(f"{own:,}" for own in counts), *map(_figure, figures)]
+    return [name, *(f"{count:,}" for count in counts), *map(_figure, figures)]
 
 
 def tables(study: Study) -> Iterator[Table]:
     header = ["Completed", "Rejected", "Preemptions", "Peak tokens", "Tokens/s", "Requests/s", *_TIMES]
-    if rows := [_row(own.policy, own.result) for own in study.findings if own.result]:
+    if rows := [_row(finding.policy, finding.result) for finding in study.findings if finding.result]:
         yield Table("Simulated results", ["Policy", *header], rows)
     if study.objective:
-        rows = [[own.policy, _figure(own.highest_rate) if own.highest_rate else "none"] for own in study.findings]
+        rows = [
+            [finding.policy, _figure(finding.highest_rate) if finding.highest_rate else "none"]
+            for finding in study.findings
+        ]
         yield Table(f"The highest rate that is kept up with, with {study.objective}", ["Policy", "Requests/s"], rows)
 
 
 def page(study: Study) -> str:
     latencies = [
-        [(own.offered_requests_s or 0, own.mean_latency_s) for own in finding.sweep.results if own.mean_latency_s]
+        [
+            (result.offered_requests_s or 0, result.mean_latency_s)
+            for result in finding.sweep.results
+            if result.mean_latency_s
+        ]
         if finding.sweep
         else []
         for finding in study.findings
@@ -92,7 +99,7 @@ def page(study: Study) -> str:
         remarks=remarks(study),
         tables=tables(study),
         plots=filter(None, plots),
-        legend=[(own.policy, _COLOURS[index % len(_COLOURS)]) for index, own in enumerate(study.findings)],
+        legend=[(finding.policy, _COLOURS[index % len(_COLOURS)]) for index, finding in enumerate(study.findings)],
     )
 
 
@@ -119,8 +126,8 @@ def _plot(
         "title": title,
         "label": label,
         "x_label": x_label,
-        "x_ticks": [(x_of(own), _figure(own)) for own in x_ticks],
-        "y_ticks": [(y_of(own), f"{own / 1000:,g}k" if own >= 10_000 else _figure(own)) for own in y_ticks],
+        "x_ticks": [(x_of(tick), _figure(tick)) for tick in x_ticks],
+        "y_ticks": [(y_of(tick), f"{tick / 1000:,g}k" if tick >= 10_000 else _figure(tick)) for tick in y_ticks],
         "lines": [[(x_of(x), y_of(y)) for x, y in line] for line in lines],
         "limit": limit and (y_of(limit), meaning),
         "has_dots": is_log,

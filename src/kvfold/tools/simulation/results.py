@@ -40,14 +40,14 @@ class Result:
     p99_between_tokens_s: float | None
     notes: list[str]
     memory: list[tuple[float, float]]
-    """Times, and the most tokens in use since the one before."""
+    """Pairs of a time and the most tokens in use since the previous time."""
 
 
 def simulate(workload: Workload, server: Server, settings: PolicyConfig) -> Result:
     (simulation := Simulation(workload, server, settings)).run()
     requests, token_bytes = simulation.requests, server.profile.token_bytes
-    done = [own for own in requests if own.finished_at is not None]
-    times = np.array([(own.arrival, own.first_token_at, own.finished_at) for own in done], np.float64)
+    done = [request for request in requests if request.finished_at is not None]
+    times = np.array([(request.arrival, request.first_token_at, request.finished_at) for request in done], np.float64)
     arrivals, firsts, ends = times.reshape(-1, 3).T
     latencies, waits = ends - arrivals, firsts - arrivals
     duration = simulation.ends[-1] if simulation.ends else 0.0
@@ -55,24 +55,30 @@ def simulate(workload: Workload, server: Server, settings: PolicyConfig) -> Resu
     middle = slice(len(done) // 4, len(done) - len(done) // 4)
     fluid = server.fluid(workload)
     # A short run can end before an overload shows.
-    is_possible = fluid and (any(own.hit for own in done) or fluid.demand.rate <= fluid.highest_rate(server.capacity))
-    total, admitted = len(workload.prompts) + workload.failed, [own for own in requests if own.hit is not None]
+    is_possible = fluid and (
+        any(request.hit for request in done) or fluid.demand.rate <= fluid.highest_rate(server.capacity)
+    )
+    total, admitted = (
+        len(workload.prompts) + workload.failed,
+        [request for request in requests if request.hit is not None],
+    )
     return Result(
         policy=str(settings),
         derived={
-            name: round(own / token_bytes) if isinstance(own, float) else own
-            for name, own in simulation.policy.derived.items()
+            name: round(value / token_bytes) if isinstance(value, float) else value
+            for name, value in simulation.policy.derived.items()
         },
         offered_requests_s=workload.rate,
         requests=total,
         completed=len(done),
         rejected=total - len(requests),
         unfinished=len(simulation.policy.running) + len(simulation.policy.waiting),
-        preemptions=sum(own.preemptions for own in requests),
+        preemptions=sum(request.preemptions for request in requests),
         peak_kv_tokens=-(-max(simulation.held, default=0) // token_bytes),
-        prefix_hit_share=sum(own.hit or 0 for own in admitted) / max(sum(own.prompt for own in admitted), 1),
+        prefix_hit_share=sum(request.hit or 0 for request in admitted)
+        / max(sum(request.prompt for request in admitted), 1),
         duration_s=duration,
-        throughput_tokens_s=sum(own.length for own in done) / (duration or 1),
+        throughput_tokens_s=sum(request.length for request in done) / (duration or 1),
         throughput_requests_s=len(done) / (duration or 1),
         steady_requests_s=_rate(np.sort(ends)[middle]),
         keeps_up=bool(is_possible) and not _queue_grows(arrivals[middle], waits[middle]),
@@ -91,7 +97,7 @@ def simulate(workload: Workload, server: Server, settings: PolicyConfig) -> Resu
 def _queue_grows(arrivals: np.ndarray, waits: np.ndarray) -> bool:
     if not (half := len(waits) // 2):
         return False
-    passed, added = (own[-half:].mean() - own[:half].mean() for own in (arrivals, waits))
+    passed, added = (times[-half:].mean() - times[:half].mean() for times in (arrivals, waits))
     return bool(added > _MOST_BACKLOG * passed)
 
 

@@ -46,7 +46,7 @@ class Objective:
         if result is None or not result.keeps_up:
             return False
         pairs = (result.mean_latency_s, self.mean_latency_s), (result.p99_ttft_s, self.p99_ttft_s)
-        return all(most is None or (own is not None and own <= most) for own, most in pairs)
+        return all(most is None or (value is not None and value <= most) for value, most in pairs)
 
     def __str__(self) -> str:
         limits = ("mean latency", self.mean_latency_s), ("p99 time to first token", self.p99_ttft_s)
@@ -56,9 +56,9 @@ class Objective:
 @dataclass(frozen=True)
 class Sweep:
     highest: Result | None
-    """At the highest rate that meets the objective."""
+    """The result at the highest rate that meets the objective."""
     results: list[Result]
-    """By rate. Those at which the policy is infeasible are left out."""
+    """The results in order of rate, without the rates at which the policy is infeasible."""
 
 
 def _attempt(workload: Workload, server: Server, settings: PolicyConfig) -> Result | None:
@@ -71,7 +71,7 @@ def _attempt(workload: Workload, server: Server, settings: PolicyConfig) -> Resu
 def sweep(
     workload: Workload, server: Server, settings: PolicyConfig, objective: Objective, on_run: Callable[[], None]
 ) -> Sweep:
-    """A grid comes first, since strict policies are slow at low rates too."""
+    """Find the highest rate that meets the objective. A grid comes first, as strict policies are slow at low rates."""
     tried: dict[float, Result | None] = {}
 
     def passes(rate: float) -> bool:
@@ -93,13 +93,15 @@ def sweep(
     for _ in range(_BISECTIONS):
         if best and (above := [rate for rate in tried if rate > best]) and passes(rate := (best + min(above)) / 2):
             best = rate
-    return Sweep(tried[best] if best else None, [own for rate in sorted(tried) if (own := tried[rate])])
+    return Sweep(tried[best] if best else None, [result for rate in sorted(tried) if (result := tried[rate])])
 
 
 def tune(workload: Workload, server: Server, settings: PolicyConfig, on_run: Callable[[], None]) -> PolicyConfig:
-    """The options that were left open, one at a time and until none helps, for the lowest mean latency."""
+    """Minimise the mean latency by coordinate descent over the options that `settings` leaves at their defaults."""
     sample, plain = workload.first(TUNING_REQUESTS), PolicyConfig(settings.name)
-    grid = {key: own for key, own in _GRIDS[settings.name].items() if getattr(settings, key) == getattr(plain, key)}
+    grid = {
+        key: values for key, values in _GRIDS[settings.name].items() if getattr(settings, key) == getattr(plain, key)
+    }
     if settings.boundaries or len(np.unique(sample.outputs)) == 1:
         grid.pop("segments", None)
     latencies: dict[PolicyConfig, float] = {}
@@ -116,9 +118,9 @@ def tune(workload: Workload, server: Server, settings: PolicyConfig, on_run: Cal
 
     best, unchanged = settings, 0
     for key in itertools.cycle(grid):
-        found = min(neighbours(key), key=latency)
+        candidate = min(neighbours(key), key=latency)
         # A gain of under a thousandth is noise, and would only lengthen the result.
-        best, unchanged = (found, 1) if latency(found) < 0.999 * latency(best) else (best, unchanged + 1)
+        best, unchanged = (candidate, 1) if latency(candidate) < 0.999 * latency(best) else (best, unchanged + 1)
         if unchanged >= len(grid):
             break
     return best

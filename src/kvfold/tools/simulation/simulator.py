@@ -23,14 +23,14 @@ from kvfold.tools.simulation.workload import BLOCK_TOKENS, Workload
 
 @dataclass(frozen=True)
 class Server:
-    """What is simulated, bar the policy."""
+    """The configuration of a simulated server, except for its policy."""
 
     profile: Profile = A100
     recipe: Recipe = field(default_factory=Recipe)
     kv_tokens: int = A100.kv_tokens
     preemption: str = "auto"
     knows_lengths: bool = False
-    """Whether each request's `max_tokens` is the length of its reply."""
+    """Whether each request's `max_tokens` is the true length of its output."""
     noise: float = 0
     """The standard deviation of the logarithm of a predicted length over the true one."""
     flushes: bool = True
@@ -47,7 +47,7 @@ class Server:
 
     @property
     def shares_prefixes(self) -> bool:
-        """Only pages that every later token leaves as they are can be shared."""
+        """Whether prefixes can be shared, which needs pages that later tokens never change."""
         slides = any(group.window for group in self.profile.heads)
         return not (self.recipe.depends_on_passes or self.recipe.placement or slides)
 
@@ -56,7 +56,7 @@ class Server:
         return self.footprint.paged_size(np.minimum(kept + np.maximum(workload.outputs - 1, 0), most)) <= self.capacity
 
     def fluid(self, workload: Workload, outputs: np.ndarray | None = None) -> Fluid | None:
-        """Of the requests that can fit. If they all come at once, it takes that for a second."""
+        """Return the fluid model of the requests that can fit. Simultaneous arrivals count as spread over a second."""
         outputs, fitting = workload.outputs if outputs is None else outputs, self.can_fit(workload)
         if not fitting.any():
             return None
@@ -68,11 +68,11 @@ class Simulation:
     def __init__(
         self, workload: Workload, server: Server, settings: PolicyConfig, requests: list[SimulatedRequest] | None = None
     ) -> None:
-        """A replica is told all the `requests` of its cluster, and is given its own one by one."""
+        """A replica is sized for all the `requests` of its cluster, and the router adds its share one by one."""
         self.workload, self.server, self.notes = workload, server, list[str]()
         profile, footprint, recipe = server.profile, server.footprint, server.recipe
         self.requests = requests_of(workload, server) if requests is None else requests
-        longest = max((own.kept_at(own.length) for own in self.requests), default=0)
+        longest = max((request.kept_at(request.length) for request in self.requests), default=0)
         # The engine cuts a lossy recipe's prompts only at multiples of a chunk.
         grain = (settings.chunk_tokens or CHUNK_TOKENS) * (profile.page_tokens > 1 and not recipe.is_lossless)
         timing, sizes = profile.timing(recipe), footprint.paged_size(np.arange(longest + 1)).tolist()
@@ -89,19 +89,19 @@ class Simulation:
         self.ends, self.held = array("d"), array("q")
         """When each step ended, and the memory in use during it."""
         self.gaps, self.gap_counts = array("d"), array("q")
-        """The times between two tokens of a reply, and how often each occurred."""
+        """The times between two tokens of an output, and how often each occurred."""
         self.changed: list[SimulatedRequest] = []
-        """Those whose prompt or reply ended in the last step."""
+        """The requests whose prefill or output ended in the last step."""
 
     def run(self) -> None:
-        policy, coming, now = self.policy, self.requests[::-1], 0.0
-        while coming or policy.running or policy.waiting:
-            while coming and coming[-1].arrival <= now:
-                policy.add(coming.pop())
+        policy, arriving, now = self.policy, self.requests[::-1], 0.0
+        while arriving or policy.running or policy.waiting:
+            while arriving and arriving[-1].arrival <= now:
+                policy.add(arriving.pop())
             if batch := policy.plan(now):
                 now = self.step(batch, now)
-            elif coming:
-                now = min(coming[-1].arrival, max(policy.deadline, math.nextafter(now, math.inf)))
+            elif arriving:
+                now = min(arriving[-1].arrival, max(policy.deadline, math.nextafter(now, math.inf)))
             elif self.server.flushes and not policy.is_flushing:
                 policy.is_flushing = True
             elif math.isfinite(policy.deadline):
@@ -110,15 +110,16 @@ class Simulation:
                 break
 
     def step(self, batch: SchedulerOutput[SimulatedRequest], now: float) -> float:
+        """Run a batch that starts at `now`, and return the time at which it ends."""
         memory, step = self.memory, len(self.ends)
-        growths, previous, grown, read = memory.growths, step - 1, 0, 0
+        growths, previous, grown, attended = memory.growths, step - 1, 0, 0
         finished, resumed = [], []
         for job in batch.decodes:  # the inner loop of every simulation
             kept = job.kept
             if kept < job.most_kept:
                 grown += growths[kept]
                 job.kept = kept = kept + 1
-            read += kept
+            attended += kept
             job.cached += 1
             job.output += 1
             if job.step != previous:
@@ -132,7 +133,8 @@ class Simulation:
         memory.trim()
         pairs = sum([count * (min(job.cached, job.kept) + count / 2) for job, count in batch.chunks.items()])
         now += (
-            self._costs.seconds(Load(sum(batch.chunks.values()), len(batch.decodes), read, pairs)) + memory.swapping_s
+            self._costs.seconds(Load(sum(batch.chunks.values()), len(batch.decodes), attended, pairs))
+            + memory.swapping_s
         )
         memory.swapping_s = 0
         for job, count in batch.chunks.items():
@@ -169,7 +171,7 @@ def requests_of(workload: Workload, server: Server) -> list[SimulatedRequest]:
     assert workload.arrivals is not None
     rows, kept = np.flatnonzero(server.can_fit(workload)), server.footprint.keeping(workload.prompts)
     blocks = workload.blocks if server.shares_prefixes else None
-    # The newest tokens of a packed format are in a window, which is the request's own.
+    # The newest tokens of a packed format are in the residual buffer, which is not shared.
     lag = int(max(ramp.begin for ramp in server.footprint.ramps))
     columns = (
         workload.arrivals,

@@ -12,9 +12,9 @@ from kvfold.tools.simulation.search import Objective, Sweep, sweep, tune
 from kvfold.tools.simulation.simulator import Server
 from kvfold.tools.simulation.workload import Workload
 
-_SLOWDOWN = 5  # over an idle server, which the default objective allows
+_SLOWDOWN = 5  # the default objective, as a multiple of an idle server's latency
 _LEAST_LATENCIES = 10
-_UNTIMED = 2  # times the longest timed prompt, past which a note says so
+_UNTIMED = 2  # prompts this many times longer than the timed ones get a note
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Study:
 
     @property
     def fluid(self) -> dict[str, float | None] | None:
-        """It knows nothing of prefix hits, or of a policy's limits."""
+        """The fluid model's figures, which ignore prefix hits and a policy's limits."""
         if not (fluid := self.server.fluid(self.workload)):
             return None
         balance, token_bytes = fluid.equilibrium() if self.workload.rate else None, self.server.profile.token_bytes
@@ -62,8 +62,8 @@ class Study:
             yield f"The profile was timed on prompts of up to {profile.timed_tokens:,} tokens, and these are longer."
         if workload.blocks and not server.shares_prefixes:
             yield "Prefix hits are not simulated for caches that evict, offload or slide."
-        highest = [own.sweep.highest for own in self.findings if own.sweep and own.sweep.highest]
-        if any(own.duration_s < _LEAST_LATENCIES * (own.mean_latency_s or 0) for own in highest):
+        highest = [finding.sweep.highest for finding in self.findings if finding.sweep and finding.sweep.highest]
+        if any(result.duration_s < _LEAST_LATENCIES * (result.mean_latency_s or 0) for result in highest):
             yield f"The run lasts under {_LEAST_LATENCIES} mean latencies, so the rate is rough. Use more requests."
         if workload.failed:
             yield f"Rejected as failed in the trace itself: {workload.failed:,}."
@@ -95,13 +95,13 @@ class Study:
             described["sweep"] = {
                 "objective": dataclasses.asdict(self.objective),
                 "highest_rate": finding.highest_rate,
-                "results": [_fields(own) for own in finding.sweep.results],
+                "results": [_fields(result) for result in finding.sweep.results],
             }
         return described
 
 
 def _fields(result: Result) -> dict[str, Any]:
-    return {name: own for name, own in vars(result).items() if name != "memory"}
+    return {name: value for name, value in vars(result).items() if name != "memory"}
 
 
 def default_objective(workload: Workload, server: Server) -> Objective:
@@ -120,7 +120,10 @@ def study(
     tunes: bool,
     on_run: Callable[[], None],
 ) -> Study:
-    """With an objective it sweeps, and a workload without times is shown at the highest rate that is found."""
+    """Simulate each policy, and with an `objective` sweep its rate.
+
+    A workload without arrival times is reported at the highest rate that the sweep finds.
+    """
     findings = []
     for given in policies:
         settings = tune(workload, server, given, on_run) if tunes else given

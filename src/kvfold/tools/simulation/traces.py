@@ -58,7 +58,7 @@ _NAMES = {
     "time": tuple(name + unit for name in _TIMES + _OTHER_TIMES for unit in ("", *_UNITS)),
     "blocks": ("hashids",),
 }
-_WANTED = "of a prompt's and a reply's length, such as prompt_tokens and output_tokens"
+_WANTED = "of a prompt's and an output's length, such as prompt_tokens and output_tokens"
 
 T = TypeVar("T")
 
@@ -70,9 +70,9 @@ def _bare(name: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _candidates(names: tuple[str, ...]) -> dict[str, list[str]]:
-    """For each role that has any, the names that could play it, the likeliest first."""
-    found = {role: [name for name in known if name in names] for role, known in _NAMES.items()}
-    return {role: names for role, names in found.items() if names}
+    """Return the columns among `names` that could hold each quantity, the most probable first."""
+    by_role = {role: [name for name in known if name in names] for role, known in _NAMES.items()}
+    return {role: names for role, names in by_role.items() if names}
 
 
 _HEADER = Columns(
@@ -148,10 +148,10 @@ class _BadRow(Malformed):
 @dataclass
 class _Rows:
     roles: dict[str, str] = field(default_factory=dict)
-    """The name of each role's column."""
+    """The column name of each quantity: prompt, output, time or blocks."""
     lines: list[int] = field(default_factory=list)
     columns: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """The cells, by role."""
+    """The cells of each quantity."""
 
     def add(self, line: int, record: object) -> None:
         if not isinstance(record, dict):
@@ -164,10 +164,10 @@ class _Rows:
         for role, (name, *others) in candidates.items():
             if role not in self.roles:  # the rows so far lack it
                 self.roles[role], self.columns[role] = name, [""] * len(self.lines)
-            for other in others:
-                if other not in _VAGUE and fields[other] != fields[name]:
+            for alias in others:
+                if alias not in _VAGUE and fields[alias] != fields[name]:
                     raise Malformed(
-                        f"line {line}: {name} and {other} differ, and either could be the {role}. Remove one"
+                        f"line {line}: {name} and {alias} differ, and either could be the {role}. Remove one"
                     )
         for role in ("prompt", "output"):
             if role not in self.roles:
@@ -182,7 +182,7 @@ class _Rows:
 
 
 def _cell(value: object, role: str, line: int) -> str:
-    if role == "blocks" and isinstance(value, list) and all(isinstance(own, str) for own in value):
+    if role == "blocks" and isinstance(value, list) and all(isinstance(item, str) for item in value):
         return " ".join(value)
     if not isinstance(value, str | None):
         raise Malformed(f"line {line}: the {role} cannot be {value!r:.40}")
@@ -213,7 +213,7 @@ def _workload(name: str, table: _Rows, most: int | None) -> tuple[Workload, int]
         # Mooncake's milliseconds are whole numbers, like the lengths.
         whole = columns["prompt"] + columns["output"] + columns["time"] * (layout == "Mooncake")
         commas = cells.marks_thousands_by_points(whole)
-        times = read("time", "time", lambda own: cells.seconds(own, unit, has_decimal_commas=commas))
+        times = read("time", "time", lambda column: cells.seconds(column, unit, has_decimal_commas=commas))
         # Requests of one instant get an order that neither the file's nor their lengths decide.
         texts = map(repr, zip(prompts.tolist(), outputs.tolist(), blocks or [[]] * len(lines), strict=True))
         ties = np.array([zlib.crc32(text.encode()) for text in texts])
@@ -226,7 +226,7 @@ def _workload(name: str, table: _Rows, most: int | None) -> tuple[Workload, int]
         None if times is None else times[rows] - times[rows[:1]],
         np.maximum(prompts[rows], 1),
         outputs[rows],
-        [tuple(ids.setdefault(own, len(ids)) for own in blocks[row]) for row in rows] if blocks else None,
+        [tuple(ids.setdefault(block, len(ids)) for block in blocks[row]) for row in rows] if blocks else None,
         failed=len(taken) - len(rows),
     )
     return workload, int(taken.max())

@@ -20,12 +20,12 @@ _KIND = re.compile(r"(?:(\d{1,9}(?:\.\d{1,9})?|\.\d{1,9})[*%:]?)?p(\d{1,9})d(\d{
 class Workload:
     name: str
     layout: str
-    """Whose format it has."""
+    """The name of the trace's format, such as Azure."""
     arrivals: NDArray[np.float64] | None
-    """In order, from 0. None if it has only lengths."""
+    """The seconds of arrival, ascending from 0. None if the trace has only lengths."""
     prompts: NDArray[np.int64]
     outputs: NDArray[np.int64]
-    """With the token that the prefill gives."""
+    """The output lengths, including the token that the prefill generates."""
     blocks: list[tuple[int, ...]] | None = None
     """For each prompt, an id for every `BLOCK_TOKENS` tokens. Equal ids have the same text up to their end."""
     failed: int = 0
@@ -33,7 +33,7 @@ class Workload:
 
     @property
     def rate(self) -> float | None:
-        """None if all arrive at once."""
+        """The mean requests a second, or None if there are no times or all requests arrive at once."""
         span = 0 if self.arrivals is None or not len(self.arrivals) else float(self.arrivals[-1])
         return (len(self.prompts) - 1) / span if span else None
 
@@ -48,7 +48,7 @@ class Workload:
         return dataclasses.replace(self, arrivals=self.arrivals / factor)
 
     def at(self, rate: float, seed: int) -> Self:
-        """Its own arrivals at this mean rate, or if it has none, Poisson's."""
+        """Return the workload with its arrivals scaled to this mean rate, or with Poisson arrivals if it has none."""
         if self.rate:
             return self.faster(rate / self.rate)
         gaps = np.random.default_rng([seed, 1]).exponential(1 / rate, len(self.prompts))
@@ -56,7 +56,7 @@ class Workload:
 
 
 def synthetic(text: str, count: int, seed: int) -> Workload | None:
-    """From a text such as `70%p512d20+30%p512d50`, or None if it is no such text."""
+    """Draw `count` requests from a mix such as `70%p512d20+30%p512d50`. Returns None for any other text."""
     kinds = [_KIND.fullmatch(part) for part in re.split(r"[+,]", "".join(text.lower().split()))]
     if not all(kinds):
         return None

@@ -1,4 +1,4 @@
-"""The device that `--device` names."""
+"""Resolves `--device` to a torch device."""
 
 import os
 

@@ -1,6 +1,6 @@
-"""Copies to and from a GPU, through pinned memory. A copy from ordinary memory would wait for all queued work.
+"""Copies to and from a GPU, through pinned memory. A copy from pageable memory would wait for all queued work.
 
-Bulk data goes on a stream of its own, beside the model's. On other devices, everything happens at once.
+Bulk data goes on a copy stream, beside the model's stream. On other devices, every copy is synchronous.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ Mark = torch.cuda.Event | None
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """For indices and the like, on the current stream."""
+    """Copy a small tensor, such as indices, to the device on the current stream."""
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -28,29 +28,32 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def mark(device: torch.device) -> Mark:
-    """The work that the current stream has been given so far."""
+    """Record an event after the work that is queued on the current stream. Returns None on a CPU."""
     return torch.cuda.current_stream(device).record_event() if device.type == "cuda" else None
 
 
 def wait_for(device: torch.device, work: Mark) -> None:
-    """Holds up the current stream, and not the host."""
+    """Make the current stream wait for an event, without blocking the host."""
     if work:
         torch.cuda.current_stream(device).wait_event(work)
 
 
 @contextlib.contextmanager
 def copying(device: torch.device, after: Mark = None) -> Iterator[None]:
+    """Run the block on the copy stream, once the event `after` has passed."""
     with torch.cuda.stream(_copy_stream(device)) if device.type == "cuda" else contextlib.nullcontext():
         wait_for(device, after)
         yield
 
 
 def copies_so_far(device: torch.device) -> Mark:
+    """Record an event after the work that is queued on the copy stream."""
     with copying(device):
         return mark(device)
 
 
 def finish(work: Mark) -> None:
+    """Block the host until the event has passed."""
     if work:
         work.synchronize()
 

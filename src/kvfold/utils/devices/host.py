@@ -1,4 +1,4 @@
-"""The devices of this machine by name, and the memory and cores that this process may use. A CPU's take no torch."""
+"""Device names, and the memory and cores that this process may use. Only a query about a GPU imports torch."""
 
 import os
 import re

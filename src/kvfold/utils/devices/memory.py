@@ -1,4 +1,4 @@
-"""Running out of a GPU's memory. Unlike a CPU's, that raises an error which a program can go on from."""
+"""Handles a GPU running out of memory, which, unlike on a CPU, raises an error that a program can recover from."""
 
 import torch
 
@@ -6,9 +6,9 @@ from kvfold.utils.errors import CacheFullError
 
 REMEDY = (
     "Set max_bytes (--max-bytes; in a server, lower --kv-memory), use a smaller recipe such as q4 or recall, "
-    "or read prompts in smaller chunks."
+    "or prefill in smaller chunks."
 )
-_UNCHANGED = f"The GPU is out of memory. The cache holds what it did before this pass. {REMEDY}"
+_UNCHANGED = f"The GPU is out of memory. The cache holds what it did before this forward pass. {REMEDY}"
 
 
 class DeviceFullError(CacheFullError, torch.OutOfMemoryError):
@@ -17,7 +17,7 @@ class DeviceFullError(CacheFullError, torch.OutOfMemoryError):
 
 
 def has_room(device: torch.device, size: int) -> bool:
-    """PyTorch keeps the trial's block for later allocations, so asking again is nearly free."""
+    """Return whether `size` bytes can be allocated. PyTorch caches the block, so asking again is nearly free."""
     try:
         torch.empty(size, dtype=torch.uint8, device=device)
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Weights that are read together, and the two buffers that they pass through."""
+"""Streams weights from disk or RAM to the device, a unit at a time, through two buffers."""
 
 import contextlib
 import itertools
@@ -16,24 +16,24 @@ from kvfold.utils.devices import copies
 _ALIGNMENT = 256
 
 
-class Unit:
-    """A decoder layer's matrices, or some rows of the output layer's."""
+class WeightUnit:
+    """Weights that are read together: a decoder layer's matrices, or some rows of the LM head."""
 
     def __init__(self, weights: list[Weight], dtypes: list[torch.dtype]) -> None:
-        """`dtypes` are what the model needs each in."""
+        """`dtypes` has the dtype in which the model needs each weight."""
         self.weights, self._dtypes = weights, dtypes
         *self.offsets, self.nbytes = itertools.accumulate(
-            (-(-own.nbytes // _ALIGNMENT) * _ALIGNMENT for own in weights), initial=0
+            (-(-weight.nbytes // _ALIGNMENT) * _ALIGNMENT for weight in weights), initial=0
         )
-        changed = [(own, dtype) for own, dtype in zip(weights, dtypes, strict=True) if dtype != own.dtype]
-        self.cast_bytes = sum(own.nbytes // own.dtype.itemsize * dtype.itemsize for own, dtype in changed)
-        """What casting makes for as long as it is in use."""
+        changed = [(weight, dtype) for weight, dtype in zip(weights, dtypes, strict=True) if dtype != weight.dtype]
+        self.cast_bytes = sum(weight.nbytes // weight.dtype.itemsize * dtype.itemsize for weight, dtype in changed)
+        """The size of the cast copies that exist while the unit is in use."""
         self.held: Tensor | None = None
-        """Its bytes, unless it is on disk."""
+        """The unit's bytes, or None if it is on disk."""
 
     def tensors(self, data: Tensor) -> list[Tensor]:
-        every = zip(self.weights, self.offsets, self._dtypes, strict=True)
-        return [weight.view(data[offset:]).to(dtype) for weight, offset, dtype in every]
+        entries = zip(self.weights, self.offsets, self._dtypes, strict=True)
+        return [weight.view(data[offset:]).to(dtype) for weight, offset, dtype in entries]
 
 
 def _allocate(size: int, device: torch.device, *, is_pinned: bool = False) -> Tensor:
@@ -44,21 +44,21 @@ def _allocate(size: int, device: torch.device, *, is_pinned: bool = False) -> Te
         return torch.frombuffer(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
-class Streamer:
-    """Units are used in turn, and while one is, a thread brings the next that is not on the device."""
+class WeightStreamer:
+    """Provides the units in turn. While one is in use, a thread prefetches the next that is not on the device."""
 
-    def __init__(self, units: list[Unit], checkpoint: Checkpoint, device: torch.device) -> None:
+    def __init__(self, units: list[WeightUnit], checkpoint: Checkpoint, device: torch.device) -> None:
         self.units, self._checkpoint, self._device = units, checkpoint, device
-        self.unit_bytes, self._is_gpu = max(own.nbytes for own in units), device.type != "cpu"
+        self.unit_bytes, self._is_gpu = max(unit.nbytes for unit in units), device.type != "cpu"
         self._buffers: list[Tensor] = []
         self._staging: Tensor | None = None
-        self._coming: tuple[Unit, Future[None]] | None = None
+        self._prefetch: tuple[WeightUnit, Future[None]] | None = None
         self._thread = ThreadPoolExecutor(1, "kvfold-weights")
         self.looks_ahead = False
 
     def place(self, counts: dict[MemoryTier, int]) -> None:
-        """Keeps so many units on the device and in RAM, spread evenly so that the others' reads have time."""
-        self._settle()
+        """Load `counts` units onto the device and into RAM, spread evenly so that reading the others has time."""
+        self._await_prefetch()
         self._buffers, self.looks_ahead, left = [], True, list(self.units)
         for tier, device in ((MemoryTier.device, self._device), (MemoryTier.ram, torch.device("cpu"))):
             chosen = [left[place * len(left) // counts[tier]] for place in range(counts.get(tier, 0))]
@@ -68,37 +68,42 @@ class Streamer:
                 unit.held = held
                 left.remove(unit)
 
-    def _is_at_hand(self, unit: Unit) -> bool:
+    def _is_on_device(self, unit: WeightUnit) -> bool:
         return unit.held is not None and unit.held.device == self._device
 
     @contextlib.contextmanager
-    def using(self, unit: Unit) -> Iterator[list[Tensor]]:
-        if self._is_at_hand(unit):
+    def using(self, unit: WeightUnit) -> Iterator[list[Tensor]]:
+        """Yield a unit's tensors on the device. They are valid only within the block."""
+        if self._is_on_device(unit):
             assert unit.held is not None
             yield unit.tensors(unit.held)
             return
-        if not self._coming or self._coming[0] is not unit:
-            self._bring(unit)
-        self._settle()
+        if not self._prefetch or self._prefetch[0] is not unit:
+            self._start_prefetch(unit)
+        self._await_prefetch()
         data = self._buffers[0]
         if self.looks_ahead:
             place = self.units.index(unit) + 1
             self._buffers.reverse()
-            self._bring(next(own for own in self.units[place:] + self.units[:place] if not self._is_at_hand(own)))
+            self._start_prefetch(
+                next(
+                    upcoming for upcoming in self.units[place:] + self.units[:place] if not self._is_on_device(upcoming)
+                )
+            )
         yield unit.tensors(data)
 
-    def _bring(self, unit: Unit) -> None:
-        """Into the first buffer, once the device has finished with it."""
-        self._settle()
+    def _start_prefetch(self, unit: WeightUnit) -> None:
+        """Start loading a unit into the first buffer, after the device has finished with that buffer."""
+        self._await_prefetch()
         self._buffers = self._buffers or [_allocate(self.unit_bytes, self._device) for _ in range(2)]
-        self._coming = unit, self._thread.submit(self._fill, unit, self._buffers[0], copies.mark(self._device))
+        self._prefetch = unit, self._thread.submit(self._fill, unit, self._buffers[0], copies.mark(self._device))
 
-    def _settle(self) -> None:
-        coming, self._coming = self._coming, None
-        if coming:
-            coming[1].result()
+    def _await_prefetch(self) -> None:
+        prefetch, self._prefetch = self._prefetch, None
+        if prefetch:
+            prefetch[1].result()
 
-    def _fill(self, unit: Unit, target: Tensor, after: copies.Mark) -> None:
+    def _fill(self, unit: WeightUnit, target: Tensor, after: copies.Mark) -> None:
         source = unit.held
         if source is None:
             if not target.is_cpu and self._staging is None:
@@ -114,4 +119,4 @@ class Streamer:
 
     def close(self) -> None:
         self._thread.shutdown()
-        self._coming, self._buffers = None, []
+        self._prefetch, self._buffers = None, []

@@ -15,7 +15,7 @@ from kvfold.utils.sizes import format_size
 
 _LEAST_RUNNING, _MOST_RUNNING = 8, 128
 _CHUNKS = 512, 128
-_SLACK_BYTES = 6 << 20  # by which the tokenizer and the requests may measure more in another run
+_SLACK_BYTES = 6 << 20  # the tokenizer and the requests may take this much more in another run
 
 
 @dataclass(frozen=True)
@@ -31,32 +31,35 @@ class EngineSize:
 
 
 def cache_room(sizes: Sizes, free: int) -> int:
-    """The bytes that are left for the cache of a single request."""
+    """Return how many of the `free` bytes are left for the KV cache of a single request."""
     return max((free - _CHUNKS[-1] * sizes.token_working) * 8 // 9 - sizes.row_working - sizes.storing, 0)
 
 
-def engine_size(work: Workload, sizes: Sizes, free: int, *, must_run: bool) -> EngineSize | None:
-    """For the `free` bytes beside the weights. None if too few requests could run at once, unless it `must_run`."""
-    each, wanted = sizes.row_working + sizes.storing, 1 if must_run else min(work.sequences, _LEAST_RUNNING)
+def engine_size(workload: Workload, sizes: Sizes, free: int, *, must_run: bool) -> EngineSize | None:
+    """Size an engine for the `free` bytes beside the weights.
+
+    Returns None if too few requests could run at once. With `must_run`, one request is enough.
+    """
+    each, wanted = sizes.row_working + sizes.storing, 1 if must_run else min(workload.sequences, _LEAST_RUNNING)
     for chunk in _CHUNKS:
         room = (free - chunk * sizes.token_working) * 8 // 9  # a pool keeps up to an eighth more than it uses
-        rows = min(room // (each + work.usual_cache_bytes), _MOST_RUNNING, work.sequences)
-        if rows >= wanted and (must_run or room - rows * each >= work.largest_cache_bytes):
+        rows = min(room // (each + workload.usual_cache_bytes), _MOST_RUNNING, workload.sequences)
+        if rows >= wanted and (must_run or room - rows * each >= workload.largest_cache_bytes):
             return EngineSize(room - rows * each, rows, chunk, chunk * sizes.token_working + rows * sizes.storing)
     return None
 
 
-def unscheduled_part(recipe: Recipe) -> str:
-    """Why the block schedule cannot run it, or nothing."""
+def unschedulable_reason(recipe: Recipe) -> str:
+    """Return why the block schedule cannot run a recipe, or an empty string if it can."""
     if part := recipe.placement or (isinstance(recipe.format, Auto) and recipe.format):
         return f"the block schedule places the cache itself, and takes no {part.name}"
-    if other := recipe.routing or (isinstance(recipe.scorer, KVzip) and recipe.scorer):
-        return f"{other.name} needs whole passes through the model, which the block schedule does not make"
+    if method := recipe.routing or (isinstance(recipe.scorer, KVzip) and recipe.scorer):
+        return f"{method.name} needs whole forward passes through the model, which the block schedule does not make"
     return ""
 
 
 def check_scheduled(recipe: Recipe, *, is_forced: bool) -> None:
-    if reason := unscheduled_part(recipe):
+    if reason := unschedulable_reason(recipe):
         if is_forced:
             raise RecipeError(
                 f"Micro-batches are for the block schedule, but {reason}. Leave them out, or name a recipe such as f16."
@@ -71,13 +74,13 @@ def fitting_programs(programs: list[Program], limits: dict[MemoryTier, int]) -> 
 
 
 def too_small(programs: list[Program], limits: dict[MemoryTier, int], advice: str) -> CacheFullError:
-    """The error for limits that none of the programs fits in."""
+    """Return the error for memory limits that none of the programs fits in."""
 
     def least(program: Program, tier: MemoryTier) -> int:
         return math.ceil(float(program.bytes_in(tier) @ np.append(program.furthest(), 1)))
 
-    smallest = min(programs, key=lambda own: sum(least(own, tier) for tier in limits))
-    tier = next(own for own, most in limits.items() if least(smallest, own) > most)
+    smallest = min(programs, key=lambda program: sum(least(program, tier) for tier in limits))
+    tier = next(candidate for candidate, most in limits.items() if least(smallest, candidate) > most)
     option = "--memory" if tier == MemoryTier.ram else "--device-memory"
     return CacheFullError(
         f"{option} is {format_size(limits[tier])}, and too small: two layers and one request have to fit. {advice} "
@@ -86,7 +89,7 @@ def too_small(programs: list[Program], limits: dict[MemoryTier, int], advice: st
 
 
 def programs_for(
-    work: Workload, sizes: Sizes, tiers: list[MemoryTier], rows: int | None, batches: int | None
+    workload: Workload, sizes: Sizes, tiers: list[MemoryTier], rows: int | None, batches: int | None
 ) -> list[Program]:
-    shapes = dict.fromkeys(placement.shapes(work, rows, batches))
-    return [Program(own, work, sizes, has_gpu=MemoryTier.device in tiers, cache_tiers=tiers) for own in shapes]
+    shapes = dict.fromkeys(placement.shapes(workload, rows, batches))
+    return [Program(shape, workload, sizes, has_gpu=MemoryTier.device in tiers, cache_tiers=tiers) for shape in shapes]

@@ -1,4 +1,4 @@
-"""Sends the replies to one HTTP request, whole or as events, and cancels them if the client leaves."""
+"""Sends the response to a completion request, whole or as events, and cancels its sequences if the client leaves."""
 
 import asyncio
 import contextlib
@@ -9,10 +9,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from kvfold.engine.sampling_params import OptionError
-from kvfold.server.budget import Budget, Usage
+from kvfold.server.budget import RequestMemory, RequestMemoryBudget
 from kvfold.server.errors import ApiError
 from kvfold.server.openai_request import OpenAIRequest
-from kvfold.server.workers import Workers
+from kvfold.server.workers import WorkerThreads
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -29,17 +29,19 @@ _INLINE_ENTRIES, _INLINE_BYTES = 2000, 4 << 20
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Answer(Response):
-    """A large answer is written a piece at a time, as fast as the client reads it."""
+class CompletionResponse(Response):
+    """A large response is written in pieces, as fast as the client reads them."""
 
-    def __init__(self, order: OpenAIRequest, usage: Usage, budget: Budget, workers: Workers) -> None:
-        """It takes over the request's place in the budget."""
+    def __init__(
+        self, api_request: OpenAIRequest, usage: RequestMemory, budget: RequestMemoryBudget, workers: WorkerThreads
+    ) -> None:
+        """`usage` must have been admitted to the `budget`. It is released when the response ends."""
         super().__init__()
-        self._order, self._body, self._choices = order, order.body, order.choices
+        self._api_request, self._body, self._choices = api_request, api_request.body, api_request.choices
         self._usage, self._budget, self._workers = usage, budget, workers
         self._changed, self._has_failed = asyncio.Event(), False
         self._overrun: Exception | None = None
-        """Why its replies were cancelled, if they have outgrown a limit."""
+        """The error for which the sequences were cancelled, if their outputs have outgrown a limit."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         loop, changed = asyncio.get_running_loop(), self._changed
@@ -53,7 +55,7 @@ class Answer(Response):
                 choice.request.on_delta = notify
             choice.request.on_end = notify
         changed.set()
-        # Nothing is written while a request waits or reads its prompt, so only `receive` shows a client leave.
+        # Nothing is written while a request waits or prefills, so only `receive` shows a client leave.
         answering = asyncio.create_task(self._stream(send) if self._body.stream else self._whole(scope, receive, send))
         leaving = asyncio.create_task(_disconnection(receive))
         try:
@@ -73,7 +75,7 @@ class Answer(Response):
             choice.request.cancel()
 
     def _recount(self) -> None:
-        """Also while the client is not reading, since its replies grow all the same."""
+        """Charge the new output to the budget, and cancel at a limit. Outputs grow even if nobody reads them."""
         try:
             self._budget.update(self._usage)
         except (ApiError, OptionError) as error:
@@ -91,11 +93,11 @@ class Answer(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         response = None
         try:
-            while None in [choice.reply() for choice in self._choices]:
+            while None in [choice.output() for choice in self._choices]:
                 await self._wait()
             self._recount()
             if self._usage.entries <= _INLINE_ENTRIES and self._usage.nbytes <= _INLINE_BYTES:
-                response = JSONResponse(self._order.answer())
+                response = JSONResponse(self._api_request.answer())
         except Exception as error:
             response = self._refusal(error).response
         if response:
@@ -106,7 +108,7 @@ class Answer(Response):
             await send({"type": "http.response.body", "body": b""})
 
     def _whole_text(self) -> Iterator[str]:
-        yield _encode(self._order.head | {"usage": self._order.usage()})[:-1] + ',"choices":['
+        yield _encode(self._api_request.head | {"usage": self._api_request.usage()})[:-1] + ',"choices":['
         for index, choice in enumerate(self._choices):
             yield "," * bool(index)
             yield from _encode_in_pieces(choice.take(streamed=False)[0])
@@ -114,11 +116,11 @@ class Answer(Response):
 
     async def _stream(self, send: Send) -> None:
         with_usage, written = self._body.stream_options.include_usage, 0
-        head = self._order.head | ({"usage": None} if with_usage else {})
+        head = self._api_request.head | ({"usage": None} if with_usage else {})
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not self._has_failed and not all(choice.has_ended for choice in self._choices):
             await self._wait()
-            if self._order.has_logprobs:
+            if self._api_request.has_logprobs:
                 self._recount()
             is_large = self._usage.entries - written > _INLINE_ENTRIES
             # Until every choice has begun, some prompt's log-probabilities are still to be written.
@@ -127,7 +129,7 @@ class Answer(Response):
             await self._send(send, self._events(head, is_large=is_large), is_large=is_large)
         last = ""
         if with_usage and not self._has_failed:
-            last = f"data: {_encode({**head, 'choices': [], 'usage': self._order.usage()})}\n\n"
+            last = f"data: {_encode({**head, 'choices': [], 'usage': self._api_request.usage()})}\n\n"
         await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
 
     def _events(self, head: dict[str, object], *, is_large: bool) -> Iterator[str]:
@@ -154,7 +156,7 @@ class Answer(Response):
 
 
 def _gather(texts: Iterator[str]) -> bytes:
-    """The next piece of a body, which is empty at its end."""
+    """Return the next piece of a body, or no bytes at its end."""
     gathered, length = [], 0
     for text in texts:
         gathered.append(text)
@@ -164,7 +166,7 @@ def _gather(texts: Iterator[str]) -> bytes:
 
 
 def _encode_in_pieces(value: object) -> Iterator[str]:
-    """One call of the encoder would hold the interpreter's lock until all of a long list is written."""
+    """Yield a value's JSON in pieces. One call of the encoder would hold the GIL for all of a long list."""
     if isinstance(value, dict) and value:
         for index, (key, inner) in enumerate(value.items()):
             yield f"{',' if index else '{'}{_encode(key)}:"
