@@ -21,6 +21,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from serving_support import stock_reply, wait_until
 from support import build_model, tokens
 
+from kvfold import InputError
+from kvfold.engine.settings import EngineSettings
+from kvfold.server.cluster.settings import ClusterSettings
+
 pytest.importorskip("ray")
 
 APPLICATION = """
@@ -201,6 +205,18 @@ def test_replicas_that_may_share_a_machine_share_its_memory(monkeypatch, replica
     monkeypatch.setattr("ray.nodes", lambda: nodes)
     monkeypatch.setattr("ray.get_runtime_context", lambda: context)
     assert neighbours_among(replicas) == expected
+
+
+def test_the_applications_arguments_are_converted_or_refused_by_name(monkeypatch):
+    from kvfold.server.cluster import app
+
+    seen = []
+    monkeypatch.setattr(app, "replicas_of", lambda settings: seen.append(settings) or [])
+    app.build({"model": 7, "replicas": "2", "max-ttft": "0.5", "share_prefixes": "False", "kv_memory": "1MiB"})
+    engine = EngineSettings(model="7", share_prefixes=False, kv_memory=1 << 20)
+    assert seen == [ClusterSettings(engine=engine, replicas=2, max_ttft=0.5)]
+    with pytest.raises(InputError, match=r"replicas='two'.*integer"):
+        app.build({"model": "m", "replicas": "two"})
 
 
 @pytest.mark.slow
