@@ -174,7 +174,7 @@ def test_the_commands_options_reach_the_engine(run, model_folder, tmp_path, monk
 
     seen = []
     monkeypatch.setattr("kvfold.server.server.serve", serve)
-    monkeypatch.setattr("kvfold.cli.serve._log_to_standard_error", lambda: None)
+    monkeypatch.setattr(sys.modules["kvfold.cli.serve"], "_log_to_standard_error", lambda: None)
     options = "--recipe", "q8", "--policy", "chunked", "--max-waiting", 7, "--kv-memory", "3MiB", "--port", 0
     status, _, errors = run("serve", model_folder, *options, "--preemption", "SWAP", "--spill-dir", tmp_path / "swap")
     assert (status, seen, (tmp_path / "swap").is_dir()) == (0, [("q8", "chunked", 7, 3 << 20)], True), errors

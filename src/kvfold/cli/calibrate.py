@@ -47,7 +47,7 @@ def calibrate(
             network, recipes, corpus, tokenizer=tokenizer, on_progress=progress, **options
         )
     calibration.save(output)
-    tokens, size, seconds = calibration._about["tokens"], output.stat().st_size, time.perf_counter() - began
+    tokens, size, seconds = calibration.tokens, output.stat().st_size, time.perf_counter() - began
     if as_json:
         print_json(
             {

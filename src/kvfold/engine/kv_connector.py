@@ -87,6 +87,10 @@ class KVConnector:
         self._hinted: list[Sequence] = []
         self._chains: dict[Sequence, Chain] = {}
 
+    def is_tier_paused(self, name: str) -> bool:
+        """Whether the store has stopped using this tier for a while, after a failure."""
+        return any(level.is_paused and level.tier.name == name for level in self._store.tiers.levels)
+
     @property
     def is_busy(self) -> bool:
         """Whether the store may be holding pages of the pool."""

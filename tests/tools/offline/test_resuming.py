@@ -125,7 +125,7 @@ def test_a_new_job_has_todays_date(job):
     ],
 )
 def test_the_streamed_fingerprint_is_the_loaded_models(save, monkeypatch, family, settings, dtype):
-    monkeypatch.setattr("kvfold.tools.offline.checkpoint._CHUNK_NUMBERS", 1000)
+    monkeypatch.setattr("kvfold.tools.offline.checkpoint._CHUNK_ELEMENTS", 1000)
     folder = str(save(build_model(family, torch.bfloat16, **settings), max_shard_size="100KB"))
     assert checkpoint_fingerprint(Checkpoint(folder), getattr(torch, dtype)) == fingerprint(load(folder, dtype)[0])
 

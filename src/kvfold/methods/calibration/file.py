@@ -54,6 +54,11 @@ class Calibration:
         """Those that it serves. Options that are left out may have any value."""
         return list(self._about["parts"])
 
+    @property
+    def tokens(self) -> int:
+        """How many tokens the calibration was fitted on."""
+        return int(self._about["tokens"])
+
     def save(self, path: PathName) -> None:
         with replacing(checked_path(path, "The file")) as file:
             archive.write(file, "calibration", self._about, self._arrays)

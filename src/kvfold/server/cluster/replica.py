@@ -81,7 +81,6 @@ class Replica:
     def _traits(self) -> dict[str, Any]:
         core = self._engine.loop.runner
         memory, connector = core.memory, core.memory.connector
-        levels = connector._store.tiers.levels if connector else ()
         token_bytes = max(sum(ramp.slope for ramp in memory.caches.footprint.ramps), 1)
         step_s, decode_s, prefill_s = core.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
         return {
@@ -89,7 +88,7 @@ class Replica:
             "fetch_s": (connector and connector.rate.of(1)) or token_bytes / _FETCHED_BYTES_A_SECOND,
             "token_bytes": token_bytes,
             "chunk_tokens": core.policy.chunk_tokens,
-            "has_lost_redis": any(level.is_paused and level.tier.name == "redis" for level in levels),
+            "has_lost_redis": connector is not None and connector.is_tier_paused("redis"),
         }
 
     async def drain(self) -> None:
