@@ -117,7 +117,7 @@ def _search(text: str, new: int, stops: Sequence[str]) -> tuple[list[int], int]:
     return [place for place in places if place >= 0], next(beginnings, len(text))
 
 
-class ReplyFormat:
+class OutputFormat:
     """A tokenizer's special tokens and reasoning markers, which all of its requests share."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase | None) -> None:
@@ -132,14 +132,14 @@ class ReplyFormat:
         return [stop for stop in stops if any(opening in stop for opening in self._openings)]
 
 
-class ReplyDecoder:
+class OutputDecoder:
     """Splits an output into content and, in a chat, reasoning. `add` and `end` return the new text of both.
 
     Stop strings apply to the content. Only a stop string that names a marker, such as "</think>", ends the reasoning.
     """
 
     def __init__(
-        self, output_format: ReplyFormat, prompt: Sequence[int], stops: list[str], *, continues_text: bool
+        self, output_format: OutputFormat, prompt: Sequence[int], stops: list[str], *, continues_text: bool
     ) -> None:
         self._format = output_format
         self.content = Detokenizer(

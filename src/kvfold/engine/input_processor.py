@@ -8,7 +8,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.advice import advice
 from kvfold.engine.defaults import GenerationSettings
-from kvfold.engine.detokenizer import ReplyFormat
+from kvfold.engine.detokenizer import OutputFormat
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sampling_params import OptionError, SamplingParams, check_number
 from kvfold.engine.sequence import Sequence
@@ -38,7 +38,7 @@ class InputProcessor:
         self.tokenizer, self.capacity = tokenizer, capacity
         self._recipe, self._stages, self._predictor = recipe, stages, predictor
         self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest, date)
-        self._model, self._sampling, self._format = model, sampling, ReplyFormat(tokenizer)
+        self._model, self._sampling, self._format = model, sampling, OutputFormat(tokenizer)
         self._settings = self._describe_config(), GenerationSettings.of(model, tokenizer, sampling)
 
     def _describe_config(self) -> str:

@@ -9,7 +9,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.engine.defaults import GenerationSettings
-from kvfold.engine.detokenizer import ReplyFormat
+from kvfold.engine.detokenizer import OutputFormat
 from kvfold.engine.request import RequestOutput
 from kvfold.engine.sampler import argmax_rows
 from kvfold.engine.sampling_params import SamplingParams
@@ -48,7 +48,7 @@ def generate_reply(
         seed = int(torch.randint(1 << 62, ()))
     options = settings.resolve(SamplingParams(max_tokens=max_new_tokens, seed=seed), temperature)
     sequence = Sequence(
-        prompt_ids, options, max_new_tokens, ReplyFormat(tokenizer), settings, continues_text=not is_chat
+        prompt_ids, options, max_new_tokens, OutputFormat(tokenizer), settings, continues_text=not is_chat
     )
     sequence.cached, deltas, device = cache.get_seq_length(), sequence.request.deltas, model.device
     reason, reported, token_times = None, 0, []

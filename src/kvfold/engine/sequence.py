@@ -11,7 +11,7 @@ from torch import Tensor
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.store.store_keys import digest_of
 from kvfold.engine.defaults import GenerationSettings
-from kvfold.engine.detokenizer import ReplyDecoder, ReplyFormat
+from kvfold.engine.detokenizer import OutputDecoder, OutputFormat
 from kvfold.engine.policies.jobs import Job
 from kvfold.engine.request import Delta, Logprob, Request, RequestOutput
 from kvfold.engine.sampler import Sampler, check_finite, logprobs_of
@@ -30,7 +30,7 @@ class Sequence(Job):
         prompt: list[int],
         options: SamplingParams,
         max_output: int,
-        form: ReplyFormat,
+        form: OutputFormat,
         settings: GenerationSettings,
         *,
         continues_text: bool,
@@ -65,7 +65,7 @@ class Sequence(Job):
         if stops := options.stops:  # so that min_tokens holds these back too
             self._eos_token_ids |= {token for token, spelling in form.special.items() if spelling in stops}
         self._sampler = Sampler(options, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
-        self._decoder = ReplyDecoder(form, prompt, stops, continues_text=continues_text)
+        self._decoder = OutputDecoder(form, prompt, stops, continues_text=continues_text)
         self._held: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
