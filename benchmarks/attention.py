@@ -22,7 +22,7 @@ import kvfold
 from kvfold import Cache, Calibration, Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note, print_table
-from kvfold.methods.attention.readers import depth
+from kvfold.methods.attention import depth
 from kvfold.models.loading import load
 from kvfold.tools.evaluation import bench
 from kvfold.tools.evaluation.intervals import bootstrap
@@ -51,8 +51,8 @@ def calibration_of(recipes: list[str], arguments: argparse.Namespace) -> Calibra
             )
             note(f"Calibrating {key}: {time.perf_counter() - began:.0f} s")
     loaded = list(map(Calibration.load, files))
-    arrays = {name: array for fitted in loaded for name, array in fitted._arrays.items()}
-    return Calibration(loaded[0]._about | {"parts": [fitted.parts[0] for fitted in loaded]}, arrays) if loaded else None
+    arrays = {name: array for fitted in loaded for name, array in fitted.arrays.items()}
+    return Calibration(loaded[0].about | {"parts": [fitted.parts[0] for fitted in loaded]}, arrays) if loaded else None
 
 
 def _beside_dense(recipes: list[str], arguments: argparse.Namespace, prefills: int) -> None:
@@ -177,8 +177,8 @@ def linear(arguments: argparse.Namespace) -> None:
         rival = f"longformer(window={64 + tokens_for(16, slots)})"
         duel.add(recipe, duel.loss(recipe), f"`{rival}`", duel.loss(rival))
     for recipe in ("linear", "linear(layers=15)"):
-        ours, converted = duel.loss(recipe), duel.cache.state.kv_config.grouping.readers[0].layers
-        with mock.patch("kvfold.methods.attention.readers.setup.full_layers", return_value=list(converted)):
+        ours, converted = duel.loss(recipe), duel.cache.state.kv_config.grouping.bindings[0].layers
+        with mock.patch.object(kvfold.attention.Longformer, "acts_on", side_effect=converted.__contains__):
             theirs = duel.loss(f"longformer(window={64 + tokens_for(16)})")
         duel.add(recipe, ours, f"That window in the same {len(converted)} layers", theirs)
     duel.print()
@@ -195,11 +195,11 @@ def less(arguments: argparse.Namespace) -> None:
 
 def dejavu(arguments: argparse.Namespace) -> None:
     duel, pieces = Duel(["dejavu"], arguments, 256), [128, *[1] * 128]
-    arrays = copy.deepcopy(duel.calibration._arrays)
+    arrays = copy.deepcopy(duel.calibration.arrays)
     for name in [name for name in arrays if name.endswith("_rates")]:
         arrays[name.replace("_rates", "_bias")] = arrays[name]
         arrays[name.replace("_rates", "_outer")][:] = 0
-    static = Calibration(duel.calibration._about, arrays)
+    static = Calibration(duel.calibration.about, arrays)
     for recipe in ("dejavu", "dejavu(heads=0.5, neurons=0.5)"):
         duel.add(
             recipe, duel.loss(recipe, pieces), "The units that matter most often", duel.loss(recipe, pieces, static)
@@ -216,7 +216,7 @@ def routing(arguments: argparse.Namespace) -> None:
     def drawn(router: Tensor, hidden: Tensor) -> Tensor:
         return torch.rand(hidden.shape[:2], generator=random) - share
 
-    ours, layers = duel.loss("depth"), len(duel.cache.state.kv_config.grouping.readers[0].layers)
+    ours, layers = duel.loss("depth"), len(duel.cache.state.kv_config.grouping.bindings[0].layers)
     share = (1 - duel.cache.stats().tokens_stored / LENGTH) * len(duel.cache.state.spec.layers) / layers
     for rival, choose in ((f"Random, at its rate of {share:.0%}", drawn), ("Random, at each layer's rate", shuffled)):
         with mock.patch.object(depth, "margins", choose):

@@ -1,6 +1,7 @@
 """What the tests of the attention methods share."""
 
 import functools
+from unittest import mock
 
 import torch
 import transformers
@@ -8,7 +9,8 @@ from compression_support import TEXT
 from support import build_model
 
 import kvfold
-from kvfold.methods.calibration import routers, states
+from kvfold.methods.attention import dejavu, less
+from kvfold.methods.attention.linear import fitting as linear
 
 LESS = "h2o(budget=40)+less(rank=4, hidden=8)"
 KINDS = [f"linear(kind={kind}, window=16, layers=all, features=8)" for kind in ("plain", "retention", "log")]
@@ -17,18 +19,18 @@ METHODS = ["star(block=64, anchor=32, query=16)", "longformer(window=20, dilatio
 
 
 def quickly_calibrated(model, recipes, steps=12):
-    before = states._STEPS, routers._STEPS
-    states._STEPS = routers._STEPS = steps
-    try:
+    with (
+        mock.patch.object(dejavu, "_STEPS", steps),
+        mock.patch.object(less, "_STEPS", steps),
+        mock.patch.object(linear, "_STEPS", steps),
+    ):
         return kvfold.calibrate(model, recipes, TEXT, context=256, samples=3)
-    finally:
-        states._STEPS, routers._STEPS = before
 
 
 @functools.cache
 def fitted():
     """A model of six layers, its twin with eager attention, and a calibration for all the recipes above."""
-    model, stock = (build_model("llama", attention=own, num_hidden_layers=6) for own in (None, "eager"))
+    model, stock = (build_model("llama", attention=attention, num_hidden_layers=6) for attention in (None, "eager"))
     return model, stock, quickly_calibrated(model, [*FITTED, "depth(skip=0.0)"])
 
 
@@ -46,7 +48,7 @@ def with_attention(attend, **settings):
     """The same model, whose attention is `attend(layer, queries, keys, values)` on [heads, tokens, channels]."""
 
     def attention(module, *tensors, **_):
-        queries, keys, values = (own[0].double() for own in tensors[:3])
+        queries, keys, values = (tensor[0].double() for tensor in tensors[:3])
         return attend(module.layer_idx, queries, keys, values).float().transpose(0, 1)[None], None
 
     transformers.AttentionInterface.register("oracle", attention)

@@ -46,25 +46,22 @@ def filled(model, recipe, ids, calibration=None):
 
 
 def attended(cache, layer, side="keys"):
-    """[KV heads, tokens, channels]: one layer of the first row, decoded in PyTorch."""
-    route = cache.state.kv_config.grouping.layer_mappings[layer]
-    heads = cache.state.kv_cache.groups[route.group]
-    tables = getattr(heads.plan(np.array([[0, 0, 1]])), side)
-    numbers = route.place * route.shape.kv_heads + np.arange(route.shape.kv_heads)
-    count = int(tables.lengths[numbers[0]])
-    return tables.read(np.repeat(numbers, count), np.tile(np.arange(count), len(numbers))).view(len(numbers), count, -1)
+    """[KV heads, tokens, head_dim]: one layer of the first row, decoded in PyTorch."""
+    mapping = cache.state.kv_config.grouping.layer_mappings[layer]
+    spans = getattr(cache.state.kv_cache.groups[mapping.group].plan(np.array([[0, 0, 1]])), side)
+    heads = mapping.place * mapping.shape.kv_heads + np.arange(mapping.shape.kv_heads)
+    count = int(spans.lengths[heads[0]])
+    return spans.read(np.repeat(heads, count), np.tile(np.arange(count), len(heads))).view(len(heads), count, -1)
 
 
-def round_trip(coder, block):
-    """[pages, parts, channels, tokens] through a coder that needs no turns."""
-    book, coded = Book(), coder.encode(block)
-    steps = [(coder.steps(part, book), 0) for part in range(coder.parts)]
-    programs = Programs.of(steps, book, coder.width, coder.header.nbytes)
-    assert coded.pages.shape == (len(block), coder.format.nbytes)
-    headers = None if coded.header is None else coded.header.expand(len(block), -1)
-    tiles = [
-        programs.run(part, coder.tokens, coded.pages, headers, None)[:, : coder.width] for part in range(coder.parts)
-    ]
+def round_trip(codec, block):
+    """Encodes and decodes [pages, parts, head_dim, tokens] with a codec that has no rotary embedding."""
+    book, (pages, header) = Book(), codec.encode_block(block)
+    steps = [(codec.steps(part, book), 0) for part in range(codec.parts)]
+    programs = Programs.of(steps, book, codec.head_dim, codec.header.nbytes)
+    assert pages.shape == (len(block), codec.format.nbytes)
+    headers = None if header is None else header.expand(len(block), -1)
+    tiles = [programs.run(part, codec.tokens, pages, headers, None)[:, : codec.head_dim] for part in range(codec.parts)]
     return torch.stack(tiles, dim=1)
 
 

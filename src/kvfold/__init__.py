@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from kvfold import attention, eviction, formats, placement
-from kvfold.methods.eviction import Scorer
+from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import (
     CacheFullError,

@@ -1,18 +1,15 @@
-"""Which tokens stay. Each class is the recipe part of the same name."""
+"""Which tokens stay. Importing a method's class here registers its name for recipes."""
 
-from kvfold.methods.eviction import (
-    H2O,
-    AdaKV,
-    Expected,
-    KeyDiff,
-    KVzip,
-    Needs,
-    Pyramid,
-    Scissorhands,
-    Scorer,
-    SnapKV,
-    Streaming,
-)
+from kvfold.methods.eviction.adakv import AdaKV
+from kvfold.methods.eviction.base import Needs, Scorer
+from kvfold.methods.eviction.expected import Expected
+from kvfold.methods.eviction.h2o import H2O
+from kvfold.methods.eviction.keydiff import KeyDiff
+from kvfold.methods.eviction.kvzip import KVzip
+from kvfold.methods.eviction.pyramid import Pyramid
+from kvfold.methods.eviction.scissorhands import Scissorhands
+from kvfold.methods.eviction.snapkv import SnapKV
+from kvfold.methods.eviction.streaming import Streaming
 
 __all__ = [
     "H2O",

@@ -1,5 +1,6 @@
-"""Where tokens live. Each class is the recipe part of the same name."""
+"""Where tokens live. Importing a method's class here registers its name for recipes."""
 
-from kvfold.methods.offload import Offload, Recall
+from kvfold.methods.offload.offload import Offload
+from kvfold.methods.offload.recall import Recall
 
 __all__ = ["Offload", "Recall"]

@@ -10,7 +10,7 @@ import kvfold
 from kvfold import Cache, Engine
 from kvfold.formats import Auto
 
-EVICTING = Auto(disk=False)._stages[-1]
+EVICTING = Auto(disk=False).levels[-1]
 
 
 def stages_through(model, cache, ids, step):
@@ -28,7 +28,7 @@ def test_it_steps_down_in_order_and_stays_within_the_cap(disk, family):
     cache = Cache(model, Auto(disk=disk), "350KiB" if family == "llama" else "250KiB")
     stages, logits = stages_through(model, cache, ids, 50)
     seen = [name for name, _ in itertools.groupby(stages)]
-    assert seen == list(Auto(disk=disk)._stages[: len(seen)])
+    assert seen == list(Auto(disk=disk).levels[: len(seen)])
     assert len(seen) >= 4
     assert (cache.stats().offloaded_bytes > 0, str(cache.recipe)) == (disk, str(Auto(disk=disk)))
 

@@ -1,15 +1,16 @@
+import inspect
 import json
 import re
 import subprocess
 import sys
 
 import pytest
-from support import ROOT
+from support import ROOT, model_pair, tokens
 
 import kvfold
 from kvfold.engine.policies.settings import OPTIONS, PolicyConfig
 from kvfold.methods.base import METHODS_BY_NAME
-from kvfold.methods.catalogue import METHODS, OWN_PARTS, UNTRACED, find
+from kvfold.methods.catalogue import METHODS, find
 
 PAGE = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
 
@@ -18,24 +19,31 @@ def names(methods):
     return [method.name for method in methods]
 
 
-def test_every_recipe_parses_and_has_its_part():
-    for method in METHODS:
-        if method.recipe:
-            assert method.part in [part.name for part in kvfold.Recipe.parse(method.recipe).parts]
+@pytest.mark.filterwarnings("ignore:kvzip found no tokenizer")
+@pytest.mark.parametrize("method", [method for method in METHODS if method.recipe], ids=lambda method: method.name)
+def test_every_recipe_runs_as_it_stands_or_asks_for_the_calibration_that_is_listed(method):
+    model = model_pair("deepseek_v3" if method.name == "MLA" else "llama", num_hidden_layers=4)[0]
+    if method.needs_calibration:
+        with pytest.raises(kvfold.RecipeError, match="needs calibration"):
+            kvfold.Cache(model, method.recipe)
+        return
+    cache = kvfold.Cache(model, method.recipe)
+    cache.prefill(tokens(1, 8))
+    assert cache.get_seq_length() == 8
+    assert method.name in [paper.name for part in cache.recipe.methods for paper in part.papers]
 
 
 def test_every_part_and_policy_is_listed_or_our_own():
-    built_in = {name for name, part in METHODS_BY_NAME.items() if part.__module__.startswith("kvfold.")}
-    assert built_in - {method.part for method in METHODS} == set(OWN_PARTS)
+    built_in = {name for name, part in METHODS_BY_NAME.items() if part.is_built_in()}
+    assert built_in - {method.part for method in METHODS} == {"exact", "f16", "q8", "q4", "q2", "mixed", "auto"}
     assert all(find(policy) for policy in OPTIONS if policy != "paced")
 
 
-def test_every_paper_that_a_part_cites_is_listed_with_that_part():
+def test_every_paper_that_a_methods_file_cites_is_listed_with_that_method():
     for name in {method.part for method in METHODS} - {None}:
-        part = METHODS_BY_NAME[name]
-        cited = set(re.findall(r"\d{4}\.\d{5}", f"{sys.modules[part.__module__].__doc__} {part.__doc__}"))
-        assert cited, name
-        assert cited <= {method.source.arxiv for method in find(name)}, name
+        source = inspect.getsource(sys.modules[METHODS_BY_NAME[name].__module__])
+        cited = set(re.findall(r"\b\d{4}\.\d{5}\b", source))
+        assert cited == {method.source.arxiv for method in find(name)}, name
 
 
 @pytest.mark.parametrize("command", sorted({method.command for method in METHODS} - {None}))
@@ -43,7 +51,7 @@ def test_every_command_exists_with_its_options(run, command):
     program, name, *arguments = command.split()
     status, usage, _ = run(name, "--help")
     assert (program, status) == ("kvfold", 0)
-    assert all(f"  {own} " in usage for own in arguments if own.startswith("--"))
+    assert all(f"  {word} " in usage for word in arguments if word.startswith("--"))
     if "--policy" in arguments:
         PolicyConfig.parse(arguments[-1])
 
@@ -60,17 +68,23 @@ def test_the_page_has_a_row_for_each_method_that_agrees_with_the_catalogue():
         assert "performance.md#" in measured or measured.startswith("Not measured")
 
 
-def test_the_list_needs_no_torch():
+def test_the_list_needs_no_torch(run):
     program = "import sys; sys.modules['torch'] = None; from kvfold.cli import main; main()"
     found = json.loads(subprocess.check_output([sys.executable, "-c", program, "methods", "--json"]))
-    assert [own["name"] for own in found["methods"]] == names(METHODS)
-    assert found["untraced"] == {"Anubis": ["gear", "palu"], "Linia": ["linear"]}
-    assert {own["part"] for own in found["methods"] if own["experimental"]} == {"less", "linear", "dejavu", "depth"}
+    assert [record["name"] for record in found["methods"]] == names(METHODS)
+    assert list(found) == ["methods"]
+    assert json.loads(run("methods", "--json")[1]) == found
+    assert {record["part"] for record in found["methods"] if record["experimental"]} == {
+        "less",
+        "linear",
+        "dejavu",
+        "depth",
+    }
 
 
 def test_calibration_goes_by_the_recipe_and_not_the_part(run):
     found = json.loads(run("methods", "mla", "--json")[1])["methods"]
-    assert [(own["name"], own["needs_calibration"]) for own in found] == [("MLA", False), ("TransMLA", True)]
+    assert [(record["name"], record["needs_calibration"]) for record in found] == [("MLA", False), ("TransMLA", True)]
     assert (found[1]["source"]["arxiv"], found[1]["source"]["year"]) == ("2502.07864", 2025)
 
 
@@ -110,23 +124,16 @@ def test_a_lookup(run, asked, expected):
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        ("anubis", "Anubis could not be traced to a paper or to code. Use gear or palu."),
-        ("LINIA", "Linia could not be traced to a paper or to code. Use linear."),
         ("scisorhands", "Did you mean Scissorhands?"),
         ("flash", "Did you mean FlashAttention or Flash-Decoding?"),
         ("q4", "kvfold's own"),
         ("", "no method ''"),
         ("x\n" * 5000, "lists them all"),
     ],
-    ids=lambda own: own[:12],
+    ids=lambda text: text[:12],
 )
 def test_what_is_not_a_method_gets_one_line(run, asked, message):
     status, output, error = run("methods", asked, "--json")
     assert (status, output, error.count("\n")) == (2, "", 1)
     assert message in error
     assert len(error) < 300
-
-
-def test_the_page_points_from_the_untraced_names_to_real_parts():
-    section = PAGE.partition("## Anubis and Linia")[2]
-    assert all(part in METHODS_BY_NAME and f"`{part}`" in section for parts in UNTRACED.values() for part in parts)

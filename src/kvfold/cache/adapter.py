@@ -17,7 +17,6 @@ from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, QUESTION_TOKENS, compress
 from kvfold.cache.restart import last_tokens, whole_text_arguments
 from kvfold.cache.state import CacheState
 from kvfold.cache.token_log import are_ids
-from kvfold.methods.eviction import KVzip
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.hf_attention import AttentionCall, NativeRun, NewTokens
 from kvfold.models.hooks import Arguments, TokenAwareCache
@@ -47,7 +46,7 @@ class CacheAdapter(TokenAwareCache):
         self.state, self._per_prompt = state, per_prompt
         self.stand_in: StandIn | None = None
         self.replays_later = False
-        """Whether it is a fork that gathers a prompt's chunks for kvzip."""
+        """Whether it is a fork that gathers a prompt's chunks for a replay."""
         self._batch: ForwardBatch | None = None
         self._positions: Tensor | None = None
 
@@ -177,7 +176,9 @@ class CacheAdapter(TokenAwareCache):
         if replays := self._is_replay_due(text.shape[1], cache.state):
             cache = cache.fork_for_replay()
         if (replays or self.replays_later) and not are_ids(text).all():
-            raise RecipeError("kvzip has the model repeat the text, so it needs input_ids, and not inputs_embeds.")
+            raise RecipeError(
+                f"{self._scorer_name} has the model repeat the text, so it needs input_ids, and not inputs_embeds."
+            )
         cache.state.token_keys = text
         if cache is self:
             return arguments
@@ -216,19 +217,26 @@ class CacheAdapter(TokenAwareCache):
         return count > 1 and not state.is_speculative and state.spec.has_dynamic_rope(end)
 
     def _is_replay_due(self, tokens: int, state: CacheState | None = None) -> bool:
-        """Whether kvzip compresses after a prompt of so many more tokens."""
+        """Whether a replay compresses the cache after a prompt of so many more tokens."""
         state = state or self.state
-        if not isinstance(state.kv_config.recipe.scorer, KVzip) or self.replays_later:
+        if not state.kv_config.recipe.needs_replay or self.replays_later:
             return False
         if state.is_speculative and (not state.length or state.starts_assisted):
-            raise RecipeError("kvzip cannot compress a prompt that comes with drafts. Leave out assisted decoding.")
+            raise RecipeError(
+                f"{self._scorer_name} cannot compress a prompt that comes with drafts. Leave out assisted decoding."
+            )
         if state.is_speculative or not state.length:
             return not state.is_speculative
         gathered = int(np.max(unreplayed_tokens(state.kv_cache))) + tokens
         return tokens > 1 and gathered >= LEAST_REPLAYED_TOKENS + QUESTION_TOKENS
 
+    @property
+    def _scorer_name(self) -> str:
+        assert self.state.kv_config.recipe.scorer is not None
+        return self.state.kv_config.recipe.scorer.name
+
     def fork_for_replay(self) -> Self:
-        """The whole cache has to exist before kvzip can cut it, so `max_bytes` applies only afterwards."""
+        """The whole cache has to exist before a replay can cut it, so `max_bytes` applies only afterwards."""
         uncut = self.fork()
         uncut.state.limits, uncut.replays_later = Limits(self.state.kv_config.recipe, None), True
         return uncut

@@ -12,7 +12,6 @@ from kvfold.cache.groups import check_suits
 from kvfold.cache.limits import Limits
 from kvfold.cache.padding import LIVE
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import describe
 from kvfold.paging.group_cache import GroupCache
@@ -23,10 +22,10 @@ from kvfold.utils.errors import CacheFullError, RecipeError
 from kvfold.utils.sizes import format_size
 
 
-def stages_for(model: torch.nn.Module, auto: Auto) -> list[Recipe]:
+def stages_for(model: torch.nn.Module, auto: Recipe) -> list[Recipe]:
     """Those that suit the model."""
     spec, stages = describe(model), []
-    for stage in map(Recipe.parse, auto._stages):
+    for stage in map(Recipe.parse, auto.format.levels):
         with contextlib.suppress(RecipeError):
             check_suits(stage, spec)
             stages.append(stage)
@@ -40,9 +39,9 @@ class AutoRecipe:
 
     @classmethod
     def of(cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs) -> Self | None:
-        if not isinstance(recipe.format, Auto):
+        if not recipe.format.levels:
             return None
-        return cls(recipe, [KVCacheConfig.of(model, stage, spill_dirs) for stage in stages_for(model, recipe.format)])
+        return cls(recipe, [KVCacheConfig.of(model, stage, spill_dirs) for stage in stages_for(model, recipe)])
 
     def limits(self, stage: KVCacheConfig, max_bytes: int) -> Limits:
         return self._limits.setdefault((stage.recipe, max_bytes), Limits(stage.recipe, max_bytes))

@@ -17,13 +17,12 @@ from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.limits import Limits
 from kvfold.cache.padding import LIVE
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.replay import compress_by_replay, find_requests
+from kvfold.cache.replay import compress_by_replay, find_replay_prompt
 from kvfold.cache.shifting import shifted
 from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.state import CacheState
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.models.hf_attention import NewTokens
 from kvfold.models.hooks import install_hooks
@@ -187,12 +186,12 @@ class Cache(CacheAdapter):
         ids, valid = checked_input(input_ids, attention_mask, chunk_size, whole)
         self.state.is_speculative = False
         self.state.store_pending()
-        if not isinstance(self.recipe.scorer, KVzip):
+        if not self.recipe.needs_replay:
             self.feed(ids, valid, chunk_size, on_progress)
             return
-        uncut, requests = self.fork_for_replay(), find_requests(whole.name_or_path or "", tokenizer)
+        uncut, prompt = self.fork_for_replay(), find_replay_prompt(self.recipe, whole.name_or_path or "", tokenizer)
         uncut.feed(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
-        compress_by_replay(self.state.model, uncut.state.kv_cache, ids, valid, self.state.limits, requests)
+        compress_by_replay(self.state.model, uncut.state.kv_cache, ids, valid, self.state.limits, prompt)
         on_progress(3 * ids.shape[1], 3 * ids.shape[1])
         self.state.take_over(uncut.state)
 

@@ -8,32 +8,29 @@ from typing import Self
 import numpy as np
 import torch
 
-from kvfold.cache.groups import KVCacheGroup, LayerGrouping, check_suits
+from kvfold.cache.groups import LayerGrouping, check_suits
 from kvfold.cache.ranges import Ranges
+from kvfold.cache.stored_inputs import input_layouts
 from kvfold.kernels.backend import AttentionBackend
 from kvfold.kernels.choice import available_kernels, choose_kernel, kernel_for
 from kvfold.kernels.offload.backend import OffloadBackend
 from kvfold.kernels.offload.worker_pool import check_workers
 from kvfold.kernels.reference import REFERENCE
 from kvfold.methods.calibration.file import Calibrated, Calibration, calibration_for
-from kvfold.methods.eviction import Streaming
+from kvfold.methods.context import KVCacheGroup, ModelContext
 from kvfold.methods.eviction.evictor import EvictingGroupCache
-from kvfold.methods.offload import Offload, Recall
-from kvfold.methods.offload.xcache import choose_projections, input_layouts
-from kvfold.methods.quant import ZipCache
-from kvfold.methods.quant.coders import zipcache
+from kvfold.methods.quant.coded import CodedFormat
 from kvfold.methods.recipe import Recipe
 from kvfold.models.inputs import Projection
 from kvfold.models.native.forward import install_native_forward
 from kvfold.models.probe import ModelSpec, describe
-from kvfold.models.rotary import Rotary, find_rotaries
+from kvfold.models.rotary import Rotary
 from kvfold.paging.coded import CodedGroupCache
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.index import PageIndex
 from kvfold.paging.pool import Pool
 from kvfold.paging.spill import Spiller
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
-from kvfold.utils.errors import RecipeError, UnsupportedModelError
 
 Pools = dict[tuple[torch.device, bool], tuple[Pool, OffloadBackend]]
 """By device, and by whether the layers store their input."""
@@ -73,25 +70,16 @@ class KVCacheConfig:
             calibration_for(model, recipe, calibration),
             checked_directories(spill_dirs) if recipe.placement else [],
         )
-        projections = {}
-        if isinstance(recipe.placement, Offload) and recipe.placement.near:
+        context = ModelContext(model, spec, recipe, fitted)
+        if recipe.placement and recipe.placement.uses_workers:
             check_workers()
-            projections = choose_projections(model, recipe.placement.xcache)
-        grouping = LayerGrouping.of(model, spec, recipe, fitted, set(projections))
+        projections = recipe.placement.input_projections(context) if recipe.placement else {}
+        for projection in projections.values():
+            projection.listen()
+        grouping = LayerGrouping.of(context, set(projections))
+        rotaries = recipe.scorer.find_rotaries(context) | grouping.stored_rotaries() if recipe.scorer else {}
         ranges = Ranges(model, spec, recipe, grouping)
-        kv_config = cls(spec, recipe, kernels, {}, directories, projections, grouping, fitted, ranges)
-        if kv_config.is_endless:
-            remedy = "streaming(shift=false) keeps the original positions instead."
-            if spec.rotary_limit is not None:
-                raise RecipeError(
-                    f"streaming cannot move keys whose rotary frequencies change with the length. {remedy}"
-                )
-            try:
-                kv_config.rotaries.update(find_rotaries(model) | grouping.converted_rotaries())
-            except UnsupportedModelError as error:
-                raise RecipeError(f"{error} {remedy}") from None
-        elif recipe.scorer and recipe.scorer.needs.query_moments:
-            kv_config.rotaries.update(find_rotaries(model, or_none=True))
+        kv_config = cls(spec, recipe, kernels, rotaries, directories, projections, grouping, fitted, ranges)
         for group in grouping.groups:
             kv_config.kernel_of(group)  # so that a slow one is reported now
         if kv_config.native_kernel:
@@ -101,7 +89,7 @@ class KVCacheConfig:
     def kernel_of(self, group: KVCacheGroup) -> AttentionBackend:
         if group.layers[0] in self.projections:
             return REFERENCE
-        is_sparse = any(reader.is_sparse for reader in self.grouping.readers_of(group))
+        is_sparse = any(binding.method.is_sparse for binding in group.bindings)
         return kernel_for(self.kernels[group.shape.device], group.layouts, self.recipe, is_sparse=is_sparse)
 
     @functools.cached_property
@@ -116,7 +104,7 @@ class KVCacheConfig:
     def native_kernel(self) -> str | None:
         """The kernel for the native decoder, or None if the recipe or the dtype needs the model's own modules."""
         shapes = self.spec.layers.values()
-        if self.recipe.routing or self.projections or any(shape.head.dtype != "float32" for shape in shapes):
+        if self.recipe.overrides_modules or self.projections or any(shape.head.dtype != "float32" for shape in shapes):
             return None
         kernel, *others = self.kernels.values()
         return kernel.name if kernel.multiply and not others else None
@@ -126,23 +114,18 @@ class KVCacheConfig:
         return first_attention is self.spec.first_attention() and layers == len(self.spec.layers)
 
     @functools.cached_property
-    def needs_queries(self) -> bool:
-        scorer = self.recipe.scorer
-        return scorer.needs.queries if scorer else isinstance(self.recipe.format, ZipCache)
-
-    @functools.cached_property
     def calibration_digest(self) -> str:
         return self.calibration.digest(self.recipe) if self.calibration else ""
 
     @property
     def runs_apart(self) -> bool:
         """Whether several texts cannot lie side by side in one row of a pass."""
-        return bool(self.spec.states or self.recipe.routing)
+        return bool(self.spec.states or self.recipe.overrides_modules)
 
     @property
     def is_endless(self) -> bool:
         """Whether a text may be longer than the model's context."""
-        return isinstance(self.recipe.scorer, Streaming) and self.recipe.scorer.shift
+        return bool(self.recipe.scorer and self.recipe.scorer.shifts_positions)
 
     def make_heads(self, pool: Pool, offload_backend: OffloadBackend, group: KVCacheGroup, rows: int) -> GroupCache:
         recipe, shape, layers, projection = (
@@ -152,20 +135,20 @@ class KVCacheConfig:
             self.projections.get(group.layers[0]),
         )
         if group.sides:
-            route, part = self.grouping.layer_mappings[layers[0]], recipe.format
+            assert isinstance(recipe.format, CodedFormat)
+            route, ranking = self.grouping.layer_mappings[layers[0]], recipe.format.ranking(shape)
             attended = len(layers) * len(route.stored_with), route.shape.kv_heads
-            ranking = functools.partial(zipcache.order, part, shape.softcap) if isinstance(part, ZipCache) else None
             return CodedGroupCache(
                 pool, group.sides, sequences=rows, layers=len(layers), attended=attended, ranking=ranking
             )
         layouts = input_layouts(projection, group.layouts[0].body.kind) if projection else group.layouts
-        readers = self.grouping.readers_of(group)
-        if special := next(filter(None, (reader.make_heads(pool, group, rows) for reader in readers)), None):
+        made = (binding.method.make_group_cache(binding.state, pool, group, rows) for binding in group.bindings)
+        if special := next(filter(None, made), None):
             heads = special
         elif recipe.scorer:
             kernel = self.kernel_of(group)
             heads = EvictingGroupCache(
-                pool, recipe, shape, sequences=rows, members=layers, kernel=kernel, rotaries=self.rotaries
+                pool, recipe, shape, sequences=rows, model_layers=layers, backend=kernel, rotaries=self.rotaries
             )
         else:
             kv_heads = 1 if projection else shape.kv_heads
@@ -173,10 +156,10 @@ class KVCacheConfig:
                 pool, layouts, sequences=rows, layers=len(layers), kv_heads=kv_heads, window=shape.window
             )
         heads.is_latent = shape.is_latent
-        for reader in readers:
-            reader.equip(heads, group)
+        for binding in group.bindings:
+            binding.method.equip(binding.state, heads, group)
         if recipe.placement:
-            by_token = isinstance(recipe.placement, Recall)
+            by_token = recipe.placement.fetches_tokens
             heads.spiller = Spiller(offload_backend, layouts, rows, len(layers) * heads.kv_heads, by_token=by_token)
         if rule := recipe.selection:
             selects = np.tile(np.repeat(np.array(layers) >= rule.dense_layers, shape.kv_heads), rows)
@@ -194,7 +177,7 @@ class KVCacheConfig:
         return Pool(device, self.kernels[device].write, self.kernels[device].write_plain)
 
     def _offload_backend(self, device: torch.device, *, for_inputs: bool) -> OffloadBackend:
-        near = isinstance(self.recipe.placement, Offload) and self.recipe.placement.near and not for_inputs
+        near = self.recipe.placement and self.recipe.placement.uses_workers and not for_inputs
         own = self.kernels[device].name
         on_cpu = own if own.startswith("cpu") else available_kernels(torch.device("cpu"))[0].name
         return OffloadBackend(self.directories, device, on_cpu if near else None)

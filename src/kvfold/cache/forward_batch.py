@@ -15,10 +15,9 @@ from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to
 from kvfold.cache.padding import PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.ranges import RangeCheck
+from kvfold.cache.stored_inputs import as_halves
 from kvfold.cache.tokens import LayerTokens, Observer, Pending
 from kvfold.kernels.backend import Attend, NativeAttend, Sparsity
-from kvfold.methods.attention import MInference, Star
-from kvfold.methods.offload.xcache import as_halves
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.hf_attention import AttentionCall, LayerGroup, Segment
 from kvfold.models.module_overrides import spread
@@ -75,7 +74,7 @@ class ForwardBatch:
         """Told of each layer that a long pass has stored."""
         self._kv_config, self._observer = kv_cache.kv_config, observer
         self._past_lengths = kv_cache.padding_mask.live_counts
-        self._keeps_queries = bool(observer) or self._kv_config.needs_queries
+        self._keeps_queries = bool(observer) or self._kv_config.recipe.needs_queries
         self._range_check = RangeCheck(self._kv_config.ranges)
         self._calls_left = dict(self._kv_config.spec.readers)
         self._attends: list[Attend] = []
@@ -108,15 +107,12 @@ class ForwardBatch:
 
     def plan(self) -> None:
         """Prepare each group's attention. The page tables are read and checked here, once for all layers."""
-        kv_cache, pattern, prompt = self.kv_cache, self._kv_config.recipe.pattern, self.prompt_lengths
-        if self._observer:
-            pass
-        elif isinstance(pattern, Star):
-            kv_cache.origin = kv_cache.origin.after_star(pattern, self._past_lengths, self.valid, prompt)
-        elif isinstance(pattern, MInference) and prompt is not None and self.recurrent.drafts:
-            kv_cache.origin = kv_cache.origin.cacheable_up_to(
-                0
-            )  # its choices would follow from drafts that are dropped
+        kv_cache, recipe, prompt = self.kv_cache, self._kv_config.recipe, self.prompt_lengths
+        if recipe.attention_methods and not self._observer:
+            if recipe.splits_prompts:
+                kv_cache.origin = kv_cache.origin.up_to_context(recipe, self._past_lengths, self.valid, prompt)
+            if recipe.looks_ahead and prompt is not None and self.recurrent.drafts:
+                kv_cache.origin = kv_cache.origin.cacheable_up_to(0)  # its pages would show drafts that are dropped
         self._attends = [_plan_group(kv_cache, group, self.valid, prompt) for group in range(len(kv_cache.groups))]
 
     def native_segment(self, positions: Tensor | None = None) -> Segment:
@@ -207,7 +203,8 @@ class ForwardBatch:
     def module_overrides(self) -> ModuleOverrides:
         """Return what the recipe's attention methods run in place of some of the model's modules, in this pass."""
         is_decoding = self.count == 1 and bool(self._past_lengths.all())
-        tables = (reader.overrides(self, is_decoding=is_decoding) for reader in self._kv_config.grouping.readers)
+        bindings = self._kv_config.grouping.bindings
+        tables = (binding.method.overrides(binding.state, self, is_decoding=is_decoding) for binding in bindings)
         return {module: override for table in tables for module, override in table.items()}
 
     def select_heads(self, layer: int, heads: Mask) -> None:

@@ -8,7 +8,6 @@ import torch
 from kvfold.cache.advice import advice
 from kvfold.cache.cache import Cache
 from kvfold.cache.limits import Limits
-from kvfold.methods.eviction import KVzip
 from kvfold.utils.devices.host import free_memory
 from kvfold.utils.errors import CacheFullError
 from kvfold.utils.sizes import format_size
@@ -20,8 +19,8 @@ def check_reply_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
         return
     tokens = prompt_tokens + new_tokens - 1  # the last token of a reply is never read
     needed, free = predicted_bytes(cache, tokens), _free_bytes(cache) + cache.stats().bytes
-    # kvzip holds the whole prompt at first, and max_bytes applies only to what it keeps.
-    cap = None if isinstance(cache.recipe.scorer, KVzip) else cache.max_bytes
+    # A replay holds the whole prompt at first, and max_bytes applies only to what it keeps.
+    cap = None if cache.recipe.needs_replay else cache.max_bytes
     room = min(free, cap or free)
     if needed <= room:
         return

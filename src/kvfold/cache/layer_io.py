@@ -38,8 +38,9 @@ def to_cache_basis(
     queries, keys, values = qkv
     if route.rotary and offsets is not None:
         queries, keys = (route.rotary.unrotate(tensor, offsets).to(tensor.dtype) for tensor in (queries, keys))
-    for adapter in route.adapters:
-        queries, keys, values = adapter.inward(queries, keys, values, positions() if adapter.needs_positions else None)
+    for transform in route.transforms:
+        token_positions = positions() if transform.needs_positions else None
+        queries, keys, values = transform.inward(queries, keys, values, token_positions)
     is_latent, (key_width, value_width) = route.shape.is_latent, route.shape.head.padded_widths
     if is_latent and key_width != keys.shape[-1]:
         queries = torch.cat([_pad(queries[..., : keys.shape[-1]], key_width), queries[..., keys.shape[-1] :]], -1)
@@ -49,8 +50,8 @@ def to_cache_basis(
 def from_cache_basis(route: LayerMapping, output: Tensor, dtype: torch.dtype) -> Tensor:
     if output.shape[-1] != route.shape.head.value_width:
         output = output[..., : route.shape.head.value_width].contiguous()
-    for adapter in reversed(route.adapters):
-        output = adapter.outward(output).contiguous()
+    for transform in reversed(route.transforms):
+        output = transform.outward(output).contiguous()
     return output if output.dtype == dtype else saturate(output, dtype)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvfold.cache.advice import advice
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.methods.eviction import KVzip, Scorer
+from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Indices, Mask
@@ -17,7 +17,7 @@ from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS
 from kvfold.utils.errors import CacheFullError, RecipeError
 from kvfold.utils.sizes import format_size
 
-_REPLY_TOKENS = 256  # left free under max_bytes by kvzip, which cannot make room later
+_REPLY_TOKENS = 256  # left free under max_bytes by a replay, which cannot make room later
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Limits:
     def quota(self, kv_cache: PagedKVCache, lengths: Indices, *, is_prompt: bool, set_aside: int = 0) -> TokenBudget:
         """For a pass after which the rows have these lengths, or will have once their prompts have been read."""
         scorer = self.recipe.scorer
-        if scorer is None or isinstance(scorer, KVzip):
+        if scorer is None or scorer.needs_replay:
             return unlimited(len(lengths), is_prompt)
         return self.scorer_quota(scorer, kv_cache, lengths, is_prompt=is_prompt, set_aside=set_aside)
 
@@ -91,7 +91,7 @@ class Limits:
     def _fit(self, scorer: Scorer, kv_cache: PagedKVCache, set_aside: int, length: int) -> int:
         """The largest budget that is sure to stay within `max_bytes`."""
         assert self.max_bytes is not None
-        once = isinstance(scorer, KVzip)
+        once = scorer.needs_replay
         key = kv_cache.padding_mask.rows, set_aside, length if once else 0
         if key not in self._fitted:
 

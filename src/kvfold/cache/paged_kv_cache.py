@@ -12,14 +12,10 @@ import torch
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.padding import HIDDEN, LIVE, PADDING, PaddingMask, RaggedPaddingMask
 from kvfold.cache.provenance import Provenance
+from kvfold.cache.stored_inputs import attend_to_inputs
 from kvfold.cache.tokens import LayerTokens, Pending
 from kvfold.kernels.backend import Attend, SparseAttend
-from kvfold.methods.attention import MInference, Star
-from kvfold.methods.attention.readers.base import Step
-from kvfold.methods.attention.readers.depth import RoutedGroupCache
-from kvfold.methods.attention.readers.linear import LinearGroupCache
-from kvfold.methods.eviction.evictor import EvictingGroupCache
-from kvfold.methods.offload.xcache import attend_to_inputs
+from kvfold.methods.attention.base import AttentionStep
 from kvfold.models.recurrent import RecurrentPass
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.group_cache import GroupCache, NewKV
@@ -126,8 +122,10 @@ class PagedKVCache:
         if layers[0] in kv_config.projections:
             return attend_to_inputs(plan, shape, [kv_config.projections[layer] for layer in layers])
         attend, worker_pool = kv_config.group_kernels[group].prepare(plan), self._offload_backends[group].worker_pool
-        for reader in kv_config.grouping.readers_of(kv_config.grouping.groups[group]):
-            attend = reader.wrap(cast(SparseAttend, attend), Step(self.groups[group], layers, sequences, prompt))
+        for binding in kv_config.grouping.groups[group].bindings:
+            sinks = kv_config.recipe.scorer.sinks if kv_config.recipe.scorer else 0
+            step = AttentionStep(binding.state, self.groups[group], layers, sequences, prompt, sinks)
+            attend = binding.method.wrap(cast(SparseAttend, attend), step)
         return worker_pool.join(attend, plan, group) if worker_pool else attend
 
     def fit_in(self, resident: int, counts: Indices) -> None:
@@ -184,9 +182,9 @@ class PagedKVCache:
             each = (heads.keys.layout.body.width + heads.values.layout.body.width) * getattr(
                 torch, shape.head.dtype
             ).itemsize
-            if self.kv_config.needs_queries:
+            if self.kv_config.recipe.needs_queries:
                 each += 4 * shape.group * (shape.query_width + 1)
-            total += len(heads.evicted) * tokens * (each + isinstance(heads, RoutedGroupCache))
+            total += len(heads.evicted) * tokens * (each + heads.is_routed)
         return total
 
     def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, quota: TokenBudget) -> None:
@@ -204,12 +202,12 @@ class PagedKVCache:
             # By index, since a mask would make the host wait for a GPU to count it.
             real = on_device(np.flatnonzero(np.broadcast_to(valid[:, None, None], keys.shape[:-1])), keys.device)
             keys, values = (own.flatten(0, -2).index_select(0, real) for own in (keys, values))
-        new = NewKV(numbers.ravel(), np.repeat(valid.sum(1), numbers.shape[1]), keys.to(dtype), values.to(dtype))
-        if isinstance(heads, RoutedGroupCache):
-            assert tokens.routed is not None
+        routed = None
+        if tokens.routed is not None:
             is_real = np.broadcast_to(valid[:, None, None], tokens.keys.shape[:-1])
-            heads.take_routed(new, np.broadcast_to(tokens.routed.numpy(), is_real.shape)[is_real])
-            return
+            routed = np.broadcast_to(tokens.routed.numpy(), is_real.shape)[is_real]
+        counts = np.repeat(valid.sum(1), numbers.shape[1])
+        new = NewKV(numbers.ravel(), counts, keys.to(dtype), values.to(dtype), routed)
         queries = None
         if tokens.queries is not None and tokens.log_sum_exp is not None:
             real_tokens = np.repeat(valid, numbers.shape[1], axis=0)
@@ -225,8 +223,7 @@ class PagedKVCache:
     def cut(self, quota: TokenBudget) -> None:
         """Evicts down to the quota, with no new tokens."""
         for heads in self.groups:
-            assert isinstance(heads, EvictingGroupCache)
-            heads.absorb(heads.no_arrivals(heads.numbers().ravel()), None, quota)
+            heads.cut(quota)
 
     def advance(self, valid: Mask, quota: TokenBudget) -> None:
         self.padding_mask = self.padding_mask.extended(valid)
@@ -275,8 +272,8 @@ class PagedKVCache:
                 "to, or call activate_past_recording() before the pass."
             )
         self.padding_mask = PaddingMask.of(marks[:, :kept])
-        is_star = isinstance(self.kv_config.recipe.pattern, Star)  # whose question may have gone
-        self.origin = self.origin.cropped(self.padding_mask.live_counts, forgets_the_rest=is_star)
+        may_lose_question = self.kv_config.recipe.splits_prompts
+        self.origin = self.origin.cropped(self.padding_mask.live_counts, forgets_the_rest=may_lose_question)
 
     def _rewind(self, counts: Indices) -> bool:
         self.wait_for(None)
@@ -286,8 +283,8 @@ class PagedKVCache:
         if possible:
             for heads in self.groups:
                 heads.rewind(_for_heads(heads, counts))
-            # A scorer's records, and minference's choices, still show the tokens that have gone.
-            if self.kv_config.needs_queries or isinstance(self.kv_config.recipe.pattern, MInference):
+            # A scorer's records, and a pattern that looks ahead, still show the tokens that have gone.
+            if self.kv_config.recipe.needs_queries or self.kv_config.recipe.looks_ahead:
                 self.origin = self.origin.cacheable_up_to(np.where(counts > 0, 0, MAX_TOKENS))
             if limit := self.kv_config.spec.rotary_limit:  # a text that is short again keeps the keys of a long one
                 held = self.padding_mask.live_counts
@@ -304,10 +301,10 @@ class PagedKVCache:
         all_at_the_end = not (stays & (hidden.cumsum(1) > 0)).any()
         if all_at_the_end and self._rewind(hidden.sum(1)):
             marks[hidden] = PADDING
-        elif any(isinstance(heads, LinearGroupCache) for heads in self.groups):
+        elif not all(heads.can_hide for heads in self.groups):
             raise InputError(
-                "linear cannot hide tokens that its state may have taken in. Leave the filler after a row's reply "
-                "unmasked, or give each row a cache of its own."
+                f"{self.kv_config.recipe} cannot hide tokens that its state may have taken in. Leave the filler after "
+                "a row's reply unmasked, or give each row a cache of its own."
             )
         else:
             before = ((marks != PADDING) & (hidden.cumsum(1) == 0)).sum(1)

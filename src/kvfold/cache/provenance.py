@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.token_log import UNKNOWN, TokenLog, are_ids
-from kvfold.methods.attention import Star
+from kvfold.methods.recipe import Recipe
 from kvfold.models.identity.fingerprint import ModelIdentity
 from kvfold.models.probe import ModelSpec
 from kvfold.paging.indexing import Indices, Mask
@@ -67,9 +67,10 @@ class Provenance:
             return self.cacheable_up_to(np.where(is_mixed, 0, np.where(is_odd, held, MAX_TOKENS)))
         return self.cacheable_up_to(np.where(is_odd, held, MAX_TOKENS)) if is_odd.any() else self
 
-    def after_star(self, star: Star, held: Indices, valid: Mask, prompt: Indices | None) -> Self:
-        """Tokens that see everything would not in a longer prompt."""
-        context = np.maximum(held if prompt is None else np.maximum(prompt - star.query, held), star.dense_tokens)
+    def up_to_context(self, recipe: Recipe, held: Indices, valid: Mask, prompt_lengths: Indices | None) -> Self:
+        """After a pass of a recipe that `splits_prompts`: tokens past the context differ in a longer prompt."""
+        lengths = [0] if prompt_lengths is None else prompt_lengths.tolist()
+        context = np.maximum(held, [recipe.context_len(length) for length in lengths])
         return self.cacheable_up_to(np.where(held + valid.sum(1) > context, context, MAX_TOKENS))
 
     def cropped(self, counts: Indices, *, forgets_the_rest: bool = False) -> Self:

@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvfold.cache.groups import KVCacheGroup, LayerGrouping
+from kvfold.cache.groups import LayerGrouping
 from kvfold.cache.tokens import LayerTokens
+from kvfold.methods.context import KVCacheGroup
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import ModelSpec
 from kvfold.paging.codec import LARGEST, SMALLEST_NORMAL
@@ -30,11 +31,11 @@ class Ranges:
     def __init__(self, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, grouping: LayerGrouping) -> None:
         self._model, self._attention_type, self._recipe = model, type(spec.first_attention()), recipe
         self.limits = [
-            _limits(recipe, group, has_adapters=bool(grouping.layer_mappings[group.layers[0]].adapters))
+            _limits(recipe, group, has_transforms=bool(grouping.layer_mappings[group.layers[0]].transforms))
             for group in grouping.groups
         ]
         """For each group, the largest magnitude of a key and of a value, or None where nothing is narrowed."""
-        self.vectors_per_row = [group.sides[0].coders[0].parts if group.sides else 1 for group in grouping.groups]
+        self.vectors_per_row = [group.sides[0].codecs[0].parts if group.sides else 1 for group in grouping.groups]
         """A coded format may store the vectors of several heads or layers side by side."""
         self._layer_mappings = grouping.layer_mappings
         self._amplifies: dict[int, bool] = {}
@@ -87,12 +88,12 @@ class Ranges:
         return [module for module in self._model.modules() if isinstance(module, self._attention_type)]
 
 
-def _limits(recipe: Recipe, group: KVCacheGroup, *, has_adapters: bool) -> tuple[float | None, float | None]:
+def _limits(recipe: Recipe, group: KVCacheGroup, *, has_transforms: bool) -> tuple[float | None, float | None]:
     if group.sides:
-        return group.sides[0].coders[0].largest, group.sides[1].coders[0].largest
+        return group.sides[0].codecs[0].largest, group.sides[1].codecs[0].largest
     head, body = group.shape.head, group.layouts[0].body
-    # An adapter saturates the numbers of a float16 model.
-    is_narrowed = body.is_packed or (body.kind == "float16" and (head.dtype != "float16" or has_adapters))
+    # A transform saturates the numbers of a float16 model.
+    is_narrowed = body.is_packed or (body.kind == "float16" and (head.dtype != "float16" or has_transforms))
     # Summaries of keys are float16. So are the queries that a scorer remembers, which are large where keys are tiny.
     needs = recipe.scorer.needs if recipe.scorer else None
     keeps_queries = needs and (needs.query_moments or (needs.last_queries and head.dtype == "float32"))

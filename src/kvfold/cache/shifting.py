@@ -24,7 +24,7 @@ def shifted(
         raise InputError("shift() needs a cache without a scorer, an X-cache or padding. For a stream, use streaming.")
     if any(heads.evicts for heads in kv_cache.groups):
         raise InputError(f"shift() needs a cache that holds every token, and {kv_config.recipe} does not.")
-    if kv_config.grouping.adapters or any(group.sides for group in kv_config.grouping.groups):
+    if kv_config.grouping.transforms or any(group.sides for group in kv_config.grouping.groups):
         raise InputError(f"shift() needs keys as the model made them, and {kv_config.recipe} stores them otherwise.")
     if kv_config.spec.rotary_limit is not None:
         raise UnsupportedModelError("Keys cannot be shifted when the rotary frequencies change with the length.")

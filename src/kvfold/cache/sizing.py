@@ -10,16 +10,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from kvfold.methods.attention import Depth
-from kvfold.methods.eviction import KVzip, Scorer, Streaming
-from kvfold.methods.eviction.budget import layer_budget
-from kvfold.methods.offload import Offload
-from kvfold.methods.quant import MiniCache, Palu
+from kvfold.methods.base import ModelTraits
+from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.quant.coded import CodedFormat
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import Attention, Layer
-from kvfold.paging.layout import PAGE_TOKENS, POSITIONS, HeadShape, Layout, Layouts, fetch_buffer_bytes
-from kvfold.utils.errors import RecipeError
+from kvfold.paging.layout import PAGE_TOKENS, POSITIONS, Layout, Layouts, fetch_buffer_bytes
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -67,10 +63,8 @@ class Sizer:
 
     def most_bytes(self, recipe: Recipe, tokens: int, *, in_engine: bool = False) -> int:
         """A cap under which one sequence can grow to this length, in passes of any size."""
-        if isinstance(recipe.scorer, KVzip):  # which cuts only once the whole text has been read
-            recipe = Recipe(
-                *(part for part in recipe.parts if "scorer" not in part.axis and "allocator" not in part.axis)
-            )
+        if recipe.needs_replay:  # which cuts only once the whole text has been prefilled
+            recipe = recipe.without_eviction()
         total = self.size(recipe, tokens).bytes
         if recipe.scorer:
             return total + self.spare_bytes(recipe, _PAGES_BETWEEN_CUTS)
@@ -89,13 +83,10 @@ class Sizer:
 
     def check(self, recipe: Recipe) -> None:
         shapes = [own for _, own in self.caching]
-        recipe.check_suits(is_latent=any(own.is_latent for own in shapes), slides=all(own.window for own in shapes))
-        if isinstance(recipe.placement, Offload) and recipe.placement.xcache:
-            raise RecipeError("offload: the size of an xcache does not follow from a configuration.")
-        if part := recipe.band or recipe.residue or (isinstance(recipe.routing, Depth) and recipe.routing):
-            raise RecipeError(f"plan does not size {part.name}. Measure it with kvfold eval.")
-        if isinstance(recipe.format, Palu):
-            raise RecipeError("palu's ranks, and so its size, come from its calibration. Measure it with kvfold eval.")
+        has_mla, all_slide = any(shape.is_latent for shape in shapes), all(shape.window for shape in shapes)
+        recipe.check_model(ModelTraits(has_mla=has_mla, all_layers_slide=all_slide))
+        for method in recipe.methods:
+            method.check_sizable()
 
     def size(self, recipe: Recipe, tokens: int) -> Size:
         """After a prompt of this length."""
@@ -126,9 +117,8 @@ def _token_bytes(shape: Attention) -> int:
 
 
 def _converted(shape: Attention, recipe: Recipe) -> Attention:
-    if not (part := recipe.latent) or not part.rank:
+    if not (head := recipe.latent_head(shape.head)):
         return shape
-    head = HeadShape(part.rope or shape.head.key_width, part.rank, shape.head.dtype)
     return dataclasses.replace(shape, head=head, kv_heads=1, is_latent=True)
 
 
@@ -152,10 +142,8 @@ def _coded_bytes(
     part: CodedFormat, shapes: list[tuple[int, Attention]], tokens: int
 ) -> tuple[int, list[tuple[int, Attention]]]:
     """Those of the layers that it codes, and the other layers."""
-    coded = [pair for pair in shapes if not pair[1].window]
-    if isinstance(part, MiniCache):
-        coded = coded[int(len(coded) * part.start) :]
-        coded = coded[: len(coded) // 2 * 2]
+    layers = part.coded_layers([layer for layer, shape in shapes if not shape.window])
+    coded = [pair for pair in shapes if pair[0] in layers]
     total = 0.0
     for _, shape in coded:
         for are_keys, side in zip((True, False), part.layouts(shape.head), strict=True):
@@ -173,7 +161,7 @@ class _Group:
         self._recipe, self._shape, self._members, self._tokens = recipe, shape, members, tokens
         part = recipe.format
         self.layouts: Layouts = (
-            part.other_layouts(shape.head) if isinstance(part, CodedFormat) else recipe.layouts(shape.head)
+            part.uncoded_layouts(shape.head) if isinstance(part, CodedFormat) else recipe.layouts(shape.head)
         )
         self._heads = len(members) * shape.kv_heads
         self._visible = min(tokens, shape.window - 1) if shape.window else tokens
@@ -184,10 +172,10 @@ class _Group:
         if not (scorer := self._recipe.scorer):
             return None
         mean = scorer.budget or (scorer.keep or 1) * self._tokens
-        budget = layer_budget(self._recipe, place, len(self._members), mean, self._tokens)
+        budget = self._recipe.layer_budget(place, len(self._members), mean, self._tokens)
         if budget >= self._visible:
             return None
-        return scorer.cut_to(self._visible, budget) if scorer.budget and not isinstance(scorer, KVzip) else budget
+        return scorer.cut_to(self._visible, budget) if scorer.budget and not scorer.needs_replay else budget
 
     def reserved_bytes(self) -> int:
         """What a placement sets aside before it keeps any page."""
@@ -205,12 +193,12 @@ class _Group:
 
     def _buffer_bytes(self) -> int:
         placement = self._recipe.placement
-        return 0 if isinstance(placement, Offload) and placement.near else fetch_buffer_bytes(self.layouts, self._heads)
+        return 0 if placement and placement.uses_workers else fetch_buffer_bytes(self.layouts, self._heads)
 
     def size(self, resident_share: float) -> Size:
         recipe, heads, page = self._recipe, self._shape.kv_heads, self.layouts[0].body.tokens
         kept = [self._kept(place) for place in range(len(self._members))]
-        is_uneven = isinstance(recipe.scorer, KVzip) or (recipe.head_allocator is not None and heads > 1)
+        is_uneven = recipe.needs_replay or (recipe.head_allocator is not None and heads > 1)
         quota, near, far = int((self._visible // page + 1) * resident_share), 0.0, 0
         for count, layers in Counter(kept).items():
             length, start = (self._tokens, self._tokens - self._visible) if count is None else (count, 0)
@@ -253,6 +241,4 @@ class _Group:
         total = 4 * (longest + -longest % PAGE_TOKENS) * needs.total_attention
         total += needs.last_queries * (group * (2 * asked + 4) + 4)
         total += (8 + group * width * (width + 5)) * needs.query_moments
-        if isinstance(scorer, Streaming) and scorer.shift:
-            total += 1 + scorer.sinks * width * ITEM_BYTES[keys.exact_dtype if keys.residual else keys.body.kind]
-        return total
+        return total + scorer.head_state_bytes(keys)

@@ -6,7 +6,6 @@ import torch
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.padding import HIDDEN, PADDING, PaddingMask
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.methods.eviction.trackers import StatefulGroupCache
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.indexing import Indices
 from kvfold.paging.layout import MAX_TOKENS
@@ -67,9 +66,8 @@ def export_layer(kv_cache: PagedKVCache, layer: int, skipped: int = 0) -> dict[s
         tensors |= export_heads(getattr(heads, side), numbers, f"{layer}.{side}", skipped)
     if heads.written_positions:
         tensors |= export_heads(heads.written_positions, numbers, f"{layer}.positions")
-    if isinstance(heads, StatefulGroupCache):
-        for name, array in heads.records().items():
-            tensors[f"{layer}.{name}"] = as_bytes(torch.as_tensor(array)[numbers].unsqueeze(1).flatten(1))
+    for name, array in heads.records().items():
+        tensors[f"{layer}.{name}"] = as_bytes(torch.as_tensor(array)[numbers].unsqueeze(1).flatten(1))
     return tensors
 
 
@@ -115,8 +113,7 @@ def import_state(
         if f"{layer}.positions.counters" in archive:
             import_heads(heads.write_positions(), numbers, f"{layer}.positions", archive)
         archive.require(_is_consistent(heads, numbers, stored), f"the counts of layer {layer} do not agree")
-        if isinstance(heads, StatefulGroupCache):
-            _import_records(heads, numbers, layer, archive)
+        _import_records(heads, numbers, layer, archive)
         heads.settle(numbers)
 
 
@@ -137,7 +134,7 @@ def _is_consistent(heads: GroupCache, numbers: Indices, stored: Indices) -> bool
 
 
 @torch.inference_mode(False)
-def _import_records(heads: StatefulGroupCache, numbers: Indices, layer: int, archive: Archive) -> None:
+def _import_records(heads: GroupCache, numbers: Indices, layer: int, archive: Archive) -> None:
     has_enough = heads.make_room_for(
         lambda name: archive.read(f"{layer}.{name}", (len(numbers), None)).shape[1], numbers
     )

@@ -168,7 +168,7 @@ class CacheState:
             batch = self._admit(PagedKVCache(self.kv_config, rows), np.ones((rows, count), bool))
             for layer, tokens in layers.items():
                 batch.add_layer(
-                    layer, tokens if self.kv_config.needs_queries else LayerTokens(tokens.keys, tokens.values)
+                    layer, tokens if self.kv_config.recipe.needs_queries else LayerTokens(tokens.keys, tokens.values)
                 )
             self.commit(batch)
             self.kv_cache.states = states

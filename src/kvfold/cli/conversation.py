@@ -20,7 +20,6 @@ from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.store import Store
 from kvfold.cli.history import Document, History
 from kvfold.engine.replies import generate_reply
-from kvfold.methods.eviction import KVzip
 from kvfold.models.probe import describe
 from kvfold.models.tokenization.prompts import Prompts, common_prefix, vocabulary_of
 from kvfold.utils.errors import ContextLengthError, Error, InputError, UnsupportedModelError
@@ -268,7 +267,7 @@ class Conversation:
             is_stateful = self._store is not None and not Blocks(cache.state.empty(1)).are_enough
             needs_question = scorer is not None and (scorer.needs.last_queries or scorer.needs.total_attention)
             before_question = max(end - QUESTION_TOKENS, self._first_chunk(prompt), 1)
-            if isinstance(scorer, KVzip):
+            if cache.recipe.needs_replay:
                 # KVzip compresses the document before the questions come, and must not evict from those.
                 document = done or before_question
             elif is_stateful and not needs_question and not done and before_question > QUESTION_TOKENS:

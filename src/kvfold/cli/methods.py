@@ -10,7 +10,7 @@ import typer
 
 from kvfold.cli.options import JsonOption
 from kvfold.cli.output import print_json
-from kvfold.methods.catalogue import FAMILIES, METHODS, UNTRACED, PublishedMethod, Source, find
+from kvfold.methods.catalogue import FAMILIES, METHODS, PublishedMethod, Source, find
 
 _MORE = "docs/methods.md says where ours depart, and what they measured."
 # From the widest to the one that fits 80 columns: two of the headings, and how a source is cited.
@@ -31,7 +31,7 @@ def methods(
     found = METHODS if name is None else find(name)
     width = max(shutil.get_terminal_size((120, 24)).columns, 80)
     if as_json:
-        print_json({"methods": list(map(_record, found)), "untraced": UNTRACED})
+        print_json({"methods": list(map(_record, found))})
     elif name is None:
         print(_table(width), _legend(width), sep="\n\n")
     else:
@@ -70,11 +70,9 @@ def _table(width: int) -> str:
 
 
 def _legend(width: int) -> str:
-    instead = "; ".join(f"for {name} use {' or '.join(parts)}" for name, parts in UNTRACED.items())
     notes = (
         "* Experimental.",
         "Give a recipe as --recipe, in quotes. `kvfold calibrate` makes a calibration.",
-        f"{' and '.join(UNTRACED)} could not be traced: {instead}.",
         _MORE,
     )
     return "\n".join(textwrap.fill(note, width) for note in notes)

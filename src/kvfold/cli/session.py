@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, TextIO
 from kvfold.cli.history import Document, History
 from kvfold.cli.options import Dtype, read_calibration
 from kvfold.cli.output import ProgressBar, note, print_json
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import InputError
 from kvfold.utils.sizes import format_size, parse_size
@@ -41,7 +40,7 @@ class ChatConfig:
     as_json: bool
 
     def __post_init__(self) -> None:
-        is_auto, cap = isinstance(Recipe.parse(self.recipe).format, Auto), self.cap
+        is_auto, cap = bool(Recipe.parse(self.recipe).format.levels), self.cap
         if not math.isfinite(self.temperature) or 0 < self.temperature < 1e-5:
             raise InputError(f"--temperature must be 0, or a number from 0.00001 up, not {self.temperature}.")
         if is_auto and cap is None:

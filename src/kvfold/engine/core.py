@@ -247,7 +247,7 @@ class EngineCore:
             assert own.kv_cache is not None
             ids = own.ids[own.cached : own.cached + count]
             batches.append(caches.begin(own.kv_cache, ids, own.cached + own.unread))
-            # kvzip may yet cut what the last chunk has stored.
+            # A replay may yet cut what the last chunk has stored.
             if own.kv_sender and count == own.unread and not caches.zipped(own.prompt, own.hit):
                 batches[-1].on_layer_stored = own.kv_sender.send_layer
         wanted: list[int] = []
@@ -349,7 +349,7 @@ class EngineCore:
             self.memory.offer(sequence, sequence.kv_cache, is_last=False)
 
     def _zip(self) -> None:
-        """Gives kvzip's replay a chunk's worth of this step."""
+        """Gives the scorer's replay a chunk's worth of this step."""
         if not (sequence := next(iter(self.memory.replay_queue.due), None)):
             return
         try:

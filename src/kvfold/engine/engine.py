@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from kvfold.cache.replay import Requests, find_requests
+from kvfold.cache.replay import find_replay_prompt
 from kvfold.cache.store.store import Store
 from kvfold.engine.capacity import default_capacity
 from kvfold.engine.core import EngineCore
@@ -34,8 +34,6 @@ from kvfold.engine.swap import Swap
 from kvfold.engine.trials import check_packing, measure_costs
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.models.loading import load
 from kvfold.models.probe import find_models
@@ -108,7 +106,7 @@ class Engine:
             raise InputError(f"There is no preemption {preemption!r}. {suggest(str(preemption), _PREEMPTIONS)}")
         if store is not None and not isinstance(store, Store):
             raise InputError(f"store must be a kvfold.Store, not {type(store).__name__}.")
-        auto = recipe.format if isinstance(recipe.format, Auto) else None
+        auto = recipe if recipe.format.levels else None
         if auto and (store is not None or preemption == "swap"):
             raise InputError(
                 "With auto, an engine changes its format as the load changes, and could not read back what it had "
@@ -162,9 +160,7 @@ class Engine:
             connector = KVConnector(
                 store, caches, identity, loop.wake, capacity=pool_bytes, waits_for_writes=not share_prefixes
             )
-        requests = (
-            find_requests(whole.name_or_path or "", tokenizer) if isinstance(recipe.scorer, KVzip) else Requests()
-        )
+        replay_prompt = find_replay_prompt(recipe, whole.name_or_path or "", tokenizer)
         memory = PoolMemory(
             caches,
             pool_bytes,
@@ -173,7 +169,7 @@ class Engine:
             connector=connector,
             shares_prefixes=share_prefixes,
             swap_bytes=swap_bytes,
-            replay_requests=requests,
+            replay_prompt=replay_prompt,
         )
         measure_costs(memory, swap)
         context = SchedulerContext(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))

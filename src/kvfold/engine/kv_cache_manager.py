@@ -16,9 +16,7 @@ from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.cache.store.blocks import Blocks
 from kvfold.engine.policies.footprint import Footprint, HeadGroup, check_sized
-from kvfold.methods.attention import Star
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Mask, all_valid
@@ -59,7 +57,7 @@ class KVCacheManager:
         """Whether a cache is the same however its tokens were divided into passes."""
         self.grain = 0 if self.is_lossless else chunk_tokens
         self.resumes_anywhere, self._opening, self._step = shape.are_enough, shape.opening, shape.step
-        self.resumes_within_prompts = not scorer or (scorer.keep is None and not isinstance(scorer, KVzip))
+        self.resumes_within_prompts = not scorer or (scorer.keep is None and not scorer.needs_replay)
         """Otherwise, what is kept of a prompt's beginning depends on its length."""
         self.context_length = spec.context_length or _ENDLESS_TOKENS
         self.long_from = MAX_TOKENS
@@ -103,19 +101,19 @@ class KVCacheManager:
         return known if self.is_lossless and self.resumes_anywhere else known - 1
 
     def zipped(self, prompt: int, hit: int | None) -> int:
-        """Where kvzip compresses a prompt, or 0. It is meant for documents, and must not cut the question.
+        """Where a replay compresses a prompt, or 0. It is meant for documents, and must not cut the question.
 
         After a hit with less than a question's length left, that is at once, so that earlier turns are compressed too.
         """
-        if not isinstance(self.recipe.scorer, KVzip):
+        if not self.recipe.needs_replay:
             return 0
         return max(prompt - 1 - QUESTION_TOKENS, hit + 1 if hit else 0)
 
     def cut_point(self, kv_cache: PagedKVCache, tokens: int, prompt: int) -> int:
         """The most tokens, up to these, that a fork of the contents can be cropped to with nothing packed twice."""
-        if isinstance(star := self.recipe.pattern, Star):
+        if self.recipe.splits_prompts:
             # The question must have seen everything: as the same question, or as the end of an earlier turn.
-            context, plain = star.context_of(prompt), kv_cache.origin.cacheable_prefix_len[0]
+            context, plain = self.recipe.context_len(prompt), kv_cache.origin.cacheable_prefix_len[0]
             if plain != context and not plain < tokens == kv_cache.padding_mask.length:
                 tokens = min(tokens, context)
         excess = kv_cache.padding_mask.length - tokens
@@ -161,7 +159,7 @@ class KVCacheManager:
         scorer, tokens = self.recipe.scorer, prompt + output
         # With a scorer, heads may be uneven.
         whole = kv_cache.most_bytes(tokens, tokens + bool(scorer))
-        if scorer is None or isinstance(scorer, KVzip):
+        if scorer is None or scorer.needs_replay:
             return whole
         kept = scorer.budget or math.ceil((scorer.keep or 1) * prompt) + output + 1
         return min(whole, self.limits.most_bytes(scorer, kv_cache, kept))

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.replay import Requests
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.kv_connector import LEAST_LOAD_SECONDS, KVConnector, Lookup
 from kvfold.engine.kv_transfer import take_over
@@ -21,6 +20,7 @@ from kvfold.engine.replay_queue import ReplayQueue
 from kvfold.engine.running_batch import RunningBatch
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.swap import Rate, Swap
+from kvfold.methods.eviction.base import ReplayPrompt
 from kvfold.paging.indexing import Indices
 from kvfold.paging.layout import PAGE_TOKENS
 from kvfold.paging.pool import Pool
@@ -45,13 +45,13 @@ class PoolMemory:
         connector: KVConnector | None,
         shares_prefixes: bool,
         swap_bytes: int,
-        replay_requests: Requests,
+        replay_prompt: ReplayPrompt,
     ) -> None:
         self.caches, self.capacity, self.connector = caches, capacity, connector
         self._preemption, self.swap, self._shares_prefixes = preemption, swap, shares_prefixes
         self._swap_bytes = swap_bytes
         self.running_batch, self.prefixes = RunningBatch(), PrefixCache(caches, swap_bytes)
-        self.replay_queue = ReplayQueue(replay_requests)
+        self.replay_queue = ReplayQueue(replay_prompt)
         self.long: weakref.WeakSet[Sequence] = weakref.WeakSet()
         """Those whose caches have the rotary frequencies of a long text."""
         self.mixed: weakref.WeakSet[Sequence] = weakref.WeakSet()

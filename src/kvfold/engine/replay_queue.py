@@ -1,4 +1,4 @@
-"""Spreads kvzip's replay over an engine's steps, so that the other requests keep decoding."""
+"""Spreads a scorer's replay over an engine's steps, so that the other requests keep decoding."""
 
 import threading
 from collections.abc import Callable
@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, Requests, compress_by_replay, replay_scores, unreplayed_tokens
+from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, compress_by_replay, replay_scores, unreplayed_tokens
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sequence import Sequence
-from kvfold.methods.eviction import KVzip
+from kvfold.methods.eviction.base import ReplayPrompt
 
 
 class _Stopped(Exception):
@@ -70,10 +70,10 @@ class _Replay:
 
 
 class ReplayQueue:
-    """The running requests that have been prefilled up to where kvzip cuts them. They replay one at a time."""
+    """The running requests that have been prefilled up to where a replay cuts them. They replay one at a time."""
 
-    def __init__(self, requests: Requests) -> None:
-        self._requests = requests
+    def __init__(self, prompt: ReplayPrompt) -> None:
+        self._prompt = prompt
         self.due: dict[Sequence, int] = {}
         """For each, how many of its last tokens have not been cut before."""
         self._current: tuple[Sequence, _Replay] | None = None
@@ -96,27 +96,25 @@ class ReplayQueue:
     def advance(self, sequence: Sequence, caches: KVCacheManager, tokens: int) -> bool:
         """Goes on with the replay of the first that is due. Returns True once its cache has been cut."""
         scorer, text = caches.recipe.scorer, sequence.ids[sequence.cached - self.due[sequence] : sequence.cached]
-        assert isinstance(scorer, KVzip)
+        assert scorer is not None
         assert sequence.kv_cache is not None
         ids, scores = torch.tensor([text], device=caches.pools[0].device), None
         if not scorer.budget or scorer.budget < sequence.cached:
             if not self._current:
-                self._current = sequence, self._begin(sequence, caches, scorer, ids)
+                self._current = sequence, self._begin(sequence, caches, ids)
             self._current[1].advance(tokens)
             if (scores := self._current[1].scores) is None:
                 return False
         self.remove(sequence)
         valid, replays = np.ones(ids.shape, bool), {0: scores} if scores else None
-        compress_by_replay(caches.model, sequence.kv_cache, ids, valid, caches.limits, self._requests, replays)
+        compress_by_replay(caches.model, sequence.kv_cache, ids, valid, caches.limits, self._prompt, replays)
         return True
 
-    def _begin(self, sequence: Sequence, caches: KVCacheManager, scorer: KVzip, ids: Tensor) -> _Replay:
+    def _begin(self, sequence: Sequence, caches: KVCacheManager, ids: Tensor) -> _Replay:
         assert sequence.kv_cache is not None
         kv_cache, layers = sequence.kv_cache.fork(), len(sequence.kv_cache.places)
 
         def work(spend: Callable[[float], None]) -> list[Tensor]:
-            return replay_scores(
-                caches.model, scorer, kv_cache, ids[0], self._requests, lambda tokens: spend(tokens / layers)
-            )
+            return replay_scores(caches.model, kv_cache, ids[0], self._prompt, lambda tokens: spend(tokens / layers))
 
         return _Replay(work)

@@ -13,8 +13,6 @@ from kvfold.cache.limits import Limits
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sequence import Sequence
-from kvfold.methods.offload import Offload
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.layout import PAGE_TOKENS
 from kvfold.paging.spill_dirs import SpillDirs
@@ -30,11 +28,11 @@ class Stages:
         self._size = functools.cache(lambda stage, pages: stage.most_bytes(pages * PAGE_TOKENS, 1))
 
     @classmethod
-    def of(cls, model: torch.nn.Module, auto: Auto, capacity: int, chunk_tokens: int, spill_dirs: SpillDirs) -> Self:
+    def of(cls, model: torch.nn.Module, auto: Recipe, capacity: int, chunk_tokens: int, spill_dirs: SpillDirs) -> Self:
         every: list[KVCacheManager] = []
         for stage in stages_for(model, auto):
-            if isinstance(stage.placement, Offload):
-                stage = Recipe(stage.format, Offload(resident=min(stage.placement.resident_bytes, capacity // 2)))
+            if stage.placement:
+                stage = Recipe(stage.format, stage.placement.within(capacity // 2))
             if stage.scorer:
                 limits, empty = (
                     Limits(stage, int(capacity * _USABLE_SHARE)),

@@ -12,9 +12,6 @@ from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.pool import PlainWriter, Writer
 from kvfold.paging.spans import PageSpans
 
-SPARSE_TILE = 64
-SPARSE_BLOCK = 16
-
 
 class Attend(Protocol):
     def __call__(

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfold.kernels.backend import SPARSE_BLOCK, SPARSE_TILE, AttentionBackend, Reduction, Sparsity
+from kvfold.kernels.backend import AttentionBackend, Reduction, Sparsity
 from kvfold.paging.indexing import Indices, Mask, on_device, ranges
+from kvfold.paging.layout import SPARSE_BLOCK, SPARSE_TILE
 from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.spans import PageSpans
 from kvfold.paging.summaries import Summaries

@@ -1,1 +1,1 @@
-"""What a recipe can name: formats, eviction, attention methods and offloading."""
+"""What a recipe can name: formats, scorers, attention methods and placements. Each method is one file."""

@@ -1,217 +1,66 @@
 """Recipes: one string that says how a cache stores its tokens."""
 
 import dataclasses
+import functools
+import importlib
+import itertools
+import os
 import re
+import runpy
 import shlex
-from typing import Self
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
-from kvfold.methods.attention import DejaVu, Depth, Less, Linear, Longformer, MInference, Quest, Star, pairs
-from kvfold.methods.base import METHODS_BY_NAME, Method
-from kvfold.methods.eviction import AdaKV, Pyramid, Scorer, Streaming
-from kvfold.methods.offload import Offload, Recall
-from kvfold.methods.plugins import load_plugins
-from kvfold.methods.quant import F16, MLA, Auto, Exact, Format, Kivi, Rotate, Smooth
-from kvfold.methods.quant.coded import CodedFormat
+from kvfold.methods.attention.base import AttentionMethod
+from kvfold.methods.base import METHODS_BY_NAME, SLOTS, Method, ModelTraits
+from kvfold.methods.eviction.base import HeadAllocator, LayerAllocator, Scorer
+from kvfold.methods.offload.base import Placement
+from kvfold.methods.quant.base import Format
 from kvfold.paging.layout import HeadShape, Layouts, Selection
-from kvfold.utils.errors import RecipeError, suggest
+from kvfold.utils.errors import InputError, RecipeError, suggest
 from kvfold.utils.options import parse_options, split_call
 
 DEFAULT_RECIPE = "f16"
 """What every command uses unless it is given a recipe."""
 MAX_RECIPE_CHARACTERS = 2000
 
+_IMPLIED_FORMAT = "exact"
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^()]*\))")
+
+Role = TypeVar("Role", bound=Method)
 
 
 @dataclasses.dataclass(frozen=True, init=False, repr=False)
 class Recipe:
-    """At most one part for each axis. Equal recipes have the same `str()`, which parses back to them.
+    """At most one method in each slot. Equal recipes have the same `str()`, which parses back to them.
 
     Recipe.parse("q4(key_bits=8)") == Recipe(kvfold.formats.Q4(key_bits=8))
     """
 
-    format: Format
-    scorer: Scorer | None
-    head_allocator: AdaKV | None
-    layer_allocator: Pyramid | None
-    placement: Offload | Recall | None
-    attention: Quest | None
-    latent: MLA | None
-    smooth: Smooth | None
-    rotate: Rotate | None
-    pattern: Star | MInference | Longformer | Linear | None
-    residue: Less | None
-    routing: DejaVu | Depth | None
+    methods: tuple[Method, ...]
+    """In the order of `SLOTS`. The last is the format."""
 
-    def __init__(self, *parts: Method) -> None:
-        chosen: dict[str, Method] = {}
-        for part in parts:
-            if not isinstance(part, Method):
-                raise RecipeError(f"{part!r} is not a part of a recipe. For a string, use Recipe.parse().")
-            if part.axis in chosen:
-                raise RecipeError(f"A recipe takes one {part.axis}, but has both {chosen[part.axis]} and {part}.")
-            chosen[part.axis] = part
-        object.__setattr__(self, "format", chosen.get("format", Exact()))
-        for field in dataclasses.fields(self)[1:]:
-            object.__setattr__(self, field.name, chosen.get(field.name.replace("_", " ")))
-        if isinstance(self.format, Auto) and len(parts) > 1:
-            raise RecipeError(f"auto chooses all the parts itself, so it does not go with {self.parts[0]}.")
-        for allocator in filter(None, (self.head_allocator, self.layer_allocator)):
-            if self.scorer is None:
-                raise RecipeError(f"{allocator} shares out a scorer's budget. Add one, such as snapkv(keep=0.25).")
-        if self.scorer and self.head_allocator and not self.scorer.comparable:
-            raise RecipeError(f"adakv compares scores between heads, which those of {self.scorer.name} do not allow.")
-        if self.placement:
-            self.placement.check_beside(self.format, self.scorer, self.attention)
-        self._check_compression()
-        pairs.check_pairs(self)
-
-    def _check_compression(self) -> None:
-        stored_as, scorer, modifier = self.format, self.scorer, self.smooth or self.rotate
-        if isinstance(stored_as, CodedFormat):
-            reasons = (
-                (scorer, "its tokens cannot leave one by one"),
-                (self.placement or self.attention, "they are read only whole and from memory"),
-                (self.latent or modifier, "in a basis of its own"),
-            )
-            for other, reason in reasons:
-                if other:
-                    raise RecipeError(
-                        f"{stored_as.name} codes whole pages, and {reason}. Use {other.name} with q8, q4 or q2."
-                    )
-        if modifier and isinstance(stored_as, Kivi):
-            raise RecipeError(
-                f"{modifier.name} is for keys that are coded by token, and kivi's are by channel. Use q4."
-            )
-        if modifier and scorer and (scorer.needs.query_moments or (isinstance(scorer, Streaming) and scorer.shift)):
-            remedy = "streaming(shift=false)" if isinstance(scorer, Streaming) else "another scorer"
-            raise RecipeError(
-                f"{scorer.name} applies the rotary embedding to stored vectors, whose basis {modifier.name} has "
-                f"changed. Use {remedy}."
-            )
-        if (changer := modifier or self.latent) and isinstance(self.placement, Offload) and self.placement.xcache:
-            raise RecipeError(f"offload: xcache stores no keys or values for {changer.name} to change.")
-        if self.latent:
-            self._check_latent()
-
-    def check_suits(self, *, is_latent: bool, slides: bool, shares_layers: bool = False) -> None:
-        """For a model with latent attention or not, all of whose layers slide or not."""
-        pairs.check_model(self, is_latent=is_latent, slides=slides, shares_layers=shares_layers)
-        if self.latent and is_latent == bool(self.latent.rank):
-            if is_latent:
-                raise RecipeError("This model has latent attention already, so mla takes no rank.")
-            raise RecipeError("This model was not trained with latent attention. To convert it, write mla(rank=...).")
-        if is_latent:
-            self._check_latent()
-        if isinstance(self.format, CodedFormat) and slides:
-            raise RecipeError(
-                f"{self.format.name} is for layers with full attention, and all of this model's slide. Use q4."
-            )
-
-    def _check_latent(self) -> None:
-        """For a cache whose one head is a latent and a rotary key."""
-        reasons = (
-            (isinstance(self.format, CodedFormat) and self.format, "codes the keys and values of ordinary heads"),
-            (self.smooth, "is fitted to ordinary keys"),
-            (self.selection and (self.attention or self.placement), "chooses tokens by their keys alone"),
-            (
-                isinstance(self.placement, Offload) and self.placement.near and self.placement,
-                "with near=true has workers that cannot read a latent",
-            ),
-            (
-                self.scorer and self.scorer.needs.query_moments and self.scorer,
-                "moves whole queries by the rotary embedding",
-            ),
-        )
-        for other, reason in reasons:
-            if other:
-                raise RecipeError(f"{other.name} {reason}, so it does not go with latent attention.")
-
-    @property
-    def calibrated_as(self) -> list[str]:
-        return [self.key_of(part) for part in self.parts if part.calibrated_as]
-
-    def key_of(self, part: Method) -> str:
-        """In a calibration. `less` is fitted to what its scorer evicts."""
-        return f"{self._policy}+{part.calibrated_as}" if isinstance(part, Less) else part.calibrated_as or ""
-
-    @property
-    def _policy(self) -> "Recipe":
-        return Recipe(*filter(None, (self.scorer, self.head_allocator, self.layer_allocator)))
-
-    @property
-    def methods(self) -> list[Method]:
-        """The parts that change what the model computes, in a prompt too."""
-        return [part for part in (self.pattern, self.residue, self.routing) if part]
-
-    @property
-    def undoes_rotary(self) -> bool:
-        """Whether what it has calibrated may need the model's rotary embedding."""
-        return any(isinstance(part, Linear) or part not in self.methods for part in self.parts if part.calibrated_as)
-
-    @property
-    def band(self) -> Longformer | Linear | None:
-        return self.pattern if isinstance(self.pattern, Longformer | Linear) else None
-
-    def calibrating_command(self, model: str) -> str:
-        return (
-            f"kvfold calibrate {shlex.quote(model)} --recipe {shlex.quote(str(self))} --output calibration.safetensors"
-        )
-
-    def check_uncalibrated(self, model: str) -> None:
-        if self.calibrated_as:
-            raise RecipeError(
-                f"{self} needs calibration. Make it with: {self.calibrating_command(model)} and give that file as "
-                "--calibration, or in Python as calibration=."
-            )
-
-    @property
-    def parts(self) -> list[Method]:
-        every = self.scorer, self.head_allocator, self.layer_allocator, *self.methods, self.attention, self.placement
-        return [part for part in (*every, self.latent, self.smooth, self.rotate, self.format) if part]
-
-    def resolved(self) -> str:
-        """With every default written out, so that stored data keeps its meaning if one changes."""
-        return "+".join(part._written(with_defaults=True) for part in self.parts)
-
-    @property
-    def depends_on_passes(self) -> bool:
-        """Whether a page depends on more than the tokens up to its own, so that no other text can share it."""
-        if self.band or isinstance(self.pattern, MInference) or isinstance(self.routing, Depth):
-            return True
-        return bool(self.scorer) or (isinstance(self.format, CodedFormat) and self.format.is_blockwise)
-
-    @property
-    def is_lossless(self) -> bool:
-        """Whether every token is kept and read in 16 bits or more, so that the size of a pass does not matter."""
-        return isinstance(self.format, Exact | F16) and not (self.scorer or self.selection or self.methods)
-
-    @property
-    def selection(self) -> Selection | None:
-        selector = self.placement if isinstance(self.placement, Recall) else self.attention
-        return selector.selection if selector else None
-
-    def layouts(self, head: HeadShape) -> Layouts:
-        """The format's, as the other parts need them."""
-        by_token = bool(self.smooth or self.rotate)
-        keys, values = self.format.layouts(
-            head, movable=by_token or bool(self.scorer or self.band) or isinstance(self.placement, Recall)
-        )
-        keys = dataclasses.replace(keys, framed=False) if by_token else keys  # a modifier does a frame's work
-        for part in filter(None, (self.attention, self.placement)):
-            keys, values = part.adapt((keys, values), head)
-        if isinstance(self.scorer, Streaming) and self.scorer.shift and keys.residual:
-            # The sinks are rewritten at every cut, so they cannot be packed.
-            sinks = max(keys.sinks, self.scorer.sinks)
-            keys, values = (dataclasses.replace(side, sinks=sinks) for side in (keys, values))
-        if self.placement:
-            # A page of keys and a page of values are spilled together, so they must hold the same tokens.
-            values = values.in_pages_of(keys.body.tokens)
-        return keys, values
+    def __init__(self, *methods: Method) -> None:
+        by_slot: dict[str, Method] = {}
+        for method in methods:
+            if not isinstance(method, Method):
+                raise RecipeError(f"{method!r} is not a part of a recipe. For a string, use Recipe.parse().")
+            if method.slot in by_slot:
+                raise RecipeError(
+                    f"A recipe takes one {method.slot}, but has both {by_slot[method.slot]} and {method}."
+                )
+            by_slot[method.slot] = method
+        by_slot.setdefault("format", _implied_format())
+        object.__setattr__(self, "methods", tuple(by_slot[slot] for slot in sorted(by_slot, key=SLOTS.index)))
+        for method, other in itertools.permutations(reversed(self.methods), 2):
+            if reason := method.conflict(other):
+                raise RecipeError(f"{method.name} does not go with {other.name}: {reason}.")
+        for method in self.methods:
+            method.check_recipe(self)
 
     @classmethod
     def parse(cls, recipe: "str | Method | Self") -> Self:
-        """Reads parts joined by `+`, each `name` or `name(key=value, ...)`, in any order, case and spacing."""
+        """Read methods joined by `+`, each `name` or `name(key=value, ...)`, in any order, case and spacing."""
         if isinstance(recipe, cls):
             return recipe
         if isinstance(recipe, Method):
@@ -223,23 +72,183 @@ class Recipe:
         texts = [" ".join(text.split()) for text in _PLUS_OUTSIDE_BRACKETS.split(recipe.lower())]
         if not all(texts):
             raise RecipeError(f"The recipe {recipe!r} has an empty part. Name one, such as 'q4' or 'exact'.")
-        return cls(*map(_parse_part, texts))
+        return cls(*map(_parse_method, texts))
 
     def __str__(self) -> str:
-        parts = self.parts
-        return "+".join(map(str, parts[:-1] if len(parts) > 1 and self.format == Exact() else parts))
+        is_implied = len(self.methods) > 1 and self.format == _implied_format()
+        return "+".join(map(str, self.methods[:-1] if is_implied else self.methods))
 
     def __repr__(self) -> str:
         return f"Recipe.parse({str(self)!r})"
 
+    def resolved(self) -> str:
+        """Return the string with every default written out, so that stored data keeps its meaning if one changes."""
+        return "+".join(method.to_string(with_defaults=True) for method in self.methods)
 
-def _parse_part(text: str) -> Method:
+    # Its methods by role
+
+    def _find(self, role: type[Role]) -> Role | None:
+        return next((method for method in self.methods if isinstance(method, role)), None)
+
+    @cached_property
+    def format(self) -> Format:
+        assert isinstance(self.methods[-1], Format)
+        return self.methods[-1]
+
+    @cached_property
+    def scorer(self) -> Scorer | None:
+        return self._find(Scorer)  # type: ignore[type-abstract]
+
+    @cached_property
+    def head_allocator(self) -> HeadAllocator | None:
+        return self._find(HeadAllocator)  # type: ignore[type-abstract]
+
+    @cached_property
+    def layer_allocator(self) -> LayerAllocator | None:
+        return self._find(LayerAllocator)  # type: ignore[type-abstract]
+
+    @cached_property
+    def placement(self) -> Placement | None:
+        return self._find(Placement)
+
+    @cached_property
+    def attention_methods(self) -> tuple[AttentionMethod[Any], ...]:
+        return tuple(method for method in self.methods if isinstance(method, AttentionMethod))
+
+    @property
+    def eviction_methods(self) -> tuple[Method, ...]:
+        """The scorer and its allocators."""
+        return tuple(filter(None, (self.scorer, self.head_allocator, self.layer_allocator)))
+
+    def without_eviction(self) -> "Recipe":
+        return Recipe(*(method for method in self.methods if method not in self.eviction_methods))
+
+    def without_transparent(self) -> "Recipe":
+        """Return the recipe of only those methods that can change a page or a result."""
+        return Recipe(*(method for method in self.methods if not method.is_transparent))
+
+    # The traits of all its methods together. `Method` and the roles say what each means.
+
+    @cached_property
+    def is_lossless(self) -> bool:
+        return all(method.is_lossless for method in self.methods)
+
+    @cached_property
+    def depends_on_passes(self) -> bool:
+        return any(method.depends_on_passes for method in self.methods)
+
+    @cached_property
+    def needs_queries(self) -> bool:
+        return any(method.needs_queries for method in self.methods)
+
+    @cached_property
+    def needs_replay(self) -> bool:
+        return bool(self.scorer and self.scorer.needs_replay)
+
+    @cached_property
+    def selection(self) -> Selection | None:
+        return next((method.selection for method in self.methods if method.selection), None)
+
+    @cached_property
+    def overrides_modules(self) -> bool:
+        return any(method.overrides_modules for method in self.attention_methods)
+
+    @cached_property
+    def looks_ahead(self) -> bool:
+        return any(method.looks_ahead for method in self.attention_methods)
+
+    @cached_property
+    def splits_prompts(self) -> bool:
+        """Whether a prompt's last tokens attend otherwise than they would as part of a longer prompt."""
+        return any(method.context_len(0) is not None for method in self.attention_methods)
+
+    def context_len(self, prompt_len: int) -> int:
+        """Return how many of a prompt's first tokens come out as they would in any longer prompt."""
+        lengths = (method.context_len(prompt_len) for method in self.attention_methods)
+        return min((length for length in lengths if length is not None), default=prompt_len)
+
+    # Models, layouts and budgets
+
+    def check_model(self, model: ModelTraits) -> None:
+        """Raise RecipeError unless every method can run on such a model."""
+        for method in self.methods:
+            method.check_model(model)
+        if model.has_mla:
+            self.check_supports_mla()
+
+    def check_supports_mla(self) -> None:
+        """Raise RecipeError unless every method can work on one head that is a latent and a rotary key."""
+        for method in self.methods:
+            if method.mla_conflict:
+                raise RecipeError(f"{method.name} {method.mla_conflict}, so it does not go with latent attention.")
+
+    def layouts(self, head: HeadShape) -> Layouts:
+        """Return the format's layouts of keys and of values, as the other methods need them."""
+        layouts = self.format.layouts(head, movable=any(method.needs_keys_by_token for method in self.methods))
+        # The scorer comes last, as a placement may first give a plain format a residual buffer.
+        for method in sorted(self.methods, key=lambda method: method is self.scorer):
+            layouts = method.adapt(layouts, head)
+        keys, values = layouts
+        # A page of keys and a page of values are offloaded together, so they must hold the same tokens.
+        return keys, values.in_pages_of(keys.body.tokens) if self.placement else values
+
+    def latent_head(self, head: HeadShape) -> HeadShape | None:
+        """Return the one head that is stored in place of a layer's KV heads, if a method converts them."""
+        return next(filter(None, (method.latent_head(head) for method in self.methods)), None)
+
+    def layer_budget(self, layer: int, layers: int, mean: float, tokens: int) -> int:
+        """Return the tokens that a head may keep in one of `layers` like layers, once its row has seen `tokens`."""
+        assert self.scorer is not None
+        protected = sum(self.scorer.protected(0))
+        if self.layer_allocator:
+            budget = self.layer_allocator.budget_of(layer, layers, mean, tokens, protected)
+        else:
+            budget = int(mean + 1e-6)  # 0.29 * 100 is 28.999...
+        return max(budget, protected, 1)
+
+    # Calibration
+
+    @property
+    def calibrated_as(self) -> list[str]:
+        """The keys that it needs in a calibration."""
+        return [method.calibration_key(self) for method in self.methods if method.calibrated_as]
+
+    def calibrating_command(self, model: str) -> str:
+        return (
+            f"kvfold calibrate {shlex.quote(model)} --recipe {shlex.quote(str(self))} --output calibration.safetensors"
+        )
+
+    def check_uncalibrated(self, model: str) -> None:
+        """Raise RecipeError, with the command that calibrates `model`, if the recipe needs a calibration."""
+        if self.calibrated_as:
+            raise RecipeError(
+                f"{self} needs calibration. Make it with: {self.calibrating_command(model)} and give that file as "
+                "--calibration, or in Python as calibration=."
+            )
+
+
+@functools.cache
+def _implied_format() -> Method:
+    return METHODS_BY_NAME[_IMPLIED_FORMAT]()
+
+
+def _parse_method(text: str) -> Method:
     if not (call := split_call(text)):
         raise RecipeError(f"Cannot read {text!r}. Write parts as name or name(key=value, ...), joined by '+'.")
     name, arguments = call
     if name not in METHODS_BY_NAME:
-        load_plugins()
+        for plugin in filter(None, map(str.strip, os.environ.get("KVFOLD_PLUGINS", "").split(","))):
+            _load_plugin(plugin)
     if name not in METHODS_BY_NAME:
         raise RecipeError(f"Unknown recipe part '{name}'. {suggest(name, METHODS_BY_NAME)}")
-    known = [field.name for field in dataclasses.fields(METHODS_BY_NAME[name])]
-    return METHODS_BY_NAME[name](**parse_options(name, arguments, known, RecipeError))
+    options = [field.name for field in dataclasses.fields(METHODS_BY_NAME[name])]
+    return METHODS_BY_NAME[name](**parse_options(name, arguments, options, RecipeError))
+
+
+@functools.cache
+def _load_plugin(name: str) -> object:
+    """Run a module or a `.py` file, whose classes register themselves."""
+    try:
+        return runpy.run_path(name) if name.endswith(".py") else importlib.import_module(name)
+    except (ImportError, OSError, SyntaxError) as error:
+        raise InputError(f"Cannot load '{name}', which KVFOLD_PLUGINS names: {error}") from error

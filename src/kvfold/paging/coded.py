@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 import numpy as np
 import torch
@@ -16,12 +16,11 @@ from kvfold.paging.layout import Layout, PageFormat
 from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.page_table import PageTable
 from kvfold.paging.pool import NO_PAGE, Pool
-from kvfold.paging.programs import Book, Coding, Programs
+from kvfold.paging.programs import Book, Coding, Fields, Instruction, Programs
 from kvfold.paging.spans import PageSpans
 from kvfold.utils.errors import InputError
 
 if TYPE_CHECKING:
-    from kvfold.methods.quant.coders.base import Coder
     from kvfold.paging.budget import TokenBudget
 
 _NO_TURNS = np.zeros((0, 2, 0), np.float32)
@@ -31,12 +30,29 @@ Ranking = Callable[[Tensor, Queries, int], Tensor]
 """Takes a block's keys, one head's queries and the block's first position. Returns the order to store its tokens in."""
 
 
+class PageCodec(Protocol):
+    """What a page table needs of a format's codec. A stored row has `parts` vectors of `head_dim` side by side."""
+
+    parts: int
+    head_dim: int
+    header: Fields
+    largest: float
+    """The largest magnitude that it can encode."""
+    frequencies: tuple[float, ...]
+    """Of the rotary embedding that its program applies, or empty."""
+
+    def encode_rows(self, rows: Tensor, positions: Indices) -> tuple[Tensor, Tensor | None]:
+        """Return the bytes of the pages that these rows fill, and of their header if they have one."""
+
+    def program(self, part: int, book: Book) -> list[Instruction]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Side:
     """How the keys, or the values, of one sequence are coded in a group of layers."""
 
     layout: Layout
-    coders: list["Coder"]
+    codecs: Sequence[PageCodec]
     """One for each stored head."""
     sources: Indices
     """For each head that attention reads, the index of the stored head that holds it."""
@@ -45,22 +61,19 @@ class Side:
 
     @functools.cached_property
     def programs(self) -> Programs:
-        book, first = Book(), self.coders[0]
-        coders = (self.coders[source] for source in self.sources.tolist())
+        book, first = Book(), self.codecs[0]
+        codecs = (self.codecs[source] for source in self.sources.tolist())
         heads = [
-            (coder.program(part, book), part * coder.width)
-            for coder, part in zip(coders, self.parts.tolist(), strict=True)
+            (codec.program(part, book), part * codec.head_dim)
+            for codec, part in zip(codecs, self.parts.tolist(), strict=True)
         ]
-        return Programs.of(heads, book, first.parts * first.width, first.header.nbytes)
+        return Programs.of(heads, book, first.parts * first.head_dim, first.header.nbytes)
 
     def turns(self, pages: int) -> NDArray[np.float32]:
         """Return the cosines and sines of the rotary angles at the first position of at least `pages` pages."""
-        rotary = self.coders[0].rotary
-        if not rotary:
+        if not (frequencies := self.codecs[0].frequencies):
             return _NO_TURNS
-        return _turns(
-            tuple(rotary.frequencies.tolist()), self.layout.sinks, self.layout.body.tokens, 1 << pages.bit_length()
-        )
+        return _turns(frequencies, self.layout.sinks, self.layout.body.tokens, 1 << pages.bit_length())
 
 
 @functools.lru_cache(maxsize=8)
@@ -74,7 +87,7 @@ class CodedPageTable(PageTable):
 
     def __init__(self, pool: Pool, side: Side, heads: int) -> None:
         super().__init__(pool, side.layout, heads)
-        self.side, size = side, side.coders[0].header.nbytes
+        self.side, size = side, side.codecs[0].header.nbytes
         self.headers = PageTable(pool, Layout(PageFormat.plain("int32", 1, size // 4)), heads) if size else None
         self.orders: dict[int, Tensor] = {}
         """By head, the order in which the next block's tokens are stored."""
@@ -95,15 +108,12 @@ class CodedPageTable(PageTable):
     def _write_body(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
         pages, size = self._in_body(heads, indices)[0], self.layout.body.tokens
         for head, first, count in zip(*(array.tolist() for array in np.unique(heads, True, False, True)), strict=True):
-            coder, block = self.side.coders[head % len(self.side.coders)], tokens[first : first + count].float()
+            codec, block = self.side.codecs[head % len(self.side.codecs)], tokens[first : first + count].float()
             block = block[self.orders.pop(head)] if head in self.orders else block
-            block = block.view(count, coder.parts, -1).transpose(0, 1)
-            if coder.rotary:
-                block = coder.rotary.unrotate(block, torch.from_numpy(indices[first : first + count]))
-            coded = coder.encode(block.unflatten(1, (-1, size)).permute(1, 0, 3, 2).contiguous())
-            self.pool.write_pages(pages[first : first + count : size], coded.pages.cpu().numpy())
-            if self.headers and coded.header is not None:
-                self.headers.repeat_page(head, count // size, coded.header.cpu().numpy())
+            encoded, header = codec.encode_rows(block, indices[first : first + count])
+            self.pool.write_pages(pages[first : first + count : size], encoded.cpu().numpy())
+            if self.headers and header is not None:
+                self.headers.repeat_page(head, count // size, header.cpu().numpy())
 
     def _cut_body(self, heads: Indices, packed: Indices) -> None:
         super()._cut_body(heads, packed)
@@ -122,8 +132,8 @@ class CodedPageTable(PageTable):
     def attended(self) -> PageSpans:
         """Return the spans of each head that attention reads. Heads within one stored head list the same pages."""
         spans, side = self.tables(), self.side
-        sequences = len(self.table) // len(side.coders)
-        heads = (np.arange(sequences)[:, None] * len(side.coders) + side.sources).ravel()
+        sequences = len(self.table) // len(side.codecs)
+        heads = (np.arange(sequences)[:, None] * len(side.codecs) + side.sources).ravel()
         headers = _NO_HEADERS
         if self.headers:
             headers = np.full_like(self.table, NO_PAGE)
@@ -131,12 +141,12 @@ class CodedPageTable(PageTable):
             headers[:, :shared] = self.headers.table[:, :shared]
         program_ids = np.arange(len(heads)) % len(side.sources)
         coding = Coding(side.programs, program_ids, headers.ravel(), side.turns(self.table.shape[1]))
-        return PageSpans(self.pool, spans.pages, spans.spans[heads], side.coders[0].width, coding)
+        return PageSpans(self.pool, spans.pages, spans.spans[heads], side.codecs[0].head_dim, coding)
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
         side, spans = self.side, self.attended()
-        readers = np.lexsort((side.parts, side.sources)).reshape(len(side.coders), -1)
-        sequences, stored_heads = np.divmod(heads, len(side.coders))
+        readers = np.lexsort((side.parts, side.sources)).reshape(len(side.codecs), -1)
+        sequences, stored_heads = np.divmod(heads, len(side.codecs))
         parts = (sequences[:, None] * len(side.sources) + readers[stored_heads]).T
         return torch.cat([spans.read(part, indices) for part in parts], dim=1)
 
@@ -158,7 +168,7 @@ class CodedGroupCache(GroupCache):
     ) -> None:
         """`attended` is how many layers and KV heads attention sees, which may differ from how many are stored."""
         layouts = sides[0].layout, sides[1].layout
-        super().__init__(pool, layouts, sequences=sequences, layers=layers, kv_heads=len(sides[0].coders) // layers)
+        super().__init__(pool, layouts, sequences=sequences, layers=layers, kv_heads=len(sides[0].codecs) // layers)
         self.keys, self.values = (CodedPageTable(pool, side, len(self.evicted)) for side in sides)
         self._attended, self.ranking = attended, ranking
 

@@ -1,7 +1,7 @@
 """The keys, values and positions of all KV heads in a group of layers of the same shape."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Self
 
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvfold.paging.index import PageIndex
-from kvfold.paging.indexing import Indices, on_device, ranges
+from kvfold.paging.indexing import Indices, Mask, on_device, ranges
 from kvfold.paging.layout import POSITIONS, Layout
 from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.page_table import AppendCursor, PageTable
@@ -33,6 +33,8 @@ class NewKV:
     counts: Indices
     keys: Tensor
     values: Tensor
+    routed: Mask | None = None
+    """For a cache that `is_routed`: which of the rows it stores. `select` leaves it out."""
 
     @property
     def firsts(self) -> Indices:
@@ -60,6 +62,10 @@ class GroupCache:
     evicts = False
     appends_plainly = True
     """Whether `absorb` does nothing but append keys and values as they are."""
+    is_routed = False
+    """Whether it stores only some of the new tokens."""
+    can_hide = True
+    """Whether `keep` removes every trace of the tokens that it evicts."""
     is_latent = False
     index: PageIndex | None = None
     """Lets a decode step read only some of the pages."""
@@ -182,6 +188,21 @@ class GroupCache:
     def absorb(self, new: NewKV, queries: Queries | None, budget: "TokenBudget") -> None:
         """Store the tokens of a forward pass. Subclasses use the queries and the budget to choose what to keep."""
         self.append(new.heads, new.counts, new.keys, new.values)
+
+    def cut(self, budget: "TokenBudget") -> None:
+        """Evict down to the budget with no new tokens, if this cache has a scorer."""
+
+    def records(self) -> dict[str, Tensor | Indices]:
+        """Return what methods keep for each head beside its pages. The names are part of the stored formats."""
+        return {}
+
+    def make_room_for(self, sizes: Callable[[str], int], heads: Indices) -> bool:
+        """Resize the records for saved ones of `sizes(name)` bytes a head. Return whether those are large enough."""
+        return True
+
+    def are_records_sound(self, heads: Indices) -> bool:
+        """Whether the records that have been loaded for these heads agree with their pages."""
+        return True
 
     def settle(self, heads: Indices) -> None:
         """Summarise new pages and then offload them, in that order, so that summaries need no fetch."""

@@ -12,6 +12,8 @@ MAX_WIDTH = 1024
 MAX_TOKENS = 1 << 29
 MAX_WINDOW_TOKENS = 8192
 SKETCH_BLOCK = 32
+SPARSE_TILE = 64  # queries that read the same blocks of a sparse pattern
+SPARSE_BLOCK = 16  # keys in such a block
 CHECKSUM_BYTES = 4  # after each record of a spill file
 
 _MOST_BUFFER_BYTES = 4 << 20

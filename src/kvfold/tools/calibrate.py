@@ -1,57 +1,32 @@
 """`kvfold.calibrate`."""
 
 import contextlib
-import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.cache.cache import Cache
 from kvfold.cache.groups import check_suits
 from kvfold.engine.sampling_params import check_number
-from kvfold.methods.base import Method
-from kvfold.methods.calibration import passes
-from kvfold.methods.calibration.conversion import MLAFitter
+from kvfold.methods.base import METHODS_BY_NAME, Method
+from kvfold.methods.calibration.context import CalibrationContext, Fit
 from kvfold.methods.calibration.file import Calibration, sketch_of
-from kvfold.methods.calibration.fitters import Fitter, KVQuantFitter, MixedFitter, PaluFitter, SmoothFitter
-from kvfold.methods.calibration.patterns import fit_minference
-from kvfold.methods.calibration.routers import fit_dejavu, fit_depth
-from kvfold.methods.calibration.states import fit_less, fit_linear
-from kvfold.methods.calibration.study import CalibrationContext, Fit, Progress, as_arrays
-from kvfold.methods.quant.coded import CodedFormat
 from kvfold.methods.recipe import Recipe
 from kvfold.models.identity.fingerprint import fingerprint
-from kvfold.models.inputs import listening
-from kvfold.models.probe import describe, find_models, name_of, watch
-from kvfold.models.rotary import find_rotaries
+from kvfold.models.probe import describe, find_models, name_of
 from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
+from kvfold.paging.indexing import Indices
+from kvfold.utils.archive import Array
 from kvfold.utils.errors import InputError, RecipeError, UnsupportedModelError
 from kvfold.utils.text import sample_text
 
 LEAST_TOKENS = 2048
 _LEAST_CONTEXT = 128
 _MOST_CHARACTERS = 64  # for each token that is wanted; tokenising more would only take time
-_FITTERS: dict[str, type[Fitter]] = {
-    "kvquant": KVQuantFitter,
-    "palu": PaluFitter,
-    "mixed": MixedFitter,
-    "smooth": SmoothFitter,
-    "mla": MLAFitter,
-}
-_COSTS = {passes.Kind.plain: 2, passes.Kind.whole: 6, passes.Kind.far: 3}
-_FITTERS_COST = 300
-_STUDIES: dict[
-    str, tuple[Callable[[CalibrationContext, Recipe, Progress], Fit], int]
-] = {  # with their shares of the progress
-    "minference": (fit_minference, 40),
-    "linear": (fit_linear, 400),
-    "less": (fit_less, 300),
-    "dejavu": (fit_dejavu, 200),
-    "depth": (fit_depth, 80),
-}
 
 
 def calibrate(
@@ -65,81 +40,80 @@ def calibrate(
     seed: int = 0,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Calibration:
-    """Fits what one recipe or several need, on up to `samples` passages of `context` tokens.
+    """Fit what one recipe or several need, on up to `samples` passages of `context` tokens.
 
     `text` is token ids, or a text for the `tokenizer`. By default it is Python's language reference.
     """
     is_one = isinstance(recipes, str) or not isinstance(recipes, Iterable)
-    listed = [Recipe.parse(own) for own in ([recipes] if is_one else recipes)]  # type: ignore[arg-type, union-attr]
+    parsed = [Recipe.parse(recipe) for recipe in ([recipes] if is_one else recipes)]  # type: ignore[arg-type, union-attr]
     check_number("samples", samples, 1)
     check_number("context", context, _LEAST_CONTEXT)
     check_number("seed", seed, 0, 2**63 - 1)
-    parts = {own.key_of(part): (own, part) for own in listed for part in own.parts if part.calibrated_as}
-    if not parts:
-        names = ", ".join([*_FITTERS, *_STUDIES])
-        raise RecipeError(f"Nothing in {', '.join(map(str, listed))} needs calibration. These do: {names}.")
+    wanted = {
+        method.calibration_key(recipe): (recipe, method)
+        for recipe in parsed
+        for method in recipe.methods
+        if method.calibrated_as
+    }
+    if not wanted:
+        names = ", ".join(name for name, method in METHODS_BY_NAME.items() if method.calibrate is not Method.calibrate)
+        raise RecipeError(f"Nothing in {', '.join(map(str, parsed))} needs calibration. These do: {names}.")
     spec, device = describe(model), find_models(model)[0].device
-    for recipe in listed:
+    for recipe in parsed:
         check_suits(recipe, spec)
     limit = min(spec.context_length or context, spec.rotary_limit or context)
     ids = _passages(_token_ids(model, text, tokenizer, samples * context), samples, min(context, limit)).to(device)
-    about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(parts), "tokens": ids.numel()}
-    streamed = {key: part for key, (_, part) in parts.items() if part.name in _FITTERS}
-    studied = {key: (recipe, *_STUDIES[part.name]) for key, (recipe, part) in parts.items() if key not in streamed}
-    costs = [_FITTERS_COST * bool(streamed), *(cost for _, _, cost in studied.values())]
+    about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(wanted), "tokens": ids.numel()}
+    costs = [method.calibration_cost for _, method in wanted.values()]
 
-    def report(stage: int, share: float) -> None:
-        on_progress(int(sum(costs[:stage]) + share * costs[stage]), sum(costs))
+    def report(index: int, share: float) -> None:
+        on_progress(int(sum(costs[:index]) + share * costs[index]), sum(costs))
+
+    def make_cache(recipe: Recipe, fit: Fit | None) -> _TrialCache:
+        keys = recipe.calibrated_as
+        calibration = Calibration({**about, "parts": keys}, _as_arrays(keys[0], fit)) if fit else None
+        return _TrialCache(model, Cache(model, recipe, calibration=calibration), tokenizer)
 
     arrays = {"sketch": sketch_of(model)}
     with _frozen(model), torch.inference_mode(False), torch.no_grad():
-        study = CalibrationContext(model, spec, ids.clone(), tokenizer, seed, about)
-        for key, fit in _run_fitters(study, streamed, functools.partial(report, 0)).items() if streamed else ():
-            arrays |= as_arrays(key, fit)
-        for stage, (key, (recipe, fit_part, _)) in enumerate(studied.items(), 1):
-            # A study of its own, so that its random numbers do not depend on the other parts.
-            arrays |= as_arrays(key, fit_part(dataclasses.replace(study), recipe, functools.partial(report, stage)))
+        for index, (key, (recipe, method)) in enumerate(wanted.items()):
+            progress = functools.partial(report, index)
+            calibration_context = CalibrationContext(
+                model, spec, recipe, passages=ids.clone(), seed=seed, on_progress=progress, make_cache=make_cache
+            )
+            arrays |= _as_arrays(key, method.calibrate(calibration_context))
     on_progress(sum(costs), sum(costs))
     return Calibration(about, arrays)
 
 
-def _run_fitters(study: CalibrationContext, parts: dict[str, Method], progress: Progress) -> dict[str, Fit]:
-    """These see each layer's keys, values and gradients once, and share the passes."""
-    model, spec, ids, rotaries = study.model, study.spec, study.passages, find_rotaries(study.model, or_none=True)
-    fitters = {
-        (key, layer): _FITTERS[part.name](part, shape, rotaries[layer], ids.numel())
-        for key, part in parts.items()
-        for layer, shape in spec.layers.items()
-        if not (shape.window and isinstance(part, CodedFormat))
-    }
-    if any(len(own.kinds) > 1 or own.kinds[0] for own in fitters.values()) and next(model.parameters()).is_inference():
-        raise UnsupportedModelError(
-            "This recipe is fitted by gradients. Load the model outside torch.inference_mode()."
-        )
-    kinds = sorted({kind for own in fitters.values() for kind in own.kinds})
-    done, total = 0, len(ids) * sum(_COSTS[kind] for kind in kinds)
-    with listening({call.module for call in watch(find_models(model)[0], len(spec.windows), input_ids=ids[:1, :3])}):
-        for kind, passage in itertools.product(kinds, ids):
-            progress(done / total)
-            for sample in passes.run(model, spec, passage, kind, study.random):
-                if not all(own.isfinite().all() for own in (sample.keys, sample.key_gradients, sample.value_gradients)):
-                    raise UnsupportedModelError(
-                        f"Layer {sample.layer} gave numbers that are not finite. Calibrate in float32."
-                    )
-                for key in parts:
-                    if (fitter := fitters.get((key, sample.layer))) and kind in fitter.kinds:
-                        _check_gradients(sample, kind)
-                        fitter.observe(kind, sample)
-            done += _COSTS[kind]
-    return {key: {layer: own.finish() for (name, layer), own in fitters.items() if name == key} for key in parts}
+class _TrialCache:
+    """Implements `TrialCache`, as a method cannot import `Cache`."""
+
+    def __init__(self, model: torch.nn.Module, cache: Cache, tokenizer: PreTrainedTokenizerBase | None) -> None:
+        self._model, self._cache, self._tokenizer = model, cache, tokenizer
+
+    def prefill(self, ids: Tensor) -> None:
+        self._cache.prefill(ids, chunk_size=len(ids), tokenizer=self._tokenizer)
+
+    def logits(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self._model(ids[None], cache=self._cache, use_cache=True).logits[0]
+        return logits
+
+    def kept_positions(self) -> dict[int, list[Indices]]:
+        positions: dict[int, list[Indices]] = {}
+        for layer, group_cache, heads in self._cache.state.kv_cache.layers():
+            for head in heads.tolist():
+                indices = np.arange(group_cache.keys.start[head], group_cache.keys.length[head])
+                positions.setdefault(layer, []).append(group_cache.positions(np.full_like(indices, head), indices))
+        return positions
 
 
-def _check_gradients(sample: passes.Sample, kind: passes.Kind) -> None:
-    if kind != passes.Kind.plain and not sample.value_gradients.any():
-        raise UnsupportedModelError(
-            f"This recipe is fitted by gradients, and none reach layer {sample.layer}, as with some quantised weights. "
-            "Use a recipe that needs no calibration, such as q4."
-        )
+def _as_arrays(key: str, fit: Fit) -> dict[str, Array]:
+    """Return a method's tensors under their names in the file."""
+    named = {f"{key}/{layer}.{name}": tensor for layer, tensors in fit.items() for name, tensor in tensors.items()}
+    if not all(tensor.isfinite().all() for tensor in named.values()):
+        raise UnsupportedModelError(f"Fitting {key} gave numbers that are not finite. Calibrate in float32.")
+    return {name: tensor.detach().float().cpu().contiguous().numpy() for name, tensor in named.items()}
 
 
 def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
@@ -159,23 +133,21 @@ def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokeni
 
 
 def _passages(ids: Tensor, samples: int, context: int) -> Tensor:
-    """From all over the text. Each begins with its first token, which is the one that a tokenizer may put first."""
+    """Return passages from all over the text. Each begins with the text's first token, which may be a BOS token."""
     if context < _LEAST_CONTEXT:
         raise InputError(f"Calibration needs a model with a context of at least {_LEAST_CONTEXT} tokens.")
     if len(ids) < LEAST_TOKENS:
         raise InputError(f"The calibration text has {len(ids):,} tokens, and at least {LEAST_TOKENS:,} are needed.")
     context = min(context, len(ids))
     count = min(samples, len(ids) // context)
-    return torch.stack([torch.cat([ids[:1], own[1:context]]) for own in ids.tensor_split(count)])
+    return torch.stack([torch.cat([ids[:1], piece[1:context]]) for piece in ids.tensor_split(count)])
 
 
 @contextlib.contextmanager
 def _frozen(model: torch.nn.Module) -> Iterator[None]:
-    """Without dropout, and without keeping what the weights' own gradients would need."""
-    weights, modules = (
-        [own for own in model.parameters() if own.requires_grad],
-        [own for own in model.modules() if own.training],
-    )
+    """Turn off dropout, and the weights' gradients, for which a pass would keep its activations."""
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    modules = [module for module in model.modules() if module.training]
     try:
         for weight in weights:
             weight.requires_grad_(False)

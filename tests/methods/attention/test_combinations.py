@@ -40,7 +40,7 @@ def test_the_rows_of_a_padded_batch_are_as_they_would_be_alone(recipe):
         close(torch.stack(together.logits)[:, row], torch.stack(alone.logits)[:, 0])
 
 
-@pytest.mark.parametrize("recipe", [own for own in METHODS if own != LESS])
+@pytest.mark.parametrize("recipe", [method for method in METHODS if method != LESS])
 def test_beams_score_as_a_plain_pass_does(recipe):
     model, ids = fitted()[0], tokens(1, 230)
     found = generate(model, ids, new=5, cache=cache_of(recipe), num_beams=3, output_scores=True, length_penalty=0)
@@ -67,14 +67,14 @@ def test_forks_files_and_the_store_go_on_alike(recipe, others, tmp_path):
     copies = [cache.fork(), Cache.load(model, tmp_path / "cache", calibration=calibration)]
     copies += [stored] * (not recipe.startswith("star"))
     expected = feed(model, cache, ids[:, 300:], 1)
-    assert all(torch.equal(feed(model, own, ids[:, 300:], 1), expected) for own in copies)
+    assert all(torch.equal(feed(model, copy, ids[:, 300:], 1), expected) for copy in copies)
 
 
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("recipe", METHODS)
 def test_eight_bits_change_little_and_the_cap_holds(recipe):
     model, ids, pieces = fitted()[0], tokens(1, 400), [200, 150, *[1] * 50]
-    expected, found = (feed(model, cache := cache_of(own), ids, pieces) for own in (recipe, f"{recipe}+q8"))
+    expected, found = (feed(model, cache := cache_of(variant), ids, pieces) for variant in (recipe, f"{recipe}+q8"))
     assert kl(expected, found) < 0.1
     cap = cache.stats().peak_bytes - 1
     with pytest.raises(kvfold.CacheFullError):
@@ -83,14 +83,14 @@ def test_eight_bits_change_little_and_the_cap_holds(recipe):
 
 @pytest.mark.parametrize("recipe", METHODS)
 def test_an_engine_replies_as_the_library_does(recipe):
-    (model, _, calibration), prompts = fitted(), [tokens(1, own, seed=own) for own in (250, 40, 210)]
+    (model, _, calibration), prompts = fitted(), [tokens(1, length, seed=length) for length in (250, 40, 210)]
     expected = []
     for ids in prompts:
         (cache := cache_of(recipe)).prefill(ids[:, :-1])
         expected.append(generate(model, ids, new=8, cache=cache).sequences[0, -8:].tolist())
     with kvfold.Engine(model, recipe, kv_memory="20MiB", calibration=calibration, chunk_tokens=256) as engine:
         requests = [engine.submit(ids[0].tolist(), max_tokens=8) for ids in prompts]
-        assert [own.result().token_ids for own in requests] == expected
+        assert [request.result().token_ids for request in requests] == expected
         assert_no_page_has_leaked(engine)
 
 

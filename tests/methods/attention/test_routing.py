@@ -12,7 +12,7 @@ from support import build_model, feed, kept_positions, tokens
 from torch.utils.flop_counter import FlopCounterMode
 
 from kvfold import Cache
-from kvfold.methods.calibration.routers import contributions
+from kvfold.methods.attention.dejavu import contributions
 from kvfold.models.module_overrides import Units
 
 DEJAVU, DEPTH = "dejavu(heads=0.5, neurons=0.5, dense_layers=1)", "depth(skip=0.4)"
@@ -24,7 +24,7 @@ def close(found, expected):
 
 def predicted(calibration, layer, kind, hidden):
     inner, outer, bias = (
-        torch.tensor(calibration._arrays[f"dejavu/{layer}.{kind}_{own}"]) for own in ("inner", "outer", "bias")
+        torch.tensor(calibration.arrays[f"dejavu/{layer}.{kind}_{name}"]) for name in ("inner", "outer", "bias")
     )
     return hidden @ inner @ outer + bias
 
@@ -49,10 +49,10 @@ def test_the_sliced_computation_is_the_masked_one():
         yield taker.register_forward_pre_hook(take)
 
     with contextlib.ExitStack() as hooks:
-        for layer, own in list(enumerate(stock.model.layers))[1:-1]:
+        for layer, block in list(enumerate(stock.model.layers))[1:-1]:
             for handle in (
-                *mask(layer, "heads", own.self_attn.q_proj, own.self_attn.o_proj),
-                *mask(layer, "neurons", own.mlp.up_proj, own.mlp.down_proj),
+                *mask(layer, "heads", block.self_attn.q_proj, block.self_attn.o_proj),
+                *mask(layer, "neurons", block.mlp.up_proj, block.mlp.down_proj),
             ):
                 hooks.enter_context(handle)
         expected = stock(ids).logits
@@ -68,7 +68,7 @@ def test_the_predictors_beat_a_static_choice_on_held_out_text():
     ):
         stock(tokens(1, 250, seed=3))
     matters = top_half(seen["neurons"].abs() * mlp.down_proj.weight.norm(dim=0))
-    static = top_half(torch.tensor(calibration._arrays["dejavu/2.neurons_rates"]))
+    static = top_half(torch.tensor(calibration.arrays["dejavu/2.neurons_rates"]))
     found = top_half(predicted(calibration, 2, "neurons", seen["hidden"]))
     assert (found & matters).sum() > 1.05 * (static & matters).sum()
 
@@ -84,13 +84,15 @@ def test_a_token_that_passes_a_layer_by_leaves_nothing_there(pieces):
     (model, _, calibration), ids, routed = fitted(), tokens(1, 120), {}
 
     def attend(layer, queries, keys, values):
-        own = routed.get(layer, torch.ones(120, dtype=torch.bool))
+        is_routed = routed.get(layer, torch.ones(120, dtype=torch.bool))
         scores = queries @ keys.repeat_interleave(2, 0).mT / math.sqrt(32)
-        weights = scores.masked_fill(~(torch.ones(120, 120, dtype=torch.bool).tril() & own), -math.inf).softmax(-1)
-        return weights @ values.repeat_interleave(2, 0) * own[:, None]
+        weights = scores.masked_fill(~(torch.ones(120, 120, dtype=torch.bool).tril() & is_routed), -math.inf).softmax(
+            -1
+        )
+        return weights @ values.repeat_interleave(2, 0) * is_routed[:, None]
 
     def route(module, _, options):
-        router = torch.tensor(calibration._arrays[f"{DEPTH}/{module.layer_idx}.router"])
+        router = torch.tensor(calibration.arrays[f"{DEPTH}/{module.layer_idx}.router"])
         routed[module.layer_idx] = (options["hidden_states"][0] @ router[:-1] + router[-1] >= 0) | (
             torch.arange(120) < 4
         )
@@ -99,19 +101,21 @@ def test_a_token_that_passes_a_layer_by_leaves_nothing_there(pieces):
     for layer in oracle.model.layers[3:5]:
         layer.self_attn.register_forward_pre_hook(route, with_kwargs=True)
     close(feed(model, cache := cache_of(DEPTH), ids, pieces), oracle(ids, use_cache=False).logits)
-    assert [own[0] for own in kept_positions(cache)[3:5]] == [own.nonzero()[:, 0].tolist() for own in routed.values()]
+    assert [heads[0] for heads in kept_positions(cache)[3:5]] == [
+        is_routed.nonzero()[:, 0].tolist() for is_routed in routed.values()
+    ]
 
 
 def test_the_share_that_passes_by_is_the_one_asked_for():
-    (cache := cache_of(DEPTH)).prefill(torch.stack([own[:256] for own in TEXT.tensor_split(3)]))
+    (cache := cache_of(DEPTH)).prefill(torch.stack([passage[:256] for passage in TEXT.tensor_split(3)]))
     assert (1 - cache.stats().tokens_stored / 256) * 6 / 2 == pytest.approx(0.4, abs=0.06)
 
 
 @pytest.mark.parametrize(("recipe", "pieces"), [(DEJAVU, [1] * 4), (DEPTH, 100)])
 def test_less_arithmetic_is_done(recipe, pieces):
     model, counts = fitted()[0], []
-    for own in (recipe, "exact"):
-        (cache := cache_of(own)).prefill(tokens(1, 20))
+    for variant in (recipe, "exact"):
+        (cache := cache_of(variant)).prefill(tokens(1, 20))
         with FlopCounterMode(display=False) as counter:
             feed(model, cache, tokens(1, 4 if recipe == DEJAVU else 100), pieces)
         counts.append(sum(counter.get_flop_counts()["LlamaForCausalLM.model.layers.3.self_attn.o_proj"].values()))
@@ -135,11 +139,11 @@ def test_they_act_only_under_their_own_cache():
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", "gemma2", "gpt2", "phi3", "qwen3_next"])
 def test_other_families_route_alike_in_any_passes(family):
     other = {"qwen3_next": "linear", "qwen3": "sliding", "gemma2": "sliding"}.get(family)
-    kinds = other and [f"{own}_attention" for own in (other, "full", "full", "full")]
+    kinds = other and [f"{kind}_attention" for kind in (other, "full", "full", "full")]
     model, ids = build_model(family, num_hidden_layers=4, layer_types=kinds), tokens(1, 60)
     calibration = quickly_calibrated(model, DEPTH)
     whole, steps = (
-        feed(model, Cache(model, DEPTH, calibration=calibration), ids, own) for own in (60, [40, *[1] * 20])
+        feed(model, Cache(model, DEPTH, calibration=calibration), ids, pieces) for pieces in (60, [40, *[1] * 20])
     )
     close(whole, steps)
     assert not torch.allclose(whole, model(ids).logits, atol=1e-2)
@@ -154,7 +158,7 @@ def test_a_skipped_head_gives_a_scorer_no_attention():
 
 
 def test_dejavu_leaves_a_pyramid_as_it_is():
-    caches = [cache_of(f"snapkv(budget=100)+pyramid(beta=2){own}") for own in ("", f"+{DEJAVU}")]
+    caches = [cache_of(f"snapkv(budget=100)+pyramid(beta=2){suffix}") for suffix in ("", f"+{DEJAVU}")]
     for cache in caches:
         cache.prefill(tokens(1, 300))
     assert kept_positions(caches[0]) == kept_positions(caches[1])

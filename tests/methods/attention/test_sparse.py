@@ -9,7 +9,8 @@ from support import KERNELS, append, attention64, decoded, feed, generate, make_
 
 import kvfold
 from kvfold.kernels.backend import Columns, Sparsity
-from kvfold.methods.attention.readers import minference
+from kvfold.methods.attention import minference
+from kvfold.methods.attention.base import AttentionStep
 
 
 def close(found, expected, tolerance=2e-4):
@@ -20,12 +21,12 @@ def close(found, expected, tolerance=2e-4):
 def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
     random, group = np.random.default_rng(seed), 3
     lengths, count = random.integers(0, 200, 2), int(random.choice([1, 70, 150]))
-    heads = make_heads(["exact", "q4", "q8"][seed % 3], kv_heads=2)
-    append(heads, *([torch.randn(length, 32) for length in lengths] for _ in "kv"))
-    queries, keys, values = (torch.randn(1, own, count, 32) for own in (2 * group, 2, 2))
+    group_cache = make_heads(["exact", "q4", "q8"][seed % 3], kv_heads=2)
+    append(group_cache, *([torch.randn(length, 32) for length in lengths] for _ in "kv"))
+    queries, keys, values = (torch.randn(1, head_count, count, 32) for head_count in (2 * group, 2, 2))
     every = [
         [torch.cat([decoded(side, head), new[0, head]]) for head in (0, 1)]
-        for side, new in ((heads.keys, keys), (heads.values, values))
+        for side, new in ((group_cache.keys, keys), (group_cache.values, values))
     ]
     first = (lengths[:, None] + np.arange(count) - random.integers(0, 90, (2, count))).clip(0)
     opening, dilation, asking = random.integers(0, 20, 2), int(random.integers(1, 4)), random.random(6) < 0.8
@@ -35,21 +36,23 @@ def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
     picked = (torch.stack([side[head // group][indices[head]] for head in range(6)])[None] for side in every)
     lists = blocks[None] if seed % 2 else None, Columns(indices[None], *picked) if indices.size else None
     sparsity = Sparsity(first[None], opening[None], dilation, asking[None], *lists)
-    attend = kernel.prepare(heads.plan(np.array([[0, 0, count]])))
+    attend = kernel.prepare(group_cache.plan(np.array([[0, 0, count]])))
     output, _ = attend(0, queries, keys, values, scale=0.2, sparsity=sparsity)
     for head in range(6):
         kv_head, held = head // group, lengths[head // group]
         visible = torch.zeros(count, held + count, dtype=torch.bool)
-        for token, own in enumerate(range(held, held + count)):
-            tile, before = own // 64 - held // 64, np.arange(first[kv_head, token])
+        for token, position in enumerate(range(held, held + count)):
+            tile, before = position // 64 - held // 64, np.arange(first[kv_head, token])
             listed = (before < opening[kv_head]) | blocks[head, tile, before // 16] | np.isin(before, indices[head])
             visible[token, before[listed]] = True
-            visible[token, list(range(own, len(before) - 1, -dilation))] = True
+            visible[token, list(range(position, len(before) - 1, -dilation))] = True
         expected = attention64(queries[0, [head]], every[0][kv_head], every[1][kv_head], visible, 0.2)[0][0]
         close(output[0, :, head], expected.float() * asking[head], 5e-4)
 
 
-@pytest.mark.parametrize("kernel", [own for own in KERNELS if own.name != "reference"], ids=lambda own: own.name)
+@pytest.mark.parametrize(
+    "kernel", [fused for fused in KERNELS if fused.name != "reference"], ids=lambda fused: fused.name
+)
 def test_skipped_keys_are_never_read(kernel):
     queries, keys, values = (torch.randn(1, 1, 1100, 32) for _ in "qkv")
     first = np.where(np.arange(1100) < 1088, 0, 1088)[None, None]
@@ -125,7 +128,7 @@ def test_drafts_do_not_push_the_question_into_the_context():
 
 
 @pytest.mark.parametrize("shared", [0, 10, 200])
-def test_an_engine_reads_a_question_again_that_was_context_before(shared):
+def test_an_engine_prefills_a_question_again_that_was_context_before(shared):
     (model, _, _), ids, recipe = fitted(), tokens(400).tolist(), "star(block=64, query=40)"
     with kvfold.Engine(model, recipe, kv_memory="20MiB") as engine:
         engine.submit(ids[:shared] + tokens(200 - shared, seed=1).tolist(), max_tokens=1).result()
@@ -160,20 +163,20 @@ def test_minference_finds_a_planted_block():
     queries[512:576] += 3
     keys[192:256] += 3
     assert minference.find_pattern("block-sparse", 0, 128, queries, keys)[0][8].tolist()[:32] == [
-        own // 4 in (0, 3) for own in range(32)
+        block // 4 in (0, 3) for block in range(32)
     ]
 
 
 @pytest.mark.parametrize("pattern", range(len(minference.PATTERNS)))
 @pytest.mark.parametrize("held", [0, 150])
 def test_minference_is_dense_attention_under_the_mask_that_it_finds(pattern, held):
-    queries, keys, values = (torch.randn(1, own, 500, 32) for own in (2, 1, 1))
-    heads, sequences = make_heads("exact"), np.array([[0, 0, 500 - held]])
-    append(heads, keys[0, :, :held], values[0, :, :held])
-    dense = kvfold.kernels.choice.choose_kernel(keys.device).prepare(heads.plan(sequences))
-    step = minference.Step(heads, [0], sequences, np.array([500]))
-    attend = minference.MInferenceReader(128, {0: [pattern] * 2}).wrap(dense, step)
-    output, _ = attend(0, *(own[:, :, held:] for own in (queries, keys, values)), scale=0.3)
+    queries, keys, values = (torch.randn(1, head_count, 500, 32) for head_count in (2, 1, 1))
+    group_cache, sequences = make_heads("exact"), np.array([[0, 0, 500 - held]])
+    append(group_cache, keys[0, :, :held], values[0, :, :held])
+    dense = kvfold.kernels.choice.choose_kernel(keys.device).prepare(group_cache.plan(sequences))
+    step = AttentionStep({0: [pattern] * 2}, group_cache, [0], sequences, np.array([500]))
+    attend = minference.MInference(budget=128).wrap(dense, step)
+    output, _ = attend(0, *(tensor[:, :, held:] for tensor in (queries, keys, values)), scale=0.3)
     t, s = np.arange(held, 500)[:, None], np.arange(500)
     for head in range(2):
         asking = queries[0, head, held:]
@@ -186,12 +189,12 @@ def test_minference_is_dense_attention_under_the_mask_that_it_finds(pattern, hel
         )
 
 
-def test_what_minference_read_is_stored_only_under_all_of_its_tokens():
+def test_what_minference_prefilled_is_stored_only_under_all_of_its_tokens():
     (model, _, calibration), ids, recipe = fitted(), tokens(1, 500), "minference(budget=128)"
     with kvfold.Store(ram="50MiB") as store:
         cache = put(store, model, ids[:, :400], recipe, calibration=calibration)
         cache.crop(-100)
         store.put(cache, ids)
         store.flush()
-        found = [store.open(model, recipe, own, calibration=calibration) for own in (ids, edited(ids, 399))]
-    assert [own.get_seq_length() for own in found] == [400, 0]
+        found = [store.open(model, recipe, text, calibration=calibration) for text in (ids, edited(ids, 399))]
+    assert [opened.get_seq_length() for opened in found] == [400, 0]

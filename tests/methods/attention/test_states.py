@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from kvfold import Cache, Calibration, InputError, RecipeError
 from kvfold.cache.model_runner import observe
-from kvfold.methods.attention.readers.forms import LogLinear, Plain, Retention, level_of
+from kvfold.methods.attention.linear.forms import LogLinear, Plain, Retention, level_of
 
 DECAY = torch.tensor([0.9, 0.99], dtype=torch.float64)
 FORMS = {"plain": Plain(), "retention": Retention(DECAY.log()), "log": LogLinear()}
@@ -40,7 +40,7 @@ def weights_by_definition(kind, seen, count, levels, decay):
 def test_the_three_forms_are_equal(kind):
     form, count, seen = FORMS[kind], 301, torch.arange(1, 302)
     sizes = (2, 3, count, 5), (2, 3, count, 7), (2, count, 5), (2, count, 4)
-    queries, levels, keys, values = (torch.rand(own, dtype=torch.float64) for own in sizes)
+    queries, levels, keys, values = (torch.rand(size, dtype=torch.float64) for size in sizes)
     weights = weights_by_definition(kind, seen, count, levels, DECAY)
     expected, state = (queries @ keys[:, None].mT * weights) @ values[:, None], torch.zeros(2, 1, 5, 4).double()
     close(form.parallel(queries, levels, seen, keys, values), expected, 1e-9)
@@ -74,12 +74,16 @@ def test_linear_is_its_quadratic_form_however_the_text_is_fed(kind, prefix):
     def attend(layer, queries, keys, values):
         def fit(name):
             return torch.tensor(
-                calibration._arrays[f"linear(kind={kind}, window=16, features=8)/{layer}.{name}"]
+                calibration.arrays[f"linear(kind={kind}, window=16, features=8)/{layer}.{name}"]
             ).double()
 
         def mapped(vectors, name):
-            own = functional.pad(vectors, (0, 1), value=1) @ fit(name)
-            return torch.cat([own[..., :4].softmax(-1), (-own[..., :4]).softmax(-1)], -1), own[..., 4], own[..., 5:]
+            outputs = functional.pad(vectors, (0, 1), value=1) @ fit(name)
+            return (
+                torch.cat([outputs[..., :4].softmax(-1), (-outputs[..., :4]).softmax(-1)], -1),
+                outputs[..., 4],
+                outputs[..., 5:],
+            )
 
         scores = queries.view(2, 2, 230, 32) @ keys[:, None].mT / math.sqrt(32)
         near = scores.exp() * ((s <= t) & ((s < prefix) | (t - s < 16)))
@@ -106,19 +110,19 @@ def test_the_bytes_stay_level(recipe):
         cache.prefill(part)
         sizes.append(cache.stats().bytes)
     one_slot = 6 * 2 * 8 * 33 * 4
-    assert np.diff(sizes).tolist() == [own * one_slot * ("log" in recipe) for own in (1, 1, 0, 1, 0, 0, 0)]
+    assert np.diff(sizes).tolist() == [slots * one_slot * ("log" in recipe) for slots in (1, 1, 0, 1, 0, 0, 0)]
 
 
 def test_linear_converts_the_layers_that_lose_least():
     (model, stock, calibration), ids = fitted(), tokens(1, 200)
     losses = [
-        float(calibration._arrays[f"linear(kind=plain, window=16, features=8)/{own}.loss"][0]) for own in range(6)
+        float(calibration.arrays[f"linear(kind=plain, window=16, features=8)/{layer}.loss"][0]) for layer in range(6)
     ]
     divergences = []
     for layers in (1, 3, 6):
         cache = cache_of(f"linear(window=16, features=8, layers={layers})")
         divergences.append(kl(stock(ids).logits, feed(model, cache, ids, 200)))
-        short = [layer for layer, own in enumerate(kept_positions(cache)) if len(own[0]) < 200]
+        short = [layer for layer, heads in enumerate(kept_positions(cache)) if len(heads[0]) < 200]
         assert short == sorted(np.argsort(losses)[:layers])
     assert divergences == sorted(divergences)
 
@@ -127,14 +131,16 @@ def test_fitting_beats_the_window_and_the_scorer_alone():
     (model, stock, _), ids = fitted(), tokens(1, 256, seed=5)
     calibration, expected = quickly_calibrated(model, [KINDS[0], LESS], steps=40), stock(ids).logits
     for recipe, plain in ((KINDS[0], "longformer(window=20)"), (LESS, "h2o(budget=42)")):
-        found, baseline = (feed(model, Cache(model, own, calibration=calibration), ids, 16) for own in (recipe, plain))
+        found, baseline = (
+            feed(model, Cache(model, variant, calibration=calibration), ids, 16) for variant in (recipe, plain)
+        )
         assert kl(expected, found) < kl(expected, baseline)
 
 
 def test_a_zero_state_gives_the_scorer_exactly():
     (model, _, calibration), ids = fitted(), tokens(1, 150)
-    arrays = {name: own * ("key_outer" not in name) for name, own in calibration._arrays.items()}
-    silent = Cache(model, LESS, calibration=Calibration(calibration._about, arrays))
+    arrays = {name: array * ("key_outer" not in name) for name, array in calibration.arrays.items()}
+    silent = Cache(model, LESS, calibration=Calibration(calibration.about, arrays))
     pieces = [60, 30, *[1] * 60]
     expected = feed(model, Cache(model, "h2o(budget=40)"), ids, pieces)
     assert torch.equal(feed(model, silent, ids, pieces), expected)
@@ -146,10 +152,14 @@ def test_the_state_sums_exactly_the_evicted_tokens_and_is_merged_by_weight():
     feed(model, cache := cache_of(LESS), ids[:, :200], [60, 30, *[1] * 110])
     (whole := Cache(model)).prefill(ids)
     prefix = "h2o(budget=40)+less(rank=4, hidden=8)/0."
-    fit = {name.removeprefix(prefix): torch.tensor(own) for name, own in calibration._arrays.items() if prefix in name}
+    fit = {
+        name.removeprefix(prefix): torch.tensor(array) for name, array in calibration.arrays.items() if prefix in name
+    }
     keys, values, seen = attended(whole, 0), attended(whole, 0, "values"), {}
     inner = functional.gelu(functional.gelu(keys @ fit["key_inner"]) @ fit["key_outer"])
-    gone = torch.tensor([[own not in kept for own in range(200)] + [False] for kept in kept_positions(cache)[0]])
+    gone = torch.tensor(
+        [[position not in kept for position in range(200)] + [False] for kept in kept_positions(cache)[0]]
+    )
     features = (inner + inner @ fit["key_mixing"]).abs() * gone[..., None]
     close(cache.state.kv_cache.groups[0].residue.sums[:2], features.mT @ functional.pad(values, (0, 1), value=1), 2e-3)
 

@@ -29,7 +29,7 @@ EVERY_PAIR = [f"{method}+{stored_as}" for method in METHODS for stored_as in FOR
 ONLINE = [method for method in METHODS if "kvzip" not in method]
 
 
-def read(model, recipe, ids, mask=None, **options):
+def prefilled(model, recipe, ids, mask=None, **options):
     cache = kvfold.Cache(model, recipe)
     cache.prefill(ids, mask, **options)
     return cache
@@ -44,9 +44,9 @@ def masked_logits(stock, ids, passes):
         hidden = torch.zeros(4, count, count, dtype=torch.bool)
         for start, kept in passes:
             for head in range(4):
-                own = kept[module.layer_idx]
+                by_kv_head = kept[module.layer_idx]
                 hidden[head, start:, :start] = True
-                hidden[head, start:, own[head * len(own) // 4]] = False
+                hidden[head, start:, by_kv_head[head * len(by_kv_head) // 4]] = False
         options["attention_mask"] = options["attention_mask"].masked_fill(hidden, torch.finfo().min)
         return arguments, options
 
@@ -65,7 +65,7 @@ def masked_logits(stock, ids, passes):
 def test_logits_are_those_of_a_full_cache_with_the_evicted_tokens_masked(method, family):
     model, stock = model_pair(family)
     ids = tokens(1, 330)
-    cache, passes, found = read(model, method.format("budget=40"), ids[:, :180]), [], []
+    cache, passes, found = prefilled(model, method.format("budget=40"), ids[:, :180]), [], []
     for piece in ids[:, 180:].split([*[1] * 20, 120, *[1] * 10], dim=1):
         passes.append((cache.get_seq_length(), kept_positions(cache)))
         found.append(feed(model, cache, piece, piece.shape[1]))
@@ -88,16 +88,16 @@ def test_with_room_for_everything_nothing_changes(method, size):
 def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe):
     model, _ = model_pair("mistral", num_hidden_layers=1)
     recipe, lengths = recipe.format("keep=0.3"), [260, 131, 3]
-    (ids, mask), reply = left_padded(lengths), tokens(3, 12, seed=1)
-    batch = read(model, recipe, ids, mask)
+    (ids, mask), output = left_padded(lengths), tokens(3, 12, seed=1)
+    batch = prefilled(model, recipe, ids, mask)
     before, fork = [kept_positions(batch, row) for row in range(3)], batch.fork()
     positions = torch.tensor(lengths)[:, None] + torch.arange(12)
     with torch.no_grad():
-        found = [model(reply[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(12)]
+        found = [model(output[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(12)]
     for row, length in enumerate(lengths):
-        alone = read(model, recipe, ids[row, -length:])
+        alone = prefilled(model, recipe, ids[row, -length:])
         assert kept_positions(alone) == before[row] == kept_positions(batch, row)
-        torch.testing.assert_close(feed(model, alone, reply[[row]], 1)[0], torch.cat(found, 1)[row], atol=5e-3, rtol=0)
+        torch.testing.assert_close(feed(model, alone, output[[row]], 1)[0], torch.cat(found, 1)[row], atol=5e-3, rtol=0)
         assert kept_positions(alone) == kept_positions(fork, row)
 
 
@@ -105,7 +105,7 @@ def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe)
 def test_a_beam_in_a_later_turn_has_the_score_of_its_own_tokens(recipe):
     model, _ = model_pair("llama", num_hidden_layers=1)
     ids, options = tokens(1, 170), {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0.0}
-    document = read(model, recipe.format("budget=48"), ids[:, :150], chunk_size=64)
+    document = prefilled(model, recipe.format("budget=48"), ids[:, :150], chunk_size=64)
     beams = generate(model, ids, new=14, cache=document.fork(), output_scores=True, **options)
     for sequence, score in zip(beams.sequences, beams.sequences_scores, strict=True):
         logits = feed(model, document.fork(), sequence[None, 150:-1], [20, *[1] * 13])[0, 19:]
@@ -114,7 +114,7 @@ def test_a_beam_in_a_later_turn_has_the_score_of_its_own_tokens(recipe):
 
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("method", ONLINE)
-def test_a_budget_holds_through_chunks_and_a_long_reply(method, monkeypatch):
+def test_a_budget_holds_through_chunks_and_a_long_decode(method, monkeypatch):
     model, _ = model_pair("llama")
     allocate, most_used = Pool.allocate, [0]
 
@@ -125,7 +125,7 @@ def test_a_budget_holds_through_chunks_and_a_long_reply(method, monkeypatch):
 
     monkeypatch.setattr(Pool, "allocate", measured)
     monkeypatch.setattr("kvfold.cache.forward_batch._MOST_FORKED_BYTES", 0)  # as for a real model's cache
-    cache, sizes = read(model, method.format("budget=512"), tokens(1, 1700), chunk_size=128), []
+    cache, sizes = prefilled(model, method.format("budget=512"), tokens(1, 1700), chunk_size=128), []
     assert 256 <= cache.stats().tokens_stored <= 512
     for token in tokens(1, 300).split(1, dim=1):
         feed(model, cache, token, 1)
@@ -148,8 +148,12 @@ def test_keep_cuts_to_its_share_after_each_pass(method):
 
 def test_keep_never_goes_below_the_protected_tokens():
     model, _ = model_pair("llama")
-    assert kept_positions(read(model, "snapkv(keep=0.01, sinks=2)", tokens(1, 100)))[0][0] == [0, 1, *range(68, 100)]
-    assert read(model, "snapkv(keep=0.5)", tokens(1, 5)).stats().tokens_stored == 5
+    assert kept_positions(prefilled(model, "snapkv(keep=0.01, sinks=2)", tokens(1, 100)))[0][0] == [
+        0,
+        1,
+        *range(68, 100),
+    ]
+    assert prefilled(model, "snapkv(keep=0.5)", tokens(1, 5)).stats().tokens_stored == 5
 
 
 @pytest.mark.sampled
@@ -188,28 +192,28 @@ def test_a_full_cache_makes_room_for_drafts_rows_and_a_lower_cap(recipe, cap):
 
 @pytest.mark.parametrize("size", ["keep=0.3", "budget=90"])
 def test_kvzip_gives_later_text_a_share_of_its_own(size):
-    cache = read(model_pair("llama")[0], f"kvzip({size})", tokens(1, 300))
+    cache = prefilled(model_pair("llama")[0], f"kvzip({size})", tokens(1, 300))
     before = kept_positions(cache)
     cache.prefill(tokens(1, 100))
     after = kept_positions(cache)
-    assert [[[position for position in own if position < 300] for own in layer] for layer in after] == before
+    assert [[[position for position in head if position < 300] for head in layer] for layer in after] == before
     assert 110 < cache.stats().tokens_stored <= 120
 
 
 def test_replays_and_streams_stay_within_the_context():
     gpt2, llama = (model_pair(family, max_position_embeddings=256)[0] for family in ("gpt2", "llama"))
-    assert read(gpt2, "kvzip(keep=0.5)", tokens(1, 200)).stats().tokens_stored == 100
+    assert prefilled(gpt2, "kvzip(keep=0.5)", tokens(1, 200)).stats().tokens_stored == 100
     with pytest.raises(kvfold.ContextLengthError, match="Shorten it by at least 10"):
-        read(gpt2, "kvzip(keep=0.5)", tokens(1, 250))
-    assert read(llama, "streaming(budget=200)", tokens(1, 600)).stats().tokens_stored == 200
+        prefilled(gpt2, "kvzip(keep=0.5)", tokens(1, 250))
+    assert prefilled(llama, "streaming(budget=200)", tokens(1, 600)).stats().tokens_stored == 200
     roomy = kvfold.Cache(llama, "streaming", max_bytes="1GiB")
     roomy.prefill(tokens(1, 600))
     assert roomy.stats().tokens_stored == 192
 
 
-def test_a_short_prompt_leaves_its_reply_room():
+def test_a_short_prompt_leaves_room_to_decode():
     model, _ = model_pair("llama")
-    cache = read(model, "streaming(keep=0.25)", tokens(1, 12))
+    cache = prefilled(model, "streaming(keep=0.25)", tokens(1, 12))
     feed(model, cache, tokens(1, 100), 1)
     assert 68 <= cache.stats().tokens_stored <= 76
 
@@ -228,7 +232,7 @@ def test_max_bytes_is_still_a_hard_cap_beside_a_budget():
 def test_rejected_drafts_neither_score_nor_evict(method):
     model, _ = model_pair("llama")
     ids, recipe = tokens(1, 260), method.format("budget=48")
-    plain, drafted = read(model, recipe, ids[:, :200]), read(model, recipe, ids[:, :200])
+    plain, drafted = prefilled(model, recipe, ids[:, :200]), prefilled(model, recipe, ids[:, :200])
     drafted.activate_past_recording()
     for token in ids[:, 200:].split(1, dim=1):
         feed(model, plain, token, 1)
@@ -254,7 +258,7 @@ def test_16_bit_models_and_inference_mode(method, dtype):
     model, _ = model_pair("qwen3", dtype, head_dim=40)
     ids = tokens(1, 200)
     with torch.inference_mode():
-        cache = read(model, method.format("budget=40") + "+q4", ids[:, :180])
+        cache = prefilled(model, method.format("budget=40") + "+q4", ids[:, :180])
     assert torch.stack(generate(model, ids, new=20, cache=cache).logits).isfinite().all()
     assert cache.stats().tokens_stored <= 80
 
@@ -262,15 +266,15 @@ def test_16_bit_models_and_inference_mode(method, dtype):
 @pytest.mark.parametrize("stored_as", ["q8", "q4", "q2"])
 def test_survivors_are_never_encoded_again(stored_as):
     model, _ = model_pair("llama", num_hidden_layers=1, max_position_embeddings=8192)
-    cache = read(model, f"h2o(budget=200)+{stored_as}", tokens(1, 300))
-    heads = cache.state.kv_cache.groups[0]
-    packed = kept_positions(cache)[0][0][: heads.keys.packed[0]]
-    first = [dict(zip(packed, decoded(side), strict=False)) for side in (heads.keys, heads.values)]
+    cache = prefilled(model, f"h2o(budget=200)+{stored_as}", tokens(1, 300))
+    group_cache = cache.state.kv_cache.groups[0]
+    packed = kept_positions(cache)[0][0][: group_cache.keys.packed[0]]
+    first = [dict(zip(packed, decoded(side), strict=False)) for side in (group_cache.keys, group_cache.values)]
     feed(model, cache, tokens(1, 5000), [1] * 1000 + [25] * 160 if stored_as == "q4" else 25)
-    heads, positions = cache.state.kv_cache.groups[0], np.array(kept_positions(cache)[0][0])
+    group_cache, positions = cache.state.kv_cache.groups[0], np.array(kept_positions(cache)[0][0])
     survivors = np.flatnonzero(np.isin(positions, packed))
     assert 10 < len(survivors) < len(packed)
-    for side, original in zip((heads.keys, heads.values), first, strict=True):
+    for side, original in zip((group_cache.keys, group_cache.values), first, strict=True):
         assert torch.equal(
             decoded(side)[survivors], torch.stack([original[position] for position in positions[survivors]])
         )
@@ -278,7 +282,7 @@ def test_survivors_are_never_encoded_again(stored_as):
 
 def test_crop_goes_back_as_far_as_the_last_cut():
     model, _ = model_pair("llama")
-    cache = read(model, "snapkv(budget=100)", tokens(1, 200))
+    cache = prefilled(model, "snapkv(budget=100)", tokens(1, 200))
     expected = feed(model, cache.fork(), tokens(1, 1), 1)
     feed(model, cache, tokens(1, 5, seed=2), 1)
     with pytest.raises(kvfold.InputError, match="eviction"):
@@ -319,7 +323,7 @@ def test_settings_that_cannot_work_are_refused_at_construction(recipe, cap, mess
         ({"input_ids": tokens(1, 3000), "chunk_size": 10}, "context is 2,048"),
     ],
 )
-def test_prefill_refuses_bad_input_before_it_reads_any(arguments, message):
+def test_prefill_refuses_bad_input_before_it_runs_any(arguments, message):
     cache = kvfold.Cache(model_pair("llama")[0], "q4")
     with pytest.raises(kvfold.InputError, match=message):
         cache.prefill(**arguments)

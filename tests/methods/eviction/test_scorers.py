@@ -12,7 +12,7 @@ from support import ROOT, build_model, decoded, feed, generate, kept_positions, 
 
 import kvfold
 from kvfold.eviction import Needs
-from kvfold.methods.eviction.selection import choose
+from kvfold.methods.eviction.evictor import choose
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,7 +144,7 @@ def test_kvzip_leaves_the_survivors_as_prefill_made_them_and_keeps_the_chat_open
     for cache in (zipped, whole):
         cache.prefill(ids, tokenizer=tokenizer)
     assert zipped.stats().tokens_stored == pytest.approx(0.3 * ids.shape[1], abs=0.5)
-    for head, positions in enumerate(own for layer in kept_positions(zipped) for own in layer):
+    for head, positions in enumerate(kept for layer in kept_positions(zipped) for kept in layer):
         assert positions[:20] == list(range(20))
         assert torch.equal(
             decoded(zipped.state.kv_cache.groups[0].keys, head),
@@ -162,14 +162,14 @@ def test_kvzip_says_when_it_has_no_tokenizer():
     st.lists(st.lists(st.integers(0, 5), max_size=12), min_size=1, max_size=4), st.integers(0, 6), st.integers(0, 20)
 )
 def test_selection_reserves_then_takes_the_best_and_newest(heads, reserved, extra):
-    scores, total = [np.array(own, np.float32) for own in heads], reserved * len(heads) + extra
-    kept = choose(scores, [np.arange(len(own)) for own in heads], reserved=reserved, total=total)
+    scores, total = [np.array(row, np.float32) for row in heads], reserved * len(heads) + extra
+    kept = choose(scores, [np.arange(len(row)) for row in heads], reserved=reserved, total=total)
     ranked = [
-        sorted((score, position, head) for position, score in enumerate(own))[::-1] for head, own in enumerate(heads)
+        sorted((score, position, head) for position, score in enumerate(row))[::-1] for head, row in enumerate(heads)
     ]
-    expected = [token for own in ranked for token in own[:reserved]]
-    expected += sorted((token for own in ranked for token in own[reserved:]), reverse=True)[: total - len(expected)]
-    assert [own.tolist() for own in kept] == [
+    expected = [token for row in ranked for token in row[:reserved]]
+    expected += sorted((token for row in ranked for token in row[reserved:]), reverse=True)[: total - len(expected)]
+    assert [indices.tolist() for indices in kept] == [
         sorted(p for _, p, h in expected if h == head) for head in range(len(heads))
     ]
 
@@ -181,7 +181,7 @@ def test_the_example_scorer_works_in_recipes():
     ids, cache = tokens(1, 200), kvfold.Cache(model, "Q4 + knorm(keep=0.25, order=1) + adakv(floor=0)")
     cache.prefill(ids)
     shortest = stock(ids).cache.layers[1].keys[0].norm(1, dim=-1).flatten().topk(100, largest=False).indices
-    assert [200 * head + position for head, own in enumerate(kept_positions(cache)[1]) for position in own] == sorted(
+    assert [200 * head + position for head, kept in enumerate(kept_positions(cache)[1]) for position in kept] == sorted(
         shortest.tolist()
     )
     assert str(cache.recipe) == "knorm(keep=0.25, order=1.0)+adakv(floor=0.0)+q4"

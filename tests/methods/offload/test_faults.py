@@ -96,7 +96,9 @@ def test_a_truncated_file_is_an_error_even_once_it_is_long_again(recipe, tmp_pat
         with pytest.raises(kvfold.SpillError, match="cut short"):
             feed(model, cache, tokens(1, 1), 1)
     cache.reset()
-    assert torch.equal(*(feed(model, own, tokens(1, 301), [300, 1]) for own in (cache, kvfold.Cache(model, recipe))))
+    assert torch.equal(
+        *(feed(model, subject, tokens(1, 301), [300, 1]) for subject in (cache, kvfold.Cache(model, recipe)))
+    )
 
 
 @pytest.mark.sampled

@@ -179,7 +179,7 @@ def test_an_accelerators_ram_fills_before_its_files(recipe, monkeypatch):
     ] == ["host", "file"]
 
 
-def test_a_full_shelf_is_followed_by_another(monkeypatch):
+def test_a_full_offload_segment_is_followed_by_another(monkeypatch):
     monkeypatch.setattr(backend, "_FIRST_FILE_BLOCKS", 3)
     model, _ = model_pair("llama")
     for placement in ("offload(resident=0)", "offload(near=true)"):

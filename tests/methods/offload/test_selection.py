@@ -19,7 +19,8 @@ from support import (
 
 import kvfold
 from kvfold.cache.config import KVCacheConfig
-from kvfold.cache.groups import KVCacheGroup, LayerGrouping
+from kvfold.cache.groups import LayerGrouping
+from kvfold.methods.context import KVCacheGroup
 from kvfold.models.probe import LayerShape
 from kvfold.paging.layout import HeadShape
 from kvfold.paging.pool import Pool
@@ -40,18 +41,18 @@ def one_head(recipe, kernel, directory, keys, group=3, window=0):
     kv_config = KVCacheConfig(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {}, empty, None, None)
     shape = LayerShape(HeadShape(keys.shape[1], 1024, "float32"), 1, window, CPU, group, 0.0)
     layers = KVCacheGroup(shape, [5], kv_config.recipe.layouts(shape.head))
-    heads = kv_config.make_heads(Pool(CPU), kv_config._offload_backend(CPU, for_inputs=False), layers, 1)
-    append(heads, [keys], [torch.eye(1024)[: len(keys)]])
-    return heads
+    group_cache = kv_config.make_heads(Pool(CPU), kv_config._offload_backend(CPU, for_inputs=False), layers, 1)
+    append(group_cache, [keys], [torch.eye(1024)[: len(keys)]])
+    return group_cache
 
 
-def step(heads, kernel, queries, **options):
+def step(group_cache, kernel, queries, **options):
     """Which stored tokens were read, and each query's weights. It checks that attention over those is exact."""
-    keys, start = decoded(heads.keys), heads.keys.start[0]
+    keys, start = decoded(group_cache.keys), group_cache.keys.start[0]
     new = torch.zeros(1, 1, 1, keys.shape[1]), torch.zeros(1, 1, 1, 1024)
-    output = kernel.prepare(heads.plan(ONE_TOKEN))(0, queries[None, :, None], *new, scale=1.0, **options)[0][0, 0]
+    output = kernel.prepare(group_cache.plan(ONE_TOKEN))(0, queries[None, :, None], *new, scale=1.0, **options)[0][0, 0]
     read = output[:, start : start + len(keys)].sum(0) > 0
-    every = torch.cat([keys, new[0][0, 0]]), torch.cat([decoded(heads.values), new[1][0, 0]])
+    every = torch.cat([keys, new[0][0, 0]]), torch.cat([decoded(group_cache.values), new[1][0, 0]])
     expected = attention64(
         queries[:, None],
         *every,
@@ -78,11 +79,15 @@ def test_recall_reads_the_tokens_with_the_most_approximate_attention(kernel, see
     stored_as, window = ["exact", "q8", "exact", "kivi(bits=8)", "exact", "q4"][seed % 6], [0, 0, 0, 0, 700][seed % 5]
     options = {"softcap": 2.0, "sink_logits": torch.tensor([9.0, -9.0] * 4)[:group]} if seed > 7 else {}
     keys = torch.randn(LENGTH, width) * torch.rand(width) + 2 * torch.randn(width)
-    heads = one_head(f"recall(top=50, bits={bits})+{stored_as}", kernel, tmp_path, keys, group, window)
+    group_cache = one_head(f"recall(top=50, bits={bits})+{stored_as}", kernel, tmp_path, keys, group, window)
     queries = torch.randn(group, width) / width**0.5
-    read, start, page = step(heads, kernel, queries, **options), heads.keys.start[0], heads.keys.layout.body.tokens
+    read, start, page = (
+        step(group_cache, kernel, queries, **options),
+        group_cache.keys.start[0],
+        group_cache.keys.layout.body.tokens,
+    )
     stored = decoded(one_head(f"recall+{stored_as}", kernel, tmp_path, keys).keys).double()
-    end = 4 + min(heads.keys.packed[0] - 4, LENGTH - 36) // page * page
+    end = 4 + min(group_cache.keys.packed[0] - 4, LENGTH - 36) // page * page
     stored[4:end] = sketched(stored[4:end], bits, page)
     indexed = torch.zeros(LENGTH, dtype=torch.bool).index_fill(0, torch.arange(4, end), True)[start:]
     every = torch.cat([stored[start:], torch.zeros(1, width)])
@@ -106,14 +111,14 @@ def test_recall_reads_the_tokens_with_the_most_approximate_attention(kernel, see
 @pytest.mark.parametrize("more", ["", "+offload(resident=0)", "+q8", "+offload(resident=0)+q8"])
 def test_quest_reads_the_newest_page_and_those_with_the_highest_bounds(kernel, more, page, tmp_path):
     keys, query = torch.randn(LENGTH, 48) * 3, torch.randn(1, 48) / 20
-    heads = one_head(f"quest(top=256, page={page}){more}", kernel, tmp_path, keys, group=1)
+    group_cache = one_head(f"quest(top=256, page={page}){more}", kernel, tmp_path, keys, group=1)
     first, end = (4, 836) if "q8" in more else (0, 896)
-    pages = decoded(heads.keys)[first:end].unflatten(0, (-1, page))
+    pages = decoded(group_cache.keys)[first:end].unflatten(0, (-1, page))
     bounds = torch.maximum(query * pages.amin(1), query * pages.amax(1)).sum(1)
-    found = heads.index.summaries(heads.keys).scores(0, query)[0]
+    found = group_cache.index.summaries(group_cache.keys).scores(0, query)[0]
     assert (found >= (pages @ query[0]).amax(1) - 1e-6).all()
     torch.testing.assert_close(found, bounds, atol=0.01, rtol=0)
-    read = step(heads, kernel, query)
+    read = step(group_cache, kernel, query)
     chosen = read[first:end].view(-1, page)
     assert torch.cat([read[:first], read[end:]]).all()
     assert torch.equal(chosen.all(1), chosen.any(1))
@@ -122,23 +127,26 @@ def test_quest_reads_the_newest_page_and_those_with_the_highest_bounds(kernel, m
 
 
 def test_quest_ignores_nan_in_pages_that_it_passes_over(kernel, tmp_path):
-    heads, queries = one_head("quest(top=64)", kernel, tmp_path, torch.randn(LENGTH, 32)), torch.randn(1, 3, 1, 32) / 9
-    unread = np.flatnonzero(~step(heads, kernel, queries[0, :, 0]).numpy())
+    group_cache, queries = (
+        one_head("quest(top=64)", kernel, tmp_path, torch.randn(LENGTH, 32)),
+        torch.randn(1, 3, 1, 32) / 9,
+    )
+    unread = np.flatnonzero(~step(group_cache, kernel, queries[0, :, 0]).numpy())
     new = torch.randn(1, 1, 1, 32), torch.randn(1, 1, 1, 1024)
-    before = kernel.prepare(heads.plan(ONE_TOKEN))(0, queries, *new, scale=1.0)
-    for side in (heads.keys, heads.values):
+    before = kernel.prepare(group_cache.plan(ONE_TOKEN))(0, queries, *new, scale=1.0)
+    for side in (group_cache.keys, group_cache.values):
         side.overwrite(np.zeros_like(unread), unread, torch.full((len(unread), side.layout.body.width), torch.nan))
     torch.testing.assert_close(
-        kernel.prepare(heads.plan(ONE_TOKEN))(0, queries, *new, scale=1.0), before, atol=0, rtol=0
+        kernel.prepare(group_cache.plan(ONE_TOKEN))(0, queries, *new, scale=1.0), before, atol=0, rtol=0
     )
 
 
 @pytest.mark.parametrize("recipe", ["recall(top=8)", "quest(top=32)"])
 def test_a_query_of_nan_or_zeros_harms_nothing(kernel, recipe, tmp_path):
-    heads = one_head(recipe, kernel, tmp_path, torch.randn(LENGTH, 32))
+    group_cache = one_head(recipe, kernel, tmp_path, torch.randn(LENGTH, 32))
     new = torch.randn(1, 1, 1, 32), torch.randn(1, 1, 1, 1024)
     for number in (torch.nan, 0.0, 1e30):
-        output, _ = kernel.prepare(heads.plan(ONE_TOKEN))(0, torch.full((1, 3, 1, 32), number), *new, scale=1.0)
+        output, _ = kernel.prepare(group_cache.plan(ONE_TOKEN))(0, torch.full((1, 3, 1, 32), number), *new, scale=1.0)
         assert output.isnan().any() == np.isnan(number)
 
 
@@ -174,19 +182,19 @@ def test_quests_first_layers_read_everything():
 def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe, family):
     model, _ = model_pair(family, num_hidden_layers=1)
     recipe, lengths = recipe.format(32).replace("layers=1", "layers=0"), [460, 231, 3]
-    (ids, mask), reply, batch = left_padded(lengths), tokens(3, 70, seed=1), kvfold.Cache(model, recipe)
+    (ids, mask), output, batch = left_padded(lengths), tokens(3, 70, seed=1), kvfold.Cache(model, recipe)
     batch.prefill(ids, mask)
     fork, positions = batch.fork(), torch.tensor(lengths)[:, None] + torch.arange(70)
     feed(model, batch, tokens(3, 70, seed=2), 1)
     with torch.no_grad():
         found = torch.cat(
-            [model(reply[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(70)], 1
+            [model(output[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(70)], 1
         )
     for row, length in enumerate(lengths):
         alone = kvfold.Cache(model, recipe)
         alone.prefill(ids[row, -length:])
         # Rounding in the model differs with the batch, and may tip a near tie between two tokens.
-        assert ((feed(model, alone, reply[[row]], 1)[0] - found[row]).abs().amax(1) < 5e-3).float().mean() > 0.9
+        assert ((feed(model, alone, output[[row]], 1)[0] - found[row]).abs().amax(1) < 5e-3).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("recipe", SELECTORS)
@@ -233,6 +241,6 @@ def test_eval_judges_an_answer_as_generate_would_give_it(recipe):
     cache = shared.fill(kvfold.Recipe.parse(recipe), shared.record(ids[:, :400]))
     asked = cache.fork()
     asked.prefill(ids[:, 400:-1])
-    own, full = generate(model, ids, cache=asked).sequences[:, 410:], generate(stock, ids).sequences[:, 410:]
-    assert shared.continues_with(cache, ids[:, 400:], own)
+    answer, full = generate(model, ids, cache=asked).sequences[:, 410:], generate(stock, ids).sequences[:, 410:]
+    assert shared.continues_with(cache, ids[:, 400:], answer)
     assert shared.continues_with(cache, ids[:, 400:], full) == ("recall" not in recipe)

@@ -10,7 +10,8 @@ from support import build_model, tokens
 import kvfold
 from kvfold import Cache, Calibration, DamagedError, InputError, RecipeError, Store
 from kvfold.methods.calibration import passes
-from kvfold.methods.calibration.fitters import MixedFitter
+from kvfold.methods.calibration.fitting import Sums
+from kvfold.methods.quant import mixed
 from kvfold.models.probe import describe
 from kvfold.models.rotary import find_rotaries
 from kvfold.utils.text import sample_text
@@ -68,7 +69,7 @@ def test_damage_is_found(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(DamagedError):
             Cache(model, "mixed", calibration=path)
-    Calibration(calibration._about, {**calibration._arrays, "mixed/2.keys": calibration._arrays["sketch"]}).save(path)
+    Calibration(calibration.about, {**calibration.arrays, "mixed/2.keys": calibration.arrays["sketch"]}).save(path)
     with pytest.raises(DamagedError, match="wrong shape"):
         Cache(model, "mixed", calibration=path)
     filled(model, "q4", tokens(1, 9)).save(path)
@@ -85,7 +86,7 @@ def test_pages_are_never_read_with_another_calibration(tmp_path):
         Cache.load(model, tmp_path / "cache", calibration=second)
     with Store(ram="9MiB") as store:
         store.put(cache, ids)
-        assert [store.open(model, "mixed", ids, calibration=own).get_seq_length() for own in (first, second)] == [
+        assert [store.open(model, "mixed", ids, calibration=fitted).get_seq_length() for fitted in (first, second)] == [
             299,
             0,
         ]
@@ -109,12 +110,12 @@ def test_gradients_are_the_stock_models_and_the_model_is_left_as_it_was():
     model, ids, outputs = build_model("gemma2", attention="eager"), tokens(150), []
     with model.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *call: outputs.append(call[2])):
         (expected,) = torch.autograd.grad(149 * model(ids[None], labels=ids[None]).loss, outputs)
-    sample = list(passes.run(model, describe(model), ids, passes.Kind.whole, torch.Generator()))[1]
+    sample = list(passes.run(model, describe(model), ids, "next_token", torch.Generator(), set()))[1]
     torch.testing.assert_close(sample.value_gradients.transpose(0, 1).flatten(1), expected[0], atol=1e-4, rtol=1e-3)
     with torch.inference_mode():
         calibrated(model.train(), "kvquant")
     assert model.training
-    assert all(own.requires_grad and own.grad is None for own in model.parameters())
+    assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
 
 
 def test_a_model_without_gradients_is_refused():
@@ -126,12 +127,11 @@ def test_a_model_without_gradients_is_refused():
 
 
 def test_mixed_centres_values_on_the_tokens_whose_errors_matter():
-    model = build_model("llama")
-    fitter = MixedFitter(None, describe(model).layers[0], find_rotaries(model)[0], 500)
+    model, sums = build_model("llama"), Sums()
     keys, values, slopes = torch.randn(3, 2, 500, 32)
     values += 3
     values[:, 0], slopes[:, 0] = 0.01, 1000 * slopes[:, 0]  # an attention sink
-    fitter.observe(passes.Kind.far, passes.Sample(0, keys, values, slopes, slopes, None, model))
-    fitted = fitter.finish()
+    mixed.add_sample(sums, passes.Sample(0, keys, values, slopes, slopes, None, model), find_rotaries(model)[0])
+    fitted = mixed.fit_layer(sums)
     centre = fitted["values"][0].unsqueeze(1) @ fitted["basis"][1]
     torch.testing.assert_close(centre[:, 0].float(), values[:, 0], atol=0.01, rtol=0)

@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 import kvfold
 from kvfold import Cache, Engine, InputError, Recipe, RecipeError, Store
-from kvfold.methods.quant.adapters.linear import hadamard
+from kvfold.methods.quant.transforms import hadamard
 from kvfold.tools.evaluation.shared import SharedPrefill
 
 EVERY = CODED + CHANGED_BASES
@@ -27,10 +27,10 @@ def test_kernels_attend_to_what_the_pages_decode_to(recipe, kernel):
         stock = DynamicCache()
         for layer in range(4):
             values = attended(cache, layer, "values")
-            for adapter in cache.state.kv_config.grouping.layer_mappings[layer].adapters:
-                values = values @ adapter.output
+            for transform in cache.state.kv_config.grouping.layer_mappings[layer].transforms:
+                values = values @ transform.output
             stock.update(attended(cache, layer)[None], values[None], layer)
-        found, expected = (model(ids[:, 330 : 330 + count], cache=own).logits for own in (cache.fork(), stock))
+        found, expected = (model(ids[:, 330 : 330 + count], cache=past).logits for past in (cache.fork(), stock))
         torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
 
 
@@ -135,7 +135,10 @@ def test_an_engine_shares_swaps_and_recomputes_them(recipe):
             fits, turns = memory.fits, iter(range(10**6))
             memory.fits = lambda batch, fits=fits, turns=turns: next(turns) != 40 and fits(batch)
             requests = engine.generate(prompts, max_tokens=70)
-            assert ([own.token_ids for own in requests], engine.stats().preemptions[preemption]) == (expected, 1)
+            assert ([request.token_ids for request in requests], engine.stats().preemptions[preemption]) == (
+                expected,
+                1,
+            )
             assert_no_page_has_leaked(engine)
 
 
@@ -144,7 +147,7 @@ def test_a_shared_prefill_fills_a_cache_as_the_model_would(recipe):
     (model, calibration), ids = prepared(), tokens(1, 200)
     shared = SharedPrefill(model, None, None, calibration)
     found, expected = shared.fill(Recipe.parse(recipe), shared.record(ids)), filled(model, recipe, ids, calibration)
-    assert kl(*(feed(model, own, tokens(1, 8), [8]) for own in (expected, found))) < 1e-3
+    assert kl(*(feed(model, cache, tokens(1, 8), [8]) for cache in (expected, found))) < 1e-3
 
 
 def test_cropping_decodes_a_page_unless_its_order_is_gone():

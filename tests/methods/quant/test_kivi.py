@@ -6,9 +6,9 @@ import kvfold
 
 
 def stored(recipe, keys, values):
-    heads = make_heads(recipe, (keys.shape[-1], values.shape[-1]))
-    append(heads, [keys], [values])
-    return decoded(heads.keys), decoded(heads.values)
+    group_cache = make_heads(recipe, (keys.shape[-1], values.shape[-1]))
+    append(group_cache, [keys], [values])
+    return decoded(group_cache.keys), decoded(group_cache.values)
 
 
 def as_in_the_paper(keys, values, bits, group, residual):

@@ -9,33 +9,33 @@ from support import append, decoded, make_heads, min_max
 )
 def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_bits, value_bits, group):
     keys, values = torch.randn(2, 4 + 256 + 40, 128).half().float()
-    heads = make_heads(recipe, (128, 128))
-    append(heads, [keys], [values])
+    group_cache = make_heads(recipe, (128, 128))
+    append(group_cache, [keys], [values])
     for found, given, bits, turn in (
-        (heads.keys, keys, key_bits, torch.t),
-        (heads.values, values, value_bits, torch.clone),
+        (group_cache.keys, keys, key_bits, torch.t),
+        (group_cache.values, values, value_bits, torch.clone),
     ):
         found = decoded(found)
         assert torch.equal(found[:4], given[:4])
         assert torch.equal(found[260:], given[260:])
-        found, given = (turn(own[4:260]).reshape(-1, group) for own in (found, given))
-        assert max(len(own.unique()) for own in found) <= 2**bits
-        errors, plain = ((own - given).square().sum(1) for own in (found, min_max(given, bits)))
+        found, given = (turn(side[4:260]).reshape(-1, group) for side in (found, given))
+        assert max(len(codes.unique()) for codes in found) <= 2**bits
+        errors, plain = ((rounded - given).square().sum(1) for rounded in (found, min_max(given, bits)))
         assert (errors <= 1.01 * plain).all()
         assert errors.sum() <= (0.7 if bits == 2 else 1.0001) * plain.sum()
 
 
 @pytest.mark.parametrize(("recipe", "bits"), [("q8", 8.5), ("q4", 4.5), ("q2", 3), ("kivi", 3), ("exact", 32)])
 def test_a_number_costs_the_stated_bits(recipe, bits):
-    heads, sizes = make_heads(recipe, (64, 64)), []
+    group_cache, sizes = make_heads(recipe, (64, 64)), []
     for _ in range(2):
-        append(heads, *torch.randn(2, 1, 1280, 64))
-        sizes.append(heads.keys.pool.used_bytes)
+        append(group_cache, *torch.randn(2, 1, 1280, 64))
+        sizes.append(group_cache.keys.pool.used_bytes)
     assert 8 * (sizes[1] - sizes[0]) / (2 * 1280 * 64) == bits
 
 
 def test_numbers_beyond_float16_stay_finite():
-    heads = make_heads("q4")
-    append(heads, *torch.randn(2, 1, 200, 32) * 1e6)
-    assert decoded(heads.keys).isfinite().all()
-    assert decoded(heads.values).isfinite().all()
+    group_cache = make_heads("q4")
+    append(group_cache, *torch.randn(2, 1, 200, 32) * 1e6)
+    assert decoded(group_cache.keys).isfinite().all()
+    assert decoded(group_cache.values).isfinite().all()

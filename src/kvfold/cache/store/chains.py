@@ -50,7 +50,7 @@ class Chain:
             yield {self.end(tokens): tokens for tokens in range(first, max(first - at_once, shortest - 1), -1)}
 
 
-class StarChain(Chain):
+class AnchoredChain(Chain):
     """A block's key covers only the anchor, its offset, and the tokens from the start of its own span of the text."""
 
     def __init__(self, root: bytes, ids: Ids, opening: int, step: int, anchor: int, span: int) -> None:

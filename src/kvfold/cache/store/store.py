@@ -17,7 +17,7 @@ from kvfold.cache.padding import PADDING, PaddingMask
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.saving import unchanged_identity
 from kvfold.cache.store.blocks import Blocks
-from kvfold.cache.store.chains import Chain, Ids, StarChain
+from kvfold.cache.store.chains import AnchoredChain, Chain, Ids
 from kvfold.cache.store.disk import DiskTier
 from kvfold.cache.store.hierarchy import Hierarchy
 from kvfold.cache.store.index import Entry
@@ -130,7 +130,7 @@ class Store:
         ]
         best = max(matches, key=lambda found: found.tokens)
         least, computed = max(addresses.least_tokens(rows.shape[1]), 1), 0
-        if isinstance(best.chain, StarChain) and least == 1 and best is matches[0]:
+        if isinstance(best.chain, AnchoredChain) and least == 1 and best is matches[0]:
             matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
             best = matches[0]
         kv_cache, tier = self._load(cache.state.empty, best, least, by_layer=by_layer)

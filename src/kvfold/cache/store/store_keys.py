@@ -13,10 +13,7 @@ from kvfold.cache.limits import Limits
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.snapshot import describe_layouts
 from kvfold.cache.store.blocks import Blocks
-from kvfold.cache.store.chains import Chain, Ids, StarChain, root_key
-from kvfold.methods.attention import Star
-from kvfold.methods.offload import Offload
-from kvfold.methods.recipe import Recipe
+from kvfold.cache.store.chains import AnchoredChain, Chain, Ids, root_key
 from kvfold.models.hooks import placeholder_ids
 from kvfold.models.identity.fingerprint import ModelIdentity, fingerprint
 from kvfold.models.probe import find_models, name_of
@@ -65,17 +62,17 @@ class StoreKeys:
         kv_config, whole = empty.kv_config, find_models(model)[0]
         recipe, self._spec, self._config, self.shape = kv_config.recipe, kv_config.spec, whole.config, Blocks(empty)
         # Where pages lie changes none of them, and the layouts say the rest.
-        parts = [part for part in recipe.parts if not isinstance(part, Offload)]
+        self._recipe = recipe.without_transparent()
         self._settings = [
             fingerprint(model, identity),
-            Recipe(*parts).resolved() + kv_config.calibration_digest,
+            self._recipe.resolved() + kv_config.calibration_digest,
             describe_layouts(self.shape.kv_cache),
             limits.max_bytes if limits and limits.sets_budget else None,
             salt,
         ]
-        self._star = recipe.pattern if isinstance(recipe.pattern, Star) else None
+        self._anchored = next(filter(None, (method.anchored_blocks for method in recipe.attention_methods)), None)
         name = name_of(whole).encode(errors="replace").decode()
-        self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(Recipe(*parts))[:_MOST_LABEL_CHARACTERS]}"
+        self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(self._recipe)[:_MOST_LABEL_CHARACTERS]}"
 
     def salted(self, salt: str) -> Self:
         """For another salt, without hashing the weights again."""
@@ -86,10 +83,10 @@ class StoreKeys:
     def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
         """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""
         root = root_key(*self._settings, dropped, bool(self.least_tokens(length)))
-        own, star = (root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step), self._star
-        if star and self.shape.are_enough and not any(self._spec.windows):
-            return StarChain(*own, star.anchor_tokens, star.block)
-        return Chain(*own)
+        chained = root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step
+        if self._anchored and self.shape.are_enough and not any(self._spec.windows):
+            return AnchoredChain(*chained, *self._anchored)
+        return Chain(*chained)
 
     def least_tokens(self, length: int) -> int:
         """Past some length, a few models give every token other keys, and must resume past it too."""
@@ -100,5 +97,5 @@ class StoreKeys:
         if (limit := self._spec.rotary_limit) and not self._spec.needs_restart and length > limit:
             return 0  # every length has frequencies of its own
         # A question must see everything, so it cannot be what a longer text had as context. The last is never loaded.
-        most = self._star.context_of(length) + 1 if self._star else len(ids)
+        most = self._recipe.context_len(length) + 1 if self._recipe.splits_prompts else len(ids)
         return int(np.append(np.flatnonzero(np.isin(ids[:most], placeholder_ids(self._config))), most)[0])

@@ -7,10 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from kvfold.methods.eviction import KVzip, Scorer
-from kvfold.methods.offload import Recall
+from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.recipe import Recipe
-from kvfold.paging.layout import BAND_SLACK, MAX_TOKENS, PAGE_TOKENS, HeadShape
+from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS, HeadShape
 from kvfold.utils.errors import RecipeError
 
 Numbers = NDArray[np.float64]
@@ -37,9 +36,8 @@ class HeadGroup:
 
     def under(self, recipe: Recipe) -> "HeadGroup":
         """A conversion to latent attention leaves one head in each layer."""
-        if not (part := recipe.latent) or not part.rank:
+        if not (head := recipe.latent_head(self.head)):
             return self
-        head = HeadShape(part.rope or self.head.key_width, part.rank, self.head.dtype)
         return HeadGroup(self.count // self.kv_heads, head, self.window)
 
     @property
@@ -74,10 +72,8 @@ class Footprint:
         bodies, others = [], []
         for group in (own.under(recipe) for own in groups):
             layouts, end = recipe.layouts(group.head), group.window or MAX_TOKENS
-            band = recipe.band
-            # Which layers linear converts is in its calibration, so all count in full unless it converts all.
-            if band and not group.window and getattr(band, "layers", "all") == "all":
-                end = sum(band.band) + BAND_SLACK
+            if not group.window:
+                end = min([end, *filter(None, (method.most_tokens for method in recipe.attention_methods))])
             for side in layouts:
                 fixed += group.count * (
                     (side.residual_page.nbytes if side.residual else 0) + side.framed * side.frame.nbytes
@@ -92,7 +88,7 @@ class Footprint:
         if placement:
             resident = max(placement.resident_bytes - fixed, 0) / sum(ramp.slope for ramp in bodies)
             # A page is moved out only once it is full.
-            resident = 0 if isinstance(placement, Recall) else max(resident, page)
+            resident = 0 if placement.fetches_tokens else max(resident, page)
             bodies = [Ramp(own.slope, own.begin, min(own.end, own.begin + resident)) for own in bodies]
         return cls((*bodies, *others), fixed, page, scorer)
 
@@ -103,7 +99,7 @@ class Footprint:
         if scorer is None:
             return prompt, most
         kept = np.minimum(prompt, scorer.budget) if scorer.budget else np.ceil((scorer.keep or 1) * prompt)
-        if scorer.budget and not isinstance(scorer, KVzip):
+        if scorer.budget and not scorer.needs_replay:
             most[...] = scorer.budget + scorer.slack_for(scorer.budget)
         elif scorer.continuous:
             most = np.maximum(kept, sum(scorer.protected(0)) + PAGE_TOKENS)

@@ -1,12 +1,1 @@
-"""What a query reads, and what is computed at all. Each class is the recipe part of the same name."""
-
-from kvfold.methods.attention.dejavu import DejaVu
-from kvfold.methods.attention.depth import Depth
-from kvfold.methods.attention.less import Less
-from kvfold.methods.attention.linear import Linear
-from kvfold.methods.attention.longformer import Longformer
-from kvfold.methods.attention.minference import MInference
-from kvfold.methods.attention.quest import Quest
-from kvfold.methods.attention.star import Star
-
-__all__ = ["DejaVu", "Depth", "Less", "Linear", "Longformer", "MInference", "Quest", "Star"]
+"""Attention methods, which change what a query reads and what is computed at all."""

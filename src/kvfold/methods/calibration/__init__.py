@@ -1,1 +1,1 @@
-"""Fits what some recipes need to know of a model, and keeps it in a file."""
+"""What the methods' `calibrate` hooks share, and the file that keeps their results."""

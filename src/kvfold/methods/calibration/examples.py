@@ -1,7 +1,6 @@
-"""Recorded attention, which the states of `linear` and `less` are fitted to, a layer at a time."""
+"""Recorded attention, for fitting a state that stands in for the tokens which a cache drops."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,70 +8,80 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.methods.calibration.study import CalibrationContext, Progress, counted
+from kvfold.models.hf_attention import AttentionCall
 from kvfold.models.probe import LayerShape
-from kvfold.paging.codec import saturate
 
-_QUERIES = 192  # of each passage
 _OUTPUT_PROJECTIONS = "o_proj", "out_proj", "dense", "c_proj"
 
 
 @dataclass(frozen=True)
 class Example:
-    """Some queries of one passage, with its tokens divided into those that they keep in sight and the others.
+    """Some queries of one passage, with its tokens divided into those that each query still sees and the dropped ones.
 
-    Tensors begin with [KV heads, group, queries], except for the tokens' [KV heads, tokens].
+    `keys` and `values` begin with [KV heads, tokens], and the other tensors with [KV heads, group, queries].
     """
 
-    places: Tensor
+    positions: Tensor
+    """[queries]"""
     queries: Tensor
     keys: Tensor
     values: Tensor
-    is_offloaded: Tensor
-    near_output: Tensor
-    near_weight: Tensor
-    """A log-sum-exp, as is `far_weight`."""
-    far_weight: Tensor
+    is_dropped: Tensor
+    kept_output: Tensor
+    kept_weight: Tensor
+    """A log-sum-exp, as is `dropped_weight`."""
+    dropped_weight: Tensor
     output: Tensor
+    """Of attention over all tokens."""
+
+
+OutputError = Callable[[Tensor, Example], Tensor]
 
 
 class Recording:
     """One layer on many passages, in 16 bits."""
 
     def __init__(self) -> None:
-        self._passages: list[list[Tensor]] = []
+        self._passages: list[tuple[Tensor, ...]] = []
 
-    def add(self, module: torch.nn.Module, options: tuple[float, float, Tensor | None], tensors: list[Tensor]) -> None:
-        self._module, self._options = module, options
-        self._passages.append(tensors)
+    def add(self, call: AttentionCall, positions: Tensor, *qkv: Tensor) -> None:
+        """Add a passage's queries at these positions, and all its keys and values."""
+        self._module, self._options = call.module, (call.scale, call.softcap, call.sink_logits)
+        self._passages.append((positions, *qkv))
 
-    def examples(self, is_offloaded: Callable[[int, Tensor], Tensor]) -> list[Example]:
-        """`is_far(passage, places)` is [KV heads or 1, 1, queries, tokens]. Queries that see all are left out."""
-        found, (scale, softcap, sinks) = [], self._options
-        for number, (places, *sides) in enumerate(self._passages):
-            far = is_offloaded(number, places)
-            if not (counts := far.any(-1).all(0)[0]).any():
+    def examples(self, is_dropped: Callable[[int, Tensor], Tensor]) -> list[Example]:
+        """Return an example for each passage. Queries that still see every token are left out.
+
+        `is_dropped(passage, positions)` gives a mask [KV heads or 1, 1, queries, tokens].
+        """
+        examples, (scale, softcap, sink_logits) = [], self._options
+        for passage, (positions, *qkv) in enumerate(self._passages):
+            dropped = is_dropped(passage, positions)
+            if not (is_used := dropped.any(-1).all(0)[0]).any():
                 continue
-            places, far, (queries, keys, values) = places[counts], far[:, :, counts], (own.float() for own in sides)
-            queries = queries.unflatten(0, (len(keys), -1))[:, :, counts]
+            queries, keys, values = (tensor.float() for tensor in qkv)
+            queries = queries.unflatten(0, (len(keys), -1))[:, :, is_used]
+            positions, dropped = positions[is_used], dropped[:, :, is_used]
             scores = queries @ keys.unsqueeze(1).mT * scale
             scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-            scores.masked_fill_(torch.arange(keys.shape[1], device=keys.device) > places[:, None], -math.inf)
-            near = scores.masked_fill(far, -math.inf)
-            near_weight, far_weight = near.logsumexp(-1), scores.masked_fill(~far, -math.inf).logsumexp(-1)
-            if sinks is not None:
-                near_weight = near_weight.logaddexp(sinks.float().view(len(keys), -1, 1))
-            near_output, output = (
-                (own - weight.unsqueeze(-1)).clamp_(min=-60).exp_() @ values.unsqueeze(1)
-                for own, weight in ((near, near_weight), (scores, near_weight.logaddexp(far_weight)))
+            scores.masked_fill_(torch.arange(keys.shape[1], device=keys.device) > positions[:, None], -math.inf)
+            kept = scores.masked_fill(dropped, -math.inf)
+            kept_weight, dropped_weight = kept.logsumexp(-1), scores.masked_fill(~dropped, -math.inf).logsumexp(-1)
+            if sink_logits is not None:
+                kept_weight = kept_weight.logaddexp(sink_logits.float().view(len(keys), -1, 1))
+            kept_output, output = (
+                (logits - weight.unsqueeze(-1)).clamp_(min=-60).exp_() @ values.unsqueeze(1)
+                for logits, weight in ((kept, kept_weight), (scores, kept_weight.logaddexp(dropped_weight)))
             )
-            found.append(Example(places, queries, keys, values, far, near_output, near_weight, far_weight, output))
-        return found
+            examples.append(
+                Example(positions, queries, keys, values, dropped, kept_output, kept_weight, dropped_weight, output)
+            )
+        return examples
 
-    def error(self, shape: LayerShape) -> Callable[[Tensor, Example], Tensor]:
-        """The mean square error of an output, after the layer's output projection if it has a plain one."""
-        heads, width, dtype = shape.kv_heads * shape.group, shape.head.value_width, getattr(torch, shape.head.dtype)
-        matrix = torch.eye(heads * width, device=shape.device)
+    def error(self, shape: LayerShape) -> OutputError:
+        """Return what measures an output's mean square error, after the layer's output projection if it has one."""
+        value_dim, dtype = shape.head.value_width, getattr(torch, shape.head.dtype)
+        matrix = torch.eye(shape.kv_heads * shape.group * value_dim, device=shape.device)
         for name in _OUTPUT_PROJECTIONS:
             if isinstance(projection := getattr(self._module, name, None), torch.nn.Module):
                 # From its outputs, so that quantised weights will do.
@@ -81,17 +90,7 @@ class Recording:
                 break
 
         def error(output: Tensor, example: Example) -> Tensor:
-            return ((output - example.output)[..., :width].permute(2, 0, 1, 3).flatten(1) @ matrix).square().mean()
+            difference = (output - example.output)[..., :value_dim]
+            return (difference.permute(2, 0, 1, 3).flatten(1) @ matrix).square().mean()
 
         return error
-
-
-def record(study: CalibrationContext, passages: Tensor, progress: Progress, end: float) -> dict[int, Recording]:
-    found: dict[int, Recording] = defaultdict(Recording)
-    for passage in counted(passages, progress, 0, end):
-        places = torch.randperm(len(passage), generator=study.random)[:_QUERIES].sort().values
-        for call, (queries, keys, values) in study.trace(passage):
-            own = places.to(keys.device)
-            sides = (saturate(side[0], torch.float16) for side in (queries[:, :, own], keys, values))
-            found[call.layer].add(call.module, (call.scale, call.softcap, call.sink_logits), [own, *sides])
-    return dict(found)

@@ -26,42 +26,44 @@ _SKETCH_TOLERANCE = 0.02  # several times the rounding of bfloat16
 
 
 def sketch_of(model: torch.nn.Module) -> Array:
-    """A few numbers of every weight, by which the same model is known in another dtype."""
-    plain = (own for own in distinct_weights(model) if own.is_floating_point() and type(own.data) is Tensor)
-    return sketch_by((own.numel(), functools.partial(_take, own)) for own in plain if not own.is_meta)
+    """Return a few numbers of every weight, by which the same model is known in another dtype."""
+    weights = (weight for weight in distinct_weights(model) if weight.is_floating_point() and not weight.is_meta)
+    plain = (weight for weight in weights if type(weight.data) is Tensor)
+    return sketch_by((weight.numel(), functools.partial(_take, weight)) for weight in plain)
 
 
-def _take(weight: Tensor, places: Tensor) -> Tensor:
-    return weight.detach().take(places.to(weight.device))
+def _take(weight: Tensor, indices: Tensor) -> Tensor:
+    return weight.detach().take(indices.to(weight.device))
 
 
 def sketch_by(samplers: Iterable[tuple[int, Callable[[Tensor], Tensor]]]) -> Array:
-    """From each weight's size, and a function that gives its numbers at some places."""
+    """As `sketch_of`, from each weight's size and a function that gives its numbers at some indices."""
     rows = [take(torch.arange(_SKETCHED_NUMBERS) * size // _SKETCHED_NUMBERS) for size, take in samplers if size]
-    return np.array([own.float().cpu().numpy() for own in rows], np.float32).reshape(-1, _SKETCHED_NUMBERS)
+    return np.array([row.float().cpu().numpy() for row in rows], np.float32).reshape(-1, _SKETCHED_NUMBERS)
 
 
 class Calibration:
     """What `kvfold.calibrate` has fitted to one model. Give it, or its file, to a cache as `calibration`."""
 
     def __init__(self, about: Mapping[str, Any], arrays: Mapping[str, Array], name: str = "The calibration") -> None:
-        self._about, self._arrays, self._name = dict(about), dict(arrays), name
+        self.about, self.arrays, self._name = dict(about), dict(arrays), name
         self._checked_state: object = None
         self.groupings: dict[Recipe, tuple[object, Any]] = {}
+        """What caches have built from it, so that they share those tensors."""
 
     @property
     def parts(self) -> list[str]:
-        """Those that it serves. Options that are left out may have any value."""
-        return list(self._about["parts"])
+        """The methods that it serves. Options that are left out may have any value."""
+        return list(self.about["parts"])
 
     @property
     def tokens(self) -> int:
         """How many tokens the calibration was fitted on."""
-        return int(self._about["tokens"])
+        return int(self.about["tokens"])
 
     def save(self, path: PathName) -> None:
         with replacing(checked_path(path, "The file")) as file:
-            archive.write(file, "calibration", self._about, self._arrays)
+            archive.write(file, "calibration", self.about, self.arrays)
 
     @classmethod
     def load(cls, path: PathName) -> Self:
@@ -75,30 +77,32 @@ class Calibration:
         except OSError as error:
             raise InputError(f"Cannot read the calibration {path}: {error.strerror}.") from None
         stored.require(
-            "sketch" in arrays and all(np.isfinite(own).all() for own in arrays.values()), "it is incomplete"
+            "sketch" in arrays and all(np.isfinite(array).all() for array in arrays.values()), "it is incomplete"
         )
         return cls(stored.about, arrays, str(path))
 
     def digest(self, recipe: Recipe) -> str:
-        """Of what the recipe uses, since pages mean something only beside that."""
+        """Return a hash of the tensors that the recipe uses, since its pages can be read only with those."""
         digest, prefixes = xxhash.xxh3_128(), tuple(f"{key}/" for key in recipe.calibrated_as)
-        for name in sorted(name for name in self._arrays if name.startswith(prefixes)):
-            digest.update(json.dumps([name, self._arrays[name].shape]).encode())
-            digest.update(np.ascontiguousarray(self._arrays[name]).tobytes())
+        for name in sorted(name for name in self.arrays if name.startswith(prefixes)):
+            digest.update(json.dumps([name, self.arrays[name].shape]).encode())
+            digest.update(np.ascontiguousarray(self.arrays[name]).tobytes())
         return digest.hexdigest()
 
     def tensor(self, key: str, layer: int, name: str, device: torch.device, *shape: int | None) -> Tensor:
-        array = self._arrays.get(full := f"{key}/{layer}.{name}")
+        """Return one fitted tensor. Raise DamagedError unless it has this shape, in which None matches any size."""
+        array = self.arrays.get(full := f"{key}/{layer}.{name}")
         fits = array is not None and array.ndim == len(shape)
         if (
             array is None
             or not fits
-            or any(own not in (None, axis) for own, axis in zip(shape, array.shape, strict=True))
+            or any(wanted not in (None, size) for wanted, size in zip(shape, array.shape, strict=True))
         ):
             raise DamagedError(f"{self._name} is damaged: {full} is missing, or has the wrong shape.")
         return torch.tensor(array, device=device)
 
-    def _check(self, model: torch.nn.Module, recipe: Recipe) -> None:
+    def check(self, model: torch.nn.Module, recipe: Recipe) -> None:
+        """Raise unless it was made for this model, and for all that the recipe needs."""
         if (state := state_of(model)) != self._checked_state:
             if not self._is_for(model):
                 raise self._foreign(model, recipe)
@@ -110,35 +114,35 @@ class Calibration:
             )
 
     def _is_for(self, model: torch.nn.Module) -> bool:
-        own, stored = fingerprint(model), self._about["fingerprint"]
-        if own["dtype"] == stored.get("dtype") or own["configuration"] != stored.get("configuration"):
-            return all(own[part] == stored.get(part) for part in ("weights", "configuration", "dtype"))
+        current, stored = fingerprint(model), self.about["fingerprint"]
+        if current["dtype"] == stored.get("dtype") or current["configuration"] != stored.get("configuration"):
+            return all(current[field] == stored.get(field) for field in ("weights", "configuration", "dtype"))
         return self._has_sketch(sketch_of(model))
 
     def accept_by_sketch(self, model: torch.nn.Module, recipe: Recipe, sketch: Array) -> None:
-        """For a model whose weights are not in memory to be hashed."""
-        if self._about["fingerprint"].get("configuration") != configuration_of(model) or not self._has_sketch(sketch):
+        """Check a model by its sketch, because its weights are not in memory to be hashed."""
+        if self.about["fingerprint"].get("configuration") != configuration_of(model) or not self._has_sketch(sketch):
             raise self._foreign(model, recipe)
         self._checked_state = state_of(model)
 
     def _foreign(self, model: torch.nn.Module, recipe: Recipe) -> InputError:
         return InputError(
-            f"{self._name} was made for another model ({self._about['model'][:200]}), or other weights. "
+            f"{self._name} was made for another model ({self.about['model'][:200]}), or other weights. "
             f"Make one for this one: {recipe.calibrating_command(name_of(model))}"
         )
 
-    def _has_sketch(self, found: Array) -> bool:
-        expected = self._arrays["sketch"]
-        if found.shape != expected.shape:
+    def _has_sketch(self, sketch: Array) -> bool:
+        expected = self.arrays["sketch"]
+        if sketch.shape != expected.shape:
             return False
         return bool(
             (
-                np.linalg.norm(found - expected, axis=1) <= _SKETCH_TOLERANCE * np.linalg.norm(expected, axis=1) + 1e-6
+                np.linalg.norm(sketch - expected, axis=1) <= _SKETCH_TOLERANCE * np.linalg.norm(expected, axis=1) + 1e-6
             ).all()
         )
 
     def __repr__(self) -> str:
-        return f"<kvfold.Calibration of {self._about['model']} for {', '.join(map(str, self.parts))}>"
+        return f"<kvfold.Calibration of {self.about['model']} for {', '.join(map(str, self.parts))}>"
 
 
 Calibrated = Calibration | PathName | None
@@ -151,10 +155,10 @@ def opened(given: Calibrated) -> Calibration | None:
 
 
 def calibration_for(model: torch.nn.Module, recipe: Recipe, given: Calibrated) -> Calibration | None:
-    """None if the recipe needs none."""
+    """Return the checked calibration, or None if the recipe needs none."""
     calibration = opened(given)
     if calibration:
-        calibration._check(model, recipe)
+        calibration.check(model, recipe)
     else:
         recipe.check_uncalibrated(name_of(model))
     return calibration if recipe.calibrated_as else None

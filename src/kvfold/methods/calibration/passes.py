@@ -1,9 +1,9 @@
 """Runs a model on calibration text, and gives each layer's keys and values with the loss's gradients for them."""
 
-import enum
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,41 +11,36 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
 from kvfold.models.hf_attention import AttendingCache, AttentionCall
+from kvfold.models.inputs import listening
 from kvfold.models.probe import ModelSpec
 from kvfold.models.recurrent import RecurrentPass
 from kvfold.utils.errors import UnsupportedModelError, summarize
 
-_FAR_SHARE = 8  # of a passage, the last part is what reads the rest
-_NEAR_TOKENS = 32
+Loss = Literal["next_token", "distant"]
+"""`next_token` is the language-model loss. `distant` is that of a passage's last tokens only, with labels that the
+model draws itself. Its squared gradient is the curvature of the KL divergence for tokens past the residual buffer."""
 
-
-class Kind(enum.IntEnum):
-    """Passes run in this order."""
-
-    plain = 0
-    whole = 1
-    """With the gradient of the language-model loss."""
-    far = 2
-    """With that of later tokens only, whose labels the model draws itself. Its square is the curvature of the KL
-    divergence for tokens that have left the exact window."""
+_DISTANT_SHARE = 8  # the last part of a passage, one in this many, attends to the rest
+_RECENT_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Sample:
-    """One layer on one passage. Tensors are float32 [KV heads, tokens, channels], padded as pages are."""
+    """One layer on one passage. Tensors are float32 [KV heads, tokens, head_dim], padded as pages are."""
 
     layer: int
     keys: Tensor
     values: Tensor
     key_gradients: Tensor
     value_gradients: Tensor
+    """Without a loss, these two are the keys and the values again."""
     inputs: Tensor | None
-    """[tokens, channels]: the attention module's."""
+    """[tokens, hidden size]: the input of the attention module."""
     module: torch.nn.Module
 
 
 class _Recorder(AttendingCache):
-    """Attention in plain PyTorch, which has gradients."""
+    """Attends in plain PyTorch, which has gradients, and keeps each layer's call with its keys and values."""
 
     def __init__(self, spec: ModelSpec, past: dict[int, list[Tensor]]) -> None:
         super().__init__(spec.windows)
@@ -61,17 +56,17 @@ class _Recorder(AttendingCache):
             is_leaf = torch.is_grad_enabled() and not self._past
             self.calls[call.layer] = call
             self.tokens[call.layer] = [
-                own.detach().requires_grad_() if is_leaf and not own.requires_grad else own
-                for own in (call.keys, call.values)
+                tensor.detach().requires_grad_() if is_leaf and not tensor.requires_grad else tensor
+                for tensor in (call.keys, call.values)
             ]
         keys, values = self.tokens[call.layer]
         if self._past:
-            keys, values = (torch.cat(own, dim=2) for own in zip(self._past[call.layer], (keys, values), strict=True))
+            keys, values = (torch.cat(pair, dim=2) for pair in zip(self._past[call.layer], (keys, values), strict=True))
         queries, window, count = call.queries, self._spec.layers[call.layer].window, keys.shape[2]
-        places = torch.arange(count, device=keys.device)
-        behind = places[-queries.shape[2] :, None] - places
+        positions = torch.arange(count, device=keys.device)
+        behind = positions[-queries.shape[2] :, None] - positions
         visible = (behind >= 0) & (behind < (window or count))
-        keys, values = (own.repeat_interleave(queries.shape[1] // own.shape[1], dim=1) for own in (keys, values))
+        keys, values = (side.repeat_interleave(queries.shape[1] // side.shape[1], dim=1) for side in (keys, values))
         if not call.softcap and call.sink_logits is None:
             is_causal = len(visible) == count and not window
             mask = None if is_causal else visible
@@ -88,23 +83,31 @@ class _Recorder(AttendingCache):
         return (scores.softmax(-1)[..., :count].to(values.dtype) @ values).transpose(1, 2).contiguous()
 
 
-def calls_of(model: torch.nn.Module, spec: ModelSpec, ids: Tensor) -> dict[int, AttentionCall]:
+def attention_calls(model: torch.nn.Module, spec: ModelSpec, ids: Tensor) -> dict[int, AttentionCall]:
     recorder = _Recorder(spec, {})
     model(ids[None], cache=recorder, use_cache=True, logits_to_keep=1)
     return recorder.calls
 
 
-def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random: torch.Generator) -> Iterator[Sample]:
-    split = len(ids) - len(ids) // _FAR_SHARE if kind == Kind.far else len(ids)
-    recorder = _Recorder(spec, {})
-    with torch.set_grad_enabled(kind == Kind.whole):
-        logits = model(ids[None, :split], cache=recorder, use_cache=True, logits_to_keep=int(kind != Kind.whole)).logits
-    tensors = [own for pair in recorder.tokens.values() for own in pair]
+def run(
+    model: torch.nn.Module,
+    spec: ModelSpec,
+    ids: Tensor,
+    loss: Loss | None,
+    random: torch.Generator,
+    attention_modules: set[torch.nn.Module],
+) -> Iterator[Sample]:
+    """Yield each layer's sample for one passage. It has `inputs` if the layer is among `attention_modules`."""
+    split = len(ids) - len(ids) // _DISTANT_SHARE if loss == "distant" else len(ids)
+    recorder, is_whole = _Recorder(spec, {}), loss == "next_token"
+    with torch.set_grad_enabled(is_whole), listening(attention_modules):
+        logits = model(ids[None, :split], cache=recorder, use_cache=True, logits_to_keep=int(not is_whole)).logits
+    tensors = [tensor for pair in recorder.tokens.values() for tensor in pair]
     gradients, labels, end = tensors, ids[1:], None
     with torch.enable_grad():
-        if kind == Kind.far:
-            for own in tensors:
-                own.requires_grad_()
+        if loss == "distant":
+            for tensor in tensors:
+                tensor.requires_grad_()
             positions = torch.arange(split, len(ids), device=ids.device)[None]
             later = _Recorder(spec, recorder.tokens)
             later.recurrent = RecurrentPass(
@@ -112,23 +115,22 @@ def run(model: torch.nn.Module, spec: ModelSpec, ids: Tensor, kind: Kind, random
             )
             logits = model(ids[None, split:], position_ids=positions, cache=later, use_cache=True).logits
             probs = logits[0].detach().float().softmax(-1).cpu()
-            labels, end = torch.multinomial(probs, 1, generator=random)[:, 0].to(ids.device), -_NEAR_TOKENS
-        if kind != Kind.plain:
-            loss = functional.cross_entropy(logits[0, : len(labels)].float(), labels, reduction="sum")
+            labels, end = torch.multinomial(probs, 1, generator=random)[:, 0].to(ids.device), -_RECENT_TOKENS
+        if loss:
+            total = functional.cross_entropy(logits[0, : len(labels)].float(), labels, reduction="sum")
             try:
-                gradients = list(torch.autograd.grad(loss, tensors, materialize_grads=True))
+                gradients = list(torch.autograd.grad(total, tensors, materialize_grads=True))
             except RuntimeError as error:
                 cause = summarize(error)
                 raise UnsupportedModelError(
                     f"This recipe is fitted by gradients, and the model has none: {cause}."
                 ) from error
     for index, (layer, call) in enumerate(recorder.calls.items()):
-        widths = spec.layers[layer].head.padded_widths * 2
-        four = *tensors[2 * index : 2 * index + 2], *gradients[2 * index : 2 * index + 2]
-        keys, values, *slopes = (
-            functional.pad(own.detach()[0, :, :end].float(), (0, width - own.shape[-1]))
-            for own, width in zip(four, widths, strict=True)
+        pair = slice(2 * index, 2 * index + 2)
+        sized = zip((*tensors[pair], *gradients[pair]), spec.layers[layer].head.padded_widths * 2, strict=True)
+        keys, values, key_gradients, value_gradients = (
+            functional.pad(tensor.detach()[0, :, :end].float(), (0, size - tensor.shape[-1])) for tensor, size in sized
         )
-        given = [own for own in tree_leaves(call.inputs) if isinstance(own, Tensor) and own.ndim == 3]
-        inputs = max(given, key=lambda own: own.shape[2]).detach()[0].float() if given else None
-        yield Sample(layer, keys, values, slopes[0], slopes[1], inputs, call.module)
+        per_token = [leaf for leaf in tree_leaves(call.inputs) if isinstance(leaf, Tensor) and leaf.ndim == 3]
+        inputs = max(per_token, key=lambda leaf: leaf.shape[2]).detach()[0].float() if per_token else None
+        yield Sample(layer, keys, values, key_gradients, value_gradients, inputs, call.module)

@@ -1,26 +1,31 @@
-"""A small index of the keys stays in memory, and each step fetches the tokens that it points to.
-
-Retrieval by 1-bit keys is published as FIER (arXiv 2508.08256).
-"""
+"""`recall`: a small index of the keys stays in memory, and each decode step fetches the tokens that it points to."""
 
 import dataclasses
 from dataclasses import dataclass
 
-from kvfold.methods.base import Method
-from kvfold.methods.quant import Format, Kivi
+from kvfold.methods.base import Method, Paper
+from kvfold.methods.offload.base import Placement
+from kvfold.methods.quant.base import Format
 from kvfold.paging.layout import MAX_WINDOW_TOKENS, PAGE_TOKENS, HeadShape, Layout, Layouts, PageFormat, Selection
-from kvfold.utils.errors import RecipeError
 
 _MOST_FETCHED = 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recall(Method):
+class Recall(Placement):
     """Moves the tokens to the next tier, and forgets none."""
 
     name = "recall"
-    axis = "placement"
-    resident_bytes = 0
+    papers = (
+        Paper(
+            "FIER",
+            "2508.08256",
+            "Wang et al.",
+            "FIER: Fine-Grained and Efficient KV Cache Retrieval for Long-context LLM Inference",
+        ),
+    )
+    fetches_tokens = True
+    needs_keys_by_token = True
 
     top: int = 256
     """Tokens that each KV head fetches in a decode step."""
@@ -33,18 +38,17 @@ class Recall(Method):
     """Keeps the fetched tokens in memory, so that the next step reads only those that are new."""
 
     def check(self) -> None:
-        self._require("top", 1 <= self.top <= _MOST_FETCHED, f"from 1 to {_MOST_FETCHED}")
-        self._require("bits", self.bits in (1, 2), "1 or 2")
+        self.require("top", 1 <= self.top <= _MOST_FETCHED, f"from 1 to {_MOST_FETCHED}")
+        self.require("bits", self.bits in (1, 2), "1 or 2")
         for option in ("sinks", "recent"):
-            self._require(option, 0 <= getattr(self, option) <= MAX_WINDOW_TOKENS, f"from 0 to {MAX_WINDOW_TOKENS}")
+            self.require(option, 0 <= getattr(self, option) <= MAX_WINDOW_TOKENS, f"from 0 to {MAX_WINDOW_TOKENS}")
 
-    def check_beside(self, stored_as: Format, scorer: Method | None, attention: Method | None) -> None:
-        if attention:
-            raise RecipeError(
-                f"recall and {attention.name} both choose what a query reads. Use one, or {attention.name}+offload."
-            )
-        if self.reuse and isinstance(stored_as, Kivi):
-            raise RecipeError("recall(reuse=true) keeps single tokens, and kivi stores keys in groups. Use q4 or q2.")
+    def conflict(self, other: Method) -> str | None:
+        if other.selection:
+            return f"both choose what a query reads. Use one, or {other.name}+offload"
+        if self.reuse and isinstance(other, Format) and other.keys_always_by_channel:
+            return f"reuse=true keeps single tokens, and {other.name} stores keys in groups. Use q4 or q2"
+        return None
 
     @property
     def selection(self) -> Selection:

@@ -1,10 +1,10 @@
-"""kvfold's own formats: keys by channel, values by token, sinks and recent tokens exact."""
+"""kvfold's quantised formats: keys by channel, values by token, sinks and recent tokens exact."""
 
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kvfold.methods.quant.base import Format
-from kvfold.paging.layout import CODE_BITS, MAX_WINDOW_TOKENS, PAGE_TOKENS, HeadShape, Layout, PageFormat
+from kvfold.paging.layout import CODE_BITS, MAX_WINDOW_TOKENS, PAGE_TOKENS, HeadShape, Layout, Layouts, PageFormat
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,18 +20,18 @@ class _Quantized(Format):
 
     def check(self) -> None:
         for option in ("key_bits", "value_bits"):
-            self._require(option, getattr(self, option) in CODE_BITS, "2, 4 or 8")
+            self.require(option, getattr(self, option) in CODE_BITS, "2, 4 or 8")
         for option in ("sinks", "recent"):
-            self._require(option, 0 <= getattr(self, option) <= MAX_WINDOW_TOKENS, f"from 0 to {MAX_WINDOW_TOKENS}")
+            self.require(option, 0 <= getattr(self, option) <= MAX_WINDOW_TOKENS, f"from 0 to {MAX_WINDOW_TOKENS}")
 
-    def layouts(self, head: HeadShape, *, movable: bool = False) -> tuple[Layout, Layout]:
-        key_width, value_width = head.padded_widths
+    def layouts(self, head: HeadShape, *, movable: bool = False) -> Layouts:
+        key_dim, value_dim = head.padded_widths
         if movable:
-            # Rows need not wait for a whole group, and a smaller window leaves a budget more room.
-            keys, step = self._rows(self.key_bits, key_width), 16
+            # Rows need not wait for a whole group, and a smaller residual buffer leaves a budget more room.
+            keys, step = self._rows(self.key_bits, key_dim), 16
         else:
-            keys, step = PageFormat.columns(self.key_bits, self.group, key_width), self.group
-        values = self._rows(self.value_bits, value_width)
+            keys, step = PageFormat.columns(self.key_bits, self.group, key_dim), self.group
+        values = self._rows(self.value_bits, value_dim)
         return (
             Layout(
                 keys, head.half_dtype, self.sinks, self.recent, step=step, framed=movable, fitted=self.key_bits == 2
@@ -39,8 +39,8 @@ class _Quantized(Format):
             Layout(values, head.half_dtype, self.sinks, self.recent, step=step, fitted=self.value_bits == 2),
         )
 
-    def _rows(self, bits: int, width: int) -> PageFormat:
-        return PageFormat.rows(bits, PAGE_TOKENS, width, self.group if width % self.group == 0 else width)
+    def _rows(self, bits: int, head_dim: int) -> PageFormat:
+        return PageFormat.rows(bits, PAGE_TOKENS, head_dim, self.group if head_dim % self.group == 0 else head_dim)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from kvfold.engine.settings import EngineSettings
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.server.router import ROUTINGS, Objectives
 from kvfold.utils.errors import InputError, suggest
@@ -35,7 +34,7 @@ class ClusterSettings:
         for name in ("max_ttft", "max_tbt", "replica_cpus"):
             if (value := getattr(self, name)) is not None and not 1e-6 <= value <= 1e9:
                 raise InputError(f"--{name.replace('_', '-')} must be a number above 0, not {value:g}.")
-        if any(split) and isinstance(Recipe.parse(self.engine.recipe).format, Auto):
+        if any(split) and Recipe.parse(self.engine.recipe).format.levels:
             raise InputError(
                 "With auto, two replicas may use different formats, and cannot transfer KV. Name a recipe."
             )

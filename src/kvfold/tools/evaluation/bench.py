@@ -15,7 +15,6 @@ from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 from kvfold.cache.cache import Cache
 from kvfold.cache.headroom import check_comparison_fits
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length
 from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
@@ -171,7 +170,7 @@ def compare(
 
 
 def _timed_prefill(model: PreTrainedModel, ids: Tensor, cache: transformers.Cache) -> float:
-    if not (isinstance(cache, Cache) and isinstance(cache.recipe.scorer, KVzip)):
+    if not (isinstance(cache, Cache) and cache.recipe.needs_replay):
         return timed_pass(model, ids, cache)[1]
     began = _clock(ids.device)
     cache.prefill(ids, chunk_size=ids.shape[1])

@@ -15,13 +15,10 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from kvfold.cache.cache import Cache
 from kvfold.cache.groups import LayerMapping
 from kvfold.cache.model_runner import observe
-from kvfold.cache.replay import Requests, compress_by_replay
+from kvfold.cache.replay import compress_by_replay, find_replay_prompt
 from kvfold.cache.tokens import LayerTokens
-from kvfold.methods.attention import DejaVu, Depth
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
-from kvfold.methods.quant import Mixed
-from kvfold.methods.quant.adapters.linear import Linear
+from kvfold.methods.quant.transforms import LinearTransform
 from kvfold.methods.recipe import Recipe
 from kvfold.models.recurrent import States
 from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
@@ -34,18 +31,18 @@ class Recording:
     layers: dict[int, LayerTokens]
     states: States
     replays: dict[int, list[Tensor]] = field(default_factory=dict)
-    """kvzip's scores, by row."""
+    """The scores of a replay, by row."""
 
 
-def _adapted(tokens: LayerTokens, route: LayerMapping) -> LayerTokens:
-    if not route.adapters:
+def _transformed(tokens: LayerTokens, route: LayerMapping) -> LayerTokens:
+    if not route.transforms:
         return tokens
     head = route.shape.head
     keys, values = tokens.keys[:, 0, ..., : head.key_width], tokens.values[:, 0]
-    for adapter in route.adapters:
-        assert isinstance(adapter, Linear)
-        values = values if adapter.values is None else values[..., : adapter.values.shape[1]]
-        _, keys, values = adapter.inward(keys[:, :, :1], keys, values, None)
+    for transform in route.transforms:
+        assert isinstance(transform, LinearTransform)
+        values = values if transform.values is None else values[..., : transform.values.shape[1]]
+        _, keys, values = transform.inward(keys[:, :, :1], keys, values, None)
     sides = zip((keys, values), head.padded_widths, strict=True)
     return LayerTokens(*(functional.pad(own, (0, width - own.shape[-1])).unsqueeze(1) for own, width in sides))
 
@@ -86,37 +83,35 @@ class SharedPrefill:
     def fill(self, recipe: Recipe, recording: Recording, *, reuses_replay: bool = False) -> Cache:
         """A cache that has read the recorded tokens as one prompt.
 
-        With `reuses_replay`, kvzip takes the scores of an earlier replay, which may have read another format.
+        With `reuses_replay`, a scorer takes the scores of an earlier replay, which may have read another format.
         """
         cache = self.empty(recipe)
         kv_config = cache.state.kv_config
-        changes_basis = recipe.smooth or recipe.rotate or isinstance(recipe.format, Mixed)
+        changes_basis = any(method.changes_basis for method in recipe.methods)
         # These need what a recording lacks: inputs, the loss in the prompt itself, or queries in another basis.
         if (
             kv_config.projections
-            or recipe.latent
-            or recipe.pattern
-            or isinstance(recipe.routing, Depth)
-            or (changes_basis and (kv_config.needs_queries or kv_config.spec.latents))
+            or any(method.changes_prefill for method in recipe.methods)
+            or (changes_basis and (kv_config.recipe.needs_queries or kv_config.spec.latents))
         ):
             cache.prefill(recording.ids, chunk_size=recording.ids.shape[1], tokenizer=self.tokenizer)
             return cache
         layer_mappings = kv_config.grouping.layer_mappings
         layers = recording.layers.items()
         cache.state.fill(
-            {layer: _adapted(own, layer_mappings[layer]) if changes_basis else own for layer, own in layers},
+            {layer: _transformed(own, layer_mappings[layer]) if changes_basis else own for layer, own in layers},
             recording.states,
         )
-        if isinstance(recipe.scorer, KVzip):
+        if recipe.needs_replay:
             valid, replays = np.ones(recording.ids.shape, bool), recording.replays if reuses_replay else None
-            state, requests = cache.state, Requests.of(self.tokenizer)
-            compress_by_replay(self.model, state.kv_cache, recording.ids, valid, state.limits, requests, replays)
+            state, prompt = cache.state, find_replay_prompt(recipe, "", self.tokenizer)
+            compress_by_replay(self.model, state.kv_cache, recording.ids, valid, state.limits, prompt, replays)
         return cache
 
     @torch.no_grad()
     def continues_with(self, cache: Cache, prompt: Tensor, answer: Tensor) -> bool:
         """Whether greedy decoding after the prompt gives this answer. It leaves the cache alone."""
-        if cache.recipe.selection or isinstance(cache.recipe.routing, DejaVu):
+        if any(method.acts_only_in_decode for method in cache.recipe.methods):
             # A pass of several tokens reads everything, so each token of the answer must come from a decode step.
             cache = cache.fork()
             if prompt.shape[1] > 1:

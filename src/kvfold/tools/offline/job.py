@@ -24,7 +24,6 @@ from kvfold.engine.sampling_params import SamplingParams, check_number
 from kvfold.engine.sequence import Sequence
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated, Calibration, opened, sketch_by
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
@@ -207,7 +206,7 @@ class _Job:
 
     def _survey(self, model: PreTrainedModel, recipe: Recipe) -> tuple[KVCacheManager, BatchFeeder]:
         # auto is sized as the smallest of the formats that it takes to run more at once.
-        sized = Recipe.parse("q4") if isinstance(recipe.format, Auto) else recipe
+        sized = Recipe.parse("q4") if recipe.format.levels else recipe
         kv_manager = KVCacheManager(model, sized, 0, self.spill_dirs, self.calibration)
         return kv_manager, self._make_feeder(
             InputProcessor(model, self.tokenizer, recipe, [kv_manager], _NO_CAPACITY, date=self.date)

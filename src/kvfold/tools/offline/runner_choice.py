@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvfold.methods.eviction import KVzip
-from kvfold.methods.quant import Auto
 from kvfold.methods.recipe import Recipe
 from kvfold.tools.offline import placement
 from kvfold.tools.offline.placement import MemoryTier, Program, Sizes, Workload
@@ -51,9 +49,10 @@ def engine_size(workload: Workload, sizes: Sizes, free: int, *, must_run: bool) 
 
 def unschedulable_reason(recipe: Recipe) -> str:
     """Return why the block schedule cannot run a recipe, or an empty string if it can."""
-    if part := recipe.placement or (isinstance(recipe.format, Auto) and recipe.format):
+    if part := recipe.placement or (recipe.format if recipe.format.levels else None):
         return f"the block schedule places the cache itself, and takes no {part.name}"
-    if method := recipe.routing or (isinstance(recipe.scorer, KVzip) and recipe.scorer):
+    overriding = next((method for method in recipe.attention_methods if method.overrides_modules), None)
+    if method := overriding or (recipe.scorer if recipe.needs_replay else None):
         return f"{method.name} needs whole forward passes through the model, which the block schedule does not make"
     return ""
 

@@ -14,7 +14,6 @@ from kvfold.cache.advice import config_of, stored_dtype
 from kvfold.cache.sizing import ITEM_BYTES, Sizer, largest
 from kvfold.engine.policies.footprint import check_sized
 from kvfold.methods.base import Method
-from kvfold.methods.offload import Offload
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import layers_of
 from kvfold.models.configs import Config, scaled_length
@@ -210,7 +209,7 @@ class _Planner:
         self.sizer.check(recipe)
         users, size, needed = self._users, self.sizer.size(recipe, self._tokens), self._needed(recipe, self._tokens)
         memory, most = self._memory, self._memory // needed + 1
-        in_memory = Recipe(*(own for own in recipe.parts if not isinstance(own, Offload)))  # which loses the same
+        in_memory = recipe.without_transparent()  # which loses the same
         return Choice(
             str(recipe),
             users * size.bytes,

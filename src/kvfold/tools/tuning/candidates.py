@@ -12,7 +12,6 @@ from kvfold.cache.limits import Limits
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.sizing import largest
 from kvfold.methods.calibration.file import Calibrated
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.layout import MAX_WINDOW_TOKENS
 from kvfold.paging.spill_dirs import SpillDirs
@@ -70,7 +69,7 @@ class Fitter:
         recipe = Recipe.parse(name)
         empty = PagedKVCache(KVCacheConfig.of(self._model, recipe, self._spill_dirs, self._calibration), 1)
         limits, valid = Limits(recipe, self._max_bytes), np.ones((1, self._tokens), bool)
-        if isinstance(recipe.scorer, KVzip):
+        if recipe.scorer and recipe.scorer.needs_replay:
             needed = empty.most_bytes((recipe.scorer.budget or 0) + self._reply, self._tokens + 1)
         else:
             limits.place(empty, valid, 0)

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.cache import Cache
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.tools.evaluation.answers import measure_answers
 from kvfold.tools.evaluation.questions import Question
@@ -71,7 +70,7 @@ class Search:
         return _ranked(own for own in self.records.values() if own.losses and self.meets(own))
 
     def _has_time(self, seconds: float, *, zips: bool = False) -> bool:
-        zips = zips or any(_zips(own.recipe) for own in self.ranking[:_FINALISTS])
+        zips = zips or any(own.recipe.needs_replay for own in self.ranking[:_FINALISTS])
         confirming = 1.3 * self._prefill_s + self._replay_s * zips + 1.7 * self._steps * self._watch.last_step_s
         return self._demands.left > seconds + confirming + self._set_aside
 
@@ -84,7 +83,7 @@ class Search:
 
     def _try(self, record: Record, passage: _Passage) -> None:
         """On the first passage, it stops as soon as the recipe is far behind."""
-        began, replays = self._demands.elapsed, _zips(record.recipe) and not passage.recording.replays
+        began, replays = self._demands.elapsed, record.recipe.needs_replay and not passage.recording.replays
         try:
             cache = self._shared.fill(record.recipe, passage.recording, reuses_replay=True)
         except ContextLengthError:  # the model's context leaves kvzip no room to repeat the text
@@ -107,8 +106,8 @@ class Search:
             if own.recipe in self.records:
                 continue
             costs = [record.cost for record in self.records.values() if record.losses]
-            replay_s = self._replay_s * (_zips(own.recipe) and not passage.recording.replays)
-            if costs and not self._has_time(statistics.mean(costs) + replay_s, zips=_zips(own.recipe)):
+            replay_s = self._replay_s * (own.recipe.needs_replay and not passage.recording.replays)
+            if costs and not self._has_time(statistics.mean(costs) + replay_s, zips=own.recipe.needs_replay):
                 self.untried += 1
                 continue
             self.records[own.recipe] = record = Record(own.recipe, own.scorer)
@@ -122,7 +121,7 @@ class Search:
         self._set_aside = _QUESTIONS_SHARE * self._demands.seconds * bool(questions)
         passage = self._read(0)
         # Once something loses nothing, the others serve only the frontier, which is not worth a replay.
-        self._screen((own for own in first if not (self._is_settled and _zips(own.recipe))), passage)
+        self._screen((own for own in first if not (self._is_settled and own.recipe.needs_replay)), passage)
         evicting = _ranked(own for own in self.records.values() if own.losses and own.scorer)
         for own in evicting[: _VARIED_SCORERS * (not self._is_settled)]:
             self._screen(fitter.variants(own.scorer), passage)
@@ -147,7 +146,7 @@ class Search:
         close = close[: max(_SURVIVORS >> number - 1, 2)]
 
         def cost() -> float:
-            replay_s = self._replay_s * any(_zips(own.recipe) for own in close)
+            replay_s = self._replay_s * any(own.recipe.needs_replay for own in close)
             return self._prefill_s + replay_s + sum(own.cost for own in close) + max(own.cost for own in close)
 
         while len(close) > 1 and not self._has_time(cost()):
@@ -190,7 +189,11 @@ class Search:
         for best in self.ranking:
             if best.kl > _CLOSE * self._demands.max_kl:
                 continue
-            needed = 1.3 * self._prefill_s + self._replay_s * _zips(best.recipe) + self._steps * self._watch.last_step_s
+            needed = (
+                1.3 * self._prefill_s
+                + self._replay_s * best.recipe.needs_replay
+                + self._steps * self._watch.last_step_s
+            )
             if self.rejected and self._demands.left + _OVERTIME * self._demands.seconds < needed:
                 continue
             record, cache, stock = Record(best.recipe, f1=best.f1), make(best.recipe), self._watch.steps()
@@ -204,10 +207,6 @@ class Search:
                     return record
             self.rejected.append(record)
         return None
-
-
-def _zips(recipe: Recipe) -> bool:
-    return isinstance(recipe.scorer, KVzip)
 
 
 def _ranked(records: Iterable[Record]) -> list[Record]:

@@ -13,7 +13,6 @@ from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
 from kvfold.methods.calibration.file import Calibrated, opened
-from kvfold.methods.eviction import KVzip
 from kvfold.methods.recipe import Recipe
 from kvfold.models.loading import load
 from kvfold.models.probe import name_of
@@ -184,7 +183,7 @@ def _notes(search: Search, winner: Record | None, *, is_confirmed: bool) -> list
         notes.append(f"There was no time for {search.untried} of the recipes. More minutes may find a better one.")
     if winner and not is_confirmed:
         notes.append("The winner is the best so far, and has not been confirmed on unseen text.")
-    if winner and isinstance(winner.recipe.scorer, KVzip):
+    if winner and winner.recipe.needs_replay:
         notes.append(
             "kvzip holds the whole prompt in its format until it has been read, and takes about three times as long "
             "to read it."

@@ -1,1 +1,0 @@
-"""The attention methods at work: the keys that a query reads, and the states that stand for the others."""

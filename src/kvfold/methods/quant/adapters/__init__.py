@@ -1,1 +1,0 @@
-"""Changes of basis between a model's attention and what the cache attends to and stores."""
