@@ -5,9 +5,9 @@ import json
 import os
 from typing import Any
 
-from kvfold.cache.sizing import ITEM_BYTES, Sizer
+from kvfold.cache.sizing import ITEM_BYTES, SizeModel
 from kvfold.methods.recipe import Recipe
-from kvfold.models.anatomy import Attention, Layer, Recurrence, layers_of
+from kvfold.models.anatomy import layers_of
 from kvfold.models.configs import Config, decoder_config, read_config
 from kvfold.utils.errors import Error, InputError, RecipeError
 from kvfold.utils.sizes import format_size
@@ -36,12 +36,12 @@ def recipe_that_fits(
         in_engine: Whether the bytes are an engine's pool, which admits a request by a rounder bound.
         disk: Whether a recipe may move tokens to a disk.
     """
-    sizer, skipped = sizer_of(model), failed and Recipe.parse(failed)
+    size_model, skipped = size_model_of(model), failed and Recipe.parse(failed)
     for name in (*IN_MEMORY, *(ON_DISK if disk else ())):
         with contextlib.suppress(RecipeError):  # it does not suit this model
-            sizer.check(recipe := Recipe.parse(name))
+            size_model.check(recipe := Recipe.parse(name))
             # A batch may be padded, which takes a byte for each token.
-            needed = rows * (sizer.most_bytes(recipe, tokens, in_engine=in_engine) + tokens * (rows > 1))
+            needed = rows * (size_model.most_bytes(recipe, tokens, in_engine=in_engine) + tokens * (rows > 1))
             if needed <= max_bytes and recipe != skipped:
                 return name, needed
     return None
@@ -68,7 +68,7 @@ def advice(
     return f"The recipe {name} would fit, in {format_size(needed)}{', with the rest on disk' * (name in ON_DISK)}."
 
 
-def sizer_of(model: Any) -> Sizer:
+def size_model_of(model: Any) -> SizeModel:
     """Size a loaded model by what it really caches, and anything else by its configuration."""
     if hasattr(model, "state_dict"):
         from kvfold.models.probe import describe  # which imports torch, as the model already has
@@ -77,12 +77,8 @@ def sizer_of(model: Any) -> Sizer:
     if not hasattr(model, "first_attention"):
         config = config_of(model)
         dtype = stored_dtype(config)
-        return Sizer(layers_of(config, dtype), dtype)
-    layers = [Layer("linear_attention", None, Recurrence(0, -(-model.state_bytes // 4), 0))]
-    for shape in model.layers.values():
-        attention = Attention(shape.head, shape.kv_heads, shape.kv_heads * shape.group, shape.window, shape.is_latent)
-        layers.append(Layer("full_attention", attention, None))
-    return Sizer(layers, "float32")
+        return SizeModel.of_layers(layers_of(config, dtype), dtype)
+    return SizeModel.of_spec(model)
 
 
 def config_of(model: Any) -> Config:

@@ -9,11 +9,12 @@ import numpy as np
 
 from kvfold.cache.advice import advice
 from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.sizing import least_decode_budget
 from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Indices, Mask
-from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS
+from kvfold.paging.layout import MAX_TOKENS
 from kvfold.utils.errors import CacheFullError, RecipeError
 from kvfold.utils.sizes import format_size
 
@@ -85,8 +86,7 @@ class Limits:
             return TokenBudget(scorer.keep * lengths.astype(np.float64), is_prompt, is_share=True)
         if not scorer.continuous:
             return unlimited(len(lengths), is_prompt)
-        # The share of a short prompt would leave a reply nothing but the protected tokens.
-        return TokenBudget(np.maximum(kv_cache.shares, sum(scorer.protected(0)) + PAGE_TOKENS), is_prompt)
+        return TokenBudget(np.maximum(kv_cache.shares, least_decode_budget(scorer)), is_prompt)
 
     def _fit(self, scorer: Scorer, kv_cache: PagedKVCache, set_aside: int, length: int) -> int:
         """The largest budget that is sure to stay within `max_bytes`."""

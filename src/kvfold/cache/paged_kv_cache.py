@@ -331,7 +331,7 @@ class PagedKVCache:
         total: int = (len(lengths) - lengths.count(0)) * self.kv_config.spec.state_bytes
         for shape, layers in self.kv_config.spec.alike.items():
             tokens = sum(min(length, shape.window - 1) for length in lengths) if shape.window else sum(lengths)
-            total += tokens * layers * shape.kv_heads * 2 * (shape.head.key_width + shape.head.value_width)
+            total += tokens * layers * shape.kv_heads * shape.head.token_bytes_16bit
         return total
 
 

@@ -1,29 +1,94 @@
-"""What `Stats` would say of one sequence, without a model. The tests hold it to the real caches.
+"""The size model: how many bytes a sequence takes under a recipe. It needs no model, and imports no torch.
 
-The schedulers' `Footprint` is a smooth form of it, which can be summed over a reply and leaves out the small parts.
+`SizeModel.size` predicts `Stats.bytes`, for `plan` and for advice in errors. `SizeModel.footprint` is the same size as
+a piecewise linear function, which the scheduling policies and the simulator sum over decode steps. A live cache bounds
+its next forward pass from its own page tables, with the same per-head arithmetic, which is in `paging/sizes.py`.
 """
 
 import bisect
 import dataclasses
 import math
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import KW_ONLY, dataclass, field
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
 from kvfold.methods.base import ModelTraits
 from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.quant.coded import CodedFormat
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import Attention, Layer
-from kvfold.paging.layout import PAGE_TOKENS, POSITIONS, Layout, Layouts, fetch_buffer_bytes
+from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS, POSITIONS, HeadShape, Layout, fetch_buffer_bytes
+from kvfold.paging.sizes import (
+    EVICTED_COUNTER_BYTES,
+    PAGE_ID_BYTES,
+    PAGE_TABLE_BYTES,
+    SPILLER_COUNTER_BYTES,
+    body_pages,
+    fixed_bytes,
+    head_bytes,
+    most_resident_bytes,
+    record_bytes,
+    summary_layout,
+    visible_tokens,
+)
+from kvfold.utils.errors import RecipeError
+
+if TYPE_CHECKING:
+    from kvfold.models.probe import ModelSpec
+
+Floats = NDArray[np.float64]
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
-_TABLE_BYTES = 40  # of a head, before its body pages
-_ENTRY_BYTES = 4
-_COUNTER_BYTES = 8
-_SPILLER_BYTES = 12
 _PAGES_BETWEEN_CUTS = 2
+_LONGEST_OVER_MEAN = 1.25  # of heads that share their layer's budget unevenly
+
+
+def check_sized(recipe: Recipe) -> None:
+    """Raise RecipeError if the recipe's scorer leaves its budget to `max_bytes`."""
+    if (scorer := recipe.scorer) and scorer.budget is None and scorer.keep is None:
+        raise RecipeError(
+            f"{scorer.name} needs a size for each request. Write {scorer.name}(budget=512) or {scorer.name}(keep=0.25)."
+        )
+
+
+def least_decode_budget(scorer: Scorer) -> int:
+    """Return the floor of a `keep` budget in decode. A short prompt's share would leave only the protected tokens."""
+    return sum(scorer.protected(0)) + PAGE_TOKENS
+
+
+def largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
+    """Return the largest number from `least` to `most` that fits, or `least - 1` if none does."""
+    return least - 1 + bisect.bisect_right(range(least, most + 1), False, key=lambda number: not fits(number))
+
+
+@dataclass(frozen=True)
+class HeadGroup:
+    """The KV heads of all layers that have one shape. A simulator's profile stores only the first four fields."""
+
+    count: int
+    head: HeadShape
+    window: int = 0
+    kv_heads: int = 1
+    """The KV heads of one layer."""
+    _: KW_ONLY
+    layers: tuple[int, ...] = field(default=(), compare=False)
+    query_heads: int = field(default=0, compare=False)
+    is_latent: bool = field(default=False, compare=False)
+
+    def under(self, recipe: Recipe) -> Self:
+        """Return the heads as the recipe stores them. A conversion to latent attention leaves one in each layer."""
+        if not (head := recipe.latent_head(self.head)):
+            return self
+        return dataclasses.replace(self, count=self.count // self.kv_heads, head=head, kv_heads=1, is_latent=True)
+
+    def without(self, layers: set[int]) -> Self:
+        remaining = tuple(layer for layer in self.layers if layer not in layers)
+        return dataclasses.replace(self, count=len(remaining) * self.kv_heads, layers=remaining)
 
 
 @dataclass(frozen=True)
@@ -33,212 +98,304 @@ class Size:
 
 
 @dataclass(frozen=True)
-class Sizer:
-    layers: list[Layer]
-    dtype: str
+class Ramp:
+    """Each kept token after the first `begin`, up to `end`, adds `slope` to a request's size."""
+
+    slope: float
+    begin: float = 0
+    end: float = MAX_TOKENS
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A request's size as a function of the tokens that it keeps. By default, each token has size 1.
+
+    A request's stage is the number of decode steps that it has taken. All methods broadcast over arrays.
+    """
+
+    ramps: tuple[Ramp, ...] = (Ramp(1),)
+    fixed: float = 0
+    page: int = 1
+    """Memory is allocated this many tokens at a time."""
+    scorer: Scorer | None = None
 
     @property
-    def caching(self) -> list[tuple[int, Attention]]:
-        every = enumerate(layer.attention for layer in self.layers)
-        return [(index, own) for index, own in every if own and not own.is_shared]
+    def token_size(self) -> float:
+        """The size of one more token, where every ramp is rising."""
+        return sum(ramp.slope for ramp in self.ramps)
+
+    def kept_tokens(self, prompt: ArrayLike) -> tuple[Floats, Floats]:
+        """Return the tokens that are kept after the prefill, and the most that are kept during decode."""
+        prompt, scorer = np.asarray(prompt, np.float64), self.scorer
+        most = np.full_like(prompt, MAX_TOKENS)
+        if scorer is None:
+            return prompt, most
+        kept = np.minimum(prompt, scorer.budget) if scorer.budget else np.ceil((scorer.keep or 1) * prompt)
+        if scorer.budget and not scorer.needs_replay:
+            most[...] = scorer.budget + scorer.slack_for(scorer.budget)
+        elif scorer.continuous:
+            most = np.maximum(kept, least_decode_budget(scorer))
+        return kept, most
+
+    def paged_size(self, kept: ArrayLike) -> NDArray[np.int64]:
+        """Return the size of `kept` tokens, in whole pages."""
+        total = np.full(np.shape(kept), float(self.fixed))
+        for ramp in self.ramps:
+            total += ramp.slope * self.page * np.ceil((np.clip(kept, ramp.begin, ramp.end) - ramp.begin) / self.page)
+        return np.asarray(np.ceil(total), np.int64)
 
     @property
-    def state_bytes(self) -> int:
-        """Of the recurrent layers, whatever the length."""
-        states = (layer.recurrence for layer in self.layers if layer.recurrence)
-        return sum(own.convolved * ITEM_BYTES[self.dtype] + 4 * own.state for own in states)
+    def _mean_fixed(self) -> float:
+        return self.fixed + (self.page - 1) / 2 * math.fsum(ramp.slope for ramp in self.ramps if ramp.end > ramp.begin)
 
+    def size(self, prompt: ArrayLike, stage: ArrayLike) -> Floats:
+        """Return the size after `stage` decode steps, with the last pages taken as half full."""
+        kept, most = self.kept_tokens(prompt)
+        kept = np.minimum(kept + np.asarray(stage), most)
+        ramps = (ramp.slope * (np.minimum(np.maximum(kept, ramp.begin), ramp.end) - ramp.begin) for ramp in self.ramps)
+        return np.asarray(sum(ramps, self._mean_fixed))
+
+    def work(self, prompt: ArrayLike, first: ArrayLike, last: ArrayLike) -> Floats:
+        """Return the sum of `size` over the stages from `first` to `last`."""
+        total = self._mean_fixed * (np.asarray(last) - np.asarray(first) + 1)
+        for ramp in self.ramps:
+            upper, lower = (self.kept_over(prompt, first, last, limit) for limit in (ramp.end, ramp.begin))
+            total = total + ramp.slope * (upper - lower)
+        return np.asarray(total)
+
+    def kept_over(self, prompt: ArrayLike, first: ArrayLike, last: ArrayLike, limit: float = MAX_TOKENS) -> Floats:
+        """Return the sum of the kept tokens over the stages from `first` to `last`, at most `limit` in each."""
+        kept, most = self.kept_tokens(prompt)
+        start, most, count = kept + np.asarray(first), np.minimum(most, limit), np.asarray(last) - np.asarray(first) + 1
+        growing = np.clip(np.ceil(most - start), 0, count)
+        return np.asarray(growing * (start + (growing - 1) / 2) + (count - growing) * most)
+
+
+@dataclass(frozen=True)
+class SizeModel:
+    """What one model caches for one sequence."""
+
+    groups: tuple[HeadGroup, ...]
+    state_bytes: int = 0
+    """The state of the recurrent layers, which does not grow with the sequence."""
+
+    @classmethod
+    def of_layers(cls, layers: list[Layer], dtype: str) -> Self:
+        """Size a model from its configuration."""
+        attentions = enumerate(layer.attention for layer in layers)
+        states = (layer.recurrence for layer in layers if layer.recurrence)
+        return cls(
+            _grouped((index, shape) for index, shape in attentions if shape and not shape.is_shared),
+            sum(state.convolved * ITEM_BYTES[dtype] + 4 * state.state for state in states),
+        )
+
+    @classmethod
+    def of_spec(cls, spec: "ModelSpec") -> Self:
+        """Size a loaded model by what it really caches."""
+        attentions = (
+            (index, Attention(shape.head, shape.kv_heads, shape.kv_heads * shape.group, shape.window, shape.is_latent))
+            for index, shape in spec.layers.items()
+        )
+        return cls(_grouped(attentions), spec.state_bytes)
+
+    @property
     def token_bytes_16bit(self) -> int:
-        return sum(_token_bytes(own) for _, own in self.caching)
+        return sum(group.count * group.head.token_bytes_16bit for group in self.groups)
 
     def bytes_16bit(self, tokens: int) -> int:
-        kept = ((own, min(tokens, own.window - 1) if own.window else tokens) for _, own in self.caching)
-        return self.state_bytes + sum(count * _token_bytes(own) for own, count in kept)
-
-    def spare_bytes(self, recipe: Recipe, pages: int) -> int:
-        """Of this many more pages in every head that evicts."""
-        shapes = [_converted(own, recipe) for _, own in self.caching]
-        each = ((own.kv_heads, side) for own in shapes for side in (*recipe.layouts(own.head), POSITIONS))
-        return pages * sum(heads * side.body.nbytes * PAGE_TOKENS // side.body.tokens for heads, side in each)
-
-    def most_bytes(self, recipe: Recipe, tokens: int, *, in_engine: bool = False) -> int:
-        """A cap under which one sequence can grow to this length, in passes of any size."""
-        if recipe.needs_replay:  # which cuts only once the whole text has been prefilled
-            recipe = recipe.without_eviction()
-        total = self.size(recipe, tokens).bytes
-        if recipe.scorer:
-            return total + self.spare_bytes(recipe, _PAGES_BETWEEN_CUTS)
-        if isinstance(recipe.format, CodedFormat):
-            return total
-        for _, layer in self.caching:
-            shape = _converted(layer, recipe)
-            for side in recipe.layouts(shape.head):
-                # A sliding window starts and ends inside a page, and a page leaves for the disk only once it is full.
-                spare = 2 * bool(shape.window) + bool(recipe.placement)
-                if in_engine:  # which counts the exact sinks and recent tokens once more, as pages
-                    spare += math.ceil(tokens / side.body.tokens) - _pages(side, tokens)
-                frame = side.frame.nbytes * side.framed * (not _pages(side, tokens))
-                total += shape.kv_heads * (spare * (side.body.nbytes + _ENTRY_BYTES) + frame)
-        return total
+        sizes = (
+            visible_tokens(tokens, group.window) * group.count * group.head.token_bytes_16bit for group in self.groups
+        )
+        return self.state_bytes + sum(sizes)
 
     def check(self, recipe: Recipe) -> None:
-        shapes = [own for _, own in self.caching]
-        has_mla, all_slide = any(shape.is_latent for shape in shapes), all(shape.window for shape in shapes)
+        """Raise RecipeError if the recipe does not suit the model, or if `size` cannot predict its bytes."""
+        has_mla, all_slide = any(group.is_latent for group in self.groups), all(group.window for group in self.groups)
         recipe.check_model(ModelTraits(has_mla=has_mla, all_layers_slide=all_slide))
         for method in recipe.methods:
             method.check_sizable()
 
+    def _page_tables(self, recipe: Recipe) -> Iterator[tuple[HeadGroup, Layout]]:
+        """Yield each group as the recipe stores it, once with its keys' layout and once with its values'."""
+        for group in (group.under(recipe) for group in self.groups):
+            yield from ((group, layout) for layout in recipe.layouts(group.head))
+
+    def token_bytes(self, recipe: Recipe) -> float:
+        """Return the bytes of one token in the body pages of all heads."""
+        return sum(group.count * layout.body.nbytes / layout.body.tokens for group, layout in self._page_tables(recipe))
+
     def size(self, recipe: Recipe, tokens: int) -> Size:
-        """After a prompt of this length."""
-        shapes = [(index, _converted(own, recipe)) for index, own in self.caching]
-        total = self.state_bytes
-        if isinstance(part := recipe.format, CodedFormat):
-            coded, shapes = _coded_bytes(part, shapes, tokens)
-            total += coded
-        groups = [
-            _Group(recipe, shape, [index for index, own in shapes if own == shape], tokens)
-            for shape in dict.fromkeys(own for _, own in shapes)
-        ]
-        share = 1.0
+        """Return the size after a prefill of `tokens`."""
+        groups, total = [group.under(recipe) for group in self.groups], self.state_bytes
+        if isinstance(coded := recipe.format, CodedFormat):
+            full_attention = sorted(layer for group in groups if not group.window for layer in group.layers)
+            coded_layers = set(coded.coded_layers(full_attention))
+            uncoded = [group.without(coded_layers) for group in groups]
+            for group, rest in zip(groups, uncoded, strict=True):
+                if count := len(group.layers) - len(rest.layers):
+                    total += int(count * _coded_layer_bytes(coded, group, tokens))
+            groups = [group for group in uncoded if group.layers]
+        filled = [_FilledGroup(recipe, group, tokens) for group in groups]
+        resident_share = 1.0
         if recipe.placement:
-            spare = recipe.placement.resident_bytes - sum(own.reserved_bytes() for own in groups)
-            share = max(spare, 0) / max(sum(own.spillable_bytes() for own in groups), 1)
-        sizes = [own.size(share) for own in groups]
-        return Size(total + sum(own.bytes for own in sizes), sum(own.offloaded_bytes for own in sizes))
+            spare = recipe.placement.resident_bytes - sum(group.reserved_bytes() for group in filled)
+            resident_share = max(spare, 0) / max(sum(group.spillable_bytes() for group in filled), 1)
+        sizes = [group.size(resident_share) for group in filled]
+        return Size(total + sum(size.bytes for size in sizes), sum(size.offloaded_bytes for size in sizes))
+
+    def most_bytes(self, recipe: Recipe, tokens: int, *, in_engine: bool = False) -> int:
+        """Return a cap under which one sequence can grow to `tokens`, in forward passes of any size."""
+        if recipe.needs_replay:  # which evicts only once the whole text has been prefilled
+            recipe = recipe.without_eviction()
+        total = self.size(recipe, tokens).bytes
+        if recipe.scorer:
+            positions = sum(group.under(recipe).count for group in self.groups) * POSITIONS.body.nbytes
+            return total + _PAGES_BETWEEN_CUTS * (round(PAGE_TOKENS * self.token_bytes(recipe)) + positions)
+        if isinstance(recipe.format, CodedFormat):
+            return total
+        for group, layout in self._page_tables(recipe):
+            # A sliding window starts and ends inside a page, and a page is offloaded only once it is full.
+            pages, spare_pages = body_pages(layout, tokens), 2 * bool(group.window) + bool(recipe.placement)
+            if in_engine:  # whose bound, `most_head_bytes`, counts the residual buffer's tokens as pages too
+                spare_pages += math.ceil(tokens / layout.body.tokens) - pages
+            frame = fixed_bytes(layout) - fixed_bytes(layout, has_body=pages > 0)
+            total += group.count * (spare_pages * (layout.body.nbytes + PAGE_ID_BYTES) + frame)
+        return total
+
+    def footprint(self, recipe: Recipe, page: int = PAGE_TOKENS) -> Footprint:
+        """Return `size` in bytes as a smooth function. It leaves out page tables, fetch buffers and scorers' state."""
+        check_sized(recipe)
+        fixed, body_ramps, other_ramps = self.state_bytes, [], []
+        most_tokens = min([MAX_TOKENS, *filter(None, (method.most_tokens for method in recipe.attention_methods))])
+        for group in (group.under(recipe) for group in self.groups):
+            layouts, end = recipe.layouts(group.head), group.window or most_tokens
+            for layout in layouts:
+                fixed += group.count * fixed_bytes(layout)
+                slope = group.count * layout.body.nbytes / layout.body.tokens
+                body_ramps.append(Ramp(slope, min(layout.sinks + layout.residual, end), end))
+            if recipe.selection:
+                slope = group.count * summary_layout(recipe.selection, layouts).body.nbytes / layouts[0].body.tokens
+                other_ramps.append(Ramp(slope, body_ramps[-1].begin, end))
+            if recipe.scorer:
+                other_ramps.append(Ramp(group.count * POSITIONS.body.nbytes / POSITIONS.body.tokens, 0, end))
+        if placement := recipe.placement:
+            resident = max(placement.resident_bytes - fixed, 0) / self.token_bytes(recipe)
+            # A page is offloaded only once it is full.
+            resident = 0 if placement.fetches_tokens else max(resident, page)
+            body_ramps = [Ramp(ramp.slope, ramp.begin, min(ramp.end, ramp.begin + resident)) for ramp in body_ramps]
+        return Footprint((*body_ramps, *other_ramps), fixed, page, recipe.scorer)
 
 
-def largest(least: int, most: int, fits: Callable[[int], bool]) -> int:
-    """The last number up to `most` that fits, or `least` - 1."""
-    return least - 1 + bisect.bisect_right(range(least, most + 1), False, key=lambda own: not fits(own))
-
-
-def _token_bytes(shape: Attention) -> int:
-    return 2 * shape.kv_heads * (shape.head.key_width + shape.head.value_width)
-
-
-def _converted(shape: Attention, recipe: Recipe) -> Attention:
-    if not (head := recipe.latent_head(shape.head)):
-        return shape
-    return dataclasses.replace(shape, head=head, kv_heads=1, is_latent=True)
-
-
-def _packed(layout: Layout, length: int) -> int:
-    return max(length - layout.sinks - layout.recent, 0) // layout.step * layout.step
-
-
-def _pages(layout: Layout, length: int, start: int = 0, rounded: Callable[[float], int] = math.ceil) -> int:
-    page = layout.body.tokens
-    return max(rounded(_packed(layout, length) / page) - max(start - layout.sinks, 0) // page, 0)
-
-
-def _stream_bytes(layout: Layout, pages: float) -> float:
-    fixed = (layout.residual_page.nbytes if layout.residual else 0) + (
-        layout.frame.nbytes if layout.framed and pages else 0
-    )
-    return _TABLE_BYTES + fixed + pages * (layout.body.nbytes + _ENTRY_BYTES)
-
-
-def _coded_bytes(
-    part: CodedFormat, shapes: list[tuple[int, Attention]], tokens: int
-) -> tuple[int, list[tuple[int, Attention]]]:
-    """Those of the layers that it codes, and the other layers."""
-    layers = part.coded_layers([layer for layer, shape in shapes if not shape.window])
-    coded = [pair for pair in shapes if pair[0] in layers]
-    total = 0.0
-    for _, shape in coded:
-        for are_keys, side in zip((True, False), part.layouts(shape.head), strict=True):
-            pages, width = _pages(side, tokens), side.body.width
-            total += pages * side.body.tokens * part.token_bytes(shape.kv_heads, width, are_keys=are_keys)
-            total += part.header_bytes(shape.kv_heads, width, are_keys=are_keys) * bool(pages)
-            total += shape.kv_heads * side.residual_page.nbytes + _TABLE_BYTES + pages * _ENTRY_BYTES
-    return int(total), [pair for pair in shapes if pair not in coded]
-
-
-class _Group:
-    """Layers of one shape."""
-
-    def __init__(self, recipe: Recipe, shape: Attention, members: list[int], tokens: int) -> None:
-        self._recipe, self._shape, self._members, self._tokens = recipe, shape, members, tokens
-        part = recipe.format
-        self.layouts: Layouts = (
-            part.uncoded_layouts(shape.head) if isinstance(part, CodedFormat) else recipe.layouts(shape.head)
+def _grouped(attentions: Iterable[tuple[int, Attention]]) -> tuple[HeadGroup, ...]:
+    by_shape: defaultdict[Attention, list[int]] = defaultdict(list)
+    for layer, shape in attentions:
+        by_shape[shape].append(layer)
+    return tuple(
+        HeadGroup(
+            *(len(layers) * shape.kv_heads, shape.head, shape.window, shape.kv_heads),
+            layers=tuple(layers),
+            query_heads=shape.query_heads,
+            is_latent=shape.is_latent,
         )
-        self._heads = len(members) * shape.kv_heads
-        self._visible = min(tokens, shape.window - 1) if shape.window else tokens
-        self._block = sum(side.body.nbytes for side in self.layouts)
+        for shape, layers in by_shape.items()
+    )
+
+
+def _coded_layer_bytes(coded: CodedFormat, group: HeadGroup, tokens: int) -> float:
+    total = 0.0
+    for are_keys, layout in zip((True, False), coded.layouts(group.head), strict=True):
+        pages, head_dim = body_pages(layout, tokens), layout.body.width
+        total += pages * layout.body.tokens * coded.token_bytes(group.kv_heads, head_dim, are_keys=are_keys)
+        total += coded.header_bytes(group.kv_heads, head_dim, are_keys=are_keys) * bool(pages)
+        total += group.kv_heads * layout.residual_page.nbytes + PAGE_TABLE_BYTES + pages * PAGE_ID_BYTES
+    return total
+
+
+class _FilledGroup:
+    """A group of uncoded layers after a prefill of `tokens`."""
+
+    def __init__(self, recipe: Recipe, group: HeadGroup, tokens: int) -> None:
+        self._recipe, self._group, self._tokens = recipe, group, tokens
+        self._layouts = (
+            recipe.format.uncoded_layouts(group.head)
+            if isinstance(recipe.format, CodedFormat)
+            else recipe.layouts(group.head)
+        )
+        self._visible = visible_tokens(tokens, group.window)
+        self._pages_to_fill = self._visible // self._layouts[0].body.tokens + 1
+        self._page_pair_bytes = sum(layout.body.nbytes for layout in self._layouts)
 
     def _kept(self, place: int) -> int | None:
-        """For a layer that is cut."""
+        """Return the tokens that a head keeps in the group's layer at `place`, or None if it evicts nothing."""
         if not (scorer := self._recipe.scorer):
             return None
         mean = scorer.budget or (scorer.keep or 1) * self._tokens
-        budget = self._recipe.layer_budget(place, len(self._members), mean, self._tokens)
+        budget = self._recipe.layer_budget(place, len(self._group.layers), mean, self._tokens)
         if budget >= self._visible:
             return None
         return scorer.cut_to(self._visible, budget) if scorer.budget and not scorer.needs_replay else budget
 
     def reserved_bytes(self) -> int:
-        """What a placement sets aside before it keeps any page."""
-        sides = sum(_stream_bytes(side, 1) + self._visible / side.body.tokens * _ENTRY_BYTES for side in self.layouts)
-        keys, values = self.layouts
-        if keys.body.by_channel or (keys.recent, keys.step) != (values.recent, values.step):
-            for side, other in ((keys, values), (values, keys)):
-                sides += math.ceil(max(other.residual - side.recent, 0) / side.body.tokens) * side.body.nbytes
-        return int(
-            self._heads * sides + self._buffer_bytes() + self._beside_pages([self._visible] * len(self._members))
-        )
+        """Return what a placement needs before it keeps any full page resident."""
+        per_head = most_resident_bytes(self._layouts, self._visible, 0) + SPILLER_COUNTER_BYTES
+        beside_pages = self._beside_pages([self._visible] * len(self._group.layers))
+        return int(self._group.count * per_head + self._buffer_bytes() + beside_pages)
 
     def spillable_bytes(self) -> int:
-        return (self._visible // self.layouts[0].body.tokens + 1) * self._heads * self._block
+        return self._pages_to_fill * self._group.count * self._page_pair_bytes
 
     def _buffer_bytes(self) -> int:
         placement = self._recipe.placement
-        return 0 if placement and placement.uses_workers else fetch_buffer_bytes(self.layouts, self._heads)
+        return 0 if placement and placement.uses_workers else fetch_buffer_bytes(self._layouts, self._group.count)
 
     def size(self, resident_share: float) -> Size:
-        recipe, heads, page = self._recipe, self._shape.kv_heads, self.layouts[0].body.tokens
-        kept = [self._kept(place) for place in range(len(self._members))]
-        is_uneven = recipe.needs_replay or (recipe.head_allocator is not None and heads > 1)
-        quota, near, far = int((self._visible // page + 1) * resident_share), 0.0, 0
+        """Return the size if a placement keeps this share of the full pages resident."""
+        recipe, group = self._recipe, self._group
+        kept = [self._kept(place) for place in range(len(group.layers))]
+        is_uneven = recipe.needs_replay or (recipe.head_allocator is not None and group.kv_heads > 1)
+        resident_pages, total, offloaded = int(self._pages_to_fill * resident_share), 0.0, 0
         for count, layers in Counter(kept).items():
+            heads = layers * group.kv_heads
             length, start = (self._tokens, self._tokens - self._visible) if count is None else (count, 0)
-            for side in self.layouts:
-                pages: float = _pages(side, length, start)
+            for layout in self._layouts:
+                pages: float = body_pages(layout, length, start)
                 if count is not None and is_uneven:  # on average, a head's last page is half full
-                    pages = max(length - side.sinks - side.recent - side.step / 2, 0) / side.body.tokens + 0.5
-                    pages -= side.step / side.body.tokens / 2
-                near += layers * heads * _stream_bytes(side, pages)
+                    pages = max(length - layout.sinks - layout.recent - layout.step / 2, 0) / layout.body.tokens + 0.5
+                    pages -= layout.step / layout.body.tokens / 2
+                total += heads * head_bytes(layout, pages)
             if recipe.placement:
-                whole = min(_pages(side, length, start, math.floor) for side in self.layouts)
-                far += layers * heads * max(whole - quota, 0) * self._block
-            if any(own is not None for own in kept):
-                near += layers * heads * _stream_bytes(POSITIONS, _pages(POSITIONS, count or 0))
+                full_pages = min(body_pages(layout, length, start, only_full=True) for layout in self._layouts)
+                offloaded += heads * max(full_pages - resident_pages, 0) * self._page_pair_bytes
+            if any(tokens is not None for tokens in kept):
+                total += heads * head_bytes(POSITIONS, body_pages(POSITIONS, count or 0))
         if recipe.placement:
-            near += self._heads * _SPILLER_BYTES + self._buffer_bytes() * bool(far)
-        lengths = [self._visible if own is None else own for own in kept]
-        return Size(int(near - far + self._beside_pages(lengths, is_uneven=is_uneven)), far)
+            total += group.count * SPILLER_COUNTER_BYTES + self._buffer_bytes() * bool(offloaded)
+        lengths = [self._visible if tokens is None else tokens for tokens in kept]
+        return Size(int(total - offloaded + self._beside_pages(lengths, is_uneven=is_uneven)), offloaded)
 
     def _beside_pages(self, lengths: list[int], *, is_uneven: bool = False) -> float:
-        shape, keys, total = self._shape, self.layouts[0], float(self._heads * _COUNTER_BYTES)
+        """Return the bytes of counters, the scorer's state and page summaries, if the layers hold these tokens."""
+        group, keys = self._group, self._layouts[0]
+        total = float(group.count * EVICTED_COUNTER_BYTES)
         if scorer := self._recipe.scorer:
-            # Attention totals are as wide as the longest head.
-            longest = min(int(max(lengths) * (1.25 if is_uneven else 1)), self._visible)
-            total += self._heads * self._tracked_bytes(scorer, longest)
-        if rule := self._recipe.selection:
-            summary, most = Layout(rule.page(keys.body)), 0
-            for layer, length in zip(self._members, lengths, strict=True):
+            # Accumulated attention scores are as wide as the longest head.
+            longest = min(int(max(lengths) * (_LONGEST_OVER_MEAN if is_uneven else 1)), self._visible)
+            total += group.count * self._head_state_bytes(scorer, longest)
+        if selection := self._recipe.selection:
+            summaries, most_pages = summary_layout(selection, self._layouts), 0
+            for layer, length in zip(group.layers, lengths, strict=True):
                 start = self._tokens - length if length == self._visible else 0
-                pages = _pages(keys, start + length, start, math.floor) * (layer >= rule.dense_layers)
-                total, most = total + shape.kv_heads * _stream_bytes(summary, pages), max(most, pages)
-            total += most * rule.score_bytes(keys.body, shape.query_heads)
-            total += self._heads * rule.top * rule.reuse * (4 + self._block // keys.body.tokens)
+                pages = body_pages(keys, start + length, start, only_full=True) * (layer >= selection.dense_layers)
+                total, most_pages = total + group.kv_heads * head_bytes(summaries, pages), max(most_pages, pages)
+            total += most_pages * selection.score_bytes(keys.body, group.query_heads)
+            total += group.count * selection.top * selection.reuse * (4 + record_bytes(self._layouts))
         return total
 
-    def _tracked_bytes(self, scorer: Scorer, longest: int) -> int:
-        shape, needs, keys = self._shape, scorer.needs, self.layouts[0]
-        group, width = shape.query_heads // shape.kv_heads, keys.body.width
-        asked = sum(shape.head.padded_widths[: 1 + shape.is_latent])
+    def _head_state_bytes(self, scorer: Scorer, longest: int) -> int:
+        group, needs, keys = self._group, scorer.needs, self._layouts[0]
+        queries_per_head, head_dim = group.query_heads // group.kv_heads, keys.body.width
+        query_dim = sum(group.head.padded_widths[: 1 + group.is_latent])
         total = 4 * (longest + -longest % PAGE_TOKENS) * needs.total_attention
-        total += needs.last_queries * (group * (2 * asked + 4) + 4)
-        total += (8 + group * width * (width + 5)) * needs.query_moments
+        total += needs.last_queries * (queries_per_head * (2 * query_dim + 4) + 4)
+        total += (8 + queries_per_head * head_dim * (head_dim + 5)) * needs.query_moments
         return total + scorer.head_state_bytes(keys)

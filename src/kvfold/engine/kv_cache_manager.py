@@ -1,9 +1,6 @@
 """What an engine's recipe means for its requests: how large their caches get, and where they can be cut or resumed."""
 
-import bisect
 import dataclasses
-import math
-from collections import Counter
 
 import numpy as np
 import torch
@@ -14,8 +11,8 @@ from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.model_runner import ModelRunner
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.replay import QUESTION_TOKENS
+from kvfold.cache.sizing import SizeModel, check_sized, largest
 from kvfold.cache.store.blocks import Blocks
-from kvfold.engine.policies.footprint import Footprint, HeadGroup, check_sized
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.budget import TokenBudget
@@ -50,9 +47,8 @@ class KVCacheManager:
         self.limits.check_feasible(self._sizer)
         self.renew()
         spec, shape = self.kv_config.spec, Blocks(self._sizer)
-        shapes = Counter((layer.head, layer.window, layer.kv_heads) for layer in spec.layers.values())
-        self.heads = tuple(HeadGroup(layers * alike[-1], *alike) for alike, layers in shapes.items())
-        self.footprint = Footprint.of(recipe, self.heads, fixed=spec.state_bytes)
+        self.size_model = SizeModel.of_spec(spec)
+        self.footprint = self.size_model.footprint(recipe)
         self.is_lossless = recipe.is_lossless
         """Whether a cache is the same however its tokens were divided into passes."""
         self.grain = 0 if self.is_lossless else chunk_tokens
@@ -161,11 +157,11 @@ class KVCacheManager:
         whole = kv_cache.most_bytes(tokens, tokens + bool(scorer))
         if scorer is None or scorer.needs_replay:
             return whole
-        kept = scorer.budget or math.ceil((scorer.keep or 1) * prompt) + output + 1
+        kept = scorer.budget or int(self.footprint.kept_tokens(prompt)[0]) + output + 1
         return min(whole, self.limits.most_bytes(scorer, kv_cache, kept))
 
     def longest_reply(self, prompt: int, capacity: int, most: int) -> int:
         """-1 if the prompt itself does not fit."""
         if self.most_bytes(prompt, most) <= capacity:
             return most
-        return bisect.bisect_right(range(most), capacity, key=lambda output: self.most_bytes(prompt, output)) - 1
+        return largest(0, most - 1, lambda output: self.most_bytes(prompt, output) <= capacity)

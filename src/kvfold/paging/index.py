@@ -8,9 +8,10 @@ import numpy as np
 import torch
 
 from kvfold.paging.indexing import Indices, Mask, on_device, ranges
-from kvfold.paging.layout import Layout, Layouts, Selection
+from kvfold.paging.layout import Layouts, Selection
 from kvfold.paging.page_table import PageTable
 from kvfold.paging.pool import Pool
+from kvfold.paging.sizes import record_bytes, summary_layout
 from kvfold.paging.summaries import Summaries, summarise
 
 _TOKENS_SUMMARISED_AT_ONCE = 8192
@@ -22,12 +23,11 @@ class PageIndex:
     def __init__(self, pool: Pool, rule: Selection, layouts: Layouts, selects: Mask, *, query_heads: int) -> None:
         """`selects` says which heads have summaries at all."""
         self._rule, self.selects, self._keys = rule, selects, layouts[0].body
-        self.page_table = PageTable(pool, Layout(rule.page(self._keys)), len(selects))
+        self.page_table = PageTable(pool, summary_layout(rule, layouts), len(selects))
         self._scores_of_page = rule.score_bytes(self._keys, query_heads)
         slots = rule.top if rule.reuse else 0
-        record = sum(layout.body.nbytes for layout in layouts) // self._keys.tokens
         self.kept_tokens = np.full((len(selects), slots), -1, np.int32)
-        self.kept_records = np.empty((len(selects), slots, record), np.uint8)
+        self.kept_records = np.empty((len(selects), slots, record_bytes(layouts)), np.uint8)
 
     @property
     def nbytes(self) -> int:

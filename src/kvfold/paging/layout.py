@@ -34,6 +34,11 @@ class HeadShape:
         return self.key_width + -self.key_width % CODE_BLOCK, self.value_width + -self.value_width % CODE_BLOCK
 
     @property
+    def token_bytes_16bit(self) -> int:
+        """The bytes of one token's key and value in a 16-bit cache."""
+        return 2 * (self.key_width + self.value_width)
+
+    @property
     def half_dtype(self) -> str:
         """The 16-bit type that loses the least."""
         return "bfloat16" if self.dtype == "bfloat16" else "float16"

@@ -14,6 +14,7 @@ from kvfold.paging.addresses import Mirror
 from kvfold.paging.indexing import Indices, on_device, ranges, stacked
 from kvfold.paging.layout import Layout, PageFormat
 from kvfold.paging.pool import NO_PAGE, Pool
+from kvfold.paging.sizes import most_head_bytes
 from kvfold.paging.spans import COUNT, ENTRY, FIRST, FRAME, PageSpans
 
 RESIDUAL_PAGE, FRAME_PAGE, BODY = range(3)
@@ -411,11 +412,7 @@ class PageTable:
 
     def most_bytes(self, tokens: int, longest: int, spare_pages: int) -> int:
         """Return an upper bound on `nbytes`, if heads hold `tokens` on average and none more than `longest`."""
-        layout, page = self.layout, self.layout.body.tokens
-        pages, columns = (-(-count // page) + spare_pages for count in (tokens, longest))
-        fixed = (layout.residual_page.nbytes if layout.residual else 0) + (layout.frame.nbytes if layout.framed else 0)
-        per_head = fixed + pages * layout.body.nbytes + (BODY + columns) * self.table.itemsize
-        return len(self.table) * per_head + self.counters.nbytes
+        return len(self.table) * most_head_bytes(self.layout, tokens, longest, spare_pages)
 
     def _is_unwritable(self, pages: Indices) -> Indices:
         """Return which of these entries are missing, shared or offloaded."""

@@ -13,6 +13,7 @@ from kvfold.paging.layout import Layouts, fetch_buffer_bytes
 from kvfold.paging.offload_segment import Block, OffloadSegment
 from kvfold.paging.page_table import PageTable
 from kvfold.paging.pool import NO_PAGE
+from kvfold.paging.sizes import most_resident_bytes
 
 _UNSETTLED = -1
 
@@ -141,15 +142,7 @@ class Spiller:
 
     def most_bytes(self, keys: PageTable, values: PageTable, longest: int, quota: int) -> int:
         """Return an upper bound on the bytes of both page tables, if no head holds more than `longest` tokens."""
-        total, tokens = 0, self.block.keys.tokens
-        for page_table, other_layout in ((keys, values.layout), (values, keys.layout)):
-            # Packed keys stay resident until their values are packed too, and the reverse.
-            layout = page_table.layout
-            is_same_schedule = (layout.recent, layout.step) == (other_layout.recent, other_layout.step)
-            in_step = is_same_schedule and not keys.layout.body.by_channel
-            waiting = 0 if in_step else max(other_layout.residual - layout.recent, 0)
-            total += page_table.most_bytes(waiting + quota * tokens, longest + tokens, 1)
-        return total
+        return len(keys.table) * most_resident_bytes((keys.layout, values.layout), longest, quota)
 
 
 def _padded(table: Indices, columns: int) -> Indices:

@@ -11,10 +11,10 @@ from simulation_support import papers_costs
 from support import build_model, tokens
 
 from kvfold import Cache, Recipe
+from kvfold.cache.sizing import SizeModel
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.policies.costs import Costs, Load
 from kvfold.engine.policies.fluid import Demand, Fluid
-from kvfold.engine.policies.footprint import Footprint
 from kvfold.engine.policies.jobs import Job
 from kvfold.engine.policies.lengths import Lengths, Predictor
 from kvfold.engine.policies.thresholds import Segments, tail_exponent, wait_thresholds
@@ -119,7 +119,7 @@ def test_nested_waits_thresholds_and_buffer():
 
 @given(st.sampled_from(RECIPES), st.integers(1, 900), st.integers(0, 300), st.integers(0, 300))
 def test_work_is_the_sum_of_sizes(recipe, prompt, first, more):
-    footprint = Footprint.of(Recipe.parse(recipe), A100.heads)
+    footprint = SizeModel(A100.heads).footprint(Recipe.parse(recipe))
     assert footprint.work(prompt, first, first + more) == pytest.approx(
         footprint.size(prompt, np.arange(first, first + more + 1)).sum()
     )
@@ -127,7 +127,7 @@ def test_work_is_the_sum_of_sizes(recipe, prompt, first, more):
 
 def test_a_budget_caps_growth_and_a_format_shrinks_it():
     def work(recipe):
-        return Footprint.of(Recipe.parse(recipe), A100.heads, 1).work(512, 0, 1000) / A100.token_bytes
+        return SizeModel(A100.heads).footprint(Recipe.parse(recipe), 1).work(512, 0, 1000) / A100.token_bytes
 
     assert work("exact") == 1_013_012
     assert work("streaming(budget=600, slack=0)") == pytest.approx(
@@ -143,7 +143,7 @@ def test_a_footprint_is_near_the_real_size(recipe):
     with torch.inference_mode():
         model(tokens(900)[None], cache=cache)
     buffers = sum(heads.spiller.buffer_bytes for heads in cache.state.kv_cache.groups if heads.spiller)
-    assert footprint.paged_size(footprint.keeping(900)[0]) == pytest.approx(cache.stats().bytes - buffers, rel=0.25)
+    assert footprint.paged_size(footprint.kept_tokens(900)[0]) == pytest.approx(cache.stats().bytes - buffers, rel=0.25)
 
 
 def test_unfinished_replies_correct_the_estimate_of_lengths():

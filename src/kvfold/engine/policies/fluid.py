@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from kvfold.cache.sizing import Floats, Footprint
 from kvfold.engine.policies.costs import Costs, Load
-from kvfold.engine.policies.footprint import Footprint, Numbers
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Fluid:
     def load(self) -> Load:
         """All that a mean request asks for."""
         prompts, decodes = self.demand.prompts, self.demand.decodes
-        kept = self.footprint.keeping(prompts)[0]
+        kept = self.footprint.kept_tokens(prompts)[0]
         read = self.footprint.kept_over(prompts, 1, decodes)
         return Load(_mean(prompts), _mean(decodes), _mean(read), _mean(kept * (prompts - kept / 2)))
 
@@ -92,5 +92,5 @@ class Fluid:
         return None
 
 
-def _mean(values: Numbers | NDArray[np.int64]) -> float:
+def _mean(values: Floats | NDArray[np.int64]) -> float:
     return float(values.mean())

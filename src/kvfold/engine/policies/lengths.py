@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kvfold.cache.sizing import Floats
 from kvfold.engine.policies.fluid import Demand
-from kvfold.engine.policies.footprint import Numbers
 from kvfold.engine.policies.jobs import Job
 
 FIRST_GUESS = 256
@@ -32,7 +32,7 @@ class Lengths:
         if job.output:
             self._ended.append((job.output, job.has_stopped))
 
-    def survival(self, running: Sequence[Job]) -> Numbers:
+    def survival(self, running: Sequence[Job]) -> Floats:
         """At k, the chance that a reply has more than k tokens. It ends with 0, at twice the longest that was seen."""
         seen = np.array([*self._ended, *((job.output, False) for job in running), (0, False)], np.int64)
         size = max(2 * int(seen[:, 0].max()), FIRST_GUESS)

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
+from kvfold.cache.sizing import Floats
 from kvfold.engine.policies.chunked import Chunked
-from kvfold.engine.policies.footprint import Numbers
 from kvfold.engine.policies.jobs import J, Memory, SchedulerOutput
 from kvfold.engine.policies.lengths import Lengths
 from kvfold.engine.policies.policy import SchedulerContext
@@ -122,7 +122,7 @@ class Paced(Chunked[J]):
             return 0
         return min(shared / float(self.context.footprint.size([job.prompt for job in self.running], 0).sum()), 1)
 
-    def _forecast(self, jobs: list[J]) -> Numbers:
+    def _forecast(self, jobs: list[J]) -> Floats:
         """The size that each is expected to have at some coming steps, if all of them run."""
         prompts, outputs, most = np.array([(job.prompt, job.output, job.max_output) for job in jobs]).T[..., None]
         survival, last = self._survival, len(self._survival) - 1

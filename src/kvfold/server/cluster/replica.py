@@ -81,7 +81,7 @@ class Replica:
     def _traits(self) -> dict[str, Any]:
         core = self._engine.loop.runner
         memory, connector = core.memory, core.memory.connector
-        token_bytes = max(sum(ramp.slope for ramp in memory.caches.footprint.ramps), 1)
+        token_bytes = max(memory.caches.footprint.token_size, 1)
         step_s, decode_s, prefill_s = core.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
         return {
             "seconds": {"step": step_s, "decode": decode_s, "prefill": prefill_s},

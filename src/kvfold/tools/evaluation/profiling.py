@@ -50,10 +50,12 @@ def fit_profile(
             size = int(engine.caches.footprint.size(len(ids), 0))
             error = float(np.median([abs(costs.seconds(load) / seconds - 1) for load, seconds in steps]))
             timings[str(recipe)] = Timing(costs, swap.seconds_for(size) / size if swap else None, error)
-            heads, capacity = engine.caches.heads, engine.stats().kv_memory
-    tokens = max(capacity // sum(group.token_bytes_16bit for group in heads), 1)
+            size_model, capacity = engine.caches.size_model, engine.stats().kv_memory
+    tokens = max(capacity // size_model.token_bytes_16bit, 1)
     model_name = f"{model.name_or_path} in {str(model.dtype).removeprefix('torch.')}"
-    return Profile(model_name, describe_machine(model.device), heads, tokens, PAGE_TOKENS, len(ids), timings)
+    return Profile(
+        model_name, describe_machine(model.device), size_model.groups, tokens, PAGE_TOKENS, len(ids), timings
+    )
 
 
 @contextlib.contextmanager

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from kvfold.cache.advice import config_of, stored_dtype
-from kvfold.cache.sizing import ITEM_BYTES, Sizer, largest
-from kvfold.engine.policies.footprint import check_sized
+from kvfold.cache.sizing import ITEM_BYTES, SizeModel, check_sized, largest
 from kvfold.methods.base import Method
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import layers_of
@@ -128,19 +127,19 @@ def plan(
     if not planner.recommendation.fits and len(dtypes) > 1:
         halved = _Planner(config, dtypes[1], device, tokens, users, room, chosen)
         planner = halved if halved.weights < planner.weights else planner
-    sizer, every = planner.sizer, [*planner.listed.values(), *map(planner.choice, extra)]
+    size_model, every = planner.size_model, [*planner.listed.values(), *map(planner.choice, extra)]
     notes = planner.notes() + [f"Memory is what is free on this machine's {device}."] * (memory is None)
-    if sizer.dtype != dtypes[0]:
-        notes.append(f"The weights fit only in {sizer.dtype}, in which most CPUs prefill several times slower.")
+    if planner.dtype != dtypes[0]:
+        notes.append(f"The weights fit only in {planner.dtype}, in which most CPUs prefill several times slower.")
     return Plan(
-        *(config.source, sizer.dtype, tokens, users, room, chosen),
+        *(config.source, planner.dtype, tokens, users, room, chosen),
         planner.kinds(),
         planner.parameters,
         planner.weights,
         planner.overhead,
-        sizer.token_bytes_16bit(),
-        sizer.state_bytes,
-        users * sizer.bytes_16bit(tokens),
+        size_model.token_bytes_16bit,
+        size_model.state_bytes,
+        users * size_model.bytes_16bit(tokens),
         list({choice.recipe: choice for choice in every}.values()),
         planner.recommendation,
         notes,
@@ -160,9 +159,10 @@ class _Planner:
         self._device, self._scenario = device, SCENARIOS[scenario]
         self._config, self._tokens, self._users, self._memory = config, tokens, users, memory
         self._verb = "serve" if users > 1 else self._scenario.command
-        self.sizer, on_cpu = Sizer(layers_of(config, dtype), dtype), device == "cpu"
+        self.dtype, self._layers, on_cpu = dtype, layers_of(config, dtype), device == "cpu"
+        self.size_model = SizeModel.of_layers(self._layers, dtype)
         is_narrow = on_cpu and dtype == "float32" and stored_dtype(config) != "float32"
-        self.parameters, self.weights = count_weights(config, self.sizer.layers, ITEM_BYTES[dtype], narrow=is_narrow)
+        self.parameters, self.weights = count_weights(config, self._layers, ITEM_BYTES[dtype], narrow=is_narrow)
         self.overhead = self._overhead(users)
         self._room = memory - self.weights - self.overhead
         self._limit = scaled_length(config.count("max_position_embeddings", 0), config.settings)
@@ -174,14 +174,14 @@ class _Planner:
 
     def _overhead(self, users: int, tokens: int = 0) -> int:
         options = {"on_cpu": self._device == "cpu", "serves": users > 1 or self._scenario.command == "serve"}
-        return overhead_bytes(self._config, self.sizer.layers, tokens or self._tokens, users, **options)
+        return overhead_bytes(self._config, self._layers, tokens or self._tokens, users, **options)
 
     def _total(self, recipe: Recipe, tokens: int, users: int) -> int:
         return self.weights + self._overhead(users, tokens) + users * self._needed(recipe, tokens, users)
 
     def kinds(self) -> dict[str, int]:
-        names = ["recurrent" for layer in self.sizer.layers if layer.recurrence]
-        for own in filter(None, (layer.attention for layer in self.sizer.layers)):
+        names = ["recurrent" for layer in self._layers if layer.recurrence]
+        for own in filter(None, (layer.attention for layer in self._layers)):
             names.append(
                 "shared" if own.is_shared else "latent" if own.is_latent else "sliding" if own.window else "full"
             )
@@ -190,7 +190,7 @@ class _Planner:
     def _needed(self, recipe: Recipe, tokens: int, users: int = 0) -> int:
         """By one user, at the most."""
         in_engine = (users or self._users) > 1 or self._scenario.command == "serve"
-        return self.sizer.most_bytes(recipe, tokens, in_engine=in_engine)
+        return self.size_model.most_bytes(recipe, tokens, in_engine=in_engine)
 
     def fitted(self, name: str) -> Recipe:
         if name != EVICTING:
@@ -206,15 +206,19 @@ class _Planner:
 
     def choice(self, recipe: Recipe) -> Choice:
         check_sized(recipe)
-        self.sizer.check(recipe)
-        users, size, needed = self._users, self.sizer.size(recipe, self._tokens), self._needed(recipe, self._tokens)
+        self.size_model.check(recipe)
+        users, size, needed = (
+            self._users,
+            self.size_model.size(recipe, self._tokens),
+            self._needed(recipe, self._tokens),
+        )
         memory, most = self._memory, self._memory // needed + 1
         in_memory = recipe.without_transparent()  # which loses the same
         return Choice(
             str(recipe),
             users * size.bytes,
             users * size.offloaded_bytes,
-            self.sizer.bytes_16bit(self._tokens) / size.bytes,
+            self.size_model.bytes_16bit(self._tokens) / size.bytes,
             self._total(recipe, self._tokens, users),
             users * needed <= self._room,
             largest(1, self._limit or MAX_TOKENS, lambda tokens: self._total(recipe, tokens, users) <= memory),
@@ -243,7 +247,7 @@ class _Planner:
         """It caps the caches, so that a longer text than was planned is refused, and takes no more memory."""
         source, verb = self._config.source, self._verb
         model = str(Path(source).parent) if Path(source).expanduser().is_file() else source
-        words = ["kvfold", verb, model, "--recipe", str(recipe), "--dtype", self.sizer.dtype]
+        words = ["kvfold", verb, model, "--recipe", str(recipe), "--dtype", self.dtype]
         words += ["--device", self._device] * (self._device != "cpu")
         words += ["--file", "document.txt", "--prompt", "Your question"] * (verb == "generate")
         room = -((self.weights + self.overhead - memory) >> 20)
@@ -257,6 +261,6 @@ class _Planner:
         config, notes = self._config, ["Sizes are for all users."]
         if config.get("has_other_towers"):
             notes.append("The weights are those of the text decoder alone.")
-        if not self.sizer.caching or config.get("attention_chunk_size"):
+        if not self.size_model.groups or config.get("attention_chunk_size"):
             notes.append("kvfold can size this model, and cannot run chunked attention or a model without attention.")
         return notes

@@ -54,7 +54,7 @@ class _Run:
         self, workload: Workload, server: Server, settings: PolicyConfig, cluster: Cluster, routing: str
     ) -> None:
         self.requests = requests_of(workload, server)
-        token_bytes = sum(ramp.slope for ramp in server.footprint.ramps)
+        token_bytes = server.footprint.token_size
         stored = int(cluster.store_tokens * server.profile.token_bytes / token_bytes)
         is_shared, fetch_s = routing == "global", token_bytes / cluster.bandwidth
         shared = SimulatedStore(OrderedDict(), stored * cluster.replicas // BLOCK_TOKENS, fetch_s)

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kvfold.cache.sizing import Footprint, HeadGroup, SizeModel
 from kvfold.engine.policies.costs import Costs
-from kvfold.engine.policies.footprint import Footprint, HeadGroup
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.layout import MAX_WIDTH, HeadShape
 from kvfold.utils.errors import Error, InputError
@@ -19,6 +19,7 @@ from kvfold.utils.text import read_text
 VERSION = 1
 _FORMAT = "kvfold-profile"
 _MAX_BYTES = 1 << 20
+_HEAD_FIELDS = "count", "head", "window", "kv_heads"
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class Profile:
 
     @property
     def token_bytes(self) -> int:
-        return sum(group.token_bytes_16bit for group in self.heads)
+        return SizeModel(self.heads).token_bytes_16bit
 
     def footprint(self, recipe: Recipe) -> Footprint:
-        return Footprint.of(recipe, self.heads, self.page_tokens)
+        return SizeModel(self.heads).footprint(recipe, self.page_tokens)
 
     def has_timed(self, recipe: Recipe) -> bool:
         """Whether the recipe was timed. A 16-bit model's `exact` and `f16` store the same bytes, so either will do."""
@@ -60,17 +61,12 @@ class Profile:
         """Return a recipe's timing. An untimed recipe gets the nearest one's, with KV reads scaled by their bytes."""
         if str(recipe) in self.timings:
             return self.timings[str(recipe)]
-        stored_bytes = self._stored_bytes(recipe)
-        ratios = {name: stored_bytes / self._stored_bytes(Recipe.parse(name)) for name in self.timings}
+        token_bytes = SizeModel(self.heads).token_bytes
+        ratios = {name: token_bytes(recipe) / token_bytes(Recipe.parse(name)) for name in self.timings}
         nearest = min(ratios, key=lambda name: (abs(math.log(ratios[name])), len(name)))
         timing = self.timings[nearest]
         costs = dataclasses.replace(timing.costs, read_s=timing.costs.read_s * ratios[nearest])
         return dataclasses.replace(timing, costs=costs)
-
-    def _stored_bytes(self, recipe: Recipe) -> float:
-        groups = (group.under(recipe) for group in self.heads)
-        sides = [(group.count, side.body) for group in groups for side in recipe.layouts(group.head)]
-        return sum(count * page.nbytes / page.tokens for count, page in sides)
 
 
 # Fitted to Vidur's measurements (arXiv 2405.05465): a step takes max(10.1 ms, 72 µs a token) and 306 ns a cached token.
@@ -87,7 +83,8 @@ A100 = Profile(
 
 def write_profile(path: Path, profile: Profile) -> None:
     with replacing(path) as file:
-        stored = {"format": _FORMAT, "version": VERSION, **dataclasses.asdict(profile)}
+        stored: dict[str, Any] = {"format": _FORMAT, "version": VERSION, **dataclasses.asdict(profile)}
+        stored["heads"] = [{name: group[name] for name in _HEAD_FIELDS} for group in stored["heads"]]
         file.write(json.dumps(stored, indent=1).encode() + b"\n")
 
 

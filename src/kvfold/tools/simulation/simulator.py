@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from kvfold.cache.sizing import Footprint
 from kvfold.engine.policies.costs import Load
 from kvfold.engine.policies.fluid import Demand, Fluid
-from kvfold.engine.policies.footprint import Footprint
 from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.policies.policy import CHUNK_TOKENS, Policy, SchedulerContext
 from kvfold.engine.policies.registry import POLICIES
@@ -52,7 +52,7 @@ class Server:
         return not (self.recipe.depends_on_passes or self.recipe.placement or slides)
 
     def can_fit(self, workload: Workload) -> np.ndarray:
-        kept, most = self.footprint.keeping(workload.prompts)
+        kept, most = self.footprint.kept_tokens(workload.prompts)
         return self.footprint.paged_size(np.minimum(kept + np.maximum(workload.outputs - 1, 0), most)) <= self.capacity
 
     def fluid(self, workload: Workload, outputs: np.ndarray | None = None) -> Fluid | None:
@@ -76,7 +76,7 @@ class Simulation:
         # The engine cuts a lossy recipe's prompts only at multiples of a chunk.
         grain = (settings.chunk_tokens or CHUNK_TOKENS) * (profile.page_tokens > 1 and not recipe.is_lossless)
         timing, sizes = profile.timing(recipe), footprint.paged_size(np.arange(longest + 1)).tolist()
-        block_size = int(BLOCK_TOKENS * sum(ramp.slope for ramp in footprint.ramps))
+        block_size = int(BLOCK_TOKENS * footprint.token_size)
         self._costs, self.memory = (
             timing.costs,
             SimulatedMemory(server.capacity, sizes, block_size, timing, server.preemption, grain),
@@ -169,7 +169,7 @@ def _predicted(workload: Workload, server: Server) -> np.ndarray:
 
 def requests_of(workload: Workload, server: Server) -> list[SimulatedRequest]:
     assert workload.arrivals is not None
-    rows, kept = np.flatnonzero(server.can_fit(workload)), server.footprint.keeping(workload.prompts)
+    rows, kept = np.flatnonzero(server.can_fit(workload)), server.footprint.kept_tokens(workload.prompts)
     blocks = workload.blocks if server.shares_prefixes else None
     # The newest tokens of a packed format are in the residual buffer, which is not shared.
     lag = int(max(ramp.begin for ramp in server.footprint.ramps))
