@@ -1,7 +1,9 @@
-"""The stages of `auto`: which one fits, and how a cache's tokens get there."""
+"""`auto`, for `Cache` and `Engine` alike: its levels, the choice of one that fits, and the downgrade to it."""
 
 import contextlib
-from typing import Self
+import math
+from collections.abc import Callable
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
@@ -17,64 +19,82 @@ from kvfold.models.probe import describe
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.indexing import Indices, Mask, ranges
 from kvfold.paging.page_table import PageTable
-from kvfold.paging.spill_dirs import SpillDirs
 from kvfold.utils.errors import CacheFullError, RecipeError
 from kvfold.utils.sizes import format_size
 
 
-def stages_for(model: torch.nn.Module, auto: Recipe) -> list[Recipe]:
-    """Those that suit the model."""
-    spec, stages = describe(model), []
-    for stage in map(Recipe.parse, auto.format.levels):
-        with contextlib.suppress(RecipeError):
-            check_suits(stage, spec)
-            stages.append(stage)
-    return stages
+class _HasRecipe(Protocol):
+    @property
+    def recipe(self) -> Recipe: ...
 
 
-class AutoRecipe:
-    def __init__(self, recipe: Recipe, stages: list[KVCacheConfig]) -> None:
-        self.recipe, self.stages = recipe, stages
+Level = TypeVar("Level", bound=_HasRecipe)
+
+
+class AutoRecipe(Generic[Level]):
+    """The levels of `auto` that suit a model, from the least lossy to the smallest.
+
+    A level is whatever its user makes caches from: a `KVCacheConfig` in a `Cache`, and a `KVCacheManager` in an engine.
+    """
+
+    def __init__(self, recipe: Recipe, levels: list[Level]) -> None:
+        self.recipe, self.levels = recipe, levels
         self._limits: dict[tuple[Recipe, int], Limits] = {}
 
     @classmethod
-    def of(cls, model: torch.nn.Module, recipe: Recipe, spill_dirs: SpillDirs) -> Self | None:
+    def of(cls, model: torch.nn.Module, recipe: Recipe, make_level: Callable[[Recipe], Level | None]) -> Self | None:
+        """Return None unless the recipe is `auto`. `make_level` may return None to leave a level out."""
         if not recipe.format.levels:
             return None
-        return cls(recipe, [KVCacheConfig.of(model, stage, spill_dirs) for stage in stages_for(model, recipe)])
+        spec, suitable = describe(model), []
+        for candidate in map(Recipe.parse, recipe.format.levels):
+            with contextlib.suppress(RecipeError):
+                check_suits(candidate, spec)
+                suitable.append(candidate)
+        return cls(recipe, [level for candidate in suitable if (level := make_level(candidate))])
 
-    def limits(self, stage: KVCacheConfig, max_bytes: int) -> Limits:
-        return self._limits.setdefault((stage.recipe, max_bytes), Limits(stage.recipe, max_bytes))
+    def limits(self, level: Level, max_bytes: int) -> Limits:
+        return self._limits.setdefault((level.recipe, max_bytes), Limits(level.recipe, max_bytes))
 
-    def choose(self, kv_cache: PagedKVCache, valid: Mask, drafts: int, max_bytes: int) -> KVCacheConfig:
-        """The first stage, from the contents' own on, with room for these tokens too."""
-        first = (
-            [own.recipe for own in self.stages].index(kv_cache.kv_config.recipe) if kv_cache.padding_mask.length else 0
-        )
-        needs = []
-        for stage in self.stages[first:]:
-            held, added, limits = kv_cache, valid, self.limits(stage, max_bytes)
-            if stage is not kv_cache.kv_config:
-                held, added = (
-                    PagedKVCache(stage, len(valid)),
-                    np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid]),
-                )
-            aside = held.padding_mask.extended(added).nbytes + held.unpacked_bytes(drafts)
-            try:
-                quota = limits.quota(
-                    held, held.padding_mask.live_counts + added.sum(1), is_prompt=True, set_aside=aside
-                )
-            except CacheFullError:
-                needs.append(aside + limits.least_bytes(held))
-                continue
-            limits.place(held, added, drafts)
-            needs.append(limits.bytes_after(held, added, drafts, quota))
-            if needs[-1] <= max_bytes:
-                return stage
+    def levels_from(self, current: Recipe | None) -> list[Level]:
+        """Return the level with this recipe and those that it can be downgraded to, or with None, all levels."""
+        return self.levels[[level.recipe for level in self.levels].index(current) if current else 0 :]
+
+    def choose(
+        self, current: Recipe | None, bytes_at: Callable[[Level], float], capacity: int
+    ) -> tuple[Level | None, float]:
+        """Return the first of `levels_from(current)` that fits `capacity`, or None, and the fewest bytes seen."""
+        least = math.inf
+        for level in self.levels_from(current):
+            if (least := min(least, bytes_at(level))) <= capacity:
+                return level, least
+        return None, least
+
+
+def level_for_pass(
+    auto: AutoRecipe[KVCacheConfig], kv_cache: PagedKVCache, valid: Mask, drafts: int, max_bytes: int
+) -> KVCacheConfig:
+    """Return the best level at which one cache has room for the `valid` new tokens, or raise CacheFullError."""
+
+    def bytes_at(level: KVCacheConfig) -> int:
+        held, added, limits = kv_cache, valid, auto.limits(level, max_bytes)
+        if level is not kv_cache.kv_config:
+            held, added = PagedKVCache(level, len(valid)), np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid])
+        aside = held.padding_mask.extended(added).nbytes + held.unpacked_bytes(drafts)
+        try:
+            budget = limits.quota(held, held.padding_mask.live_counts + added.sum(1), is_prompt=True, set_aside=aside)
+        except CacheFullError:
+            return aside + limits.least_bytes(held)
+        limits.place(held, added, drafts)
+        return limits.bytes_after(held, added, drafts, budget)
+
+    level, least = auto.choose(kv_cache.kv_config.recipe if kv_cache.padding_mask.length else None, bytes_at, max_bytes)
+    if level is None:
         raise CacheFullError(
-            f"At its smallest, {self.recipe} would grow to {format_size(min(needs))} ({min(needs):,} bytes), past "
+            f"At its smallest, {auto.recipe} would grow to {format_size(least)} ({least:,} bytes), past "
             f"max_bytes of {format_size(max_bytes)}. Raise max_bytes, or shorten the text."
         )
+    return level
 
 
 def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> PagedKVCache:

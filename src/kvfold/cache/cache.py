@@ -67,8 +67,9 @@ class Cache(CacheAdapter):
         calibration: Calibrated = None,
         per_prompt: bool = False,
     ) -> None:
-        auto_recipe = AutoRecipe.of(model, recipe := Recipe.parse(recipe), spill_dirs)
-        kv_config = auto_recipe.stages[0] if auto_recipe else KVCacheConfig.of(model, recipe, spill_dirs, calibration)
+        recipe = Recipe.parse(recipe)
+        auto_recipe = AutoRecipe.of(model, recipe, lambda level: KVCacheConfig.of(model, level, spill_dirs))
+        kv_config = auto_recipe.levels[0] if auto_recipe else KVCacheConfig.of(model, recipe, spill_dirs, calibration)
         super().__init__(CacheState(model, kv_config, auto_recipe), per_prompt=per_prompt)
         self.max_bytes = max_bytes
         embedder = self.state.spec.embedder()
@@ -131,7 +132,7 @@ class Cache(CacheAdapter):
             state = cache.state
             if state.auto_recipe:
                 name = saved.field("stage", str)
-                stages = [stage for stage in state.auto_recipe.stages if stage.recipe == Recipe.parse(name)]
+                stages = [stage for stage in state.auto_recipe.levels if stage.recipe == Recipe.parse(name)]
                 saved.require(stages, "its stage is not one of auto's")
                 state.set_level(stages[0])
                 state.kv_cache = state.empty(1)

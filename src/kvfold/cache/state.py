@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from kvfold.cache.alignment import align, starts_over
-from kvfold.cache.auto import AutoRecipe, move_tokens
+from kvfold.cache.auto import AutoRecipe, level_for_pass, move_tokens
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.forward_batch import SHORT_PASS_TOKENS, ForwardBatch
 from kvfold.cache.limits import Limits, unlimited
@@ -36,7 +36,9 @@ class CacheState:
 
     limits: Limits
 
-    def __init__(self, model: torch.nn.Module, kv_config: KVCacheConfig, auto_recipe: AutoRecipe | None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, kv_config: KVCacheConfig, auto_recipe: AutoRecipe[KVCacheConfig] | None
+    ) -> None:
         self.model, self.kv_config, self.spec, self.auto_recipe = model, kv_config, kv_config.spec, auto_recipe
         self.salt = ""
         """A digest, from a store."""
@@ -45,8 +47,8 @@ class CacheState:
         self.reset()
 
     def reset(self) -> None:
-        if self.auto_recipe and self.kv_config is not self.auto_recipe.stages[0]:
-            self.set_level(self.auto_recipe.stages[0])
+        if self.auto_recipe and self.kv_config is not self.auto_recipe.levels[0]:
+            self.set_level(self.auto_recipe.levels[0])
         self.kv_cache = PagedKVCache(self.kv_config, rows=1)
         self.pending: Pending | None = None
         """The tokens of a speculative pass, which wait for its crop."""
@@ -103,7 +105,7 @@ class CacheState:
     def clear(self) -> None:
         """As `reset`, but keep the peak and what `generate` has set up."""
         if self.auto_recipe:
-            self.set_level(self.auto_recipe.stages[0])
+            self.set_level(self.auto_recipe.levels[0])
         self.replace(PagedKVCache(self.kv_config, rows=1))
 
     def take_over(self, fork: Self) -> None:
@@ -209,10 +211,12 @@ class CacheState:
         if self.auto_recipe:
             with contextlib.suppress(CacheFullError):  # the pass will say so
                 prompt = np.ones((rows, tokens), bool)
-                self.set_level(self.auto_recipe.choose(self.empty(rows), prompt, 0, self.limits.max_bytes or 0))
+                self.set_level(
+                    level_for_pass(self.auto_recipe, self.empty(rows), prompt, 0, self.limits.max_bytes or 0)
+                )
             self.kv_cache = self.empty(1)
 
-    def downgraded(self, auto_recipe: AutoRecipe, kv_cache: PagedKVCache, valid: Mask) -> PagedKVCache:
+    def downgraded(self, auto_recipe: AutoRecipe[KVCacheConfig], kv_cache: PagedKVCache, valid: Mask) -> PagedKVCache:
         """Return the contents at a level with room for this pass, and for the rest of a prompt that comes in chunks."""
         drafts, _ = self._classify(valid.shape[1], kv_cache.padding_mask.length)
         self.check_context(kv_cache, valid[:, : valid.shape[1] - drafts])
@@ -220,7 +224,7 @@ class CacheState:
             later = self.prompt_lengths - kv_cache.padding_mask.live_counts - valid.sum(1)
             valid = np.hstack([valid, np.arange(later.max()) < later[:, None]])
         cap = self.limits.max_bytes or 0
-        if (stage := auto_recipe.choose(kv_cache, valid, drafts, cap)) is kv_cache.kv_config:
+        if (stage := level_for_pass(auto_recipe, kv_cache, valid, drafts, cap)) is kv_cache.kv_config:
             return kv_cache
         empty, limits = PagedKVCache(stage, len(valid)), auto_recipe.limits(stage, cap)
         limits.place_loaded(empty, kv_cache.padding_mask.length)

@@ -10,17 +10,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from kvfold.cache.auto import move_tokens
+from kvfold.cache.auto import AutoRecipe, move_tokens
 from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.engine.failures import forget_frames, log_failure
-from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.kv_cache_manager import KVCacheManager, level_for_load
 from kvfold.engine.memory import PoolMemory
 from kvfold.engine.model_watch import Change, ModelWatch
 from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.policies.policy import Policy
 from kvfold.engine.sampler import argmax_rows, check_finite
 from kvfold.engine.sequence import Sequence
-from kvfold.engine.stages import Stages
 from kvfold.engine.step_times import StepTimes
 from kvfold.models.probe import find_models
 from kvfold.models.tokenization.prompts import vocabulary_of
@@ -38,12 +37,12 @@ class EngineCore:
         self,
         memory: PoolMemory,
         policy: Policy[Sequence],
-        stages: Stages | None,
+        auto: AutoRecipe[KVCacheManager] | None,
         watch: ModelWatch | None,
-        rebuild: Callable[[], tuple[KVCacheManager, Stages | None]],
+        rebuild: Callable[[], tuple[KVCacheManager, AutoRecipe[KVCacheManager] | None]],
     ) -> None:
         """Without a `watch`, the model never changes. `rebuild` makes the caches for one that has."""
-        self.memory, self.policy, self._stages, self._watch, self._rebuild = memory, policy, stages, watch, rebuild
+        self.memory, self.policy, self._auto, self._watch, self._rebuild = memory, policy, auto, watch, rebuild
         self._is_outdated = False
         self._restarts: weakref.WeakKeyDictionary[Sequence, Counter[int]] = weakref.WeakKeyDictionary()
         self._vocabulary = vocabulary_of(find_models(memory.caches.model)[0])
@@ -70,8 +69,8 @@ class EngineCore:
             self.publish()
         if self._spill_has_failed and not self._running_batch:
             self._renew()
-        if self._stages and (policy.running or policy.waiting):
-            self._change_stage(self._stages)
+        if self._auto and (policy.running or policy.waiting):
+            self._choose_level(self._auto)
         if memory.connector:
             memory.connector.expect(policy.waiting)
         was_settled = not memory.connector or not memory.connector.is_busy
@@ -130,7 +129,7 @@ class EngineCore:
             memory.release(sequence)
             policy.requeue(sequence)
             self._restarts.setdefault(sequence, Counter())[sequence.output] += 1
-        self._caches, self._stages = self._rebuild()
+        self._caches, self._auto = self._rebuild()
         memory.change_caches(self._caches)
         policy.context = dataclasses.replace(policy.context, footprint=self._caches.footprint)
         if memory.swap:
@@ -170,14 +169,18 @@ class EngineCore:
                 self.end(own, "length")
         return bool(ready)
 
-    def _change_stage(self, stages: Stages) -> None:
+    def _choose_level(self, auto: AutoRecipe[KVCacheManager]) -> None:
         policy, memory, before = self.policy, self.memory, self._caches
         waiting = list(itertools.islice(policy.waiting, policy.max_running - len(policy.running)))
-        # A conversation that goes on keeps the stage at which its cache is.
-        may_rise = not policy.running and all(
+        # A conversation that goes on keeps the level of its cached prefix.
+        may_upgrade = not policy.running and all(
             2 * memory.prefixes.find(own.salt, own.prompt_array).tokens < own.prompt for own in waiting
         )
-        if (caches := stages.choose(before, policy.running, waiting, may_rise=may_rise)) is before:
+        running_lens, waiting_lens = ([len(seq.ids) for seq in seqs] for seqs in (policy.running, waiting))
+        caches = level_for_load(
+            auto, None if may_upgrade else before.recipe, running_lens, waiting_lens, memory.capacity
+        )
+        if caches is before:
             return
         self._caches = caches
         caches.runner.refresh()

@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.cache.auto import AutoRecipe
 from kvfold.cache.replay import find_replay_prompt
 from kvfold.cache.store.store import Store
 from kvfold.engine.capacity import default_capacity
 from kvfold.engine.core import EngineCore
 from kvfold.engine.input_processor import InputProcessor, Predictor
-from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.kv_cache_manager import KVCacheManager, level_within
 from kvfold.engine.kv_connector import KVConnector
 from kvfold.engine.loop import EngineLoop
 from kvfold.engine.memory import PoolMemory
@@ -29,7 +30,6 @@ from kvfold.engine.request import Request, RequestOutput
 from kvfold.engine.sampling_params import SamplingParams, check_number, checked_sampling
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.settings import SWAP_BYTES, EngineSettings
-from kvfold.engine.stages import Stages
 from kvfold.engine.swap import Swap
 from kvfold.engine.trials import check_packing, measure_costs
 from kvfold.methods.base import Method
@@ -106,8 +106,7 @@ class Engine:
             raise InputError(f"There is no preemption {preemption!r}. {suggest(str(preemption), _PREEMPTIONS)}")
         if store is not None and not isinstance(store, Store):
             raise InputError(f"store must be a kvfold.Store, not {type(store).__name__}.")
-        auto = recipe if recipe.format.levels else None
-        if auto and (store is not None or preemption == "swap"):
+        if recipe.format.levels and (store is not None or preemption == "swap"):
             raise InputError(
                 "With auto, an engine changes its format as the load changes, and could not read back what it had "
                 f"{'swapped' if store is None else 'stored'}. Name a recipe such as q4."
@@ -129,22 +128,25 @@ class Engine:
         self._recipe = recipe
         self._capacity = pool_bytes = capacity or default_capacity(whole.device)
 
-        def build() -> tuple[KVCacheManager, Stages | None]:
-            """The engine's thread calls it again when the model has changed, and must not keep the engine alive."""
-            stages = Stages.of(module, auto, pool_bytes, chunk_tokens, spill_dirs) if auto else None
-            every = (
-                stages.every
-                if stages
-                else [KVCacheManager(module, recipe, chunk_tokens, spill_dirs, calibration, whole_context=True)]
-            )
-            if engine := reference():
-                engine.caches = every[0]
-                engine.input_processor = InputProcessor(
-                    whole, tokenizer, recipe, every, pool_bytes, predictor, date=date, sampling=sampling
-                )
-            return every[0], stages
+        def make_manager(level: Recipe) -> KVCacheManager:
+            fitted = None if recipe.format.levels else calibration
+            return KVCacheManager(module, level, chunk_tokens, spill_dirs, fitted, whole_context=True)
 
-        caches, stages = build()
+        def make_level(level: Recipe) -> KVCacheManager | None:
+            return make_manager(sized) if (sized := level_within(module, level, pool_bytes)) else None
+
+        def build() -> tuple[KVCacheManager, AutoRecipe[KVCacheManager] | None]:
+            """The engine's thread calls this again when the model has changed, so it must not keep the engine alive."""
+            auto = AutoRecipe.of(module, recipe, make_level)
+            levels = auto.levels if auto else [make_manager(recipe)]
+            if engine := reference():
+                engine.caches = levels[0]
+                engine.input_processor = InputProcessor(
+                    whole, tokenizer, recipe, levels, pool_bytes, predictor, date=date, sampling=sampling
+                )
+            return levels[0], auto
+
+        caches, auto = build()
         if (least := self.input_processor.most_bytes(1, 1)) > self._capacity:
             raise InputError(
                 f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
@@ -173,7 +175,7 @@ class Engine:
         )
         measure_costs(memory, swap)
         context = SchedulerContext(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
-        loop.start(EngineCore(memory, POLICIES[settings.name](memory, settings, context), stages, watch, build))
+        loop.start(EngineCore(memory, POLICIES[settings.name](memory, settings, context), auto, watch, build))
         self._finalizer = weakref.finalize(self, loop.close, 0)
 
     @property

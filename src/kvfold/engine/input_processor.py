@@ -21,14 +21,14 @@ Predictor = Callable[[list[int], int], float]
 
 
 class InputProcessor:
-    """Any thread may use it. A request must fit in `capacity` bytes at one of the `stages`."""
+    """Any thread may use it. A request must fit in `capacity` bytes at one of the `levels`."""
 
     def __init__(
         self,
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase | None,
         recipe: Recipe,
-        stages: list[KVCacheManager],
+        levels: list[KVCacheManager],
         capacity: int,
         predictor: Predictor | None = None,
         *,
@@ -36,8 +36,8 @@ class InputProcessor:
         sampling: Mapping[str, float | None] | None = None,
     ) -> None:
         self.tokenizer, self.capacity = tokenizer, capacity
-        self._recipe, self._stages, self._predictor = recipe, stages, predictor
-        self.prompts = Prompts(vocabulary_of(model), tokenizer, stages[0].longest, date)
+        self._recipe, self._levels, self._predictor = recipe, levels, predictor
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, levels[0].longest, date)
         self._model, self._sampling, self._format = model, sampling, OutputFormat(tokenizer)
         self._settings = self._describe_config(), GenerationSettings.of(model, tokenizer, sampling)
 
@@ -54,7 +54,7 @@ class InputProcessor:
     def sequence(self, ids: list[int], continues_text: bool, options: SamplingParams) -> Sequence:
         settings = self.settings
         options = settings.resolve(options)
-        caches, prompt, asked = self._stages[0], len(ids), options.max_tokens
+        caches, prompt, asked = self._levels[0], len(ids), options.max_tokens
         if options.stops and self.tokenizer is None:
             raise OptionError("stop", "stop needs the engine to have a tokenizer.")
         for token in options.logit_bias:
@@ -67,8 +67,8 @@ class InputProcessor:
             )
         usual = max(settings.max_new_tokens or caches.context_length, least)
         most, longest = min(room, usual) if asked is None else asked, -1
-        for stage in self._stages:
-            longest = longest if longest == most else max(longest, stage.longest_reply(prompt, self.capacity, most))
+        for level in self._levels:
+            longest = longest if longest == most else max(longest, level.longest_reply(prompt, self.capacity, most))
         if longest < (least := max(least, asked is None)):
             remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
             fitting = advice(caches.kv_config.spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
@@ -86,4 +86,4 @@ class InputProcessor:
         return sequence
 
     def most_bytes(self, prompt: int, output: int) -> int:
-        return min(stage.most_bytes(prompt, output) for stage in self._stages)
+        return min(level.most_bytes(prompt, output) for level in self._levels)

@@ -1,10 +1,12 @@
 """What an engine's recipe means for its requests: how large their caches get, and where they can be cut or resumed."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 import torch
 
+from kvfold.cache.auto import AutoRecipe
 from kvfold.cache.config import KVCacheConfig, Pools
 from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.limits import Limits, unlimited
@@ -17,11 +19,14 @@ from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Mask, all_valid
-from kvfold.paging.layout import MAX_TOKENS
+from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS
 from kvfold.paging.pool import Pool
 from kvfold.paging.spill_dirs import SpillDirs
+from kvfold.utils.errors import CacheFullError
 
 _ENDLESS_TOKENS = 1 << 20
+_LAST_LEVEL_FOR_BATCHING = Recipe.parse("q4")  # `auto` downgrades no further merely to run more requests at once
+_USABLE_SHARE = 0.9  # of the pool, for `auto`
 
 
 class KVCacheManager:
@@ -49,6 +54,7 @@ class KVCacheManager:
         spec, shape = self.kv_config.spec, Blocks(self._sizer)
         self.size_model = SizeModel.of_spec(spec)
         self.footprint = self.size_model.footprint(recipe)
+        self._bytes_by_pages: dict[int, int] = {}
         self.is_lossless = recipe.is_lossless
         """Whether a cache is the same however its tokens were divided into passes."""
         self.grain = 0 if self.is_lossless else chunk_tokens
@@ -165,3 +171,44 @@ class KVCacheManager:
         if self.most_bytes(prompt, most) <= capacity:
             return most
         return largest(0, most - 1, lambda output: self.most_bytes(prompt, output) <= capacity)
+
+    def bytes_with_spare_page(self, tokens: int) -> int:
+        """Return `most_bytes` of a sequence that has `tokens` and grows to the end of a page. Each step may ask."""
+        if (pages := tokens // PAGE_TOKENS + 1) not in self._bytes_by_pages:
+            self._bytes_by_pages[pages] = self.most_bytes(pages * PAGE_TOKENS, 1)
+        return self._bytes_by_pages[pages]
+
+
+def level_within(model: torch.nn.Module, level: Recipe, capacity: int) -> Recipe | None:
+    """Return a level of `auto` with its resident bytes and its budget set for a pool, or None if it has no room."""
+    if level.placement:
+        level = Recipe(level.format, level.placement.within(capacity // 2))
+    if not level.scorer:
+        return level
+    limits, empty = Limits(level, int(capacity * _USABLE_SHARE)), PagedKVCache(KVCacheConfig.of(model, level), 1)
+    try:
+        budget = int(limits.quota(empty, empty.padding_mask.live_counts, is_prompt=True).budgets[0])
+    except CacheFullError:
+        return None
+    return Recipe(level.format, dataclasses.replace(level.scorer, budget=budget))
+
+
+def level_for_load(
+    auto: AutoRecipe[KVCacheManager], current: Recipe | None, running: list[int], waiting: list[int], capacity: int
+) -> KVCacheManager:
+    """Return the level of `auto` for sequences of these lengths. All share one level, so that they decode as a batch.
+
+    It is the first level at which all fit together or, from `q4` on, each fits alone. So a long request that is waiting
+    downgrades the running ones no further than to `q4`, and waits for them to finish.
+    """
+    alone = running or waiting
+    batching = list(itertools.takewhile(lambda level: level.recipe != _LAST_LEVEL_FOR_BATCHING, auto.levels))
+
+    def bytes_at(level: KVCacheManager) -> float:
+        if level in batching:
+            return sum(map(level.bytes_with_spare_page, running + waiting)) / _USABLE_SHARE
+        return max(map(level.bytes_with_spare_page, alone))
+
+    return auto.choose(current, bytes_at, capacity)[0] or min(
+        auto.levels_from(current), key=lambda level: max(level.most_bytes(tokens, 1) for tokens in alone)
+    )
