@@ -34,13 +34,13 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def prompts(monkeypatch, tokenizer):
     """The text of each prompt that a reply is generated for."""
-    seen, generate_reply = [], conversation.generate_reply
+    seen, generate_on_cache = [], conversation.generate_on_cache
 
     def spy(model, model_tokenizer, ids, cache, **options):
         seen.append(tokenizer.decode(ids))
-        return generate_reply(model, model_tokenizer, ids, cache, **options)
+        return generate_on_cache(model, model_tokenizer, ids, cache, **options)
 
-    monkeypatch.setattr(conversation, "generate_reply", spy)
+    monkeypatch.setattr(conversation, "generate_on_cache", spy)
     return seen
 
 

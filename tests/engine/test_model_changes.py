@@ -95,8 +95,8 @@ def test_a_tier_that_hangs_holds_up_no_request(tmp_path, monkeypatch):
     with kvfold.Store(disk=tmp_path) as store:
         with kvfold.Engine(model, store=store) as engine:
             (expected,) = engine.generate([prompt], max_tokens=4)
-        load = store._load
-        monkeypatch.setattr(store, "_load", lambda *given: released.wait(60) and load(*given))
+        load = store.backend.load
+        monkeypatch.setattr(store.backend, "load", lambda *given: released.wait(60) and load(*given))
         with kvfold.Engine(model, store=store) as engine:
             replies = [request.result(30) for request in [engine.submit(ids, max_tokens=4) for ids in (prompt, other)]]
             released.set()

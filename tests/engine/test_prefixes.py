@@ -145,8 +145,8 @@ def test_decoding_goes_on_while_a_prefix_loads_and_the_queue_is_the_stores_hint(
     with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
         expected = ask(engine, stored).token_ids
     with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
-        may_load, load = threading.Event(), store._load
-        monkeypatch.setattr(store, "_load", lambda *given: may_load.wait(60) and load(*given))
+        may_load, load = threading.Event(), store.backend.load
+        monkeypatch.setattr(store.backend, "load", lambda *given: may_load.wait(60) and load(*given))
         decoding, loading = engine.submit(other, max_tokens=40), engine.submit(stored, max_tokens=8)
         assert len(decoding.result().token_ids) == 40
         assert not loading.done
@@ -188,8 +188,8 @@ def test_cancelling_during_a_load_holds_nobody_up(tmp_path):
     with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
         ask(engine, stored)
     with Store(disk=tmp_path) as store, Engine(model, store=store) as engine:
-        load, began, may_end = store._load, threading.Event(), threading.Event()
-        store._load = lambda *arguments: (began.set(), may_end.wait(60), load(*arguments))[2]
+        load, began, may_end = store.backend.load, threading.Event(), threading.Event()
+        store.backend.load = lambda *arguments: (began.set(), may_end.wait(60), load(*arguments))[2]
         running, loading = engine.submit(other, max_tokens=2000), engine.submit(stored)
         began.wait(60)
         loading.cancel()

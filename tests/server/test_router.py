@@ -9,7 +9,7 @@ import pytest
 import kvfold
 from kvfold.engine.policies.costs import Costs
 from kvfold.engine.policies.settings import PolicyConfig
-from kvfold.engine.step_times import StepTimes
+from kvfold.engine.timing import StepTimes
 from kvfold.server.cluster.wire import blocks_of
 from kvfold.server.router import Objectives, Router, Traits
 from kvfold.tools.simulation.cluster import Cluster, simulate_cluster

@@ -19,7 +19,7 @@ from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.store import Store
 from kvfold.cli.history import Document, History
-from kvfold.engine.replies import generate_reply
+from kvfold.engine.generate import generate_on_cache
 from kvfold.models.probe import describe
 from kvfold.models.tokenization.prompts import Prompts, common_prefix, vocabulary_of
 from kvfold.utils.errors import ContextLengthError, Error, InputError, UnsupportedModelError
@@ -135,7 +135,7 @@ class Conversation:
             reused = self._reuse_prefix(prompt, history)
             self._cached = prompt[:-1]
             self._prefill(prompt, history, reused, report_progress)
-            generated = generate_reply(
+            generated = generate_on_cache(
                 self._model,
                 self._tokenizer,
                 prompt,
@@ -154,7 +154,7 @@ class Conversation:
             if not isinstance(error, Error | _StoppedPrefill) or self.history.dropped != history.dropped:
                 self._empty_cache()
             raise
-        reply = generated.reply
+        reply = generated.output
         self.history = history.with_reply(reply.text, reply.reasoning_content or "")
         self._cached = (output := prompt + reply.token_ids)[:-1]
         self._put(output, history)
@@ -256,7 +256,7 @@ class Conversation:
         return limit + 1 if limit and self._spec.needs_restart and len(prompt) > limit else 0
 
     def _prefill(self, prompt: list[int], history: History, done: int, on_progress: Callable[[int, int], None]) -> None:
-        """Prefill from token `done` on, but leave the last token for `generate_reply`."""
+        """Prefill from token `done` on, but leave the last token for `generate_on_cache`."""
         end = len(prompt) - 1
         if self._first_chunk(prompt) > end or done == end:
             return

@@ -62,7 +62,7 @@ class ChatSession:
         from kvfold.cache.cache import Cache
         from kvfold.cache.store.store import Store
         from kvfold.cli.conversation import Conversation, Sampling
-        from kvfold.engine.defaults import GenerationSettings
+        from kvfold.engine.generation_config import GenerationSettings
         from kvfold.models.loading import load
 
         self._store = Store(disk=settings.store) if settings.store else None

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from kvfold.cache.auto import AutoRecipe, move_tokens
 from kvfold.cache.forward_batch import ForwardBatch
-from kvfold.engine.failures import forget_frames, log_failure
 from kvfold.engine.kv_cache_manager import KVCacheManager, level_for_load
 from kvfold.engine.memory import PoolMemory
 from kvfold.engine.model_watch import Change, ModelWatch
@@ -20,11 +19,11 @@ from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.policies.policy import Policy
 from kvfold.engine.sampler import argmax_rows, check_finite
 from kvfold.engine.sequence import Sequence
-from kvfold.engine.step_times import StepTimes
+from kvfold.engine.timing import StepTimes
 from kvfold.models.probe import find_models
 from kvfold.models.tokenization.prompts import vocabulary_of
 from kvfold.paging.layout import PAGE_TOKENS
-from kvfold.utils.errors import CacheFullError, ContextLengthError, Error, SpillError
+from kvfold.utils.errors import CacheFullError, ContextLengthError, Error, SpillError, forget_frames, log_failure
 from kvfold.utils.sizes import format_size
 from kvfold.utils.stats import EngineStats
 
@@ -129,9 +128,8 @@ class EngineCore:
             memory.release(sequence)
             policy.requeue(sequence)
             self._restarts.setdefault(sequence, Counter())[sequence.output] += 1
-        self._caches, self._auto = self._rebuild()
-        memory.change_caches(self._caches)
-        policy.context = dataclasses.replace(policy.context, footprint=self._caches.footprint)
+        caches, self._auto = self._rebuild()
+        self._use(caches)
         if memory.swap:
             memory.swap.caches = self._caches
         for sequence in list(policy.waiting):
@@ -150,6 +148,11 @@ class EngineCore:
                     sequence,
                     Error("The model keeps changing while the prompt is prefilled. Change it between requests."),
                 )
+
+    def _use(self, caches: KVCacheManager) -> None:
+        self._caches = caches
+        self.memory.change_caches(caches)
+        self.policy.context = dataclasses.replace(self.policy.context, footprint=caches.footprint)
 
     def _hand_over(self, batch: SchedulerOutput[Sequence]) -> bool:
         """Ends the requests that were only to be read, and have been. Returns whether there were any."""
@@ -182,10 +185,8 @@ class EngineCore:
         )
         if caches is before:
             return
-        self._caches = caches
         caches.runner.refresh()
-        memory.change_caches(caches)
-        policy.context = dataclasses.replace(policy.context, footprint=caches.footprint)
+        self._use(caches)
         self._running_batch.detach(policy.running)
         for own in list(policy.running):
             try:
@@ -248,8 +249,7 @@ class EngineCore:
             batches.append(caches.begin(running_batch.batch, [own.ids[own.cached] for own in running_batch.rows]))
         for own, count in members[len(running_batch.rows) :]:
             assert own.kv_cache is not None
-            ids = own.ids[own.cached : own.cached + count]
-            batches.append(caches.begin(own.kv_cache, ids, own.cached + own.unread))
+            batches.append(caches.begin(own.kv_cache, own.next_ids(count), own.cached + own.unread))
             # A replay may yet cut what the last chunk has stored.
             if own.kv_sender and count == own.unread and not caches.zipped(own.prompt, own.hit):
                 batches[-1].on_layer_stored = own.kv_sender.send_layer
@@ -257,7 +257,7 @@ class EngineCore:
         spans, end = [], 0
         for own, count in members:
             end += count
-            kept = count if own.lacks_prompt_logprobs else int(own.cached + count == len(own.ids))
+            kept = own.logits_needed(count)
             spans.append(slice(len(wanted), len(wanted) + kept))
             wanted += range(end - kept, end)
         logits = caches.runner.forward(batches, wanted, caches.long_from if members[0][0] in self.memory.long else 0)
@@ -318,10 +318,7 @@ class EngineCore:
                 failed.update(own)
                 self._recover(own, error)
                 continue
-            if own[0].kv_cache:
-                own[0].kv_cache = kv_cache
-            else:
-                running_batch.batch = kv_cache
+            running_batch.replace(own[0], kv_cache)
         return failed
 
     def _advance(self, sequence: Sequence, count: int, logits: Tensor, argmaxes: list[int]) -> str | None:

@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache.auto import AutoRecipe
 from kvfold.cache.replay import find_replay_prompt
 from kvfold.cache.store.store import Store
-from kvfold.engine.capacity import default_capacity
 from kvfold.engine.core import EngineCore
 from kvfold.engine.input_processor import InputProcessor, Predictor
 from kvfold.engine.kv_cache_manager import KVCacheManager, level_within
@@ -31,7 +30,7 @@ from kvfold.engine.sampling_params import SamplingParams, check_number, checked_
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.settings import SWAP_BYTES, EngineSettings
 from kvfold.engine.swap import Swap
-from kvfold.engine.trials import check_packing, measure_costs
+from kvfold.engine.warmup import check_packing, default_capacity, measure_costs
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe

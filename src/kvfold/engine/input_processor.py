@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.advice import advice
-from kvfold.engine.defaults import GenerationSettings
 from kvfold.engine.detokenizer import OutputFormat
+from kvfold.engine.generation_config import GenerationSettings
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sampling_params import OptionError, SamplingParams, check_number
 from kvfold.engine.sequence import Sequence

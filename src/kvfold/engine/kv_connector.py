@@ -16,7 +16,7 @@ from kvfold.cache.store.store import Store
 from kvfold.cache.store.store_keys import StoreKeys
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sequence import Sequence
-from kvfold.engine.swap import Rate
+from kvfold.engine.timing import Rate
 from kvfold.models.identity.fingerprint import ModelIdentity
 from kvfold.paging.indexing import Indices
 
@@ -70,7 +70,7 @@ class KVConnector:
         waits_for_writes: bool,
     ) -> None:
         store.check_open()
-        self._store, self._wake, self._capacity, self._waits_for_writes = store, wake, capacity, waits_for_writes
+        self._store, self._wake, self._capacity, self._waits_for_writes = store.backend, wake, capacity, waits_for_writes
         self._finds, self._loads, self._writes = Lane(), Lane(), Lane()
         self.rate = Rate()
         """Of loading, for a token."""
@@ -105,7 +105,7 @@ class KVConnector:
         ]
         if coming != self._hinted:
             self._hinted, self._chains = coming, {own: self._chains.get(own) or self._chain(own) for own in coming}
-            self._store._expect(list(self._chains.values()), self._addresses.shape)
+            self._store.expect(list(self._chains.values()), self._addresses.shape)
         for sequence in coming[:_LOOKED_UP]:
             self.lookup_of(sequence)
 
@@ -155,7 +155,7 @@ class KVConnector:
         if found is None:  # it has just been abandoned
             return
         began = time.perf_counter()
-        loaded, lookup.tier = self._store._load(lambda _, tokens: self._caches.empty(tokens), found, 1)
+        loaded, lookup.tier = self._store.load(lambda _, tokens: self._caches.empty(tokens), found, 1)
         if loaded and loaded.padding_mask.length >= _LEAST_TIMED_TOKENS:
             self.rate.add(time.perf_counter() - began, loaded.padding_mask.length)
         lookup.loaded = loaded
@@ -165,7 +165,7 @@ class KVConnector:
     def count(self, sequence: Sequence, tier: str) -> None:
         """For the store's own statistics. What the pool has served was never asked of it."""
         if tier != "pool" or not sequence.hit:
-            self._store._count(sequence.prompt, sequence.hit or 0, tier)
+            self._store.count_lookup(sequence.prompt, sequence.hit or 0, tier)
 
     def put(self, salt: str, ids: Indices, kv_cache: PagedKVCache) -> None:
         self.unconfirmed.append(_Write(self._addresses.salted(salt), kv_cache.fork(), ids))

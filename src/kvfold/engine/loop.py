@@ -5,10 +5,9 @@ import functools
 import threading
 
 from kvfold.engine.core import EngineCore
-from kvfold.engine.failures import log_failure
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.waves import Waves
-from kvfold.utils.errors import Error, InputError, QueueFullError
+from kvfold.utils.errors import Error, InputError, QueueFullError, log_failure
 from kvfold.utils.stats import EngineStats
 
 _RETRY_SECONDS = 0.01

@@ -19,7 +19,8 @@ from kvfold.engine.prefix_cache import Hit, PrefixCache, shared_length
 from kvfold.engine.replay_queue import ReplayQueue
 from kvfold.engine.running_batch import RunningBatch
 from kvfold.engine.sequence import Sequence
-from kvfold.engine.swap import Rate, Swap
+from kvfold.engine.swap import Swap
+from kvfold.engine.timing import Rate
 from kvfold.methods.eviction.base import ReplayPrompt
 from kvfold.paging.indexing import Indices
 from kvfold.paging.layout import PAGE_TOKENS

@@ -62,6 +62,13 @@ class RunningBatch:
         staying = np.delete(np.arange(len(self.rows)), leaving)
         self.batch, self.rows = self.batch.select(staying) if len(staying) else None, [self.rows[i] for i in staying]
 
+    def replace(self, sequence: Sequence, kv_cache: PagedKVCache) -> None:
+        """Keep the cache that a forward pass has committed for `sequence`, or for the decode batch that it is in."""
+        if sequence.kv_cache:
+            sequence.kv_cache = kv_cache
+        else:
+            self.batch = kv_cache
+
     def take(self, sequence: Sequence) -> PagedKVCache | None:
         """Lets go of its cache, and returns that if it is intact."""
         self.detach([sequence])

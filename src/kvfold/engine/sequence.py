@@ -10,8 +10,8 @@ from torch import Tensor
 
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.store.store_keys import digest_of
-from kvfold.engine.defaults import GenerationSettings
 from kvfold.engine.detokenizer import OutputDecoder, OutputFormat
+from kvfold.engine.generation_config import GenerationSettings
 from kvfold.engine.policies.jobs import Job
 from kvfold.engine.request import Delta, Logprob, Request, RequestOutput
 from kvfold.engine.sampler import Sampler, check_finite, logprobs_of
@@ -74,6 +74,14 @@ class Sequence(Job):
     @property
     def lacks_prompt_logprobs(self) -> bool:
         return self.options.prompt_logprobs and len(self.request.prompt_logprobs) < self.prompt - 1
+
+    def next_ids(self, count: int) -> list[int]:
+        """Return the next `count` tokens that are not in the cache yet."""
+        return self.ids[self.cached : self.cached + count]
+
+    def logits_needed(self, count: int) -> int:
+        """Return for how many of the next `count` tokens, from the last back, `advance` needs logits."""
+        return count if self.lacks_prompt_logprobs else int(self.cached + count == len(self.ids))
 
     def advance(self, logits: Tensor, argmaxes: list[int]) -> str | None:
         """Take the logits of the last tokens in its cache, and `argmax_rows` of them. Return any reason to finish.

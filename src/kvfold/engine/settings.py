@@ -57,8 +57,8 @@ class EngineSettings:
     def engine(self, neighbours: int = 1) -> Iterator["Engine"]:
         """Open the store, the model and the engine. The default `kv_memory` is split among `neighbours` engines."""
         from kvfold.cache.store.store import Store
-        from kvfold.engine.capacity import default_capacity
         from kvfold.engine.engine import Engine
+        from kvfold.engine.warmup import default_capacity
         from kvfold.models.loading import load
 
         tiers: dict[str, Any] = {name: getattr(self, name) for name in ("disk_bytes", "redis", "redis_bytes")}

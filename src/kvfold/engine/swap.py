@@ -13,26 +13,13 @@ import numpy as np
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.snapshot import export_state, import_state
 from kvfold.engine.kv_cache_manager import KVCacheManager
+from kvfold.engine.timing import Rate
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
 from kvfold.utils import archive
 from kvfold.utils.archive import Archive, Array
 from kvfold.utils.errors import DamagedError, SpillError
 
-_MEMORY = 0.9  # the weight that a measurement keeps when the next one comes
 _TRIAL_BYTES = 1 << 20
-
-
-class Rate:
-    """Seconds a unit, over the recent measurements."""
-
-    def __init__(self) -> None:
-        self._seconds = self._units = 0.0
-
-    def add(self, seconds: float, units: float) -> None:
-        self._seconds, self._units = _MEMORY * self._seconds + seconds, _MEMORY * self._units + units
-
-    def of(self, units: float) -> float:
-        return units * self._seconds / self._units if self._units else 0.0
 
 
 @dataclass(frozen=True, eq=False)

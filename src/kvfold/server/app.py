@@ -14,7 +14,6 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfold.engine.engine import Engine
-from kvfold.engine.failures import log_failure
 from kvfold.server.backend import Backend, LocalBackend
 from kvfold.server.budget import REQUEST_MEMORY, RequestMemory, RequestMemoryBudget
 from kvfold.server.choices import Json
@@ -27,7 +26,7 @@ from kvfold.server.schema import ChatBody, CompletionBody
 from kvfold.server.token_bytes import TokenBytes
 from kvfold.server.uploads import Uploads
 from kvfold.server.workers import WorkerThreads
-from kvfold.utils.errors import Error
+from kvfold.utils.errors import Error, log_failure
 
 _log = logging.getLogger("kvfold")
 

@@ -1,6 +1,8 @@
 """The errors that a user can cause. Each message says what to change."""
 
 import difflib
+import logging
+import traceback
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -70,3 +72,17 @@ def first_invalid_field(error: "ValidationError") -> tuple[str, str]:
     """Return the path of the first field that pydantic refused, such as `messages.0.role`, and the reason."""
     first = error.errors(include_input=False)[0]
     return ".".join(map(str, first["loc"]))[:80], first["msg"]
+
+
+def forget_frames(error: BaseException) -> None:
+    """Keeps the traceback as a note. Its frames would hold caches for as long as anyone holds the error."""
+    if error.__traceback__:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
+def log_failure(error: BaseException, of: str = "A request") -> None:
+    """Without the message, which could quote the prompt."""
+    forget_frames(error)
+    frames = getattr(error, "__notes__", [""])[-1]
+    logging.getLogger("kvfold").error("%s failed with %s at:\n%s", of, type(error).__name__, frames)

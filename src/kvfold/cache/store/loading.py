@@ -44,15 +44,8 @@ class _ShortError(Exception):
 
 
 class Loader:
-    def __init__(
-        self,
-        tiers: Hierarchy,
-        found: Match,
-        make_empty: Callable[[int], PagedKVCache],
-        is_abandoned: Callable[[], bool],
-    ) -> None:
+    def __init__(self, tiers: Hierarchy, found: Match, make_empty: Callable[[int], PagedKVCache]) -> None:
         """`make_empty` gives contents of one row, ready for this many tokens. It stops early once it `is_abandoned`."""
-        self._is_abandoned = is_abandoned
         self._tiers, self._match, self._chain, self._make_empty = tiers, found, found.chain, make_empty
         self.deepest_level = 0
         self.thread: threading.Thread | None = None
@@ -94,7 +87,7 @@ class Loader:
     def _load_blocks(self, shape: Blocks, count: int) -> int:
         """Some at a time, so that a cache which spills is never in memory whole. Returns how many were sound."""
         done, frames = 0, None
-        while done < count and not self._is_abandoned():
+        while done < count:
             keys = self._chain.blocks[done : min(count, done + shape.at_once)]
             sound: list[Found] = []
             data = []
@@ -113,7 +106,7 @@ class Loader:
                     self._tiers.discard(block.level, block.entry.key)
                     break
                 sound.append(block)
-            if sound and not self._is_abandoned():
+            if sound:
                 pages = shape.make_room(range(done, done := done + len(sound)))
                 for layer, own in zip(shape.layers, zip(*data, strict=True), strict=True):
                     shape.fill(layer, pages[layer], own)

@@ -1,27 +1,23 @@
 """`kvfold.Store`."""
 
 import dataclasses
-import functools
-import itertools
 import os
-import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
 import torch
 
 from kvfold.cache.cache import Cache
-from kvfold.cache.padding import PADDING, PaddingMask
+from kvfold.cache.padding import PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.saving import unchanged_identity
-from kvfold.cache.store.blocks import Blocks
-from kvfold.cache.store.chains import AnchoredChain, Chain, Ids
+from kvfold.cache.store.backend import StoreBackend
+from kvfold.cache.store.chains import AnchoredChain, Ids
 from kvfold.cache.store.disk import DiskTier
 from kvfold.cache.store.hierarchy import Hierarchy
-from kvfold.cache.store.index import Entry
-from kvfold.cache.store.loading import Loader, Match, match
+from kvfold.cache.store.loading import Match
 from kvfold.cache.store.remote import RedisTier
 from kvfold.cache.store.store_keys import InputIds, Salt, StoreKeys, checked_ids, digest_of
 from kvfold.cache.store.tier import RamTier, Tier, TierError
@@ -38,8 +34,6 @@ from kvfold.utils.sizes import parse_size
 from kvfold.utils.stats import StoreStats
 
 Size = int | str | None
-
-_WAIT_FOR_WRITE_SECONDS = 10.0
 
 
 class Store:
@@ -79,10 +73,8 @@ class Store:
                 )
             )
         self.tiers = Hierarchy([*tiers, *remote])
+        self.backend = StoreBackend(self.tiers)
         self._process: int | None = os.getpid()
-        self._writes: list[tuple[Chain, threading.Event]] = []
-        self._loads: list[threading.Thread] = []
-        self._lock, self._queue_number = threading.Lock(), 0
         for level in self.tiers.levels:
             if isinstance(level.tier, DiskTier):
                 try:
@@ -125,7 +117,7 @@ class Store:
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
         matches = [
-            self._match(addresses, ids, rows.shape[1], cut)
+            self.backend.match(addresses, ids, rows.shape[1], cut)
             for cut in dict.fromkeys(["", digest_of(dropped, "dropped")])
         ]
         best = max(matches, key=lambda found: found.tokens)
@@ -133,11 +125,11 @@ class Store:
         if isinstance(best.chain, AnchoredChain) and least == 1 and best is matches[0]:
             matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
             best = matches[0]
-        kv_cache, tier = self._load(cache.state.empty, best, least, by_layer=by_layer)
+        kv_cache, tier = self.backend.load(cache.state.empty, best, least, by_layer=by_layer)
         if kv_cache:
             _adopt(cache, kv_cache, ids, identity, is_shifted=best is not matches[0])
         cache.state.salt = own_salt
-        self._count(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
+        self.backend.count_lookup(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
         return cache
 
     def _fill_gaps(
@@ -151,52 +143,21 @@ class Store:
             end = chain.tokens_in(later[0]) + addresses.shape.most_waiting
             if not found.tokens < end < chain.tokens_in(later[-1]):
                 break
-            cache, (kv_cache, _) = empty.fork(), self._load(empty.state.empty, found, 1)
+            cache, (kv_cache, _) = empty.fork(), self.backend.load(empty.state.empty, found, 1)
             if kv_cache:
                 _adopt(cache, kv_cache, chain.ids, identity, is_shifted=False)
             begin = cache.get_seq_length()
             gap = torch.tensor(chain.ids[None, begin:end], device=find_models(cache.state.model)[0].device)
             cache.feed(gap, np.ones(gap.shape, bool), following=length - begin - gap.shape[1])
-            self.put_row(addresses, cache.state.snapshot(), chain.ids[:end], length, "")
-            computed, before, found = computed + end - begin, found, self._match(addresses, chain.ids, length, "")
+            self.backend.put_row(addresses, cache.state.snapshot(), chain.ids[:end], length, "")
+            computed, before, found = (
+                computed + end - begin,
+                found,
+                self.backend.match(addresses, chain.ids, length, ""),
+            )
             if found.tokens <= before.tokens:
                 break
         return found, computed
-
-    def _load(
-        self,
-        make_empty: Callable[[int, int], PagedKVCache],
-        found: Match,
-        least: int,
-        is_abandoned: Callable[[], bool] = lambda: False,
-        *,
-        by_layer: bool = False,
-    ) -> tuple[PagedKVCache | None, str]:
-        """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
-        loader, kv_cache = Loader(self.tiers, found, functools.partial(make_empty, 1), is_abandoned), None
-        if found.tokens >= least:
-            kv_cache = loader.load_by_layer() if by_layer else loader.load()
-        if loader.thread:
-            with self._lock:
-                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
-        if kv_cache and kv_cache.padding_mask.length == len(found.chain.ids):
-            kv_cache.crop(1)
-        is_enough = kv_cache and kv_cache.padding_mask.length >= least
-        return kv_cache if is_enough else None, self.tiers.levels[loader.deepest_level].tier.name
-
-    def _count(self, asked: int, found: int, tier: str) -> None:
-        self.tiers.count(lookups=1, asked_tokens=asked, hit_tokens=found, **{f"{tier}_hits": int(found > 0)})
-
-    def _match(self, addresses: StoreKeys, ids: Ids, length: int, dropped: str) -> Match:
-        chain = addresses.chain(ids, length, dropped)
-        self.wait_for_writes(chain, addresses.shape)
-        return match(self.tiers, chain, addresses.shape)
-
-    def wait_for_writes(self, chain: Chain, shape: Blocks) -> None:
-        for written, done in list(self._writes):
-            common = min(len(written.ids), len(chain.ids), shape.step)
-            if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
-                done.wait(_WAIT_FOR_WRITE_SECONDS)
 
     def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None, dropped: Salt = None) -> None:
         """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
@@ -228,38 +189,9 @@ class Store:
             row = index * len(marks) // len(rows)
             own = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
             if len(own):
-                self.put_row(addresses, kv_cache.select(np.array([row])), own, int((marks[row] != PADDING).sum()), cut)
-
-    def put_row(self, addresses: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
-        origin, blocks = kv_cache.origin, Blocks(kv_cache)
-        chain = addresses.chain(ids[: origin.cacheable_prefix_len[0]], length, dropped)
-        keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
-        lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
-        count = len(keys)
-        if len(chain.ids) == length:
-            keys, lengths = [*keys, chain.end(length)], [*lengths, length]
-            kv_cache.padding_mask = PaddingMask(1, length)
-
-        def make(places: Sequence[int]) -> Iterator[list[Entry]]:
-            frames, step = blocks.frames() if places else "", blocks.at_once
-            wanted = [place for place in places if place < count]
-            batches = [wanted[first : first + step] for first in range(0, len(wanted), step)] + [[count]] * (
-                count in places
-            )
-            for batch in batches:
-                abouts: list[dict[str, object]] = [
-                    {"key": keys[place].hex(), "tokens": lengths[place], "label": addresses.label, "frames": frames}
-                    for place in batch
-                ]
-                made = [blocks.export_end(abouts[0])] if batch == [count] else blocks.export(batch, abouts)
-                yield [
-                    Entry(keys[place], len(data), lengths[place], addresses.label, data)
-                    for place, data in zip(batch, made, strict=True)
-                ]
-
-        if keys and (done := self.tiers.write(keys, make, kv_cache.nbytes)):
-            with self._lock:
-                self._writes = [*(write for write in self._writes if not write[1].is_set()), (chain, done)]
+                self.backend.put_row(
+                    addresses, kv_cache.select(np.array([row])), own, int((marks[row] != PADDING).sum()), cut
+                )
 
     def prefetch(
         self,
@@ -284,25 +216,7 @@ class Store:
         cache = Cache(model, recipe, max_bytes, calibration=calibration)
         cache.state.expect_prompt(1, len(texts[0]) if texts else 1)
         addresses = _addresses(cache, digest_of(salt, "salt"))
-        self._expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
-
-    def _expect(self, chains: list[Chain], shape: Blocks) -> None:
-        self._queue_number += 1
-        self.tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
-        self.tiers.in_background(functools.partial(self._prefetch, chains, shape, self._queue_number))
-
-    def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
-        tiers, wanted = self.tiers, []
-        for place, chain in enumerate(chains):
-            if queue_number != self._queue_number:
-                return
-            found = match(tiers, chain, shape)
-            ends = [chain.end(tokens) for tokens in found.ends[:1]]
-            tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
-            wanted.append(chain.blocks[: found.blocks] + ends)
-        for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
-            if not tiers.fetch_to_top(keys, shape.at_once):
-                return
+        self.backend.expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
 
     def stats(self) -> StoreStats:
         """What this object has done, and how full its tiers are."""
@@ -323,9 +237,7 @@ class Store:
     def flush(self) -> None:
         """Waits for all that is being done in the background."""
         self.check_open()
-        for thread in self._loads:
-            thread.join()
-        self.tiers.flush()
+        self.backend.flush()
 
     def close(self) -> None:
         """Flushes, and frees the tier in RAM. Caches that were opened go on working."""

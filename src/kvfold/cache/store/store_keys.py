@@ -68,21 +68,21 @@ class StoreKeys:
             self._recipe.resolved() + kv_config.calibration_digest,
             describe_layouts(self.shape.kv_cache),
             limits.max_bytes if limits and limits.sets_budget else None,
-            salt,
         ]
+        self.salt = salt
         self._anchored = next(filter(None, (method.anchored_blocks for method in recipe.attention_methods)), None)
         name = name_of(whole).encode(errors="replace").decode()
         self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(self._recipe)[:_MOST_LABEL_CHARACTERS]}"
 
     def salted(self, salt: str) -> Self:
         """For another salt, without hashing the weights again."""
-        other = copy.copy(self)
-        other._settings = [*self._settings[:-1], salt]
-        return other
+        salted = copy.copy(self)
+        salted.salt = salt
+        return salted
 
     def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
         """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""
-        root = root_key(*self._settings, dropped, bool(self.least_tokens(length)))
+        root = root_key(*self._settings, self.salt, dropped, bool(self.least_tokens(length)))
         chained = root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step
         if self._anchored and self.shape.are_enough and not any(self._spec.windows):
             return AnchoredChain(*chained, *self._anchored)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from kvfold.cache.cache import Cache
-from kvfold.engine.defaults import check_decoding
-from kvfold.engine.replies import generate_reply
+from kvfold.engine.generate import generate_on_cache
+from kvfold.engine.generation_config import check_decoding
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length
 from kvfold.models.tokenization.prompts import Prompts, common_prefix
@@ -57,8 +57,10 @@ def _split_prompts(prompts: Prompts, document: str, questions: list[Question]) -
 
 def _greedy(shared: SharedPrefill, cache: Cache, prompt: list[int]) -> str:
     is_chat = shared.prompts.has_template
-    reply = generate_reply(shared.model, shared.tokenizer, prompt, cache, max_new_tokens=ANSWER_TOKENS, is_chat=is_chat)
-    return reply.reply.text.strip().partition("\n")[0]
+    generated = generate_on_cache(
+        shared.model, shared.tokenizer, prompt, cache, max_new_tokens=ANSWER_TOKENS, is_chat=is_chat
+    )
+    return generated.output.text.strip().partition("\n")[0]
 
 
 def _by_document(questions: list[Question]) -> dict[str, list[Question]]:

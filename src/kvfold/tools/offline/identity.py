@@ -8,7 +8,7 @@ import torch
 import xxhash
 from transformers import AutoConfig, PreTrainedTokenizerBase
 
-from kvfold.engine.defaults import APPLIED_SETTINGS
+from kvfold.engine.generation_config import APPLIED_SETTINGS
 from kvfold.models.identity.digests import digest_json, digest_tensor
 from kvfold.models.identity.fingerprint import configuration_of, weights_fingerprint
 from kvfold.models.loading import fetch

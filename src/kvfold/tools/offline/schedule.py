@@ -163,9 +163,7 @@ class BlockSchedule:
         for seq in running_batch.reading:
             assert seq.kv_cache is not None
             if (count := min(seq.unread, left)) > 0:
-                planned.append(
-                    (begin(kv_manager, seq.kv_cache, seq.ids[seq.cached : seq.cached + count], seq.prompt), [seq])
-                )
+                planned.append((begin(kv_manager, seq.kv_cache, seq.next_ids(count), seq.prompt), [seq]))
                 left -= count
         return planned
 
@@ -186,7 +184,7 @@ class BlockSchedule:
                 for forward_batch, sequences in together:
                     for seq in sequences:
                         end += (count := len(forward_batch.token_ids) // len(sequences))
-                        kept = count if seq.lacks_prompt_logprobs else int(seq.cached + count == len(seq.ids))
+                        kept = seq.logits_needed(count)
                         wanted += range(end - kept, end)
                         spans[seq] = count, range(total, total := total + kept)
                 activations = ActivationBuffer(micro_batch.activations, self._storage.directories)
@@ -213,10 +211,7 @@ class BlockSchedule:
         while planned:
             forward_batch, sequences = planned.pop(0)
             kv_cache = forward_batch.commit(lambda: self._storage.release(micro_batch.kv_manager))
-            if sequences[0].kv_cache:
-                sequences[0].kv_cache = kv_cache
-            else:
-                micro_batch.running_batch.batch = kv_cache
+            micro_batch.running_batch.replace(sequences[0], kv_cache)
         self._storage.release(micro_batch.kv_manager, ends_step=True)
 
     def _advance(self, spans: dict[Sequence, tuple[int, range]], hidden: Tensor) -> set[Sequence]:

@@ -3,9 +3,23 @@
 import numpy as np
 from numpy.typing import NDArray
 
-_MEMORY = 0.995  # the weight that a step keeps when the next one comes
+# The weight that a measurement keeps when the next one comes.
+_RATE_DECAY, _STEP_DECAY = 0.9, 0.995
 _PRIOR_STEPS = 0.5
 _STEPS_AT_ONCE = 64  # NumPy would take 4% of a step's Python for each
+
+
+class Rate:
+    """Seconds a unit, over the recent measurements."""
+
+    def __init__(self) -> None:
+        self._seconds = self._units = 0.0
+
+    def add(self, seconds: float, units: float) -> None:
+        self._seconds, self._units = _RATE_DECAY * self._seconds + seconds, _RATE_DECAY * self._units + units
+
+    def of(self, units: float) -> float:
+        return units * self._seconds / self._units if self._units else 0.0
 
 
 class StepTimes:
@@ -23,8 +37,8 @@ class StepTimes:
     def _with_recent(self) -> NDArray[np.float64]:
         rows = np.array(self._recent[:]).reshape(-1, 4)
         # By relative error, or long prompts would decide it all.
-        weights = _MEMORY ** np.arange(len(rows))[::-1] / rows[:, 3].clip(1e-6) ** 2
-        return np.asarray(_MEMORY ** len(rows) * self._sums + (rows[:, :3].T * weights) @ rows)
+        weights = _STEP_DECAY ** np.arange(len(rows))[::-1] / rows[:, 3].clip(1e-6) ** 2
+        return np.asarray(_STEP_DECAY ** len(rows) * self._sums + (rows[:, :3].T * weights) @ rows)
 
     def fitted(self, decode_s: float, token_s: float) -> list[float]:
         """Drawn towards a lone decode of `decode_s` and tokens of `token_s`, as far as the steps do not tell."""

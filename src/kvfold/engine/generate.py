@@ -8,8 +8,8 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvfold.engine.defaults import GenerationSettings
 from kvfold.engine.detokenizer import OutputFormat
+from kvfold.engine.generation_config import GenerationSettings
 from kvfold.engine.request import RequestOutput
 from kvfold.engine.sampler import argmax_rows
 from kvfold.engine.sampling_params import SamplingParams
@@ -17,15 +17,15 @@ from kvfold.engine.sequence import Sequence
 
 
 @dataclass(frozen=True)
-class TimedReply:
-    reply: RequestOutput
+class TimedOutput:
+    output: RequestOutput
     """Its `finish_reason` may also be "interrupted"."""
     token_times: list[float] = field(default_factory=list)
     """When each token came, by `time.perf_counter`."""
 
 
 @torch.no_grad()
-def generate_reply(
+def generate_on_cache(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     prompt_ids: list[int],
@@ -38,7 +38,7 @@ def generate_reply(
     on_text: Callable[[str], None] = lambda text: None,
     on_reasoning: Callable[[str], None] = lambda text: None,
     should_stop: Callable[[], bool] = lambda: False,
-) -> TimedReply:
+) -> TimedOutput:
     """Continue `prompt_ids`, of which `cache` holds a prefix without the last token, and report the text as it comes.
 
     Without a `seed`, sampling takes one from torch's generator. Unless `is_chat`, the reply continues the text.
@@ -67,4 +67,4 @@ def generate_reply(
             if delta.text:
                 on_text(delta.text)
         reported, reason = len(deltas), reason or ("interrupted" if should_stop() else None)
-    return TimedReply(sequence.request.result(), token_times)
+    return TimedOutput(sequence.request.result(), token_times)

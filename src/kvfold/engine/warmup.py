@@ -9,6 +9,7 @@ from kvfold.engine.memory import PoolMemory
 from kvfold.engine.swap import Swap
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import find_models
+from kvfold.utils.devices.host import free_memory
 from kvfold.utils.errors import UnsupportedModelError
 from kvfold.utils.stats import NATIVE
 
@@ -48,3 +49,8 @@ def measure_costs(memory: PoolMemory, swap: Swap | None) -> None:
         rate.add(time.perf_counter() - began, len(ids))
     if swap:
         swap.calibrate(kv_cache)
+
+
+def default_capacity(device: torch.device) -> int:
+    # Other programs need the CPU's memory too, and finished caches will fill whatever the pool may take.
+    return free_memory(str(device)) * (3 if device.type == "cuda" else 1) // 4

@@ -1,0 +1,116 @@
+"""A store's lookups, loads and writes for single sequences. `Store` and an engine's `KVConnector` both use them."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from kvfold.cache.padding import PaddingMask
+from kvfold.cache.paged_kv_cache import PagedKVCache
+from kvfold.cache.store.blocks import Blocks
+from kvfold.cache.store.chains import Chain, Ids
+from kvfold.cache.store.hierarchy import Hierarchy
+from kvfold.cache.store.index import Entry
+from kvfold.cache.store.loading import Loader, Match, match
+from kvfold.cache.store.store_keys import StoreKeys
+
+_WAIT_FOR_WRITE_SECONDS = 10.0
+
+
+class StoreBackend:
+    """Works on `PagedKVCache`s of one row, and checks no arguments. Threads may share it."""
+
+    def __init__(self, tiers: Hierarchy) -> None:
+        self.tiers = tiers
+        self._writes: list[tuple[Chain, threading.Event]] = []
+        self._loads: list[threading.Thread] = []
+        self._lock, self._queue_number = threading.Lock(), 0
+
+    def load(
+        self,
+        make_empty: Callable[[int, int], PagedKVCache],
+        found: Match,
+        least: int,
+        *,
+        by_layer: bool = False,
+    ) -> tuple[PagedKVCache | None, str]:
+        """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
+        loader, kv_cache = Loader(self.tiers, found, functools.partial(make_empty, 1)), None
+        if found.tokens >= least:
+            kv_cache = loader.load_by_layer() if by_layer else loader.load()
+        if loader.thread:
+            with self._lock:
+                self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
+        if kv_cache and kv_cache.padding_mask.length == len(found.chain.ids):
+            kv_cache.crop(1)
+        is_enough = kv_cache and kv_cache.padding_mask.length >= least
+        return kv_cache if is_enough else None, self.tiers.levels[loader.deepest_level].tier.name
+
+    def count_lookup(self, asked: int, found: int, tier: str) -> None:
+        self.tiers.count(lookups=1, asked_tokens=asked, hit_tokens=found, **{f"{tier}_hits": int(found > 0)})
+
+    def match(self, addresses: StoreKeys, ids: Ids, length: int, dropped: str) -> Match:
+        chain = addresses.chain(ids, length, dropped)
+        self.wait_for_writes(chain, addresses.shape)
+        return match(self.tiers, chain, addresses.shape)
+
+    def wait_for_writes(self, chain: Chain, shape: Blocks) -> None:
+        for written, done in list(self._writes):
+            common = min(len(written.ids), len(chain.ids), shape.step)
+            if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
+                done.wait(_WAIT_FOR_WRITE_SECONDS)
+
+    def put_row(self, addresses: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
+        origin, blocks = kv_cache.origin, Blocks(kv_cache)
+        chain = addresses.chain(ids[: origin.cacheable_prefix_len[0]], length, dropped)
+        keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
+        lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
+        count = len(keys)
+        if len(chain.ids) == length:
+            keys, lengths = [*keys, chain.end(length)], [*lengths, length]
+            kv_cache.padding_mask = PaddingMask(1, length)
+
+        def make(places: Sequence[int]) -> Iterator[list[Entry]]:
+            frames, step = blocks.frames() if places else "", blocks.at_once
+            wanted = [place for place in places if place < count]
+            batches = [wanted[first : first + step] for first in range(0, len(wanted), step)] + [[count]] * (
+                count in places
+            )
+            for batch in batches:
+                abouts: list[dict[str, object]] = [
+                    {"key": keys[place].hex(), "tokens": lengths[place], "label": addresses.label, "frames": frames}
+                    for place in batch
+                ]
+                made = [blocks.export_end(abouts[0])] if batch == [count] else blocks.export(batch, abouts)
+                yield [
+                    Entry(keys[place], len(data), lengths[place], addresses.label, data)
+                    for place, data in zip(batch, made, strict=True)
+                ]
+
+        if keys and (done := self.tiers.write(keys, make, kv_cache.nbytes)):
+            with self._lock:
+                self._writes = [*(write for write in self._writes if not write[1].is_set()), (chain, done)]
+
+    def expect(self, chains: list[Chain], shape: Blocks) -> None:
+        self._queue_number += 1
+        self.tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
+        self.tiers.in_background(functools.partial(self._prefetch, chains, shape, self._queue_number))
+
+    def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
+        tiers, wanted = self.tiers, []
+        for place, chain in enumerate(chains):
+            if queue_number != self._queue_number:
+                return
+            found = match(tiers, chain, shape)
+            ends = [chain.end(tokens) for tokens in found.ends[:1]]
+            tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
+            wanted.append(chain.blocks[: found.blocks] + ends)
+        for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
+            if not tiers.fetch_to_top(keys, shape.at_once):
+                return
+
+    def flush(self) -> None:
+        """Wait for all background loads and writes."""
+        for thread in self._loads:
+            thread.join()
+        self.tiers.flush()
