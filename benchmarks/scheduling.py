@@ -146,7 +146,7 @@ def server(arguments: argparse.Namespace) -> None:
             drift = statistics.median(seconds / expected for seconds, expected in timed)
             real = measured.throughput, measured.latency.mean(), preemptions
             try:
-                result = simulate(workload, simulated, engine.loop.runner.policy.settings)
+                result = simulate(workload, simulated, engine.loop.core.policy.settings)
                 predicted = [
                     f"{figure:.3g}"
                     for figure in (result.throughput_tokens_s, result.mean_latency_s, result.preemptions)

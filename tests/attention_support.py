@@ -40,12 +40,12 @@ def cache_of(recipe, **options):
 
 
 def masked_logits(stock, ids, visible):
-    """The stock model under a mask [tokens, tokens] of one's own."""
+    """Return the baseline model's logits under a custom mask [tokens, tokens]."""
     return stock(ids, attention_mask=torch.where(visible, 0.0, -torch.inf)[None, None], use_cache=False).logits
 
 
 def with_attention(attend, **settings):
-    """The same model, whose attention is `attend(layer, queries, keys, values)` on [heads, tokens, channels]."""
+    """The same model, whose attention is `attend(layer, queries, keys, values)` on [heads, tokens, head_dim]."""
 
     def attention(module, *tensors, **_):
         queries, keys, values = (tensor[0].double() for tensor in tensors[:3])

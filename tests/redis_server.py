@@ -15,7 +15,7 @@ def free_port():
 
 
 class Server:
-    """A real Redis of the test's own, on loopback. The options are those of redis-server."""
+    """A real Redis server for one test, on loopback. The options are those of redis-server."""
 
     def __init__(self, directory, *options):
         self.port = free_port()
@@ -45,7 +45,7 @@ class Server:
 
 @contextlib.contextmanager
 def throttled(server, bytes_a_second):
-    """Gives the URL of a proxy that passes data to and from the server no faster than this."""
+    """Yield the URL of a proxy that passes data to and from the server no faster than this."""
 
     def pump(source, sink):
         with contextlib.suppress(OSError), source:

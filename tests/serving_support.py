@@ -41,18 +41,18 @@ def wait_until(condition, seconds=60, interval=0.002):
 
 
 def assert_no_page_has_leaked(engine):
-    """With the collector off, so that a page which only a reference cycle holds counts as leaked."""
-    memory = engine.loop.runner.memory
+    """Check for leaks with the collector off, so that a page which only a reference cycle holds counts as one."""
+    memory = engine.loop.core.memory
     wait_until(lambda: not engine.loop._live)
     if memory.connector:
         memory.connector.flush()
     assert engine.stats().running_bytes == 0
     gc.disable()
     try:
-        while memory.prefixes.evict():
+        while memory.prefix_cache.evict():
             pass
         assert memory.used_bytes == 0
-        assert all(slab.used == 0 for pool in memory.caches.pools for slab in pool.slabs if slab)
+        assert all(slab.used == 0 for pool in memory.kv_manager.pools for slab in pool.slabs if slab)
     finally:
         gc.enable()
 
@@ -98,7 +98,7 @@ def gated(model):
 
 
 def send(port, path, body=None, key="secret-key", **headers):
-    """Returns the connection, whose response has not been read."""
+    """Send a request, and return the connection without reading its response."""
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
     data = json.dumps(body) if isinstance(body, dict | list) else body
     connection.request("GET" if body is None else "POST", path, data, {"Authorization": f"Bearer {key}", **headers})

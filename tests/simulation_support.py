@@ -13,7 +13,7 @@ from kvfold.tools.simulation.workload import Workload, synthetic
 
 
 def papers_costs(fixed=0.0101, each=3.06e-7):
-    """The paper's own formula: a fixed time, and one for each token in the batch's caches."""
+    """The paper's cost formula: a fixed time, and one for each token in the batch's caches."""
     return Costs(((1, fixed),), prefill_s=each, read_s=each)
 
 

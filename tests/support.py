@@ -139,7 +139,7 @@ def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=
 
 
 def append(group_cache, keys, values):
-    """Appends a tensor of any length to each head."""
+    """Append a tensor of any length to each head."""
     counts = np.array([len(rows) for rows in keys])
     group_cache.append(np.arange(len(keys)), counts, torch.cat(list(keys)), torch.cat(list(values)))
 
@@ -152,7 +152,7 @@ def decoded(page_table, head=0):
 
 
 def kept_positions(cache, row=0):
-    """For each layer, each KV head's positions."""
+    """Return each KV head's positions, for each layer."""
     kv_cache, layers = cache.state.kv_cache, []
     for group, place in (kv_cache.places[layer] for layer in sorted(kv_cache.places)):
         group_cache = kv_cache.groups[group]
@@ -176,7 +176,7 @@ def attention64(queries, keys, values, visible, scale, softcap=0.0, sinks=None):
 
 
 def min_max(groups, bits):
-    """What min-max coding along the last axis decodes to, written from its definition."""
+    """Return what min-max quantisation along the last axis decodes to, written from its definition."""
     groups = groups.float()
     low, high = groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
     scale, zero = ((high - low) / (2**bits - 1)).half().float(), low.half().float()

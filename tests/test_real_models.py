@@ -19,7 +19,7 @@ def model():
     ("name", "largest_error"), [(REAL_MODEL, 1e-4), pytest.param("openai-community/gpt2", 3e-3, marks=pytest.mark.slow)]
 )
 def test_fidelity_token_by_token(model, tokenizer, name, largest_error, monkeypatch):
-    # GPT-2's logits reach -300, and the stock model's own are 3e-3 from those in float64.
+    # GPT-2's logits reach -300, and the baseline model's are 3e-3 from those in float64.
     if name != REAL_MODEL:
         model, tokenizer = load(name, "float32")
     monkeypatch.setattr("kvfold.tools.evaluation.bench._WARM_UP_TOKENS", 1)  # no time is asserted

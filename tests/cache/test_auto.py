@@ -13,41 +13,41 @@ from kvfold.formats import Auto
 EVICTING = Auto(disk=False).levels[-1]
 
 
-def stages_through(model, cache, ids, step):
-    stages, logits = [], []
+def levels_through(model, cache, ids, step):
+    levels, logits = [], []
     for piece in ids.split(step, dim=1):
         logits.append(feed(model, cache, piece, step))
-        stages.append(cache.stats().recipe)
+        levels.append(cache.stats().recipe)
         assert cache.stats().peak_bytes <= cache.max_bytes
-    return stages, torch.cat(logits, dim=1)
+    return levels, torch.cat(logits, dim=1)
 
 
 @pytest.mark.parametrize(("disk", "family"), [(True, "llama"), (False, "llama"), (True, "gemma3_text")])
-def test_it_steps_down_in_order_and_stays_within_the_cap(disk, family):
+def test_it_downgrades_in_order_and_stays_within_the_cap(disk, family):
     model, ids = build_model(family, max_position_embeddings=8192, head_dim=64), tokens(1, 4000)
     cache = Cache(model, Auto(disk=disk), "350KiB" if family == "llama" else "250KiB")
-    stages, logits = stages_through(model, cache, ids, 50)
-    seen = [name for name, _ in itertools.groupby(stages)]
+    levels, logits = levels_through(model, cache, ids, 50)
+    seen = [name for name, _ in itertools.groupby(levels)]
     assert seen == list(Auto(disk=disk).levels[: len(seen)])
     assert len(seen) >= 4
     assert (cache.stats().offloaded_bytes > 0, str(cache.recipe)) == (disk, str(Auto(disk=disk)))
 
-    expected, exact = feed(model, Cache(model), ids, 4000), 50 * stages.count("exact")
+    expected, exact = feed(model, Cache(model), ids, 4000), 50 * levels.count("exact")
     torch.testing.assert_close(logits[:, :exact], expected[:, :exact], atol=1e-4, rtol=0)
-    kept = 4000 - 50 * stages.count(EVICTING)
+    kept = 4000 - 50 * levels.count(EVICTING)
     plain = feed(model, Cache(model, "q4"), ids[:, :kept], 50)
     assert kl(expected[:, :kept], logits[:, :kept]) < 1.3 * kl(expected[:, :kept], plain)
 
 
-def test_it_leaves_a_stage_only_when_that_is_full():
+def test_it_leaves_a_level_only_when_that_is_full():
     model, ids = build_model("llama"), tokens(1, 400)
-    held = stages_through(model, Cache(model, "auto", "200KiB"), ids, 1)[0].count("exact")
+    held = levels_through(model, Cache(model, "auto", "200KiB"), ids, 1)[0].count("exact")
     feed(model, exact := Cache(model, "exact", "200KiB"), ids[:, :held], held)
     with pytest.raises(kvfold.CacheFullError):
         feed(model, exact, ids[:, :1], 1)
 
 
-def test_a_long_prompt_is_packed_once_at_the_stage_that_it_needs():
+def test_a_long_prompt_is_packed_once_at_the_level_that_it_needs():
     model, ids = build_model("llama"), tokens(1, 1000)
     caches = Cache(model, "auto", "220KiB"), Cache(model, "q4")
     for cache in caches:
@@ -67,14 +67,14 @@ def test_padding_hidden_tokens_and_forks_come_through_a_step(family):
         model(ids[:, 290:295], attention_mask=mask[:, :295], cache=cache)
         before = cache.fork()
         cache.max_bytes = cache.stats().bytes - 1
-        found, expected = (model(ids[:, 295:], attention_mask=mask, cache=own).logits for own in (cache, before))
+        found, expected = (model(ids[:, 295:], attention_mask=mask, cache=kv).logits for kv in (cache, before))
     assert (cache.stats().recipe, before.stats().recipe) == ("f16", "exact")
     assert kept_positions(cache) == kept_positions(before)
     assert kl(expected, found) < 1e-3
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
-def test_generate_crosses_a_stage(options):
+def test_generate_crosses_a_level(options):
     model = build_model("llama")
     cache = Cache(model, "auto", "230KiB")
     assert generate(model, tokens(1, 100), new=110, cache=cache, **options).sequences.shape == (1, 210)
@@ -82,24 +82,24 @@ def test_generate_crosses_a_stage(options):
     assert cache.stats().peak_bytes <= cache.max_bytes
 
 
-def test_a_saved_cache_goes_on_from_its_stage(tmp_path):
+def test_a_saved_cache_goes_on_from_its_level(tmp_path):
     model, ids = build_model("llama"), tokens(1, 1500)
     feed(model, cache := Cache(model, "auto(disk=false)", "200KiB"), ids[:, :400], 100)
     cache.save(tmp_path / "cache")
     loaded = Cache.load(model, tmp_path / "cache")
     assert (loaded.recipe, loaded.stats().recipe) == (cache.recipe, "q8")
-    assert torch.equal(*(feed(model, own, ids[:, 400:], 100) for own in (cache, loaded)))
+    assert torch.equal(*(feed(model, kv, ids[:, 400:], 100) for kv in (cache, loaded)))
     assert loaded.stats().recipe == EVICTING
 
 
 @pytest.mark.parametrize("disk", [True, False])
-def test_a_saved_cache_steps_down_into_a_smaller_cap(tmp_path, disk):
+def test_a_saved_cache_downgrades_into_a_smaller_cap(tmp_path, disk):
     model, ids = build_model("llama"), tokens(1, 1010)
     (cache := Cache(model, Auto(disk=disk), "8MiB")).prefill(ids[:, :1000])
     cache.save(tmp_path / "cache")
     loaded = Cache.load(model, tmp_path / "cache", max_bytes="260KiB")
     assert (loaded.stats().recipe, loaded.get_seq_length()) == ("q4", 1000)
-    assert kl(*(feed(model, own, ids[:, 1000:], 1) for own in (cache, loaded))) < 0.01
+    assert kl(*(feed(model, kv, ids[:, 1000:], 1) for kv in (cache, loaded))) < 0.01
     assert loaded.stats().peak_bytes <= loaded.max_bytes
 
 
@@ -142,22 +142,22 @@ def test_what_it_refuses(run, model_folder):
 
 @pytest.mark.parametrize("disk", [True, False])
 def test_an_engine_follows_its_load(disk):
-    model, stages = build_model("llama", max_position_embeddings=8192), []
+    model, levels = build_model("llama", max_position_embeddings=8192), []
     with Engine(model, Auto(disk=disk), kv_memory="600KiB") as engine:
-        runner = engine.loop.runner
-        runner.on_batch = lambda batch: stages.append(str(runner._caches.recipe))
+        core = engine.loop.core
+        core.on_batch = lambda batch: levels.append(str(core._kv_manager.recipe))
 
-        def stages_for(lengths, new):
-            stages.clear()
+        def levels_for(lengths, new):
+            levels.clear()
             replies = engine.generate(prompts_of(*lengths, seed=len(lengths)), max_tokens=new, temperature=0)
-            assert [len(own.token_ids) for own in replies] == [new] * len(lengths)
-            return replies, [name for name, _ in itertools.groupby(stages)]
+            assert [len(output.token_ids) for output in replies] == [new] * len(lengths)
+            return replies, [name for name, _ in itertools.groupby(levels)]
 
-        assert stages_for([50] * 4, 90)[1] == ["exact", "f16"]
+        assert levels_for([50] * 4, 90)[1] == ["exact", "f16"]
         assert (engine.stats().peak_running, sum(engine.stats().preemptions.values())) == (4, 0)
-        assert stages_for([200] * 12, 5)[1][0] == "q4"
-        assert stages_for([4500], 5)[1][0].startswith("recall" if disk else "keydiff")
-        replies, seen = stages_for([50, 60], 10)
+        assert levels_for([200] * 12, 5)[1][0] == "q4"
+        assert levels_for([4500], 5)[1][0].startswith("recall" if disk else "keydiff")
+        replies, seen = levels_for([50, 60], 10)
         assert (seen, replies[0].token_ids) == (["exact"], stock_reply(model, prompts_of(50, seed=2)[0], 10))
         assert (engine.stats().recipe, engine.recipe.format) == ("exact", Auto(disk=disk))
         assert engine.stats().peak_bytes <= engine.stats().kv_memory

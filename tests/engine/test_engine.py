@@ -51,18 +51,18 @@ def test_every_recipe_gives_the_librarys_result_and_survives_preemption(recipe):
         free = engine.generate(prompts, max_tokens=new, logprobs=0)
         assert engine.stats().peak_running == 3
         assert_no_page_has_leaked(engine)
-    found = torch.tensor([own.logprob for own in free[1].logprobs])
+    found = torch.tensor([entry.logprob for entry in free[1].logprobs])
     expected = library_logprobs(model, recipe, prompts[1], free[1].token_ids)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
     for mode in ("recompute", "swap"):
         with Engine(model, recipe, chunk_tokens=CHUNK, preemption=mode) as engine, gated(model) as gate:
-            memory, requests = engine.loop.runner.memory, [engine.submit(own, max_tokens=new) for own in prompts]
+            memory, requests = engine.loop.core.memory, [engine.submit(prompt, max_tokens=new) for prompt in prompts]
             gate.let(25)
             # Leaves room for the largest alone, whatever the recipe's size.
-            memory.capacity = min(memory.used_bytes - 1, memory.caches.most_bytes(210, new))
+            memory.capacity = min(memory.used_bytes - 1, memory.kv_manager.most_bytes(210, new))
             gate.let(2)
-            memory.capacity = max(memory.capacity, memory.caches.most_bytes(210, new))
+            memory.capacity = max(memory.capacity, memory.kv_manager.most_bytes(210, new))
             gate.open()
             replies, stats = [request.result() for request in requests], engine.stats()
             assert_no_page_has_leaked(engine)
@@ -76,10 +76,10 @@ def test_every_recipe_gives_the_librarys_result_and_survives_preemption(recipe):
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
 @pytest.mark.parametrize("recipe", [*STORED_RECIPES[:-1], "offload(resident=60KiB)+q8"])
 def test_the_least_pool_that_takes_a_request_serves_many_and_is_never_exceeded(family, recipe):
-    model, (shared, *own) = model_pair(family)[0], prompts_of(140, 60, 1, 50)
-    prompts = [shared + own[0], own[1], shared + own[2], shared + own[0]]
+    model, (shared, *suffixes) = model_pair(family)[0], prompts_of(140, 60, 1, 50)
+    prompts = [shared + suffixes[0], suffixes[1], shared + suffixes[2], shared + suffixes[0]]
     with Engine(model, recipe) as engine:
-        least = engine.caches.most_bytes(200, 12)
+        least = engine.kv_manager.most_bytes(200, 12)
     with Engine(model, recipe, kv_memory=least, chunk_tokens=CHUNK) as engine:
         assert [len(reply.token_ids) for reply in engine.generate(prompts, max_tokens=12)] == [12] * 4
         assert least // 4 < engine.stats().peak_bytes <= least
@@ -112,8 +112,8 @@ def test_each_step_is_one_pass_of_decodes_and_chunks():
 @pytest.mark.parametrize(("swap_seconds", "chosen"), [(0.0, "swap"), (1e3, "recompute")])
 def test_auto_takes_what_it_has_measured_as_cheaper(swap_seconds, chosen):
     with Engine(model_pair("llama")[0], kv_memory=400_000, policy="chunked") as engine:
-        engine.loop.runner.memory.swap._fixed_seconds = swap_seconds
-        engine.loop.runner.memory.prefill_rate.add(10, 1)
+        engine.loop.core.memory.swap._fixed_seconds = swap_seconds
+        engine.loop.core.memory.prefill_rate.add(10, 1)
         engine.generate(prompts_of(120, 120), max_tokens=80)
         assert engine.stats().preemptions == {"swap": 0, "recompute": 0, chosen: 1}
 
@@ -137,10 +137,10 @@ def test_logprobs_are_the_stock_models():
         only_scored = engine.submit(prompt, max_tokens=0, prompt_logprobs=True).result()
     ids = torch.tensor(prompt + reply.token_ids)
     expected, scored = stock(ids[None, :-1]).logits[0].log_softmax(1), reply.prompt_logprobs + reply.logprobs
-    assert [own.token_id for own in scored] == ids[1:].tolist()
-    found = torch.tensor([own.logprob for own in scored])
+    assert [entry.token_id for entry in scored] == ids[1:].tolist()
+    found = torch.tensor([entry.logprob for entry in scored])
     torch.testing.assert_close(found, expected[range(104), ids[1:]], atol=1e-4, rtol=0)
-    assert [[token for token, _ in own.top] for own in scored] == expected.topk(3).indices.tolist()
+    assert [[token for token, _ in entry.top] for entry in scored] == expected.topk(3).indices.tolist()
     assert (only_scored.token_ids, len(only_scored.prompt_logprobs)) == ([], 99)
 
 
@@ -171,7 +171,7 @@ def test_streaming_goes_past_the_models_context():
     )
     with Engine(model, recipe, chunk_tokens=CHUNK) as engine:
         reply = engine.submit(prompt, max_tokens=8, logprobs=0).result()
-    found = torch.tensor([own.logprob for own in reply.logprobs])
+    found = torch.tensor([entry.logprob for entry in reply.logprobs])
     torch.testing.assert_close(found, library_logprobs(model, recipe, prompt, reply.token_ids), atol=1e-4, rtol=0)
 
 

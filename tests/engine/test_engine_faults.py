@@ -85,7 +85,7 @@ def test_a_full_queue_refuses_and_a_cancelled_request_frees_its_pages_by_the_nex
         running.cancel(), waiting[1].cancel()
         gate.let(1)
         assert (running.result(0).finish_reason, len(running.result(0).token_ids)) == ("cancelled", 2)
-        assert engine.loop.runner.memory.used_bytes == 0
+        assert engine.loop.core.memory.used_bytes == 0
         gate.open()
         assert [len(request.result().token_ids) for request in waiting] == [3, 0]
 
@@ -142,7 +142,7 @@ def test_the_engine_outlives_a_damaged_spill_file():
         with gated(model) as gate:
             request = engine.submit(prompt, max_tokens=10)
             gate.let(2)
-            os.ftruncate(engine.caches.pools[0].offload_segments[0].backing.fileno(), 0)
+            os.ftruncate(engine.kv_manager.pools[0].offload_segments[0].backing.fileno(), 0)
         with pytest.raises(kvfold.SpillError):
             request.result()
         assert engine.submit(prompt, max_tokens=10).result().token_ids == stock_reply(stock, prompt, 10)

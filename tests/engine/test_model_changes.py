@@ -26,7 +26,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_misses_and_stores_under_its_own_key(change, tmp_path):
+def test_a_changed_model_misses_and_stores_under_another_key(change, tmp_path):
     model, (prompt,) = build_model("llama"), prompts_of(150)
     before = stock_reply(model, prompt, 8)
     with kvfold.Store(disk=tmp_path) as store:
@@ -82,7 +82,7 @@ def test_others_decode_while_kvzip_replays():
     model, (short, document), generated = build_model("llama"), prompts_of(5, 1000), []
     with kvfold.Engine(model, "kvzip(keep=0.5, chunk=200)", chunk_tokens=128) as engine:
         running = engine.submit(short, max_tokens=2000)
-        replay_queue = engine.loop.runner.memory.replay_queue
+        replay_queue = engine.loop.core.memory.replay_queue
         advance = replay_queue.advance
         replay_queue.advance = lambda *given: generated.append(engine.stats().generated_tokens) or advance(*given)
         engine.submit(document, max_tokens=1).result()

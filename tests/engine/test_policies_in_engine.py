@@ -32,7 +32,7 @@ def expected(model):
 @pytest.mark.parametrize("policy", POLICIES)
 def test_every_policy_finishes_all_requests_with_the_stock_tokens(model, expected, policy):
     with Engine(model) as sizer:
-        tight = 2 * sizer.caches.most_bytes(150, 70)
+        tight = 2 * sizer.kv_manager.most_bytes(150, 70)
     with (
         Store(ram="8MiB") as store,
         Engine(model, policy=policy, kv_memory=tight, store=store, chunk_tokens=64) as engine,
@@ -40,7 +40,7 @@ def test_every_policy_finishes_all_requests_with_the_stock_tokens(model, expecte
         for _ in range(2):  # the second time it has learned, and finds prefixes
             requests = [engine.submit(prompt, max_tokens=len(reply), ignore_eos=True) for prompt, reply in expected]
             engine.submit(expected[0][0], max_tokens=50).cancel()
-            assert [own.result(60).token_ids for own in requests] == [reply for _, reply in expected]
+            assert [request.result(60).token_ids for request in requests] == [reply for _, reply in expected]
         assert engine.stats().peak_bytes <= tight
         assert_no_page_has_leaked(engine)
 
@@ -49,7 +49,7 @@ def test_paced_avoids_the_preemptions_of_chunked(model):
     counts = {}
     for policy in ("chunked", "paced"):
         with Engine(model) as sizer:
-            memory = 3 * sizer.caches.most_bytes(40, 150)
+            memory = 3 * sizer.kv_manager.most_bytes(40, 150)
         with Engine(model, policy=policy, kv_memory=memory) as engine:
             engine.generate(prompts_of(*[40] * 8), max_tokens=150, ignore_eos=True)
             counts[policy] = sum(engine.stats().preemptions.values())

@@ -30,7 +30,7 @@ def test_hits_change_no_exact_reply(family):
         replies = [ask(engine, prompt) for prompt in prompts]
         prompts += [prompts[0], prompts[0] + replies[0].token_ids + questions[3]]
         replies += [ask(engine, prompt) for prompt in prompts[3:]]
-        assert engine.stats().read_tokens == sum(map(len, prompts)) - sum(own.cached_tokens for own in replies)
+        assert engine.stats().read_tokens == sum(map(len, prompts)) - sum(output.cached_tokens for output in replies)
     assert [reply.token_ids for reply in replies] == [stock_reply(stock, prompt, 8) for prompt in prompts]
     # Sliding layers cannot go back, so the second request leaves a state where the texts part.
     assert [reply.cached_tokens for reply in replies] == [0, 150 if family == "llama" else 0, 150, 169, 177]
@@ -43,7 +43,9 @@ def test_a_repeated_prompt_gets_the_same_reply_and_a_later_turn_reads_only_its_o
         first, again = (ask(engine, prompt, logprobs=0) for _ in range(2))
         later = ask(engine, prompt + first.token_ids + question)
         assert (first.cached_tokens, again.cached_tokens, later.cached_tokens) == (0, 229, 237)
-        assert [own.logprob for own in again.logprobs] == pytest.approx([o.logprob for o in first.logprobs], abs=1e-4)
+        assert [entry.logprob for entry in again.logprobs] == pytest.approx(
+            [entry.logprob for entry in first.logprobs], abs=1e-4
+        )
         assert_no_page_has_leaked(engine)
 
 
@@ -95,7 +97,7 @@ def test_a_lossy_request_that_began_from_a_hit_is_swapped_so_that_its_tokens_sta
         with Engine(model, "q2", preemption="recompute") as engine, gated(model) as gate:
             requests = [engine.submit(system + question, max_tokens=30) for question in questions]
             gate.let(8)
-            memory = engine.loop.runner.memory
+            memory = engine.loop.core.memory
             memory.capacity = engine.stats().running_bytes - 1 if is_squeezed else memory.capacity
             gate.open()
             results.append([request.result().token_ids for request in requests])
@@ -207,13 +209,13 @@ def test_kvzip_compresses_short_turns_too():
         text = prompts_of(400)[0]
         for turn in range(7):
             text += ask(engine, text, 40).token_ids + prompts_of(30, seed=turn)[0]
-        latest, _ = next(reversed(engine.loop.runner.memory.prefixes._entries.values()))
+        latest, _ = next(reversed(engine.loop.core.memory.prefix_cache._entries.values()))
         assert latest.tokens_stored() < 0.25 * len(text) + 160 < len(text) / 2
 
 
 def test_a_hit_is_passed_over_if_the_reply_would_not_fit_after_it():
     (model, _), (prompt,) = model_pair("llama"), prompts_of(200)
     with Engine(model, "snapkv(keep=0.25)") as sizer:
-        memory = sizer.caches.most_bytes(200, 400)
+        memory = sizer.kv_manager.most_bytes(200, 400)
     with Engine(model, "snapkv(keep=0.25)", kv_memory=memory) as engine:
         assert engine.submit(prompt + ask(engine, prompt, 300).token_ids).result().finish_reason == "length"

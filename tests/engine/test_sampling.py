@@ -48,11 +48,13 @@ def any_tokenizer(request, tokenizer):
     if request.param == "bytes":
         return tokenizer
     vocabulary = ["▁", "a", "b", "▁a", "ab", *(f"<0x{byte:02X}>" for byte in range(256))]
-    own = Tokenizer(models.BPE({t: i for i, t in enumerate(vocabulary)}, [("▁", "a"), ("a", "b")], byte_fallback=True))
-    own.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend = Tokenizer(
+        models.BPE({t: i for i, t in enumerate(vocabulary)}, [("▁", "a"), ("a", "b")], byte_fallback=True)
+    )
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    own.decoder = decoders.Sequence(steps)
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=own)
+    backend.decoder = decoders.Sequence(steps)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
 
 
 letters = "ab \n.é語🦜"

@@ -98,9 +98,9 @@ def level_for_pass(
 
 
 def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> PagedKVCache:
-    """Fills `empty` with all that the contents hold, and cuts it to its budget.
+    """Downgrade a cache: requantise all its tokens into `empty`, cut that to its budget, and return it.
 
-    Each layer is freed once it has been copied, unless a disk or a GPU could fail it halfway.
+    Each layer of `kv_cache` is freed once it has been copied, unless a disk or a GPU could fail the copy halfway.
     """
     kv_cache.wait_for(None)
     kv_cache.check_intact()
@@ -110,15 +110,15 @@ def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> 
     empty.padding_mask, empty.origin = (
         kv_cache.padding_mask,
         kv_cache.origin.cacheable_up_to(0),
-    )  # no other text would end up so
+    )  # a prefill would not give these pages, so none may be shared
     empty.states = kv_cache.states
     kv_cache.is_intact = bool(empty.kv_config.recipe.placement) or empty.kv_config.spec.is_on_gpu
-    for (layer, old, numbers), (_, new, _) in zip(kv_cache.layers(), empty.layers(), strict=True):
+    for (layer, old, layer_heads), (_, new, _) in zip(kv_cache.layers(), empty.layers(), strict=True):
         dtype = getattr(torch, kv_cache.kv_config.spec.layers[layer].head.dtype)
-        for heads in numbers.reshape(-1, old.kv_heads):
+        for heads in layer_heads.reshape(-1, old.kv_heads):
             _copy_heads(old, new, heads, dtype)
-        for side in () if kv_cache.is_intact else (old.keys, old.values):
-            side.clear(numbers, side.sinks[numbers])
+        for page_table in () if kv_cache.is_intact else (old.keys, old.values):
+            page_table.clear(layer_heads, page_table.sinks[layer_heads])
     if empty.kv_config.recipe.scorer:
         empty.cut(
             limits.quota(empty, empty.padding_mask.live_counts, is_prompt=True, set_aside=empty.padding_mask.nbytes)
@@ -127,32 +127,32 @@ def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> 
 
 
 def _check_ranges(kv_cache: PagedKVCache, empty: PagedKVCache) -> None:
-    """Raises if the next stage narrows numbers that this one did not, and cannot hold them."""
+    """Raise if the new level stores in 16 bits what the old one did not, and the values are out of range."""
     before, after = kv_cache.kv_config.ranges, empty.kv_config.ranges
-    for layer, heads, numbers in kv_cache.layers():
+    for layer, group_cache, heads in kv_cache.layers():
         old_group, new_group = kv_cache.places[layer][0], empty.places[layer][0]
-        for side, stream in enumerate((heads.keys, heads.values)):
+        for side, page_table in enumerate((group_cache.keys, group_cache.values)):
             if before.limits[old_group][side] is not None or after.limits[new_group][side] is None:
                 continue
-            for head in numbers[stream.length[numbers] > 0]:
-                peaks = _every_token(stream, np.array([head])).abs().amax(0, keepdim=True)
+            for head in heads[page_table.length[heads] > 0]:
+                peaks = _all_tokens(page_table, np.array([head])).abs().amax(0, keepdim=True)
                 after.check(new_group, side, [layer], peaks.cpu().numpy())
 
 
 def _copy_heads(old: GroupCache, new: GroupCache, heads: Indices, dtype: torch.dtype) -> None:
     length = old.keys.length[heads]
     if length.any():
-        new.append(heads, length, *(_every_token(side, heads).to(dtype) for side in (old.keys, old.values)))
+        new.append(heads, length, *(_all_tokens(page_table, heads).to(dtype) for page_table in (old.keys, old.values)))
     new.evicted[heads] = old.evicted[heads]
     if old.written_positions and (counts := old.written_positions.length[heads]).any():
         owners, indices = ranges(np.zeros_like(counts), counts)
         new.write_positions().append(heads, counts, old.written_positions.read_body(heads[owners], indices))
 
 
-def _every_token(side: PageTable, heads: Indices) -> Tensor:
-    """The first that is in view stands in for those that have slid out, and so widens no page's range."""
-    start, length = side.start[heads], side.length[heads]
+def _all_tokens(page_table: PageTable, heads: Indices) -> Tensor:
+    """Return all the heads' tokens. The first visible one stands in for those that slid out, to widen no range."""
+    start, length = page_table.start[heads], page_table.length[heads]
     owners, indices = ranges(np.zeros_like(heads), length)
     if (length > start).all():
-        return side.read(heads[owners], np.maximum(indices, start[owners]))
-    return torch.zeros(len(owners), side.layout.body.width, device=side.pool.device)
+        return page_table.read(heads[owners], np.maximum(indices, start[owners]))
+    return torch.zeros(len(owners), page_table.layout.body.width, device=page_table.pool.device)

@@ -1,1 +1,1 @@
-"""The engine, and the HTTP server on top of it."""
+"""`Engine`: continuous batching of many requests on one pool of pages."""

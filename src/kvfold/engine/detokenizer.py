@@ -91,12 +91,12 @@ class Detokenizer:
         return self._match(len(new), len(new), may_stop=may_stop)
 
     def _match(self, new: int, new_raw: int, *, may_stop: bool) -> str:
-        """Looks for stop strings that end in the last `new` characters of the text, or `new_raw` of the raw text."""
+        """Search the last `new` characters of the text and `new_raw` of the raw text. Returns the released text."""
         matches, pending = _search(self._held, new, self._stops)
         if self._spanning:
             offsets = [offset - self.released for offset in (*self._raw_offsets, self.length)]
-            raw_found, raw_pending = _search(self._raw, new_raw, self._spanning)
-            matches += [offsets[place] for place in raw_found]
+            raw_matches, raw_pending = _search(self._raw, new_raw, self._spanning)
+            matches += [offsets[place] for place in raw_matches]
             pending = min(pending, offsets[raw_pending])
             self._raw, self._raw_offsets = self._raw[raw_pending:], self._raw_offsets[raw_pending:]
         self.has_stopped = may_stop and bool(matches)

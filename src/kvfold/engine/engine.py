@@ -5,7 +5,7 @@ import os
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from collections.abc import Sequence as Listing
+from collections.abc import Sequence as SequenceOf
 from typing import Any, Self
 
 import torch
@@ -42,10 +42,10 @@ from kvfold.utils.errors import InputError, SpillError, suggest
 from kvfold.utils.sizes import format_size, parse_size
 from kvfold.utils.stats import EngineStats
 
-Prompt = str | Tensor | Listing[int] | Listing[Mapping[str, Any]]
+Prompt = str | Tensor | SequenceOf[int] | SequenceOf[Mapping[str, Any]]
 
 _PREEMPTIONS = ("auto", "recompute", "swap")
-_LONGEST_CHUNK = 4096  # bounds the activations of policies that read prompts whole
+_LONGEST_CHUNK = 4096  # bounds the activations of policies that prefill a prompt in one chunk
 _MAX_WAIT_S = 5.0
 
 
@@ -55,17 +55,17 @@ class Engine:
     Args:
         model: A transformers decoder, or a hub id or folder to load it and its tokenizer from.
         recipe: How every request's tokens are stored.
-        tokenizer: Without one, prompts are token ids and replies have no text.
+        tokenizer: Without one, prompts are token ids and outputs have no text.
         kv_memory: The size of the pool. By default, a share of the memory that is free.
-        store: Finds prefixes there too, and puts them there. Close it after the engine.
+        store: A store in which prefixes are also looked up and saved. Close it after the engine.
         policy: Which requests run in each step, such as "chunked" or "wait(max_wait=2)".
-        predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the reply's likely length.
-        preemption: How a request makes way when the pool is full: "recompute", "swap", or "auto" for the cheaper.
-        swap_bytes: The cap on all swapped requests together. One that would pass it is computed again.
+        predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the output's likely length.
+        preemption: How a request is preempted when the pool is full: "recompute", "swap", or "auto" for the cheaper.
+        swap_bytes: The cap on all swapped requests together. A request that would exceed it is recomputed.
         share_prefixes: Whether finished caches stay in the pool until their room is needed.
-        chunk_tokens: The tokens of one step.
+        chunk_tokens: The token budget of one step.
         max_running: The most requests that run at once.
-        max_waiting: The most that wait, before `submit` raises `QueueFullError`.
+        max_waiting: The most requests that wait, before `submit` raises `QueueFullError`.
         spill_dirs: For swapped requests, and the files of `recall` and `offload`.
         calibration: For a recipe that needs one.
         sampling: Defaults for requests, such as `{"top_k": 20}`, that come before the model's own.
@@ -74,7 +74,7 @@ class Engine:
     The model may be changed while the engine is open. No cache of the earlier model is used afterwards.
     """
 
-    caches: KVCacheManager
+    kv_manager: KVCacheManager
     input_processor: InputProcessor
 
     def __init__(
@@ -122,10 +122,10 @@ class Engine:
         if isinstance(model, str | os.PathLike):
             model, loaded_tokenizer = load(os.fspath(model))
             tokenizer, _is_model_private = loaded_tokenizer if tokenizer is None else tokenizer, True
-        module, whole, reference = model, find_models(model)[0], weakref.ref(self)
+        module, causal_lm, engine_ref = model, find_models(model)[0], weakref.ref(self)
         self.tokenizer, self.max_waiting = tokenizer, max_waiting
         self._recipe = recipe
-        self._capacity = pool_bytes = capacity or default_capacity(whole.device)
+        self._capacity = pool_bytes = capacity or default_capacity(causal_lm.device)
 
         def make_manager(level: Recipe) -> KVCacheManager:
             fitted = None if recipe.format.levels else calibration
@@ -138,14 +138,14 @@ class Engine:
             """The engine's thread calls this again when the model has changed, so it must not keep the engine alive."""
             auto = AutoRecipe.of(module, recipe, make_level)
             levels = auto.levels if auto else [make_manager(recipe)]
-            if engine := reference():
-                engine.caches = levels[0]
+            if engine := engine_ref():
+                engine.kv_manager = levels[0]
                 engine.input_processor = InputProcessor(
-                    whole, tokenizer, recipe, levels, pool_bytes, predictor, date=date, sampling=sampling
+                    causal_lm, tokenizer, recipe, levels, pool_bytes, predictor, date=date, sampling=sampling
                 )
             return levels[0], auto
 
-        caches, auto = build()
+        kv_manager, auto = build()
         if (least := self.input_processor.most_bytes(1, 1)) > self._capacity:
             raise InputError(
                 f"kv_memory is {format_size(self._capacity)}, but even the shortest request takes "
@@ -154,16 +154,16 @@ class Engine:
         check_packing(model)
 
         self.loop = loop = EngineLoop()
-        swap = None if auto else _open_swap(caches, spill_dirs, swap_bytes, is_needed=preemption == "swap")
+        swap = None if auto else _open_swap(kv_manager, spill_dirs, swap_bytes, is_needed=preemption == "swap")
         watch, connector = None if _is_model_private else ModelWatch(model), None
         if store is not None:
             identity = watch.identity if watch else None
             connector = KVConnector(
-                store, caches, identity, loop.wake, capacity=pool_bytes, waits_for_writes=not share_prefixes
+                store, kv_manager, identity, loop.wake, capacity=pool_bytes, waits_for_writes=not share_prefixes
             )
-        replay_prompt = find_replay_prompt(recipe, whole.name_or_path or "", tokenizer)
+        replay_prompt = find_replay_prompt(recipe, causal_lm.name_or_path or "", tokenizer)
         memory = PoolMemory(
-            caches,
+            kv_manager,
             pool_bytes,
             preemption=preemption,
             swap=swap,
@@ -173,7 +173,7 @@ class Engine:
             replay_prompt=replay_prompt,
         )
         measure_costs(memory, swap)
-        context = SchedulerContext(caches.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
+        context = SchedulerContext(kv_manager.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
         loop.start(EngineCore(memory, POLICIES[settings.name](memory, settings, context), auto, watch, build))
         self._finalizer = weakref.finalize(self, loop.close, 0)
 
@@ -186,7 +186,7 @@ class Engine:
         return self._policy
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
-        """Queues a text to continue, token ids, or a list of chat messages, and returns at once."""
+        """Queue a text to continue, token ids, or a list of chat messages, and return at once."""
         sequence = self.input_processor.sequence(
             *self.input_processor.prompts.ids_of(prompt), SamplingParams.of(options)
         )
@@ -197,12 +197,12 @@ class Engine:
         self.loop.submit(sequences, self.max_waiting, self)
 
     def generate(self, prompts: Iterable[Prompt], **options: Any) -> list[RequestOutput]:
-        """The replies to all the prompts, in their order. `max_waiting` does not apply."""
+        """Return the outputs of all the prompts, in order. `max_waiting` does not apply."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate() takes a list of prompts. Put a single one in brackets.")
-        checked = SamplingParams.of(options)
+        params = SamplingParams.of(options)
         sequences = [
-            self.input_processor.sequence(*self.input_processor.prompts.ids_of(prompt), checked) for prompt in prompts
+            self.input_processor.sequence(*self.input_processor.prompts.ids_of(prompt), params) for prompt in prompts
         ]
         self.loop.submit(sequences, None, self)
         try:
@@ -215,7 +215,7 @@ class Engine:
         return self.loop.stats()
 
     def close(self, timeout: float | None = None) -> None:
-        """Lets the requests finish, cancels any that are left after `timeout` seconds, and frees the pool."""
+        """Let the requests finish, cancel any that are left after `timeout` seconds, and free the pool."""
         if self._finalizer.detach():
             self.loop.close(timeout)
 
@@ -230,9 +230,9 @@ def _warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=2)
 
 
-def _open_swap(caches: KVCacheManager, spill_dirs: SpillDirs, swap_bytes: int, *, is_needed: bool) -> Swap | None:
+def _open_swap(kv_manager: KVCacheManager, spill_dirs: SpillDirs, swap_bytes: int, *, is_needed: bool) -> Swap | None:
     try:
-        return Swap(caches, spill_dirs, swap_bytes)
+        return Swap(kv_manager, spill_dirs, swap_bytes)
     except SpillError as error:
         if is_needed or spill_dirs is not None:
             raise

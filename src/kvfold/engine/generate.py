@@ -1,4 +1,4 @@
-"""One reply on top of a cache, by the same sequence step as the engine's."""
+"""Generates on a caller's `Cache`, for the commands. It samples with `Sequence.advance`, as the engine does."""
 
 import time
 from collections.abc import Callable
@@ -41,14 +41,14 @@ def generate_on_cache(
 ) -> TimedOutput:
     """Continue `prompt_ids`, of which `cache` holds a prefix without the last token, and report the text as it comes.
 
-    Without a `seed`, sampling takes one from torch's generator. Unless `is_chat`, the reply continues the text.
+    Without a `seed`, sampling takes one from torch's generator. Unless `is_chat`, the output continues the text.
     """
     settings = GenerationSettings.of(model, tokenizer)
     if seed is None and temperature:
         seed = int(torch.randint(1 << 62, ()))
-    options = settings.resolve(SamplingParams(max_tokens=max_new_tokens, seed=seed), temperature)
+    params = settings.resolve(SamplingParams(max_tokens=max_new_tokens, seed=seed), temperature)
     sequence = Sequence(
-        prompt_ids, options, max_new_tokens, OutputFormat(tokenizer), settings, continues_text=not is_chat
+        prompt_ids, params, max_new_tokens, OutputFormat(tokenizer), settings, continues_text=not is_chat
     )
     sequence.cached, deltas, device = cache.get_seq_length(), sequence.request.deltas, model.device
     reason, reported, token_times = None, 0, []

@@ -28,8 +28,8 @@ _BOUNDS = {
     "max_new_tokens": (0, math.inf),
 }
 _WHOLE = "top_k", "min_new_tokens", "max_new_tokens"
-# The settings that transformers' own processors apply, each with the value that turns it off.
-_PROCESSED = {
+# The settings that transformers' logits processors apply, each with the value that turns it off.
+_PROCESSOR_SETTINGS = {
     "sequence_bias": None,
     "encoder_repetition_penalty": 1,
     "no_repeat_ngram_size": 0,
@@ -53,14 +53,14 @@ _TRUNCATIONS = {"top_h", "typical_p", "epsilon_cutoff", "eta_cutoff"}
 _UNSUPPORTED = {"num_beams": 1, "guidance_scale": 1, "penalty_alpha": 0, "token_healing": False}
 _UNSUPPORTED_LISTS = "dola_layers", "force_words_ids", "constraints"
 
-APPLIED_SETTINGS = (*_BOUNDS, *_PROCESSED, "stop_strings")
+APPLIED_SETTINGS = (*_BOUNDS, *_PROCESSOR_SETTINGS, "stop_strings")
 """The fields of a generation config that this module applies, so that `generate` must not apply them again."""
 
 
 def check_decoding(config: GenerationConfig | None) -> None:
-    """Refuses a checkpoint whose replies would be other than those of `generate()`."""
-    found = [name for name, off in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]
-    for name in found + [name for name in _UNSUPPORTED_LISTS if getattr(config, name, None)]:
+    """Raise UnsupportedModelError if the settings ask for a way of decoding that only `generate()` has."""
+    unsupported = [name for name, off in _UNSUPPORTED.items() if getattr(config, name, None) not in (None, off)]
+    for name in unsupported + [name for name in _UNSUPPORTED_LISTS if getattr(config, name, None)]:
         raise UnsupportedModelError(
             f"The model's generation settings have {name}={getattr(config, name)!r:.40}, and kvfold's engine and "
             "commands decode only greedily or by sampling. Remove it from generation_config.json in a copy of the "
@@ -69,7 +69,7 @@ def check_decoding(config: GenerationConfig | None) -> None:
 
 
 class GenerationSettings:
-    """A request's own fields come first, then the operator's `sampling`, then the model's settings."""
+    """The defaults for requests. A request's fields come first, then the operator's, then the model's."""
 
     def __init__(
         self, config: GenerationConfig, eos_ids: list[int], vocabulary: int, sampling: Mapping[str, float]
@@ -77,7 +77,9 @@ class GenerationSettings:
         check_decoding(config)
         self.eos_token_ids, self._vocabulary, self._sampling = eos_ids, vocabulary, sampling
         given = {name: value for name in APPLIED_SETTINGS if (value := getattr(config, name, None)) not in (None, [])}
-        self._processed = {name: given[name] for name, off in _PROCESSED.items() if given.get(name, off) != off}
+        self._processed = {
+            name: given[name] for name, off in _PROCESSOR_SETTINGS.items() if given.get(name, off) != off
+        }
         self._is_greedy = config.do_sample is False
         try:
             for name in given.keys() & _BOUNDS:
@@ -108,30 +110,30 @@ class GenerationSettings:
         vocabulary = len(model.get_input_embeddings().weight)  # type: ignore[arg-type]
         return cls(config, eos_token_ids(model, tokenizer), vocabulary, checked_sampling(sampling))
 
-    def resolve(self, options: SamplingParams, temperature: float | None = None) -> SamplingParams:
-        """Gives every sampling field a value. `temperature` is a command's option, and counts as the operator's."""
-        asked = {
-            name: value for name in (*_FALLBACK, "repetition_penalty") if (value := getattr(options, name)) is not None
+    def resolve(self, params: SamplingParams, temperature: float | None = None) -> SamplingParams:
+        """Return `params` with every sampling field set. A command's `temperature` counts as the operator's default."""
+        requested = {
+            name: value for name in (*_FALLBACK, "repetition_penalty") if (value := getattr(params, name)) is not None
         }
         operator = {**self._sampling, **({} if temperature is None else {"temperature": temperature})}
-        chosen = operator | asked
+        chosen = operator | requested
         values: dict[str, Any] = {"repetition_penalty": 1.0} | (_UNTRUNCATED if self._has_truncation else _FALLBACK)
         values |= self._model
-        if not options.samples_by_default or (self._is_greedy and not _truncates(chosen)):
+        if not params.samples_by_default or (self._is_greedy and not _truncates(chosen)):
             values["temperature"] = 0.0
         values |= chosen
         uses_fallback = not (self._has_truncation or {"top_k", "top_p", "min_p"} <= chosen.keys() | self._model)
-        if options.has_default_length and options.max_tokens is not None and self.max_new_tokens:
-            values["max_tokens"] = max(min(options.max_tokens, self.max_new_tokens), options.min_tokens or 0)
-        if options.min_tokens is None:
-            longest = values.get("max_tokens", options.max_tokens)
+        if params.has_default_length and params.max_tokens is not None and self.max_new_tokens:
+            values["max_tokens"] = max(min(params.max_tokens, self.max_new_tokens), params.min_tokens or 0)
+        if params.min_tokens is None:
+            longest = values.get("max_tokens", params.max_tokens)
             values["min_tokens"] = self._min_new_tokens if longest is None else min(self._min_new_tokens, longest)
-        if options.stop is None and not options.ignore_eos:
+        if params.stop is None and not params.ignore_eos:
             values["stop"] = self._stops
-        return dataclasses.replace(options, **values, truncates_first=uses_fallback)
+        return dataclasses.replace(params, **values, truncates_first=uses_fallback)
 
     def processors(self, prompt: Sequence[int], max_new_tokens: int) -> Processors:
-        """transformers' processors for the model's rarer settings, in its order. They hold one reply's state."""
+        """Return transformers' logits processors for the rarer settings, in its order. They serve one request."""
         if not self._processed:
             return Processors()
         length, ids, eos = len(prompt), torch.tensor([prompt]), self.eos_token_ids

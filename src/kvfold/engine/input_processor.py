@@ -1,4 +1,4 @@
-"""Checks prompts and options, and makes sequences of them."""
+"""Validates prompts and sampling parameters, and makes sequences of them."""
 
 import datetime
 import numbers
@@ -21,7 +21,10 @@ Predictor = Callable[[list[int], int], float]
 
 
 class InputProcessor:
-    """Any thread may use it. A request must fit in `capacity` bytes at one of the `levels`."""
+    """Any thread may use it.
+
+    A request must fit in `capacity` bytes at one of the `levels`, which only `auto` has several of.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class InputProcessor:
     ) -> None:
         self.tokenizer, self.capacity = tokenizer, capacity
         self._recipe, self._levels, self._predictor = recipe, levels, predictor
-        self.prompts = Prompts(vocabulary_of(model), tokenizer, levels[0].longest, date)
+        self.prompts = Prompts(vocabulary_of(model), tokenizer, levels[0].max_model_len, date)
         self._model, self._sampling, self._format = model, sampling, OutputFormat(tokenizer)
         self._settings = self._describe_config(), GenerationSettings.of(model, tokenizer, sampling)
 
@@ -46,38 +49,41 @@ class InputProcessor:
 
     @property
     def settings(self) -> GenerationSettings:
-        """They follow edits of the model's `generation_config`."""
+        """The defaults for requests, which follow edits of the model's `generation_config`."""
         if (config := self._describe_config()) != self._settings[0]:
             self._settings = config, GenerationSettings.of(self._model, self.tokenizer, self._sampling)
         return self._settings[1]
 
-    def sequence(self, ids: list[int], continues_text: bool, options: SamplingParams) -> Sequence:
+    def sequence(self, ids: list[int], continues_text: bool, params: SamplingParams) -> Sequence:
+        """Return a new sequence. Raises ContextLengthError or CacheFullError if it could never finish."""
         settings = self.settings
-        options = settings.resolve(options)
-        caches, prompt, asked = self._levels[0], len(ids), options.max_tokens
-        if options.stops and self.tokenizer is None:
+        params = settings.resolve(params)
+        kv_manager, prompt, asked = self._levels[0], len(ids), params.max_tokens
+        if params.stops and self.tokenizer is None:
             raise OptionError("stop", "stop needs the engine to have a tokenizer.")
-        for token in options.logit_bias:
+        for token in params.logit_bias:
             check_number("logit_bias", token, 0, self.prompts.vocabulary - 1)
-        room = caches.longest - prompt
-        if (least := (options.min_tokens or 0) if asked is None else asked) > room:
+        room = kv_manager.max_model_len - prompt
+        if (least := (params.min_tokens or 0) if asked is None else asked) > room:
             raise ContextLengthError(
-                f"The prompt has {prompt:,} tokens and the reply may have {least:,}, but the model's context is "
-                f"{caches.longest:,}. Shorten the prompt, or lower max_tokens to {room:,}."
+                f"The prompt has {prompt:,} tokens and the output may have {least:,}, but the model's context is "
+                f"{kv_manager.max_model_len:,}. Shorten the prompt, or lower max_tokens to {room:,}."
             )
-        usual = max(settings.max_new_tokens or caches.context_length, least)
+        usual = max(settings.max_new_tokens or kv_manager.context_length, least)
         most, longest = min(room, usual) if asked is None else asked, -1
         for level in self._levels:
-            longest = longest if longest == most else max(longest, level.longest_reply(prompt, self.capacity, most))
+            longest = longest if longest == most else max(longest, level.max_output_len(prompt, self.capacity, most))
         if longest < (least := max(least, asked is None)):
             remedy = f"Lower max_tokens to {longest:,}, shorten" if longest > 0 else "Shorten"
-            fitting = advice(caches.kv_config.spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True)
+            fitting = advice(
+                kv_manager.kv_config.spec, prompt + least, self.capacity, failed=self._recipe, in_engine=True
+            )
             raise CacheFullError(
-                f"A prompt of {prompt:,} tokens with a reply of {least:,} needs "
+                f"A prompt of {prompt:,} tokens with an output of {least:,} needs "
                 f"{format_size(self.most_bytes(prompt, least))} with {self._recipe}, and all the KV memory is "
                 f"{format_size(self.capacity)}. {fitting} {remedy} the prompt, or raise the KV memory."
             )
-        sequence = Sequence(ids, options, longest, self._format, settings, continues_text=continues_text)
+        sequence = Sequence(ids, params, longest, self._format, settings, continues_text=continues_text)
         if self._predictor:
             length = self._predictor(list(ids), longest)
             if not isinstance(length, numbers.Real) or length != length:

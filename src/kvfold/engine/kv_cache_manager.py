@@ -1,4 +1,4 @@
-"""What an engine's recipe means for its requests: how large their caches get, and where they can be cut or resumed."""
+"""`KVCacheManager`: makes an engine's caches, bounds their size, and says where they can be cut or resumed."""
 
 import dataclasses
 import itertools
@@ -30,7 +30,7 @@ _USABLE_SHARE = 0.9  # of the pool, for `auto`
 
 
 class KVCacheManager:
-    """All the contents that it makes share one pool on each device."""
+    """All the caches that it makes share one pool on each device."""
 
     def __init__(
         self,
@@ -42,46 +42,48 @@ class KVCacheManager:
         *,
         whole_context: bool = False,
     ) -> None:
-        """`whole_context` is for a runner that keeps requests apart by `long_from`, and restarts them there."""
+        """With `whole_context`, the caller batches requests apart by `long_rope_from`, and restarts them there."""
         self.recipe, self.limits, scorer = recipe, Limits(recipe, None, is_per_row=True), recipe.scorer
         self.recipe_name = str(recipe)
         check_sized(recipe)
         self.model, self.kv_config = model, KVCacheConfig.of(model, recipe, spill_dirs, calibration)
         self.runner = ModelRunner(model, self.kv_config)
-        self._sizer = PagedKVCache(self.kv_config, rows=1)  # empty for good, and in a pool of its own
-        self.limits.check_feasible(self._sizer)
+        self._empty_cache = PagedKVCache(self.kv_config, rows=1)  # stays empty, in a separate pool
+        self.limits.check_feasible(self._empty_cache)
         self.renew()
-        spec, shape = self.kv_config.spec, Blocks(self._sizer)
+        spec, blocks = self.kv_config.spec, Blocks(self._empty_cache)
         self.size_model = SizeModel.of_spec(spec)
         self.footprint = self.size_model.footprint(recipe)
         self._bytes_by_pages: dict[int, int] = {}
         self.is_lossless = recipe.is_lossless
-        """Whether a cache is the same however its tokens were divided into passes."""
-        self.grain = 0 if self.is_lossless else chunk_tokens
-        self.resumes_anywhere, self._opening, self._step = shape.are_enough, shape.opening, shape.step
+        """Whether a cache is the same however its tokens were divided into forward passes."""
+        self.chunk_alignment = 0 if self.is_lossless else chunk_tokens
+        self._opening, self._step = blocks.opening, blocks.step
+        self.resumes_anywhere = blocks.are_enough
+        """Whether a cached prefix can be resumed at a shorter length than it was cached at."""
         self.resumes_within_prompts = not scorer or (scorer.keep is None and not scorer.needs_replay)
-        """Otherwise, what is kept of a prompt's beginning depends on its length."""
+        """False if what a scorer keeps of a prompt's beginning depends on the prompt's length."""
         self.context_length = spec.context_length or _ENDLESS_TOKENS
-        self.long_from = MAX_TOKENS
+        self.long_rope_from = MAX_TOKENS
         """With `longrope`, a text of this many tokens has other rotary frequencies, for all of its tokens."""
         if spec.rotary_limit and spec.needs_restart and whole_context:
-            self.long_from = spec.rotary_limit + 1
+            self.long_rope_from = spec.rotary_limit + 1
         elif spec.rotary_limit:  # a pass that reaches past it would change all the requests in it
             self.context_length = min(self.context_length, spec.rotary_limit)
-        self.longest = self.context_length
-        """Of a prompt with its reply."""
+        self.max_model_len = self.context_length
+        """The most tokens of a prompt and its output together."""
         if scorer and scorer.budget and self.kv_config.is_endless:
             most_slots = scorer.budget + scorer.slack_for(scorer.budget) + chunk_tokens
-            self.longest = _ENDLESS_TOKENS if most_slots <= self.context_length else self.context_length
+            self.max_model_len = _ENDLESS_TOKENS if most_slots <= self.context_length else self.context_length
 
-    def renew(self, homes: Pools | None = None) -> None:
-        """Begin new pools, spill files and workers, or move to the given ones."""
-        homes = homes or self.kv_config.make_pools()
-        self.kv_config = dataclasses.replace(self.kv_config, homes=homes)
-        self.pools: list[Pool] = [pool for pool, _ in homes.values()]
+    def renew(self, pools: Pools | None = None) -> None:
+        """Start new pools, spill files and workers, or use the given ones."""
+        pools = pools or self.kv_config.make_pools()
+        self.kv_config = dataclasses.replace(self.kv_config, homes=pools)
+        self.pools: list[Pool] = [pool for pool, _ in pools.values()]
 
     def empty(self, tokens: int = 0) -> PagedKVCache:
-        """Return a cache of one row, which spills as it must once it has this many tokens."""
+        """Return an empty cache of one row, set to offload as it must at this many tokens."""
         kv_cache = PagedKVCache(self.kv_config, rows=1)
         self.limits.place_loaded(kv_cache, tokens)
         return kv_cache
@@ -89,47 +91,54 @@ class KVCacheManager:
     def begin(
         self, kv_cache: PagedKVCache, token_ids: list[int], prompt: int | None = None, deferred: int | None = None
     ) -> ForwardBatch:
-        """Begin a pass with a token for each row, or with a chunk of one prompt of `prompt` tokens."""
-        valid, quota = self.prepare(kv_cache, len(token_ids) // kv_cache.padding_mask.rows, prompt)
+        """Begin a forward pass: a decode token for each row, or a chunk of one prompt that has `prompt` tokens."""
+        valid, budget = self.prepare(kv_cache, len(token_ids) // kv_cache.padding_mask.rows, prompt)
         lengths = None if prompt is None else np.array([prompt])
-        return ForwardBatch(kv_cache, valid, quota, token_ids=token_ids, prompt_lengths=lengths, deferred=deferred)
+        return ForwardBatch(kv_cache, valid, budget, token_ids=token_ids, prompt_lengths=lengths, deferred=deferred)
 
-    def prefilled(self, known: int) -> int:
-        """How many of a request's tokens are read as a prompt.
+    def prefill_len(self, known: int) -> int:
+        """Return how many of a request's `known` tokens are prefilled.
 
-        Unless a cache can be cut back with no loss, the last token is decoded. A prompt that comes again then resumes
-        from the very state that it had the first time, and gets the same reply.
+        Unless a cache can be cropped without loss, the last token is decoded instead. A repeated prompt then resumes
+        from the very state that it had the first time, and gets the same output.
         """
         return known if self.is_lossless and self.resumes_anywhere else known - 1
 
-    def zipped(self, prompt: int, hit: int | None) -> int:
-        """Where a replay compresses a prompt, or 0. It is meant for documents, and must not cut the question.
+    def replay_point(self, prompt: int, hit: int | None) -> int:
+        """Return the length at which a replay compresses a prompt, or 0. It stops short of the final question.
 
-        After a hit with less than a question's length left, that is at once, so that earlier turns are compressed too.
+        After a prefix hit that leaves less than a question, the replay comes at once, so that earlier turns are
+        compressed too.
         """
         if not self.recipe.needs_replay:
             return 0
         return max(prompt - 1 - QUESTION_TOKENS, hit + 1 if hit else 0)
 
     def cut_point(self, kv_cache: PagedKVCache, tokens: int, prompt: int) -> int:
-        """The most tokens, up to these, that a fork of the contents can be cropped to with nothing packed twice."""
+        """Return the longest length up to `tokens` that a fork of the cache can be cropped to without requantising."""
         if self.recipe.splits_prompts:
             # The question must have seen everything: as the same question, or as the end of an earlier turn.
-            context, plain = self.recipe.context_len(prompt), kv_cache.origin.cacheable_prefix_len[0]
-            if plain != context and not plain < tokens == kv_cache.padding_mask.length:
+            context, cacheable = self.recipe.context_len(prompt), kv_cache.origin.cacheable_prefix_len[0]
+            if cacheable != context and not cacheable < tokens == kv_cache.padding_mask.length:
                 tokens = min(tokens, context)
         excess = kv_cache.padding_mask.length - tokens
         if not excess:
             return tokens
-        if self.recipe.depends_on_passes or kv_cache.states or any(heads.keys.start.any() for heads in kv_cache.groups):
+        if (
+            self.recipe.depends_on_passes
+            or kv_cache.states
+            or any(group_cache.keys.start.any() for group_cache in kv_cache.groups)
+        ):
             return 0
-        sides = [side for heads in kv_cache.groups for side in (heads.keys, heads.values)]
-        if all(not side.layout.residual or tokens >= side.packed.max() for side in sides):
+        page_tables = [
+            page_table for group_cache in kv_cache.groups for page_table in (group_cache.keys, group_cache.values)
+        ]
+        if all(not page_table.layout.residual or tokens >= page_table.packed.max() for page_table in page_tables):
             return tokens
         return tokens - (tokens - self._opening) % self._step if tokens >= self._opening else tokens
 
     def prepare(self, kv_cache: PagedKVCache, count: int, prompt: int | None) -> tuple[Mask, TokenBudget]:
-        """For a pass of `count` tokens a row, out of a prompt of this length if it is reading one."""
+        """Return the mask and the budget for `count` new tokens in each row. `prompt` is None for a decode step."""
         valid = all_valid(kv_cache.padding_mask.rows, count)
         if not (self.recipe.scorer or self.recipe.placement):
             return valid, unlimited(len(valid), prompt is not None)
@@ -138,36 +147,36 @@ class KVCacheManager:
         return valid, self.limits.quota(kv_cache, lengths, is_prompt=prompt is not None)
 
     def growth(self, kv_cache: PagedKVCache, count: int, prompt: int | None = None, *, if_alone: bool = False) -> int:
-        """The most bytes that such a pass can add. `if_alone` supposes that nothing else holds its pages."""
+        """Return the most bytes that `count` more tokens in each row can add. `if_alone` assumes no page is shared."""
         if count == 1 and kv_cache.padding_mask.length and kv_cache.decodes_in_place():
             return 0
-        valid, quota = self.prepare(kv_cache, count, prompt)
-        contested = 0 if if_alone else sum(heads.contested_bytes() for heads in kv_cache.groups)
-        return max(self.limits.bytes_after(kv_cache, valid, 0, quota) - kv_cache.nbytes + contested, 0)
+        valid, budget = self.prepare(kv_cache, count, prompt)
+        contested = 0 if if_alone else sum(group_cache.contested_bytes() for group_cache in kv_cache.groups)
+        return max(self.limits.bytes_after(kv_cache, valid, 0, budget) - kv_cache.nbytes + contested, 0)
 
     def most_bytes(self, prompt: int, output: int) -> int:
-        """The most that a request needs by itself. Any thread may ask."""
-        kv_cache, placement = self._sizer.fork(), self.recipe.placement
+        """Return the most bytes that a request needs by itself. Any thread may call this."""
+        kv_cache, placement = self._empty_cache.fork(), self.recipe.placement
         if not placement:
             return self._most_bytes(kv_cache, prompt, output)
         sizes = []
-        for quota in (0, MAX_TOKENS):
-            for spiller in filter(None, (heads.spiller for heads in kv_cache.groups)):
-                spiller.quota = quota
+        for resident_pages in (0, MAX_TOKENS):
+            for spiller in filter(None, (group_cache.spiller for group_cache in kv_cache.groups)):
+                spiller.quota = resident_pages
             sizes.append(self._most_bytes(kv_cache, prompt, output))
         return min(max(sizes[0], placement.resident_bytes), sizes[1])
 
     def _most_bytes(self, kv_cache: PagedKVCache, prompt: int, output: int) -> int:
         scorer, tokens = self.recipe.scorer, prompt + output
         # With a scorer, heads may be uneven.
-        whole = kv_cache.most_bytes(tokens, tokens + bool(scorer))
+        unevicted = kv_cache.most_bytes(tokens, tokens + bool(scorer))
         if scorer is None or scorer.needs_replay:
-            return whole
+            return unevicted
         kept = scorer.budget or int(self.footprint.kept_tokens(prompt)[0]) + output + 1
-        return min(whole, self.limits.most_bytes(scorer, kv_cache, kept))
+        return min(unevicted, self.limits.most_bytes(scorer, kv_cache, kept))
 
-    def longest_reply(self, prompt: int, capacity: int, most: int) -> int:
-        """-1 if the prompt itself does not fit."""
+    def max_output_len(self, prompt: int, capacity: int, most: int) -> int:
+        """Return the longest output, up to `most`, that fits in `capacity`, or -1 if the prompt itself does not."""
         if self.most_bytes(prompt, most) <= capacity:
             return most
         return largest(0, most - 1, lambda output: self.most_bytes(prompt, output) <= capacity)

@@ -1,4 +1,7 @@
-"""An engine's use of a store. All of it runs beside the steps, so that a slow tier holds up no running request."""
+"""`KVConnector`: an engine's lookups, loads and writes in a store.
+
+They run in threads, and delay no running request.
+"""
 
 import itertools
 import math
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.store.background import Lane
 from kvfold.cache.store.chains import Chain
-from kvfold.cache.store.loading import Match, match
+from kvfold.cache.store.loading import Match, longest_match
 from kvfold.cache.store.store import Store
 from kvfold.cache.store.store_keys import StoreKeys
 from kvfold.engine.kv_cache_manager import KVCacheManager
@@ -23,7 +26,7 @@ from kvfold.paging.indexing import Indices
 FIND_SECONDS = 1.0, 5.0
 """A request waits for a lookup as long as its prefill would take, but within these bounds."""
 LEAST_LOAD_SECONDS = 2.0
-"""It waits for a load as long as the prefill that this saves, and at least this."""
+"""A request waits for a load as long as the prefill that it saves would take, and at least this long."""
 
 _WRITE_SECONDS = 1.0  # a write that takes longer makes those behind it give up their pages when room is short
 _WRITING_SHARE = 0.25  # of the pool: what the store may hold beside one write, since that cannot be taken back
@@ -35,25 +38,27 @@ _LEAST_TIMED_TOKENS = 256  # a shorter load is mostly its fixed cost
 
 @dataclass
 class Lookup:
+    """The store's progress in finding and loading one request's prefix."""
+
     chain: Chain
-    found: Match | None = None
+    match: Match | None = None
     loaded: PagedKVCache | None = None
     tier: str = ""
     is_abandoned: bool = False
     is_queued: bool = False
-    """Whether its load has had to wait for the store's other work."""
+    """Whether the load has had to wait for the store's other work."""
     deadline: float = math.inf
-    """When its request stops waiting for what the store is doing."""
+    """When the request stops waiting for the store."""
     is_idle: threading.Event = field(default_factory=threading.Event)
-    """Set while the store has nothing to do for it."""
+    """Set while the store has no work in progress for this lookup."""
 
     def abandon(self) -> None:
-        self.is_abandoned, self.found, self.loaded = True, None, None
+        self.is_abandoned, self.match, self.loaded = True, None, None
 
 
 @dataclass(frozen=True)
 class _Write:
-    addresses: StoreKeys
+    store_keys: StoreKeys
     kv_cache: PagedKVCache
     ids: Indices
 
@@ -62,7 +67,7 @@ class KVConnector:
     def __init__(
         self,
         store: Store,
-        caches: KVCacheManager,
+        kv_manager: KVCacheManager,
         identity: ModelIdentity | None,
         wake: Callable[[], None],
         *,
@@ -70,20 +75,25 @@ class KVConnector:
         waits_for_writes: bool,
     ) -> None:
         store.check_open()
-        self._store, self._wake, self._capacity, self._waits_for_writes = store.backend, wake, capacity, waits_for_writes
+        self._store, self._wake, self._capacity, self._waits_for_writes = (
+            store.backend,
+            wake,
+            capacity,
+            waits_for_writes,
+        )
         self._finds, self._loads, self._writes = Lane(), Lane(), Lane()
         self.rate = Rate()
-        """Of loading, for a token."""
+        """The seconds to load a token."""
         self.unconfirmed: list[_Write] = []
-        """Those of this step. They are written only if the model turns out not to have changed."""
+        """This step's writes. They go to the store only if the model turns out not to have changed."""
         self._queued: deque[_Write] = deque()
         self._bytes_in_store = 0
         self._finding_since = self._blocked_since = math.inf
-        self.change_model(caches, identity)
+        self.change_model(kv_manager, identity)
 
-    def change_model(self, caches: KVCacheManager, identity: ModelIdentity | None) -> None:
-        """The waiting requests' lookups are the caller's to abandon."""
-        self._caches, self._addresses = caches, StoreKeys(caches.model, caches.empty(), "", identity)
+    def change_model(self, kv_manager: KVCacheManager, identity: ModelIdentity | None) -> None:
+        """Use the keys of a changed model. The caller must abandon the waiting requests' lookups."""
+        self._kv_manager, self._store_keys = kv_manager, StoreKeys(kv_manager.model, kv_manager.empty(), "", identity)
         self._hinted: list[Sequence] = []
         self._chains: dict[Sequence, Chain] = {}
 
@@ -97,31 +107,37 @@ class KVConnector:
         return self._loads.is_busy or self._writes.is_busy or bool(self.unconfirmed) or self._store.tiers.is_busy
 
     def expect(self, waiting: Iterable[Sequence]) -> None:
-        """Tells the store what is coming, and looks up what comes soon."""
+        """Tell the store which requests are waiting, and start lookups for the first few."""
         coming = [
-            own
-            for own in itertools.islice(waiting, _HINTED)
-            if own.hit is None and own.may_fetch and not own.lacks_prompt_logprobs
+            sequence
+            for sequence in itertools.islice(waiting, _HINTED)
+            if sequence.hit is None and sequence.may_fetch and not sequence.lacks_prompt_logprobs
         ]
         if coming != self._hinted:
-            self._hinted, self._chains = coming, {own: self._chains.get(own) or self._chain(own) for own in coming}
-            self._store.expect(list(self._chains.values()), self._addresses.shape)
+            self._hinted, self._chains = (
+                coming,
+                {sequence: self._chains.get(sequence) or self._chain(sequence) for sequence in coming},
+            )
+            self._store.expect(list(self._chains.values()), self._store_keys.shape)
         for sequence in coming[:_LOOKED_UP]:
             self.lookup_of(sequence)
 
     def lookup_of(self, sequence: Sequence) -> Lookup:
-        """It is begun, unless it has been."""
+        """Return the sequence's lookup, starting it if there is none."""
         if not sequence.lookup:
             sequence.lookup = Lookup(self._chains.get(sequence) or self._chain(sequence))
             self._begin(self._finds, self._find, sequence.lookup)
         return sequence.lookup
 
     def find_deadline(self, prefill_seconds: float) -> float:
-        """Time that an earlier lookup has been stuck for counts too, so a slow tier delays only the first requests."""
+        """Return when to give up a lookup.
+
+        An earlier stuck one counts, so a slow tier delays only the first requests.
+        """
         return min(time.monotonic(), self._finding_since) + min(max(prefill_seconds, FIND_SECONDS[0]), FIND_SECONDS[1])
 
     def _chain(self, sequence: Sequence) -> Chain:
-        return self._addresses.salted(sequence.salt).chain(sequence.prompt_array, sequence.prompt)
+        return self._store_keys.salted(sequence.salt).chain(sequence.prompt_array, sequence.prompt)
 
     def _begin(self, lane: Lane, work: Callable[[Lookup], None], lookup: Lookup) -> None:
         def run() -> None:
@@ -141,21 +157,21 @@ class KVConnector:
         try:
             if self._waits_for_writes:
                 self._writes.wait()
-                self._store.wait_for_writes(lookup.chain, self._addresses.shape)
-            lookup.found = match(self._store.tiers, lookup.chain, self._addresses.shape)
+                self._store.wait_for_writes(lookup.chain, self._store_keys.shape)
+            lookup.match = longest_match(self._store.tiers, lookup.chain, self._store_keys.shape)
         finally:
             self._finding_since = math.inf
 
     def load(self, lookup: Lookup) -> None:
-        """Begins to bring what was found into the pool."""
+        """Start loading the matched prefix into the pool."""
         self._begin(self._loads, self._load, lookup)
 
     def _load(self, lookup: Lookup) -> None:
-        found, lookup.found = lookup.found, None
-        if found is None:  # it has just been abandoned
+        match, lookup.match = lookup.match, None
+        if match is None:  # it has just been abandoned
             return
         began = time.perf_counter()
-        loaded, lookup.tier = self._store.load(lambda _, tokens: self._caches.empty(tokens), found, 1)
+        loaded, lookup.tier = self._store.load(lambda _, tokens: self._kv_manager.empty(tokens), match, 1)
         if loaded and loaded.padding_mask.length >= _LEAST_TIMED_TOKENS:
             self.rate.add(time.perf_counter() - began, loaded.padding_mask.length)
         lookup.loaded = loaded
@@ -163,12 +179,12 @@ class KVConnector:
             lookup.loaded = None
 
     def count(self, sequence: Sequence, tier: str) -> None:
-        """For the store's own statistics. What the pool has served was never asked of it."""
+        """Count a lookup in the store's statistics, unless the pool's prefix cache has served it."""
         if tier != "pool" or not sequence.hit:
             self._store.count_lookup(sequence.prompt, sequence.hit or 0, tier)
 
     def put(self, salt: str, ids: Indices, kv_cache: PagedKVCache) -> None:
-        self.unconfirmed.append(_Write(self._addresses.salted(salt), kv_cache.fork(), ids))
+        self.unconfirmed.append(_Write(self._store_keys.salted(salt), kv_cache.fork(), ids))
 
     def confirm_writes(self) -> None:
         writes, self.unconfirmed = self.unconfirmed, []
@@ -188,10 +204,10 @@ class KVConnector:
         except IndexError:  # it has been dropped
             return
         self._bytes_in_store += write.kv_cache.nbytes
-        self._store.put_row(write.addresses, write.kv_cache, write.ids, len(write.ids), "")
+        self._store.put_row(write.store_keys, write.kv_cache, write.ids, len(write.ids), "")
 
     def drop_late_writes(self) -> bool:
-        """Frees the pages of the writes that wait behind a slow one. Returns whether there were any."""
+        """Drop the writes that wait behind a slow one, which frees their pages. Returns whether there were any."""
         if not self._queued or time.monotonic() < self._blocked_since + _WRITE_SECONDS:
             return False
         self._queued.clear()

@@ -1,4 +1,4 @@
-"""A prompt's cache on its way from the engine that has read it to one that decodes, a layer at a time."""
+"""Transfers a prompt's KV, layer by layer, from the engine that has prefilled it to one that decodes."""
 
 from collections.abc import Callable, Mapping
 
@@ -10,7 +10,7 @@ from kvfold.utils.archive import Archive
 from kvfold.utils.errors import DamagedError
 
 COMMON = -1
-"""The part that belongs to no layer, and comes last."""
+"""The number of the part that belongs to no layer, and is sent last."""
 
 
 class KVSender:
@@ -20,7 +20,7 @@ class KVSender:
         self._send, self._sent = send, set[int]()
 
     def send_layer(self, kv_cache: PagedKVCache, layer: int) -> None:
-        """As soon as it has all of its tokens, while the later layers are still computing."""
+        """Send a layer as soon as it has all its tokens, while later layers are still computing."""
         self._sent.add(layer)
         self._send(layer, archive.to_bytes("handover", {}, snapshot.export_layer(kv_cache, layer)))
 
@@ -31,11 +31,12 @@ class KVSender:
         self._send(COMMON, archive.to_bytes("handover", about, snapshot.export_common(kv_cache)))
 
 
-def take_over(caches: KVCacheManager, parts: Mapping[int, bytes], tokens: int) -> PagedKVCache:
-    kv_cache = caches.empty(tokens)
+def receive_kv(kv_manager: KVCacheManager, parts: Mapping[int, bytes], tokens: int) -> PagedKVCache:
+    """Return the cache of `tokens` that a `KVSender` has sent. Raises DamagedError."""
+    kv_cache = kv_manager.empty(tokens)
     if parts.keys() != {COMMON, *kv_cache.places}:
-        raise DamagedError("A hand-over lacks some layers.")
-    archives = {part: Archive.of_bytes("A hand-over", data) for part, data in parts.items()}
+        raise DamagedError("A KV transfer lacks some layers.")
+    archives = {part: Archive.of_bytes("A KV transfer", data) for part, data in parts.items()}
     archives[COMMON].field("tokens", int, tokens, tokens)
     snapshot.import_state(kv_cache, archives[COMMON], by_layer=archives)
     return kv_cache

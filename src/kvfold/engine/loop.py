@@ -1,4 +1,4 @@
-"""The thread that runs an engine's steps, and what other threads hand to it."""
+"""The thread that runs an engine's steps, and the queues through which other threads reach it."""
 
 import dataclasses
 import functools
@@ -23,8 +23,8 @@ class EngineLoop:
         self._is_woken = self._is_closing = False
         self.failure: BaseException | None = None
 
-    def start(self, runner: EngineCore) -> None:
-        self.runner = runner
+    def start(self, core: EngineCore) -> None:
+        self.core = core
         self._thread = threading.Thread(target=self._run, name="kvfold-engine", daemon=True)
         self._thread.start()
 
@@ -35,24 +35,27 @@ class EngineLoop:
 
     @property
     def _waiting(self) -> int:
-        return max(sum(not own.request.done for own in self._live) - len(self.runner.policy.running), 0)
+        return max(sum(not sequence.request.done for sequence in self._live) - len(self.core.policy.running), 0)
 
     def stats(self) -> EngineStats:
         with self._changed:
-            running = len(self.runner.policy.running)
-            return dataclasses.replace(self.runner.stats, running=running, waiting=self._waiting)
+            running = len(self.core.policy.running)
+            return dataclasses.replace(self.core.stats, running=running, waiting=self._waiting)
 
     def submit(
         self, sequences: list[Sequence], max_waiting: int | None, owner: object, *, in_waves: bool = False
     ) -> None:
-        """All or none. Until they end, they keep their `owner` alive. With `in_waves`, they leave slots for others."""
+        """Queue all the sequences or, with QueueFullError, none. They keep `owner` alive until they end.
+
+        With `in_waves`, they are one request's choices, and leave running slots for other requests.
+        """
         with self._changed:
             if self._is_closing:
                 raise InputError("This engine is closed. Make a new one.")
-            policy = self.runner.policy
+            policy = self.core.policy
             if max_waiting is not None and self._live:
-                # Those that have only just arrived may well run at once.
-                free = 0 if self.runner.stats.waiting else max(policy.max_running - len(policy.running), 0)
+                # Requests that have only just arrived may well run at once.
+                free = 0 if self.core.stats.waiting else max(policy.max_running - len(policy.running), 0)
                 if (waiting := self._waiting) + len(sequences) > max_waiting + free:
                     raise QueueFullError(f"{waiting} requests are waiting already. Try again later.")
             for sequence in sequences:
@@ -89,25 +92,25 @@ class EngineLoop:
                 return False
             arrived, cancelled = self._arrived, list(dict.fromkeys(self._cancelled))
             self._arrived, self._cancelled, self._is_woken = [], [], False
-            policy = self.runner.policy
+            policy = self.core.policy
             free_slots = policy.max_running - len(policy.running) - len(policy.waiting) - len(arrived)
-            # Only the runner ends a sequence, so one that is cancelled while it is held goes there too.
+            # Only the core ends a sequence, so one that is cancelled while it is held goes there too.
             arrived += [sequence for sequence in cancelled if self._waves.remove(sequence)]
             arrived += self._waves.release(free_slots)
         for sequence in arrived:
-            self.runner.policy.add(sequence)
-        has_moved = self.runner.step(cancelled, has_arrivals=bool(arrived))
+            self.core.policy.add(sequence)
+        made_progress = self.core.step(cancelled, has_arrivals=bool(arrived))
         with self._changed:
-            if len(self._live) > len(self.runner.policy.running) + len(self.runner.policy.waiting) + len(self._arrived):
+            if len(self._live) > len(self.core.policy.running) + len(self.core.policy.waiting) + len(self._arrived):
                 self._live = {sequence for sequence in self._live if not sequence.request.done}
-            if not has_moved:
+            if not made_progress:
                 self._changed.wait_for(lambda: self._cancelled or self._is_woken, _RETRY_SECONDS)
         return True
 
     def close(self, timeout: float | None) -> None:
-        """Takes no more requests, and cancels those that have not finished in time."""
+        """Refuse new requests, and cancel those that have not finished after `timeout` seconds."""
         with self._changed:
-            self._is_closing = self.runner.policy.is_flushing = True
+            self._is_closing = self.core.policy.is_flushing = True
             self._changed.notify()
         if threading.current_thread() is self._thread:
             return
@@ -118,10 +121,10 @@ class EngineLoop:
                 self._cancelled += self._live
                 self._changed.notify()
         self._thread.join()
-        memory = self.runner.memory
+        memory = self.core.memory
         if memory.connector:
             memory.connector.flush()
-        while memory.prefixes.evict():
+        while memory.prefix_cache.evict():
             pass
-        self.runner.publish()
-        memory.caches.renew()
+        self.core.publish()
+        memory.kv_manager.renew()

@@ -1,4 +1,4 @@
-"""The pool as a policy sees it: admission by real bytes, prefixes that give way, and preemption."""
+"""The KV pool as a scheduling policy sees it: admission by bytes, eviction of cached prefixes, and preemption."""
 
 import hashlib
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.kv_connector import LEAST_LOAD_SECONDS, KVConnector, Lookup
-from kvfold.engine.kv_transfer import take_over
+from kvfold.engine.kv_transfer import receive_kv
 from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.prefix_cache import Hit, PrefixCache, shared_length
 from kvfold.engine.replay_queue import ReplayQueue
@@ -28,17 +28,19 @@ from kvfold.paging.pool import Pool
 from kvfold.utils.errors import Error
 
 
-def _pages_in(pool: Pool, holders: list[PagedKVCache]) -> Indices:
-    streams = [stream for kv_cache in holders for heads in kv_cache.groups for stream in heads.streams]
-    return np.concatenate([stream.pages for stream in streams if stream.pool is pool])
+def _pages_in(pool: Pool, kv_caches: list[PagedKVCache]) -> Indices:
+    page_tables = [
+        page_table for kv_cache in kv_caches for group_cache in kv_cache.groups for page_table in group_cache.streams
+    ]
+    return np.concatenate([page_table.pages for page_table in page_tables if page_table.pool is pool])
 
 
 class PoolMemory:
-    """What is in use is read off the pool. What will be is an upper bound, from the page tables."""
+    """Implements `Memory`. Used bytes are measured in the pool, and growth is bounded from the page tables."""
 
     def __init__(
         self,
-        caches: KVCacheManager,
+        kv_manager: KVCacheManager,
         capacity: int,
         *,
         preemption: str,
@@ -48,16 +50,16 @@ class PoolMemory:
         swap_bytes: int,
         replay_prompt: ReplayPrompt,
     ) -> None:
-        self.caches, self.capacity, self.connector = caches, capacity, connector
+        self.kv_manager, self.capacity, self.connector = kv_manager, capacity, connector
         self._preemption, self.swap, self._shares_prefixes = preemption, swap, shares_prefixes
         self._swap_bytes = swap_bytes
-        self.running_batch, self.prefixes = RunningBatch(), PrefixCache(caches, swap_bytes)
+        self.running_batch, self.prefix_cache = RunningBatch(), PrefixCache(kv_manager, swap_bytes)
         self.replay_queue = ReplayQueue(replay_prompt)
-        self.long: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        """Those whose caches have the rotary frequencies of a long text."""
-        self.mixed: weakref.WeakSet[Sequence] = weakref.WeakSet()
-        """Those whose caches were made while the model changed, and so serve no other request."""
-        self._swapped_unzipped: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        self.long_rope: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        """The sequences whose caches have `longrope`'s long frequencies."""
+        self.unshareable: weakref.WeakSet[Sequence] = weakref.WeakSet()
+        """The sequences whose caches were filled while the model changed, and so may serve no other request."""
+        self._swapped_before_replay: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self.prefill_rate, self.decode_rate = Rate(), Rate()
         self._loading: tuple[Lookup, int] | None = None
         self.hits: Counter[str] = Counter()
@@ -65,52 +67,60 @@ class PoolMemory:
         self.preemptions = Counter(swap=0, recompute=0)
         self.swapped_bytes = 0
         self.has_refused = False
-        """Set whenever it finds no room."""
+        """Set whenever a request finds no room."""
 
     @property
     def used_bytes(self) -> int:
-        beside = self.prefixes.bytes_beside_pages + sum(kv_cache.bytes_beside_pages for kv_cache in self.running_batch)
-        return beside + sum(pool.used_bytes for pool in self.caches.pools)
+        beside = self.prefix_cache.bytes_beside_pages + sum(
+            kv_cache.bytes_beside_pages for kv_cache in self.running_batch
+        )
+        return beside + sum(pool.used_bytes for pool in self.kv_manager.pools)
 
-    def change_caches(self, caches: KVCacheManager) -> None:
-        """The prefixes go. The running requests' contents are the caller's to move."""
-        self.caches, self.prefixes = caches, PrefixCache(caches, self._swap_bytes)
+    def set_kv_manager(self, kv_manager: KVCacheManager) -> None:
+        """Switch to another manager and drop the prefix cache. The caller moves the running requests' caches."""
+        self.kv_manager, self.prefix_cache = kv_manager, PrefixCache(kv_manager, self._swap_bytes)
 
-    def held_by(self, holders: Iterable[PagedKVCache]) -> int:
-        holders = list(holders)
-        if len(holders) < 2:
-            return sum(kv_cache.nbytes for kv_cache in holders)
-        beside = sum(kv_cache.bytes_beside_pages for kv_cache in holders)
-        return beside + sum(pool.measure(_pages_in(pool, holders)) for pool in self.caches.pools)
+    def held_by(self, kv_caches: Iterable[PagedKVCache]) -> int:
+        """Return the bytes of these caches together, with shared pages counted once."""
+        kv_caches = list(kv_caches)
+        if len(kv_caches) < 2:
+            return sum(kv_cache.nbytes for kv_cache in kv_caches)
+        beside = sum(kv_cache.bytes_beside_pages for kv_cache in kv_caches)
+        return beside + sum(pool.measure(_pages_in(pool, kv_caches)) for pool in self.kv_manager.pools)
 
     def shared(self) -> float:
-        holders = list(self.running_batch)
-        return sum(pool.measure_repeats(_pages_in(pool, holders)) for pool in self.caches.pools) if holders else 0
+        kv_caches = list(self.running_batch)
+        return (
+            sum(pool.measure_repeats(_pages_in(pool, kv_caches)) for pool in self.kv_manager.pools) if kv_caches else 0
+        )
 
-    def _promised(self, batch: SchedulerOutput[Sequence], *, if_alone: bool = False) -> int:
-        """What the batch will add, and the rest of every prompt that has been admitted."""
-        running_batch, growth = self.running_batch, self.caches.growth
+    def _reserved_bytes(self, batch: SchedulerOutput[Sequence], *, if_alone: bool = False) -> int:
+        """Return the bytes that the batch will add, with the rest of every admitted prompt and any load in progress."""
+        running_batch, growth = self.running_batch, self.kv_manager.growth
         running_batch.arrange(batch.decodes)
         total = growth(running_batch.batch, 1, if_alone=if_alone) if running_batch.batch else 0
-        for own in running_batch.reading:
-            assert own.kv_cache is not None
+        for seq in running_batch.prefilling:
+            assert seq.kv_cache is not None
             # A cache that slides or spills can be larger on the way than at the end.
-            counts = {own.unread, batch.chunks.get(own, own.unread)}
-            total += max(growth(own.kv_cache, count, own.cached + own.unread, if_alone=if_alone) for count in counts)
+            counts = {seq.prefill_left, batch.chunks.get(seq, seq.prefill_left)}
+            total += max(
+                growth(seq.kv_cache, count, seq.cached + seq.prefill_left, if_alone=if_alone) for count in counts
+            )
         return total + (self._loading[1] if self._loading else 0)
 
     def _make_room(self, needed: Callable[[], int]) -> bool:
+        """Evict cached prefixes until `needed()` more bytes fit. Returns False if they still do not."""
         while (used := self.used_bytes) + (wanted := needed()) > self.capacity:
-            if not self.prefixes.evict() and not (self.connector and self.connector.drop_late_writes()):
+            if not self.prefix_cache.evict() and not (self.connector and self.connector.drop_late_writes()):
                 self.has_refused = True
                 return False
             # Until something has been freed, only a copy that is no longer needed can change the answer.
-            while used > (used := self.used_bytes) and used + wanted > self.capacity and self.prefixes.evict():
+            while used > (used := self.used_bytes) and used + wanted > self.capacity and self.prefix_cache.evict():
                 pass
         return True
 
     def fits(self, batch: SchedulerOutput[Sequence]) -> bool:
-        if self._make_room(lambda: self._promised(batch)):
+        if self._make_room(lambda: self._reserved_bytes(batch)):
             return True
         # Running requests come first. The one that was loading will prefill its prompt instead.
         return self.give_up_load() and self.fits(batch)
@@ -118,10 +128,10 @@ class PoolMemory:
     def _has_room(
         self, batch: SchedulerOutput[Sequence], needed: Callable[[bool], int], *newcomer: PagedKVCache
     ) -> bool:
-        """As `_make_room` for a new request, but it drops no prefix in vain."""
+        """Make room for a new request, but evict no prefix if the request would not fit anyway."""
 
         def total(if_alone: bool = False) -> int:
-            return self._promised(batch, if_alone=if_alone) + needed(if_alone)
+            return self._reserved_bytes(batch, if_alone=if_alone) + needed(if_alone)
 
         beside = sum(kv_cache.bytes_beside_pages for kv_cache in newcomer)
         if self.used_bytes + beside + total() <= self.capacity:
@@ -131,224 +141,242 @@ class PoolMemory:
             return False
         return self._make_room(lambda: total() + beside)
 
-    def admit(self, job: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        if job.swapped:
-            return self._swap_in(job, batch, spare)
-        if job.incoming:
-            return self._take_over(job, batch, spare)
-        caches, is_new, lookup = self.caches, job.hit is None, job.lookup
+    def admit(self, seq: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
+        if seq.swapped:
+            return self._swap_in(seq, batch, spare)
+        if seq.incoming:
+            return self._receive_kv(seq, batch, spare)
+        kv_manager, is_new, lookup = self.kv_manager, seq.hit is None, seq.lookup
         if (
             lookup
             and not (lookup.is_idle.is_set() or lookup.is_abandoned)
             and time.monotonic() < lookup.deadline < math.inf
         ):
-            job.is_fetching = True
+            seq.is_fetching = True
             return False
-        self.mixed.discard(job)
-        (self.long.add if len(job.ids) >= caches.long_from else self.long.discard)(job)
-        # A lossy cache comes out the same only by the same passes, from nothing.
-        may_share = not job.lacks_prompt_logprobs and (is_new or caches.is_lossless)
-        hit = self.prefixes.find(self._prefix_key(job), np.array(job.ids[:-1], np.int64)) if may_share else Hit()
-        if is_new and may_share and (self._follows_a_reader(job, hit) or self._awaits_store(job, hit, batch, spare)):
+        self.unshareable.discard(seq)
+        (self.long_rope.add if len(seq.ids) >= kv_manager.long_rope_from else self.long_rope.discard)(seq)
+        # A lossy cache is reproduced only by the same forward passes from the start.
+        may_share = not seq.lacks_prompt_logprobs and (is_new or kv_manager.is_lossless)
+        hit = self.prefix_cache.find(self._prefix_key(seq), np.array(seq.ids[:-1], np.int64)) if may_share else Hit()
+        if (
+            is_new
+            and may_share
+            and (self._waits_for_running_prefill(seq, hit) or self._awaits_store(seq, hit, batch, spare))
+        ):
             return False
-        lookup, tier = job.lookup, "pool"
+        lookup, tier = seq.lookup, "pool"
         if lookup and lookup.loaded and lookup.loaded.padding_mask.length > hit.tokens:
             kv_cache, tier = lookup.loaded, lookup.tier
         else:
-            kv_cache = (hit.tokens and self.prefixes.open(hit)) or caches.empty()
+            kv_cache = (hit.tokens and self.prefix_cache.open(hit)) or kv_manager.empty()
         if self._loading and self._loading[0] is lookup:
             self.give_up_load()
-        if self._would_outgrow(job, kv_cache):
-            kv_cache = caches.empty()
-        if not self._takes(job, kv_cache, batch, spare):
+        if self._would_outgrow(seq, kv_cache):
+            kv_cache = kv_manager.empty()
+        if not self._try_admit(seq, kv_cache, batch, spare):
             if self.running_batch or not kv_cache.padding_mask.length:
                 return False
-            del kv_cache  # what others have left of a text can be larger than the recipe makes it
-            if not self._takes(job, caches.empty(), batch, spare):
+            del kv_cache  # a prefix that other requests have left can be larger than a fresh prefill
+            if not self._try_admit(seq, kv_manager.empty(), batch, spare):
                 return False
         if is_new:
-            self._note_hit(job, hit, tier)
+            self._record_hit(seq, hit, tier)
         return True
 
-    def _prefix_key(self, job: Sequence) -> str:
-        """Requests share a prefix only if this is the same."""
-        return hashlib.sha512(job.salt.encode()).hexdigest()[:64] if job in self.long else job.salt
+    def _prefix_key(self, seq: Sequence) -> str:
+        """Return the salt under which the sequence shares prefixes."""
+        return hashlib.sha512(seq.salt.encode()).hexdigest()[:64] if seq in self.long_rope else seq.salt
 
-    def first_pass_tokens(self, job: Sequence) -> int:
-        """How far a pass must reach for a long text's frequencies, where no filler can lie beside it."""
-        return self.caches.long_from if job in self.long and self.caches.kv_config.runs_apart else 0
+    def first_pass_tokens(self, seq: Sequence) -> int:
+        """Return how far the first forward pass must reach to get long frequencies, where no filler token can."""
+        return self.kv_manager.long_rope_from if seq in self.long_rope and self.kv_manager.kv_config.runs_apart else 0
 
-    def _would_outgrow(self, job: Sequence, kv_cache: PagedKVCache) -> bool:
-        """With no prompt left to read, nothing cuts an earlier reply to the share that the request was accepted for."""
-        scorer, cached = self.caches.recipe.scorer, kv_cache.padding_mask.length
-        if not scorer or not scorer.keep or not cached or cached < self.caches.prefilled(job.prompt):
+    def _would_outgrow(self, seq: Sequence, kv_cache: PagedKVCache) -> bool:
+        """Whether the request could outgrow the pool if it resumed from this cache.
+
+        With no prompt left to prefill, nothing cuts an earlier output to the `keep` share that it was accepted for.
+        """
+        scorer, cached = self.kv_manager.recipe.scorer, kv_cache.padding_mask.length
+        if not scorer or not scorer.keep or not cached or cached < self.kv_manager.prefill_len(seq.prompt):
             return False
-        return kv_cache.nbytes + self.caches.growth(kv_cache, job.max_output, if_alone=True) > self.capacity
+        return kv_cache.nbytes + self.kv_manager.growth(kv_cache, seq.max_output, if_alone=True) > self.capacity
 
-    def _takes(self, job: Sequence, kv_cache: PagedKVCache, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        caches, cached = self.caches, kv_cache.padding_mask.length
-        # A reply that has become long is prefilled again up to there, like a prompt.
-        prompt = max(job.prompt, caches.long_from) if job in self.long else job.prompt
-        prefilled = caches.prefilled(len(job.ids) if caches.is_lossless else prompt)
-        prefilled = max(job.prompt - 1 if job.kv_sender else prefilled, self.first_pass_tokens(job))
+    def _try_admit(self, seq: Sequence, kv_cache: PagedKVCache, batch: SchedulerOutput[Sequence], spare: int) -> bool:
+        kv_manager, cached = self.kv_manager, kv_cache.padding_mask.length
+        # An output that has reached the long frequencies is prefilled again up to there, like a prompt.
+        prompt = max(seq.prompt, kv_manager.long_rope_from) if seq in self.long_rope else seq.prompt
+        prefilled = kv_manager.prefill_len(len(seq.ids) if kv_manager.is_lossless else prompt)
+        prefilled = max(seq.prompt - 1 if seq.kv_sender else prefilled, self.first_pass_tokens(seq))
 
         def needed(if_alone: bool) -> int:
             prompt = prefilled if prefilled > cached else None
-            return spare + caches.growth(kv_cache, len(job.ids) - cached, prompt, if_alone=if_alone)
+            return spare + kv_manager.growth(kv_cache, len(seq.ids) - cached, prompt, if_alone=if_alone)
 
         if not self._has_room(batch, needed, kv_cache):
             return False
-        self._settle(job, kv_cache, prefilled)
+        self._start(seq, kv_cache, prefilled)
         return True
 
-    def _settle(self, job: Sequence, kv_cache: PagedKVCache, prefilled: int) -> None:
-        job.cached, job.grain = kv_cache.padding_mask.length, self.caches.grain
-        job.unread = max(prefilled - job.cached, 0)
-        if job.unread == 1 and self.caches.is_lossless and job.cached == len(job.ids) - 1:
-            job.unread = 0
-        self.running_batch.add(job, kv_cache)
+    def _start(self, seq: Sequence, kv_cache: PagedKVCache, prefilled: int) -> None:
+        seq.cached, seq.chunk_alignment = kv_cache.padding_mask.length, self.kv_manager.chunk_alignment
+        seq.prefill_left = max(prefilled - seq.cached, 0)
+        if seq.prefill_left == 1 and self.kv_manager.is_lossless and seq.cached == len(seq.ids) - 1:
+            seq.prefill_left = 0
+        self.running_batch.add(seq, kv_cache)
 
-    def _note_hit(self, job: Sequence, hit: Hit, tier: str) -> None:
-        caches = self.caches
-        job.hit = job.furthest = job.cached
-        if job.hit:
+    def _record_hit(self, seq: Sequence, hit: Hit, tier: str) -> None:
+        kv_manager = self.kv_manager
+        seq.hit = seq.furthest = seq.cached
+        if seq.hit:
             self.hits[tier] += 1
-            self.hit_tokens[tier] += job.hit
-        if self.connector and job.lookup:
-            self.connector.count(job, tier)
-        self.forget_load(job)
-        job.lookup = None
-        # Where two texts part, such as after a system prompt, a third is likely to part too.
-        branch = hit.common - hit.common % (caches.grain or 1)
-        if not caches.resumes_anywhere and caches.resumes_within_prompts and branch >= job.hit + PAGE_TOKENS:
-            job.checkpoint = branch
+            self.hit_tokens[tier] += seq.hit
+        if self.connector and seq.lookup:
+            self.connector.count(seq, tier)
+        self.forget_load(seq)
+        seq.lookup = None
+        # Where two prompts diverge, such as after a system prompt, a third is likely to diverge too.
+        branch = hit.common - hit.common % (kv_manager.chunk_alignment or 1)
+        if not kv_manager.resumes_anywhere and kv_manager.resumes_within_prompts and branch >= seq.hit + PAGE_TOKENS:
+            seq.checkpoint = branch
 
-    def _follows_a_reader(self, job: Sequence, hit: Hit) -> bool:
-        """Whether a running request is about to have read much more of this prompt."""
-        for reader in self.running_batch.reading if self._shares_prefixes else ():
-            if reader.output == 0 and reader not in self.mixed and self._prefix_key(reader) == self._prefix_key(job):
-                end, shared = reader.cached + reader.unread, shared_length(reader.prompt_array, job.prompt_array[:-1])
-                is_usable = self.caches.resumes_anywhere or shared >= end or shared >= reader.checkpoint > reader.cached
-                if is_usable and shared >= min(hit.tokens + 2 * PAGE_TOKENS, max(job.prompt - 1, hit.tokens + 1)):
+    def _waits_for_running_prefill(self, seq: Sequence, hit: Hit) -> bool:
+        """Whether a running request is about to have prefilled much more of this prompt than is cached."""
+        for running in self.running_batch.prefilling if self._shares_prefixes else ():
+            if (
+                running.output == 0
+                and running not in self.unshareable
+                and self._prefix_key(running) == self._prefix_key(seq)
+            ):
+                end, shared = (
+                    running.cached + running.prefill_left,
+                    shared_length(running.prompt_array, seq.prompt_array[:-1]),
+                )
+                is_usable = (
+                    self.kv_manager.resumes_anywhere or shared >= end or shared >= running.checkpoint > running.cached
+                )
+                if is_usable and shared >= min(hit.tokens + 2 * PAGE_TOKENS, max(seq.prompt - 1, hit.tokens + 1)):
                     return True
         return False
 
-    def _awaits_store(self, job: Sequence, hit: Hit, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        """Whether it waits, either for room to load its prefix into, or for the store until a deadline."""
+    def _awaits_store(self, seq: Sequence, hit: Hit, batch: SchedulerOutput[Sequence], spare: int) -> bool:
+        """Whether the request should wait, for room to load its prefix into, or for the store until a deadline."""
         least = hit.tokens + (PAGE_TOKENS if hit.tokens else 1)
-        if not self.connector or not job.may_fetch or least >= job.prompt:
+        if not self.connector or not seq.may_fetch or least >= seq.prompt:
             return False
-        lookup = self.connector.lookup_of(job)
+        lookup = self.connector.lookup_of(seq)
         if lookup.is_abandoned:
             return False
         if not lookup.is_idle.is_set():
             if lookup.deadline == math.inf:
-                lookup.deadline = self.connector.find_deadline(self.prefill_rate.of(job.prompt - hit.tokens))
-        elif not (found := lookup.found) or found.tokens < least:
+                lookup.deadline = self.connector.find_deadline(self.prefill_rate.of(seq.prompt - hit.tokens))
+        elif not (match := lookup.match) or match.tokens < least:
             return False
         else:
-            patience = max(self.prefill_rate.of(found.tokens - hit.tokens), LEAST_LOAD_SECONDS)
+            patience = max(self.prefill_rate.of(match.tokens - hit.tokens), LEAST_LOAD_SECONDS)
             if not self._loading:
-                size = self.caches.most_bytes(job.prompt, 1)
+                size = self.kv_manager.most_bytes(seq.prompt, 1)
                 if not self._has_room(batch, lambda _: size + spare):
                     return bool(self.running_batch) or (
-                        self.connector.is_busy and self._may_wait(job, lookup, patience)
+                        self.connector.is_busy and self._may_wait(seq, lookup, patience)
                     )
                 self._loading, lookup.deadline = (lookup, size), time.monotonic() + patience
                 self.connector.load(lookup)
             else:
-                return self._may_wait(job, lookup, patience)
-        job.is_fetching = time.monotonic() < lookup.deadline
-        return job.is_fetching
+                return self._may_wait(seq, lookup, patience)
+        seq.is_fetching = time.monotonic() < lookup.deadline
+        return seq.is_fetching
 
-    def _may_wait(self, job: Sequence, lookup: Lookup, patience: float) -> bool:
-        """For the store's work on other requests, before its own load can begin."""
+    def _may_wait(self, seq: Sequence, lookup: Lookup, patience: float) -> bool:
+        """Whether the request may still wait for the store to finish other requests' work before its load."""
         if not lookup.is_queued:
             lookup.is_queued, lookup.deadline = True, time.monotonic() + patience
-        job.is_fetching = time.monotonic() < lookup.deadline
-        return job.is_fetching
+        seq.is_fetching = time.monotonic() < lookup.deadline
+        return seq.is_fetching
 
-    def forget_load(self, job: Sequence) -> None:
-        """Stops the store's work for it, and frees the room that was set aside for its prefix."""
-        if job.lookup:
-            job.lookup.abandon()
-            if self._loading and self._loading[0] is job.lookup:
+    def forget_load(self, seq: Sequence) -> None:
+        """Abandon the sequence's lookup, and free the room that was reserved for its prefix."""
+        if seq.lookup:
+            seq.lookup.abandon()
+            if self._loading and self._loading[0] is seq.lookup:
                 self._loading = None
 
     def give_up_load(self) -> bool:
-        """The same for whichever request is loading. Returns whether there was one."""
+        """Abandon the load in progress. Returns whether there was one."""
         loading, self._loading = self._loading, None
         if loading:
             loading[0].abandon()
         return bool(loading)
 
-    def _swap_in(self, job: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        swapped = job.swapped
+    def _swap_in(self, seq: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
+        swapped = seq.swapped
         assert swapped is not None
         assert self.swap is not None
-        size = max(swapped.nbytes, self.caches.most_bytes(job.prompt, job.output))
+        size = max(swapped.nbytes, self.kv_manager.most_bytes(seq.prompt, seq.output))
         if not self._has_room(batch, lambda _: min(size, self.capacity) + spare):
             return False
-        job.swapped, kv_cache = None, self.swap.bring_back(swapped)
+        seq.swapped, kv_cache = None, self.swap.swap_in(swapped)
         if kv_cache is None:
-            return self.admit(job, batch, spare)
-        self._settle(job, kv_cache, job.cached + job.unread)
-        if job in self._swapped_unzipped:
-            self.replay_queue.add(job)
+            return self.admit(seq, batch, spare)
+        self._start(seq, kv_cache, seq.cached + seq.prefill_left)
+        if seq in self._swapped_before_replay:
+            self.replay_queue.add(seq)
         return True
 
-    def _take_over(self, job: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        size = min(self.caches.most_bytes(job.prompt, 1), self.capacity)
+    def _receive_kv(self, seq: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
+        size = min(self.kv_manager.most_bytes(seq.prompt, 1), self.capacity)
         if not self._has_room(batch, lambda _: size + spare):
             return False
-        parts, job.incoming = job.incoming or {}, None
+        parts, seq.incoming = seq.incoming or {}, None
         try:
-            kv_cache = take_over(self.caches, parts, job.prompt - 1)
+            kv_cache = receive_kv(self.kv_manager, parts, seq.prompt - 1)
         except Error as error:
-            warnings.warn(f"{error} The prompt is read again.", RuntimeWarning, stacklevel=1)
-            job.hit = None
-            return self.admit(job, batch, spare)
-        if job.prompt >= self.caches.long_from:
-            self.long.add(job)
-        self._settle(job, kv_cache, job.prompt - 1)
-        job.furthest = job.cached
+            warnings.warn(f"{error} The prompt is prefilled again.", RuntimeWarning, stacklevel=1)
+            seq.hit = None
+            return self.admit(seq, batch, spare)
+        if seq.prompt >= self.kv_manager.long_rope_from:
+            self.long_rope.add(seq)
+        self._start(seq, kv_cache, seq.prompt - 1)
+        seq.furthest = seq.cached
         return True
 
-    def release(self, job: Sequence) -> PagedKVCache | None:
-        """Lets go of its cache, and returns that if it is intact."""
-        self.replay_queue.remove(job)
-        return self.running_batch.take(job)
+    def release(self, seq: Sequence) -> PagedKVCache | None:
+        """Take the sequence's cache out of the running batch. Returns the cache if it is intact."""
+        self.replay_queue.remove(seq)
+        return self.running_batch.take(seq)
 
-    def preempt(self, job: Sequence) -> None:
-        (self._swapped_unzipped.add if job in self.replay_queue.due else self._swapped_unzipped.discard)(job)
-        kv_cache = self.release(job)
-        if not kv_cache or not job.cached:
+    def preempt(self, seq: Sequence) -> None:
+        (self._swapped_before_replay.add if seq in self.replay_queue.due else self._swapped_before_replay.discard)(seq)
+        kv_cache = self.release(seq)
+        if not kv_cache or not seq.cached:
             return
-        if self.swap and self._prefers_swap(job, kv_cache, self.swap):
-            job.swapped = self.swap.put_away(kv_cache)
-        self.preemptions["swap" if job.swapped else "recompute"] += 1
-        self.swapped_bytes += job.swapped.size if job.swapped else 0
+        if self.swap and self._prefers_swap(seq, kv_cache, self.swap):
+            seq.swapped = self.swap.swap_out(kv_cache)
+        self.preemptions["swap" if seq.swapped else "recompute"] += 1
+        self.swapped_bytes += seq.swapped.size if seq.swapped else 0
 
-    def _prefers_swap(self, job: Sequence, kv_cache: PagedKVCache, swap: Swap) -> bool:
-        if job.hit and not self.caches.is_lossless:
-            return True  # it began from a state that other passes had made
+    def _prefers_swap(self, seq: Sequence, kv_cache: PagedKVCache, swap: Swap) -> bool:
+        if seq.hit and not self.kv_manager.is_lossless:
+            return True  # recomputing would not reproduce the cached prefix that it began from
         if self._preemption != "auto":
             return self._preemption == "swap"
-        replayed = 0 if self.caches.is_lossless else max(job.cached - job.prompt + 1, 0)
-        recomputing = self.prefill_rate.of(job.cached - replayed) + self.decode_rate.of(replayed)
+        replayed = 0 if self.kv_manager.is_lossless else max(seq.cached - seq.prompt + 1, 0)
+        recomputing = self.prefill_rate.of(seq.cached - replayed) + self.decode_rate.of(replayed)
         return swap.seconds_for(kv_cache.nbytes + kv_cache.offloaded_bytes) < recomputing
 
-    def offer(self, job: Sequence, kv_cache: PagedKVCache, *, is_last: bool) -> None:
-        """Keeps the cache as it now is for later requests."""
-        if not job.cached or (job.unread and not self.caches.resumes_within_prompts and job.cached != job.checkpoint):
+    def offer(self, seq: Sequence, kv_cache: PagedKVCache, *, is_last: bool) -> None:
+        """Put the cache as it now is into the prefix cache and the store. With `is_last`, the sequence gives it up."""
+        if not seq.cached or (
+            seq.prefill_left and not self.kv_manager.resumes_within_prompts and seq.cached != seq.checkpoint
+        ):
             return
-        if job in self.mixed:
+        if seq in self.unshareable:
             return
-        ids = job.cached_ids()
+        ids = seq.cached_ids()
         # The store would take a long text's beginning for a short text.
-        is_storable = job not in self.long or job.cached >= self.caches.long_from
-        if self.connector and is_storable and (is_last or not self.caches.resumes_anywhere):
-            self.connector.put(job.salt, ids, kv_cache)
+        is_storable = seq not in self.long_rope or seq.cached >= self.kv_manager.long_rope_from
+        if self.connector and is_storable and (is_last or not self.kv_manager.resumes_anywhere):
+            self.connector.put(seq.salt, ids, kv_cache)
         if self._shares_prefixes:
-            self.prefixes.add(self._prefix_key(job), ids, kv_cache if is_last else kv_cache.fork())
+            self.prefix_cache.add(self._prefix_key(seq), ids, kv_cache if is_last else kv_cache.fork())
             self._make_room(lambda: 0)

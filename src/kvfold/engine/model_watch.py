@@ -28,7 +28,7 @@ class Change(enum.Enum):
 
 
 class ModelWatch:
-    """Reading all the weights takes as long as a decode step, so most steps only compare a few counters."""
+    """Hashing the weights takes as long as a decode step, so most steps only compare a few counters."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
@@ -53,7 +53,7 @@ class ModelWatch:
         return versions, hooks, len(self._narrow), [*map(_adapter_of, self._adapters)]
 
     def check(self, *, is_thorough: bool) -> Change:
-        """What has changed since the last call. Unless `is_thorough`, it may miss what bypasses the counters."""
+        """Return what has changed since the last call. Unless `is_thorough`, it misses what bypasses the counters."""
         was_touched = self._read_counters() != self._counters
         if not (was_touched or is_thorough):
             return Change.NONE

@@ -1,4 +1,4 @@
-"""Caches that stay in the pool for later requests, until their room is needed."""
+"""`PrefixCache`: finished caches that stay in the pool for later requests, until their room is needed."""
 
 import bisect
 import math
@@ -36,17 +36,20 @@ def _key(salt: str, ids: Indices) -> bytes:
 
 
 def _shared_tokens(first: bytes, second: bytes) -> int:
-    """Negative if the salts differ."""
+    """Return how many leading tokens two keys share, or a negative number if their salts differ."""
     shared = shared_length(np.frombuffer(first, np.int8), np.frombuffer(second, np.int8))
     return (shared - _SALT_BYTES) // _ID_BYTES
 
 
 class PrefixCache:
-    """An entry's key is its salt and its very ids. In sorted order, a text's neighbours share the most with it."""
+    """An entry's key is its salt and its token ids, not a hash.
 
-    def __init__(self, caches: KVCacheManager, most_offloaded: float = math.inf) -> None:
-        """`most_offloaded` caps the bytes in spill files, which the pool does not count, bar the newest entry's."""
-        self._caches, self._most_offloaded, self._offloaded = caches, most_offloaded, 0
+    In sorted order, neighbours share the longest prefix.
+    """
+
+    def __init__(self, kv_manager: KVCacheManager, most_offloaded: float = math.inf) -> None:
+        """`most_offloaded` caps the entries' bytes in spill files. The newest entry stays even if it is larger."""
+        self._kv_manager, self._most_offloaded, self._offloaded = kv_manager, most_offloaded, 0
         self._entries: OrderedDict[bytes, tuple[PagedKVCache, int]] = OrderedDict()  # least recently used first
         self._sorted: list[bytes] = []
         self.bytes_beside_pages = 0
@@ -55,12 +58,16 @@ class PrefixCache:
         return len(self._entries)
 
     def add(self, salt: str, ids: Indices, kv_cache: PagedKVCache) -> None:
-        """Takes over the contents, which must not change any more."""
+        """Add a cache that holds these ids. The caller must not change it afterwards."""
         key = _key(salt, ids)
         if key in self._entries:
             self._entries.move_to_end(key)
             return
-        if self._caches.is_lossless and self._caches.resumes_anywhere and (shorter := self._longest_within(key)):
+        if (
+            self._kv_manager.is_lossless
+            and self._kv_manager.resumes_anywhere
+            and (shorter := self._longest_within(key))
+        ):
             self._remove(shorter)
         size = kv_cache.bytes_beside_pages + len(key)
         self._entries[key] = kv_cache, size
@@ -71,21 +78,21 @@ class PrefixCache:
             self.evict()
 
     def find(self, salt: str, ids: Indices) -> Hit:
-        """The longest beginning of the ids that can be had. It changes nothing."""
+        """Return the longest cached prefix of the ids that can be resumed. It changes nothing."""
         key = _key(salt, ids)
         whole = self._longest_within(key)
         tokens, source, common = max(_shared_tokens(whole, key), 0), whole, 0
-        tokens = tokens and self._caches.cut_point(self._entries[whole][0], tokens, len(ids))
+        tokens = tokens and self._kv_manager.cut_point(self._entries[whole][0], tokens, len(ids))
         place = bisect.bisect_left(self._sorted, key)
         for neighbour in self._sorted[max(place - 1, 0) : place + 1]:
             if (shared := _shared_tokens(neighbour, key)) > 0:
                 common = max(common, shared)
-                if (cut := self._caches.cut_point(self._entries[neighbour][0], shared, len(ids))) > tokens:
+                if (cut := self._kv_manager.cut_point(self._entries[neighbour][0], shared, len(ids))) > tokens:
                     tokens, source = cut, neighbour
         return Hit(tokens, source, common)
 
     def _longest_within(self, key: bytes) -> bytes:
-        """The longest entry that is wholly a beginning of this key, or nothing."""
+        """Return the key of the longest entry that is a prefix of `key`, or an empty one."""
         while place := bisect.bisect_right(self._sorted, key):
             before = self._sorted[place - 1]
             if key.startswith(before):
@@ -96,7 +103,7 @@ class PrefixCache:
         return b""
 
     def open(self, hit: Hit) -> PagedKVCache | None:
-        """None if its spill file has failed."""
+        """Return a fork of the hit's cache, cropped to the hit, or None if its spill file has failed."""
         self._entries.move_to_end(hit.source)
         kv_cache = self._entries[hit.source][0].fork()
         try:
@@ -108,7 +115,7 @@ class PrefixCache:
         return kv_cache
 
     def evict(self) -> bool:
-        """Drops the least recently used, if there is any."""
+        """Drop the least recently used entry. Returns False if there was none."""
         if not self._entries:
             return False
         self._remove(next(iter(self._entries)))

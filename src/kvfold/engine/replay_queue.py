@@ -18,12 +18,13 @@ class _Stopped(Exception):
 
 
 class _Replay:
-    """A pass of the replay has thousands of tokens, and cutting it would change the scores. So it pauses between
-    layers. It has a thread only to keep its stack: that thread and the engine's never run at the same time.
+    """A replay that pauses between layers, as splitting its thousands of tokens would change the scores.
+
+    It has a thread only to keep its stack. That thread and the engine's never run at the same time.
     """
 
     def __init__(self, work: Callable[[Callable[[float], None]], list[Tensor]]) -> None:
-        """`work` is given a function to call with the tokens' worth of computing that it has just done."""
+        """`work` calls its argument with the cost of what it has just computed, in prefill tokens."""
         self.scores: list[Tensor] | None = None
         self._error: Exception | None = None
         self._allowance, self._is_stopped = 0.0, False
@@ -55,7 +56,7 @@ class _Replay:
             self._wait()
 
     def advance(self, tokens: int) -> None:
-        """Runs for about as long as a prefill of this many tokens, and at least one layer."""
+        """Run for about as long as a prefill of this many tokens, and for at least one layer."""
         self._allowance = tokens
         self._resumed.release()
         self._paused.acquire()
@@ -63,7 +64,7 @@ class _Replay:
             raise self._error
 
     def stop(self) -> None:
-        """Returns once it holds no pages."""
+        """Abort the replay, and wait until it holds no pages."""
         self._is_stopped = True
         self._resumed.release()
         self._thread.join()
@@ -75,46 +76,48 @@ class ReplayQueue:
     def __init__(self, prompt: ReplayPrompt) -> None:
         self._prompt = prompt
         self.due: dict[Sequence, int] = {}
-        """For each, how many of its last tokens have not been cut before."""
+        """For each sequence, how many of its last tokens no replay has scored yet."""
         self._current: tuple[Sequence, _Replay] | None = None
 
     def add(self, sequence: Sequence) -> bool:
-        """Returns False if too little has gathered since the last cut."""
+        """Queue the sequence. Returns False if it has too few new tokens since its last replay."""
         assert sequence.kv_cache is not None
         uncut = int(unreplayed_tokens(sequence.kv_cache)[0])
         if not sequence.hit or uncut >= LEAST_REPLAYED_TOKENS:
             self.due[sequence] = uncut
         return sequence in self.due
 
-    def remove(self, sequence: Sequence) -> bool:
-        """Gives up its replay, if it has begun. Returns whether it was due."""
+    def remove(self, sequence: Sequence) -> None:
+        """Take the sequence off the queue, and abort its replay if that has begun."""
         if self._current and self._current[0] is sequence:
             self._current[1].stop()
             self._current = None
-        return self.due.pop(sequence, None) is not None
+        self.due.pop(sequence, None)
 
-    def advance(self, sequence: Sequence, caches: KVCacheManager, tokens: int) -> bool:
-        """Goes on with the replay of the first that is due. Returns True once its cache has been cut."""
-        scorer, text = caches.recipe.scorer, sequence.ids[sequence.cached - self.due[sequence] : sequence.cached]
+    def advance(self, sequence: Sequence, kv_manager: KVCacheManager, tokens: int) -> bool:
+        """Advance the replay of `sequence`, the first in the queue. Returns True once its cache has been cut."""
+        scorer, text = kv_manager.recipe.scorer, sequence.ids[sequence.cached - self.due[sequence] : sequence.cached]
         assert scorer is not None
         assert sequence.kv_cache is not None
-        ids, scores = torch.tensor([text], device=caches.pools[0].device), None
+        ids, scores = torch.tensor([text], device=kv_manager.pools[0].device), None
         if not scorer.budget or scorer.budget < sequence.cached:
             if not self._current:
-                self._current = sequence, self._begin(sequence, caches, ids)
+                self._current = sequence, self._begin(sequence, kv_manager, ids)
             self._current[1].advance(tokens)
             if (scores := self._current[1].scores) is None:
                 return False
         self.remove(sequence)
         valid, replays = np.ones(ids.shape, bool), {0: scores} if scores else None
-        compress_by_replay(caches.model, sequence.kv_cache, ids, valid, caches.limits, self._prompt, replays)
+        compress_by_replay(kv_manager.model, sequence.kv_cache, ids, valid, kv_manager.limits, self._prompt, replays)
         return True
 
-    def _begin(self, sequence: Sequence, caches: KVCacheManager, ids: Tensor) -> _Replay:
+    def _begin(self, sequence: Sequence, kv_manager: KVCacheManager, ids: Tensor) -> _Replay:
         assert sequence.kv_cache is not None
         kv_cache, layers = sequence.kv_cache.fork(), len(sequence.kv_cache.places)
 
         def work(spend: Callable[[float], None]) -> list[Tensor]:
-            return replay_scores(caches.model, kv_cache, ids[0], self._prompt, lambda tokens: spend(tokens / layers))
+            return replay_scores(
+                kv_manager.model, kv_cache, ids[0], self._prompt, lambda tokens: spend(tokens / layers)
+            )
 
         return _Replay(work)

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Logprob:
-    """From the model's own distribution, before temperature and penalties."""
+    """A token's log-probability under the model's distribution, before temperature and penalties."""
 
     token_id: int
     logprob: float
     top: list[tuple[int, float]]
-    """The likeliest ids there, with their log-probabilities."""
+    """The most probable token ids at this position, with their log-probabilities."""
     is_content: bool = True
     """False for a token of a chat's reasoning, or of the markup around it."""
 
@@ -21,15 +21,15 @@ class Logprob:
 class RequestOutput:
     text: str
     token_ids: list[int]
-    """All that were generated, with those of an end token or a stop string."""
+    """All generated tokens, including an end token and those of a stop string."""
     finish_reason: str
     """ "stop", "length" or "cancelled"."""
     prompt_tokens: int
     cached_tokens: int
-    """Of the prompt: those that did not have to be read."""
+    """The prompt tokens that did not have to be prefilled."""
     logprobs: list[Logprob]
     prompt_logprobs: list[Logprob]
-    """From the second token on."""
+    """One for each prompt token from the second on."""
     first_token_s: float | None
     total_s: float
     preemptions: int
@@ -70,12 +70,12 @@ class Request:
         return self._outcome is not None
 
     def cancel(self) -> None:
-        """Ends it before the next step, with what it has so far."""
+        """End the request before the next step, with the output that it has so far."""
         if cancel := self.on_cancel:
             cancel()
 
     def result(self, timeout: float | None = None) -> RequestOutput:
-        """Raises what made it fail, or `TimeoutError` while it goes on."""
+        """Wait for the output. Raises the request's error if it failed, or `TimeoutError` if it is still running."""
         with self._changed:
             self._changed.wait_for(lambda: self.done, timeout)
         if self._outcome is None:
@@ -85,16 +85,16 @@ class Request:
         return self._outcome
 
     def __iter__(self) -> Iterator[str]:
-        read = 0
+        yielded = 0
         while True:
             with self._changed:
-                while not self.done and len(self.deltas) == read:
+                while not self.done and len(self.deltas) == yielded:
                     self._changed.wait()
-                deltas = self.deltas[read:]
+                deltas = self.deltas[yielded:]
             if not deltas:
                 self.result()
                 return
-            read += len(deltas)
+            yielded += len(deltas)
             yield from (delta.text for delta in deltas if delta.text)
 
     def publish(self, delta: Delta | None = None, outcome: RequestOutput | Exception | None = None) -> None:

@@ -9,33 +9,34 @@ from kvfold.engine.sequence import Sequence
 
 
 class RunningBatch:
-    """Those that decode are the rows of one `PagedKVCache`, so that a step plans, attends and stores once for all of
-    them. Joining and leaving copy page tables, and no page.
+    """The decoding sequences are the `rows` of one cache, `batch`, so that a step plans, attends and stores once.
+
+    Any other sequence has its cache in `Sequence.kv_cache`. Joining and leaving copy page tables, but no page.
     """
 
     def __init__(self) -> None:
         self.rows: list[Sequence] = []
         self.batch: PagedKVCache | None = None
-        self._apart: dict[Sequence, None] = {}
+        self._unbatched: dict[Sequence, None] = {}
 
     def __iter__(self) -> Iterator[PagedKVCache]:
-        return filter(None, (self.batch, *(sequence.kv_cache for sequence in self._apart)))
+        return filter(None, (self.batch, *(sequence.kv_cache for sequence in self._unbatched)))
 
     def __len__(self) -> int:
-        return len(self.rows) + len(self._apart)
+        return len(self.rows) + len(self._unbatched)
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._apart or sequence in self.rows
+        return sequence in self._unbatched or sequence in self.rows
 
     @property
-    def reading(self) -> list[Sequence]:
-        return [sequence for sequence in self._apart if sequence.unread]
+    def prefilling(self) -> list[Sequence]:
+        return [sequence for sequence in self._unbatched if sequence.prefill_left]
 
     def add(self, sequence: Sequence, kv_cache: PagedKVCache) -> None:
-        sequence.kv_cache, self._apart[sequence] = kv_cache, None
+        sequence.kv_cache, self._unbatched[sequence] = kv_cache, None
 
     def arrange(self, decoding: list[Sequence]) -> None:
-        """Makes these the `rows`, in some order."""
+        """Make exactly these sequences the `rows`, in some order."""
         if decoding == self.rows:
             return
         wanted = set(decoding)
@@ -45,16 +46,19 @@ class RunningBatch:
             self.batch, self.rows = first.join(rest) if rest else first, self.rows + joining
             for sequence in joining:
                 sequence.kv_cache = None
-                del self._apart[sequence]
+                del self._unbatched[sequence]
 
     def detach(self, sequences: Collection[Sequence]) -> None:
-        """Gives each its own `contents`. If a failure has broken the batch, all its rows leave with none."""
+        """Give each of these sequences a separate cache.
+
+        If a failure has broken the batch, all rows leave with none.
+        """
         leaving = [row for row, sequence in enumerate(self.rows) if sequence in sequences]
         if not leaving or not self.batch:
             return
         if not self.batch.is_intact or len(self.rows) == 1:
             for sequence in self.rows:
-                sequence.kv_cache, self._apart[sequence] = self.batch if self.batch.is_intact else None, None
+                sequence.kv_cache, self._unbatched[sequence] = self.batch if self.batch.is_intact else None, None
             self.batch, self.rows = None, []
             return
         for row in leaving:
@@ -70,8 +74,8 @@ class RunningBatch:
             self.batch = kv_cache
 
     def take(self, sequence: Sequence) -> PagedKVCache | None:
-        """Lets go of its cache, and returns that if it is intact."""
+        """Remove the sequence. Returns its cache if that is intact."""
         self.detach([sequence])
         kv_cache, sequence.kv_cache = sequence.kv_cache, None
-        self._apart.pop(sequence, None)
+        self._unbatched.pop(sequence, None)
         return kv_cache if kv_cache and kv_cache.is_intact else None

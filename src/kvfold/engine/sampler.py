@@ -1,4 +1,4 @@
-"""Chooses a request's next token. Each request has its own random numbers, so its neighbours change nothing."""
+"""Samples a request's next token. Each request has a separate random generator, so batching changes nothing."""
 
 import math
 import random
@@ -22,7 +22,7 @@ Processor = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Processors:
-    """transformers' logits processors, by their place among the sampler's own steps. They run on the CPU."""
+    """transformers' logits processors, by where they run among the sampler's steps. They run on the CPU."""
 
     before_penalty: Sequence[Processor] = ()
     after_penalty: Sequence[Processor] = ()
@@ -30,20 +30,20 @@ class Processors:
 
 
 class Sampler:
-    """A sampling field that is None changes nothing."""
+    """Samples for one request. A field of its `SamplingParams` that is None is not applied."""
 
     def __init__(
         self,
-        options: SamplingParams,
+        params: SamplingParams,
         prompt: Sequence[int],
         eos_token_ids: Collection[int],
         processors: Processors | None = None,
     ) -> None:
-        self._options, self._eos_token_ids = options, list(eos_token_ids)
-        self._temperature, self._penalty = options.temperature or 0.0, options.repetition_penalty or 1.0
-        self._min_tokens, self._processors = options.min_tokens or 0, processors or Processors()
+        self._params, self._eos_token_ids = params, list(eos_token_ids)
+        self._temperature, self._penalty = params.temperature or 0.0, params.repetition_penalty or 1.0
+        self._min_tokens, self._processors = params.min_tokens or 0, processors or Processors()
         # As a text, since the sign of a number would be ignored.
-        self._random = random.Random(None if options.seed is None else str(options.seed))
+        self._random = random.Random(None if params.seed is None else str(params.seed))
         self._counts: Counter[int] = Counter()
         self._seen = set(prompt) if self._penalty != 1 else None
         self._ids = None if self._processors == Processors() else torch.tensor([prompt])
@@ -71,7 +71,7 @@ class Sampler:
         return logits
 
     def _adjusted(self, logits: Tensor) -> Tensor:
-        options = self._options
+        params = self._params
 
         def indices(ids: Collection[int]) -> Tensor:
             return torch.tensor(list(ids), dtype=torch.long, device=logits.device)
@@ -80,32 +80,32 @@ class Sampler:
         if self._seen:
             scores, penalty = logits[seen := indices(self._seen)], self._penalty
             logits = logits.index_put((seen,), torch.where(scores < 0, scores * penalty, scores / penalty))
-        if self._counts and (options.presence_penalty or options.frequency_penalty):
-            costs = options.presence_penalty + options.frequency_penalty * logits.new_tensor([*self._counts.values()])
+        if self._counts and (params.presence_penalty or params.frequency_penalty):
+            costs = params.presence_penalty + params.frequency_penalty * logits.new_tensor([*self._counts.values()])
             logits = logits.index_add(0, indices(self._counts), -costs)
-        if options.logit_bias:
-            self._bias = self._bias or (indices(options.logit_bias), logits.new_tensor([*options.logit_bias.values()]))
+        if params.logit_bias:
+            self._bias = self._bias or (indices(params.logit_bias), logits.new_tensor([*params.logit_bias.values()]))
             logits = logits.index_add(0, *self._bias)
         if self._generated < self._min_tokens and self._eos_token_ids:
             logits = logits.index_fill(0, indices(self._eos_token_ids), -math.inf)
         return self._processed(logits, self._processors.after_penalty)
 
     def _draw(self, logits: Tensor) -> int:
-        options, ids = self._options, None
-        probs = (logits if options.truncates_first else (logits - logits.max()) / self._temperature).softmax(0)
-        if options.top_k and options.top_k > 0:
-            probs, ids = probs.topk(min(options.top_k, len(probs)))
-        if options.top_p is not None and options.top_p < 1:
-            wanted, count = options.top_p * float(probs.sum()), _FIRST_CANDIDATES
+        params, ids = self._params, None
+        probs = (logits if params.truncates_first else (logits - logits.max()) / self._temperature).softmax(0)
+        if params.top_k and params.top_k > 0:
+            probs, ids = probs.topk(min(params.top_k, len(probs)))
+        if params.top_p is not None and params.top_p < 1:
+            wanted, count = params.top_p * float(probs.sum()), _FIRST_CANDIDATES
             while (best := probs.topk(min(count, len(probs)))).values.sum() < wanted and count < len(probs):
                 count *= 16
             kept = int((best.values.cumsum(0) < wanted).sum()) + 1
             probs, ids = best.values[:kept], best.indices[:kept] if ids is None else ids[best.indices[:kept]]
-        if options.min_p:
-            probs = probs * (probs >= options.min_p * probs.max())
+        if params.min_p:
+            probs = probs * (probs >= params.min_p * probs.max())
         if self._processors.truncations:
             probs = self._processed(probs.log(), self._processors.truncations).softmax(0)
-        if options.truncates_first:
+        if params.truncates_first:
             probs = (probs / probs.max()) ** (1 / self._temperature)
         bounds = probs.cumsum(0, dtype=torch.float64)
         # Above 0 and at most the total, so that it never lands on a token with no chance.
@@ -114,7 +114,7 @@ class Sampler:
 
 
 def argmax_rows(logits: Tensor) -> list[int]:
-    """Return each row's likeliest token, or -1 where its logits are not finite."""
+    """Return each row's most probable token, or -1 where its logits are not finite."""
     if logits.is_cpu:  # NumPy is several times faster at this
         array = logits.numpy()
         tokens = array.argmax(1).tolist()
@@ -130,14 +130,14 @@ def check_finite(argmaxes: list[int]) -> None:
 
 
 def logprobs_of(logits: Tensor, tokens: Sequence[int], top: int) -> list[Logprob]:
-    """For [tokens, vocabulary], and the token that followed each."""
+    """Return the log-probability of `tokens[i]` under `logits[i]`, with the `top` most probable tokens there."""
     if len(logits) > _SCORED_ROWS:
         slices = (slice(start, start + _SCORED_ROWS) for start in range(0, len(logits), _SCORED_ROWS))
         return [logprob for rows in slices for logprob in logprobs_of(logits[rows], tokens[rows], top)]
     logprobs = logits.log_softmax(1)
-    own = logprobs.gather(1, torch.tensor(tokens, dtype=torch.long, device=logits.device)[:, None])[:, 0].tolist()
+    chosen = logprobs.gather(1, torch.tensor(tokens, dtype=torch.long, device=logits.device)[:, None])[:, 0].tolist()
     values, ids = (part.tolist() for part in logprobs.topk(min(top, logits.shape[1])))
     return [
         Logprob(token, logprob, list(zip(*best, strict=True)))
-        for token, logprob, *best in zip(tokens, own, ids, values, strict=True)
+        for token, logprob, *best in zip(tokens, chosen, ids, values, strict=True)
     ]

@@ -81,9 +81,9 @@ class SamplingParams:
         known = [option.name for option in fields(cls) if option.name not in _INTERNAL]
         for name in given.keys() - known:
             raise OptionError(name, f"There is no option '{name}'. {suggest(name, known)}")
-        options = cls(**{name: value for name, value in given.items() if value is not None})
-        options._check()
-        return options
+        params = cls(**{name: value for name, value in given.items() if value is not None})
+        params._check()
+        return params
 
     def _check(self) -> None:
         for name, bounds in (_INTEGERS | _NUMBERS).items():
@@ -110,7 +110,7 @@ class SamplingParams:
 
 
 def checked_sampling(sampling: Mapping[str, float | None] | None) -> dict[str, float]:
-    """Checks an operator's defaults for requests, and returns those that are set."""
+    """Validate an operator's defaults for requests, and return those that are set."""
     if not isinstance(sampling, Mapping | None):
         raise InputError('sampling must be a mapping, such as {"top_k": 20}.')
     given = {name: value for name, value in (sampling or {}).items() if value is not None}

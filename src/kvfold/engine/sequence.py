@@ -1,4 +1,4 @@
-"""A request as the engine sees it: its tokens, its cache, and its reply so far."""
+"""`Sequence`: a request as the engine sees it, with its tokens, its cache and its output so far."""
 
 import dataclasses
 import time
@@ -28,45 +28,45 @@ class Sequence(Job):
     def __init__(
         self,
         prompt: list[int],
-        options: SamplingParams,
+        params: SamplingParams,
         max_output: int,
-        form: OutputFormat,
+        output_format: OutputFormat,
         settings: GenerationSettings,
         *,
         continues_text: bool,
     ) -> None:
         super().__init__(time.monotonic(), len(prompt), max_output)
-        self.request, self.options = Request(prompt), options
+        self.request, self.options = Request(prompt), params
         self.ids, self.prompt_array = list(prompt), np.array(prompt, np.int64)
-        self.salt = digest_of(options.cache_salt, "cache_salt")
+        self.salt = digest_of(params.cache_salt, "cache_salt")
 
         self.kv_cache: PagedKVCache | None = None
-        """Its cache, unless that is a row of the decoding batch, or it is not running."""
+        """None while the sequence is a row of the decode batch, or is not running."""
         self.swapped: Swapped | None = None
         self.lookup: Lookup | None = None
         self.may_fetch = True
-        """From the store."""
+        """Whether its prefix may be loaded from the store."""
         self.kv_sender: KVSender | None = None
-        """If set, all but its last token are read, and the cache goes to another engine."""
+        """If set, all tokens but the last are prefilled, and the KV is then sent to another engine."""
         self.incoming: dict[int, bytes] | None = None
-        """What another engine has read for it."""
+        """The KV that another engine has prefilled for it, by part."""
         self.hit: int | None = None
-        """The tokens that it found cached, once it has been admitted."""
+        """The prompt tokens that were already cached. None until it is first admitted."""
         self.checkpoint = 0
-        """A length within its prompt at which others are likely to resume."""
+        """A length within its prompt at which the cache is kept, since other requests are likely to resume there."""
         self.furthest = 0
-        """The most tokens that its cache has had."""
+        """The most tokens that its cache has had. Computing one of those again counts as recomputation."""
         self.is_suspect = False
-        """Whether it was in a pass that failed, and so runs alone until it has got further."""
+        """Whether it was in a forward pass that failed, and so runs alone until it gets past `furthest`."""
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
 
-        self._eos_token_ids = set(() if options.ignore_eos else settings.eos_token_ids)
-        if stops := options.stops:  # so that min_tokens holds these back too
-            self._eos_token_ids |= {token for token, spelling in form.special.items() if spelling in stops}
-        self._sampler = Sampler(options, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
-        self._decoder = OutputDecoder(form, prompt, stops, continues_text=continues_text)
-        self._held: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
+        self._eos_token_ids = set(() if params.ignore_eos else settings.eos_token_ids)
+        if stops := params.stops:  # so that min_tokens holds these back too
+            self._eos_token_ids |= {token for token, spelling in output_format.special.items() if spelling in stops}
+        self._sampler = Sampler(params, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
+        self._decoder = OutputDecoder(output_format, prompt, stops, continues_text=continues_text)
+        self._held_logprobs: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
         return np.array(self.ids[: self.cached], np.int64)
@@ -94,15 +94,15 @@ class Sequence(Job):
         return self._generate(logits[-1], argmaxes[-1]) if self.cached == len(self.ids) else None
 
     def _score_prompt(self, logits: Tensor) -> None:
-        """From the logits of the last tokens in its cache."""
+        """Add prompt log-probabilities from the logits of the last tokens in the cache."""
         scored, first = self.request.prompt_logprobs, self.cached - len(logits)
         begin, end = len(scored), min(self.cached, self.prompt - 1)
         if begin < end:
-            own = logits[begin - first : end - first]
-            scored += logprobs_of(own, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
+            unscored = logits[begin - first : end - first]
+            scored += logprobs_of(unscored, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
 
     def _generate(self, logits: Tensor, argmax: int) -> str | None:
-        """Adds a token to the reply, and returns the reason if that ends it."""
+        """Sample and publish one token. Returns the finish reason if it is the last."""
         if not self.max_output:
             return "length"
         token = self._sampler.choose(logits, argmax)
@@ -114,25 +114,26 @@ class Sequence(Job):
         if self.options.logprobs is not None:
             logprob = logprobs_of(logits[None], [token], self.options.logprobs)[0]
             if decoder.is_content:
-                self._held.append((max(decoder.content.length, begin + 1), logprob))
+                self._held_logprobs.append((max(decoder.content.length, begin + 1), logprob))
             else:
-                self._held.append((begin, dataclasses.replace(logprob, is_content=False)))
+                self._held_logprobs.append((begin, dataclasses.replace(logprob, is_content=False)))
         if delta := self._delta(text, reasoning, is_all=False):
             self.request.publish(delta)
         return "stop" if is_eos or decoder.has_stopped else "length" if self.output >= self.max_output else None
 
     def _delta(self, text: str, reasoning: str, *, is_all: bool) -> Delta | None:
-        """A token's log-probability goes out with its text, so those of a stop string never do."""
+        """Return the next delta. A token's log-probability goes out with its text, so a stop string's never does."""
         logprobs = []
-        while self._held and (is_all or self._held[0][0] <= self._decoder.content.released):
-            logprobs.append(self._held.popleft()[1])
+        while self._held_logprobs and (is_all or self._held_logprobs[0][0] <= self._decoder.content.released):
+            logprobs.append(self._held_logprobs.popleft()[1])
         return Delta(text, logprobs, reasoning) if text or logprobs or reasoning else None
 
     def end(self, reason: str) -> None:
+        """Publish any text that was held back, and the final `RequestOutput`."""
         request, rest = self.request, self._decoder.end()
         last = self._delta(*rest, is_all=not self._decoder.has_stopped)
         deltas = [*request.deltas, last] if last else request.deltas
-        reply = RequestOutput(
+        output = RequestOutput(
             text="".join(delta.text for delta in deltas),
             token_ids=self.ids[self.prompt :],
             finish_reason=reason,
@@ -145,4 +146,4 @@ class Sequence(Job):
             preemptions=self.preemptions,
             reasoning_content="".join(delta.reasoning_content for delta in deltas),
         )
-        request.publish(last, reply)
+        request.publish(last, output)

@@ -1,4 +1,4 @@
-"""Moves a preempted request's cache to the next tier and back, and measures whether that beats computing it again."""
+"""Swaps a preempted request's cache out and back in, and measures the cost for comparison with recomputing."""
 
 import io
 import os
@@ -27,26 +27,26 @@ class Swapped:
     file: BinaryIO
     tokens: int
     nbytes: int
-    """That the cache had in the pool."""
+    """The bytes that the cache had in the pool. `size` is those of the file."""
     size: int
     seconds: float
 
 
 class Swap:
-    """The next tier is a nameless file for a model on the CPU, and RAM for one on an accelerator."""
+    """Swaps to an unnamed file for a model on the CPU, and to RAM for one on an accelerator."""
 
-    def __init__(self, caches: KVCacheManager, spill_dirs: SpillDirs, capacity: int) -> None:
-        self.caches, self._capacity, self._turn = caches, capacity, 0
+    def __init__(self, kv_manager: KVCacheManager, spill_dirs: SpillDirs, capacity: int) -> None:
+        self.kv_manager, self._capacity, self._turn = kv_manager, capacity, 0
         self._swapped: list[Swapped] = []
-        on_cpu = any(pool.device.type == "cpu" for pool in caches.pools)
+        on_cpu = any(pool.device.type == "cpu" for pool in kv_manager.pools)
         self._directories = checked_directories(spill_dirs) if on_cpu else []
         self._fixed_seconds, self._rate = 0.0, Rate()
 
     def calibrate(self, small: PagedKVCache) -> None:
-        """Finds the cost of a swap from a cache with next to nothing in it, and that of its bytes from a trial."""
+        """Measure a swap's fixed cost with a nearly empty cache, and its cost per byte with a trial file."""
         began = time.perf_counter()
-        if swapped := self.put_away(small):
-            self.bring_back(swapped)
+        if swapped := self.swap_out(small):
+            self.swap_in(swapped)
             self._fixed_seconds, self._rate, began = time.perf_counter() - began, Rate(), time.perf_counter()
             with self._open() as file:
                 archive.write(file, "swap", {}, {"trial": np.zeros(_TRIAL_BYTES, np.uint8)})
@@ -54,7 +54,7 @@ class Swap:
             self._rate.add(time.perf_counter() - began, _TRIAL_BYTES)
 
     def seconds_for(self, size: int) -> float:
-        """There and back."""
+        """Return the expected seconds to swap this many bytes out and back in."""
         return self._fixed_seconds + self._rate.of(size)
 
     def _open(self) -> BinaryIO:
@@ -63,8 +63,8 @@ class Swap:
         self._turn += 1
         return tempfile.TemporaryFile(prefix="kvfold-", dir=self._directories[self._turn % len(self._directories)])
 
-    def put_away(self, kv_cache: PagedKVCache) -> Swapped | None:
-        """None if it would take the files past their cap, or, with a warning, if it cannot be written."""
+    def swap_out(self, kv_cache: PagedKVCache) -> Swapped | None:
+        """Write the cache out. Returns None if it would exceed the cap or, with a warning, cannot be written."""
         began, tokens = time.perf_counter(), kv_cache.padding_mask.length
         self._swapped = [swapped for swapped in self._swapped if not swapped.file.closed]
         room = self._capacity - sum(swapped.size for swapped in self._swapped)
@@ -83,9 +83,9 @@ class Swap:
         self._swapped.append(Swapped(file, tokens, kv_cache.nbytes, size, time.perf_counter() - began))
         return self._swapped[-1]
 
-    def bring_back(self, swapped: Swapped) -> PagedKVCache | None:
-        """None, with a warning, if it cannot be read."""
-        began, kv_cache = time.perf_counter(), self.caches.empty(swapped.tokens)
+    def swap_in(self, swapped: Swapped) -> PagedKVCache | None:
+        """Read the cache back and close its file. Returns None, with a warning, if it cannot be read."""
+        began, kv_cache = time.perf_counter(), self.kv_manager.empty(swapped.tokens)
         try:
             with swapped.file:
                 import_state(kv_cache, _archive(swapped.file))

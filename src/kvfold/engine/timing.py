@@ -1,4 +1,4 @@
-"""Learns how long an engine's steps take, for the conductor."""
+"""Running estimates of how long an engine's work takes, for preemption, store deadlines and the cluster's router."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +10,7 @@ _STEPS_AT_ONCE = 64  # NumPy would take 4% of a step's Python for each
 
 
 class Rate:
-    """Seconds a unit, over the recent measurements."""
+    """Seconds per unit of work, with recent measurements weighted most."""
 
     def __init__(self) -> None:
         self._seconds = self._units = 0.0
@@ -23,7 +23,7 @@ class Rate:
 
 
 class StepTimes:
-    """Seconds as a constant, plus some for each decode and each token of a prompt."""
+    """Fits a step's seconds as a constant, plus a cost for each decode and for each prefill token."""
 
     def __init__(self) -> None:
         self._sums = np.zeros((3, 4))
@@ -41,10 +41,10 @@ class StepTimes:
         return np.asarray(_STEP_DECAY ** len(rows) * self._sums + (rows[:, :3].T * weights) @ rows)
 
     def fitted(self, decode_s: float, token_s: float) -> list[float]:
-        """Drawn towards a lone decode of `decode_s` and tokens of `token_s`, as far as the steps do not tell."""
+        """Return the three costs. The prior is `decode_s` for the constant, and `token_s` for the other two."""
         prior, sums = np.array([decode_s, token_s, token_s]).clip(1e-6), self._with_recent()
         weights = _PRIOR_STEPS / prior**2
-        found: list[float] = (
+        costs: list[float] = (
             np.linalg.solve(sums[:, :3] + np.diag(weights), sums[:, 3] + weights * prior).clip(1e-7).tolist()
         )
-        return found
+        return costs

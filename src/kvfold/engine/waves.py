@@ -23,7 +23,7 @@ class _Group(Generic[C]):
 
 
 class Waves(Generic[C]):
-    """A request takes at most half of the slots that the others leave, and always one. It is not thread-safe."""
+    """A request gets at most half of the slots that other requests leave, and always one. It is not thread-safe."""
 
     def __init__(self) -> None:
         self._groups: list[_Group[C]] = []
@@ -33,11 +33,11 @@ class Waves(Generic[C]):
         return [choice for group in self._groups for choice in group.held]
 
     def add(self, choices: Iterable[C]) -> None:
-        """Holds the choices of one request."""
+        """Hold the choices of one request."""
         self._groups.append(_Group(deque(choices)))
 
     def remove(self, choice: C) -> bool:
-        """Returns False if it was not held."""
+        """Stop holding a choice. Returns False if it was not held."""
         for group in self._groups:
             if choice in group.held:
                 group.held.remove(choice)
@@ -45,7 +45,7 @@ class Waves(Generic[C]):
         return False
 
     def release(self, free_slots: int) -> list[C]:
-        """Returns the choices to start now. `free_slots` are those that nothing runs in or waits for."""
+        """Return the choices to start now. `free_slots` are those that no request runs in or waits for."""
         released = []
         for group in self._groups:
             group.started = [choice for choice in group.started if not choice.request.done]

@@ -61,7 +61,7 @@ class LocalBackend:
             engine,
             engine.tokenizer,
             engine.input_processor,
-            engine.caches.longest,
+            engine.kv_manager.max_model_len,
         )
 
     @property
@@ -87,10 +87,10 @@ class LocalBackend:
         return ()
 
     def report_latencies(self, observe: Callable[[str, float], None]) -> None:
-        self._engine.loop.runner.on_latency = observe
+        self._engine.loop.core.on_latency = observe
 
     def drain(self) -> None:
-        self._engine.loop.runner.policy.is_flushing = True
+        self._engine.loop.core.policy.is_flushing = True
 
     def close(self) -> None:
         self._engine.close(0)

@@ -75,14 +75,14 @@ def first_invalid_field(error: "ValidationError") -> tuple[str, str]:
 
 
 def forget_frames(error: BaseException) -> None:
-    """Keeps the traceback as a note. Its frames would hold caches for as long as anyone holds the error."""
+    """Replace the traceback by a note. Its frames would keep caches alive for as long as anyone holds the error."""
     if error.__traceback__:
         error.add_note("".join(traceback.format_tb(error.__traceback__)).rstrip())
     error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
 def log_failure(error: BaseException, of: str = "A request") -> None:
-    """Without the message, which could quote the prompt."""
+    """Log an unexpected error's type and traceback, but not its message, which could quote a prompt."""
     forget_frames(error)
     frames = getattr(error, "__notes__", [""])[-1]
     logging.getLogger("kvfold").error("%s failed with %s at:\n%s", of, type(error).__name__, frames)

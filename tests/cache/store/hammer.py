@@ -1,6 +1,6 @@
 """Kills writers of one directory many times, then has four processes use it at once. Every hit must be right.
 
-It runs on one thread in a process of its own, which makes it safe to fork.
+It runs on one thread in a separate process, which makes it safe to fork.
 """
 
 import os

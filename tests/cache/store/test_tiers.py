@@ -63,16 +63,16 @@ def test_the_index_against_a_plain_model(seed):
             index.admit(cap, entries, [], hints)
         held |= {entry.key: (moment, entry) for entry in entries if entry.key in held}
         for entry in (entry for entry in entries if entry.key not in held):
-            if entry.size + sum(own.size for used, own in held.values() if used == moment) > cap:
+            if entry.size + sum(kept.size for used, kept in held.values() if used == moment) > cap:
                 break
-            while entry.size + sum(own.size for _, own in held.values()) > cap:
+            while entry.size + sum(kept.size for _, kept in held.values()) > cap:
                 older = [key for key in held if held[key][0] < moment]
                 hinted = [(hints[key], len(key), key) for key in older if key in hints]
                 others = [(held[key][0], -len(key), key) for key in older if key not in hints]
                 del held[(min(others) if others else max(hinted))[2]]
             held[entry.key] = moment, entry
         assert {key for (key,) in index.query("SELECT key FROM entries")} == set(held)
-        assert index.number("bytes") == sum(own.size for _, own in held.values()) <= cap
+        assert index.number("bytes") == sum(kept.size for _, kept in held.values()) <= cap
 
 
 def test_the_text_used_longest_ago_goes_first_from_its_end(one_tier):

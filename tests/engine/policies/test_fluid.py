@@ -61,7 +61,7 @@ def test_the_papers_lmsys_table():
     # Requests of one stage whose mean work is the authors' 29,159.36.
     prompts, costs = np.array([29_159] * 64 + [29_160] * 36), papers_costs(0.0102485, 3.87768e-7)
     models = [Fluid(Demand(rate, prompts, np.zeros(100, int)), costs) for rate in (50, 60, 70, 80)]
-    assert [own.equilibrium().memory for own in models] == pytest.approx([34_377, 55_758, 100_327, 250_508], abs=1)
+    assert [model.equilibrium().memory for model in models] == pytest.approx([34_377, 55_758, 100_327, 250_508], abs=1)
     assert (models[0].highest_rate(137_000), models[0].highest_rate()) == pytest.approx((74.14, 88.44), abs=5e-3)
 
 
@@ -71,7 +71,7 @@ def test_the_default_profile_counts_prefill():
     assert fluid(1, [1000], costs=A100_COSTS).highest_rate(137_000) == pytest.approx(2.39, abs=0.005)
     assert fluid(25, [20], costs=A100_COSTS).equilibrium() is None
     vidur = {(512, 0, 0): 37.2, (512, 4, 4048): 42.1, (1024, 40, 20_900): 83.2, (2560, 100, 52_250): 201.2}
-    assert [1000 * A100_COSTS.seconds(Load(*own)) for own in vidur] == pytest.approx([*vidur.values()], rel=0.1)
+    assert [1000 * A100_COSTS.seconds(Load(*load)) for load in vidur] == pytest.approx([*vidur.values()], rel=0.1)
 
 
 @given(st.lists(st.floats(0.001, 0.05), min_size=1, max_size=5), st.floats(0.1, 30), st.integers(0, 60))
@@ -103,7 +103,7 @@ def test_no_smaller_thresholds_keep_up(first, second):
 
     found = wait_thresholds([fluid(first, [20]), fluid(second, [50])], math.inf)
     assert keeps_up(found.counts)
-    assert [own for own in np.ndindex(*np.add(found.counts, 1)) if keeps_up(own)] == [found.counts]
+    assert [counts for counts in np.ndindex(*np.add(found.counts, 1)) if keeps_up(counts)] == [found.counts]
 
 
 def test_nested_waits_thresholds_and_buffer():
@@ -142,7 +142,9 @@ def test_a_footprint_is_near_the_real_size(recipe):
     cache, footprint = Cache(model, recipe), KVCacheManager(model, Recipe.parse(recipe), 512, None).footprint
     with torch.inference_mode():
         model(tokens(900)[None], cache=cache)
-    buffers = sum(heads.spiller.buffer_bytes for heads in cache.state.kv_cache.groups if heads.spiller)
+    buffers = sum(
+        group_cache.spiller.buffer_bytes for group_cache in cache.state.kv_cache.groups if group_cache.spiller
+    )
     assert footprint.paged_size(footprint.kept_tokens(900)[0]) == pytest.approx(cache.stats().bytes - buffers, rel=0.25)
 
 
@@ -160,4 +162,5 @@ def test_the_predictor_goes_by_like_prompts():
     predictor = Predictor()
     for prompt, output, has_stopped in [(10, 30, True), (1000, 7, True), (12, 34, True)] * 3 + [(10, 1, False)] * 9:
         predictor.add(Job(0, prompt, 500, output, has_stopped=has_stopped))
-    assert [predictor.predict(Job(0, *own)) for own in ((11, 500), (900, 500), (11, 20), (100, 500))] == [34, 7, 20, 30]
+    asked = (11, 500), (900, 500), (11, 20), (100, 500)
+    assert [predictor.predict(Job(0, *lengths)) for lengths in asked] == [34, 7, 20, 30]

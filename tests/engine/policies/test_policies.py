@@ -18,14 +18,14 @@ SECOND_A_STEP = Costs(((1, 1),))
 def steps_of(workload, policy, **options):
     """For each step, the requests that decode and the tokens that others prefill, by their place in the workload."""
     simulation, steps = Simulation(workload, server_with(SECOND_A_STEP, **options), PolicyConfig.parse(policy)), []
-    plan, place = simulation.policy.plan, simulation.requests.index
+    plan, place = simulation.policy.schedule, simulation.requests.index
 
     def record(now):
         if batch := plan(now):
             steps.append((sorted(map(place, batch.decodes)), {place(job): n for job, n in batch.chunks.items()}))
         return batch
 
-    simulation.policy.plan = record
+    simulation.policy.schedule = record
     simulation.run()
     return steps
 
@@ -40,7 +40,7 @@ def test_chunked_gives_decodes_their_tokens_first():
     assert steps == [([], {0: 100}), ([0], {1: 511}), ([0], {1: 189, 2: 322}), ([], {2: 78})]
 
 
-def test_a_type_moves_only_with_its_own_arrivals():
+def test_a_type_moves_only_with_arrivals_of_that_type():
     workload = listed((0, 5, 3), (10, 5, 3), (20, 5, 9), (30, 5, 3), (40, 5, 3), (50, 5, 9))
     steps = steps_of(workload, "wait(thresholds=2)", flushes=False)
     assert steps == [([], {0: 5, 1: 5}), ([0, 1], {3: 5, 4: 5}), ([], {2: 5, 5: 5})]
@@ -67,8 +67,8 @@ def test_wait_needs_no_more_memory_than_its_thresholds():
 def test_nested_wait_stays_within_its_buffer():
     server, policy = server_with(papers_costs(), flushes=False), "nested-wait(boundaries=20/50, thresholds=2/1)"
     runs = [simulate(poisson(TWO_TYPES, 22, 3300, seed), policy, server) for seed in range(3)]
-    assert all(38_349 <= own.peak_kv_tokens <= 43_560 and not own.preemptions for own in runs)
-    assert np.mean([own.mean_latency_s for own in runs]) == pytest.approx(3.2, rel=0.06)
+    assert all(38_349 <= result.peak_kv_tokens <= 43_560 and not result.preemptions for result in runs)
+    assert np.mean([result.mean_latency_s for result in runs]) == pytest.approx(3.2, rel=0.06)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_memory_never_passes_the_cap_and_each_request_counts_once(preemption, dr
             )
         except InputError:
             return
-    plan, ended = simulation.policy.plan, []
+    plan, ended = simulation.policy.schedule, []
 
     def checked(now):
         batch, running = plan(now), simulation.policy.running
@@ -163,14 +163,16 @@ def test_memory_never_passes_the_cap_and_each_request_counts_once(preemption, dr
         assert set(chosen) <= set(running)
         assert not set(running) & set(simulation.policy.waiting)
         assert batch or not (running or simulation.policy.waiting) or "wait" in policy
-        # Counted afresh, and not by the pool's own books.
+        # Counted afresh, and not by the pool's counters.
         held = [block for job in running for block in job.blocks[: job.held_blocks]]
         sizes = [int(server.footprint.paged_size(job.kept_at(job.output - (job not in chosen)))) for job in running]
         assert sum(sizes) - (len(held) - len(set(held))) * memory._block_size <= server.capacity
-        ended.extend(job for job in chosen if batch.chunks.get(job, 0) == job.unread and job.output + 1 >= job.length)
+        ended.extend(
+            job for job in chosen if batch.chunks.get(job, 0) == job.prefill_left and job.output + 1 >= job.length
+        )
         return batch
 
-    simulation.policy.plan = checked
+    simulation.policy.schedule = checked
     simulation.run()
     assert sorted(map(simulation.requests.index, ended)) == list(range(server.can_fit(workload).sum()))
     assert max(simulation.held, default=0) <= server.capacity

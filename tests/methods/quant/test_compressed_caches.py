@@ -131,7 +131,7 @@ def test_an_engine_shares_swaps_and_recomputes_them(recipe):
         assert (again.cached_tokens, again.token_ids) == (199, expected[0])
     for preemption in ("swap", "recompute"):
         with Engine(model, recipe, preemption=preemption, share_prefixes=False, **options) as engine:
-            memory, requests = engine.loop.runner.memory, None
+            memory, requests = engine.loop.core.memory, None
             fits, turns = memory.fits, iter(range(10**6))
             memory.fits = lambda batch, fits=fits, turns=turns: next(turns) != 40 and fits(batch)
             requests = engine.generate(prompts, max_tokens=70)

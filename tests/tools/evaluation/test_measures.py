@@ -41,11 +41,11 @@ def test_a_shared_prefill_equals_a_real_one(recipe, tokenizer):
 
 
 def test_eval_reports_what_the_stock_model_gives(run, model_folder, tmp_path, monkeypatch):
-    (tmp_path / "own.py").write_text(
+    (tmp_path / "plugin.py").write_text(
         "import kvfold\nclass Old(kvfold.Scorer):\n name='old'\n score=lambda s, h: -h.positions"
     )
     (tmp_path / "qa.csv").write_text("document;question;answer\nIt is blue.;Colour?;blue\nIt is blue.;Size?;small\n")
-    monkeypatch.setenv("KVFOLD_PLUGINS", str(tmp_path / "own.py"))
+    monkeypatch.setenv("KVFOLD_PLUGINS", str(tmp_path / "plugin.py"))
     folder = tmp_path / "<b>model"
     folder.symlink_to(model_folder)
     options = ["--recipe", "exact", "--recipe", "old(keep=0.2)", "--context", 200, "--steps", 20, "--samples", 1]
@@ -83,4 +83,4 @@ def test_recall_on_a_real_model_shows_what_eviction_loses(run):
     full, streaming = json.loads(run("eval", REAL_MODEL, *options, "--dtype", "float32", "--json")[1])["results"]
     assert (full["recall"][1]["task"], full["recall"][1]["question"]) == ("pass-key", "hidden")
     assert full["recall"][1]["overall"]["mean"] >= 0.8
-    assert [own["mean"] for own in streaming["recall"][1]["by_depth"].values()][::2] == [0, 0, 1]
+    assert [estimate["mean"] for estimate in streaming["recall"][1]["by_depth"].values()][::2] == [0, 0, 1]

@@ -11,7 +11,10 @@ from kvfold import InputError
 from kvfold.tools.evaluation.questions import Question, read_questions
 
 EXPECTED = [Question('One, two;\n"three"', "How many?", ("3",)), Question("Café", "Price?", ("1.50",))]
-RECORDS = [{"document": own.document, "question": own.question, "answer": own.answers[0]} for own in EXPECTED]
+RECORDS = [
+    {"document": expected.document, "question": expected.question, "answer": expected.answers[0]}
+    for expected in EXPECTED
+]
 CSV = 'document,question,answer\n"One, two;\n""three""",How many?,3\nCafé,Price?,1.50\n'
 
 

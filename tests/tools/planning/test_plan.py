@@ -60,17 +60,17 @@ class ShortRequests:
 def test_every_listed_recipe_has_its_real_size(family, tmp_path):
     model = build_model(family, torch.bfloat16 if family == "qwen2" else torch.float32)
     model.save_pretrained(tmp_path)
-    found = kvfold.plan(tmp_path, LENGTH, memory="1GiB", dtype=str(model.dtype).removeprefix("torch."))
-    assert found.parameters == pytest.approx(model.num_parameters(), rel=0.03)
-    calibration = calibrated(model, *(own.recipe for own in found.recipes))
-    assert_sizes_agree(model, found.recipes, calibration)
+    planned = kvfold.plan(tmp_path, LENGTH, memory="1GiB", dtype=str(model.dtype).removeprefix("torch."))
+    assert planned.parameters == pytest.approx(model.num_parameters(), rel=0.03)
+    calibration = calibrated(model, *(row.recipe for row in planned.recipes))
+    assert_sizes_agree(model, planned.recipes, calibration)
 
 
 def extra(model, recipe, length=LENGTH):
     return [
-        own
-        for own in kvfold.plan(model, length, recipes=recipe).recipes
-        if own.recipe == str(kvfold.Recipe.parse(recipe))
+        row
+        for row in kvfold.plan(model, length, recipes=recipe).recipes
+        if row.recipe == str(kvfold.Recipe.parse(recipe))
     ]
 
 
@@ -83,7 +83,7 @@ def test_other_recipes_have_their_real_size(family, recipe):
     assert_sizes_agree(model, extra(model, recipe))
 
 
-@pytest.mark.parametrize("recipe", [own for own in CODED + CHANGED_BASES if "palu" not in own])
+@pytest.mark.parametrize("recipe", [name for name in CODED + CHANGED_BASES if "palu" not in name])
 def test_compressed_recipes_have_their_real_size(recipe):
     model, calibration = prepared()
     assert_sizes_agree(model, extra(model, recipe), calibration)
@@ -102,8 +102,8 @@ def test_recurrent_and_shared_layers_are_counted_as_the_stock_cache_holds_them(f
     model = build_model(family, torch.bfloat16, **settings)
     cache = model(tokens(1, 50), use_cache=True).cache
     held = [value for layer in cache.layers for value in vars(layer).values()]
-    tensors = [own for value in held for own in (value.values() if isinstance(value, dict) else [value])]
-    size = sum(own.nbytes for own in tensors if isinstance(own, torch.Tensor) and own.ndim)
+    tensors = [part for value in held for part in (value.values() if isinstance(value, dict) else [value])]
+    size = sum(tensor.nbytes for tensor in tensors if isinstance(tensor, torch.Tensor) and tensor.ndim)
     assert kvfold.plan(model, 50).bytes_16bit == size
 
 
@@ -137,8 +137,8 @@ def test_files_without_layer_types_mean_what_transformers_takes_them_to(config, 
 
 def test_a_nested_decoder_gets_its_defaults(config):
     inner = {"model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024}
-    found = kvfold.plan(config({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": inner}), "8k")
-    assert (found.layers, found.bytes_per_token) == ({"full": 5, "sliding": 29}, 139264)
+    planned = kvfold.plan(config({"model_type": "gemma3", "torch_dtype": "bfloat16", "text_config": inner}), "8k")
+    assert (planned.layers, planned.bytes_per_token) == ({"full": 5, "sliding": 29}, 139264)
 
 
 @pytest.mark.parametrize("family", configs.OPTIONAL)
@@ -170,24 +170,24 @@ def test_llama_2_7b_without_importing_torch(config):
     script += "; import kvfold.__main__"
     arguments = "plan", config(LLAMA_2_7B), "--context", "4k", "--memory", "16 GiB", "--json"
     done = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
-    found = json.loads(done.stdout)
-    assert (found["bytes_per_token"], found["bytes_16bit"], done.stderr) == (524288, 2 << 30, "False\n")
-    assert found["parameters"] == pytest.approx(6_738_415_616, rel=1e-3)
+    planned = json.loads(done.stdout)
+    assert (planned["bytes_per_token"], planned["bytes_16bit"], done.stderr) == (524288, 2 << 30, "False\n")
+    assert planned["parameters"] == pytest.approx(6_738_415_616, rel=1e-3)
 
 
 def test_the_limits_are_where_it_stops_fitting(config):
     folder = config(LLAMA_3_8B)
 
     def choice(recipe, context, users):
-        found = kvfold.plan(folder, context, users=users, memory="22g")
-        return next(own for own in found.recipes if own.recipe == recipe)
+        planned = kvfold.plan(folder, context, users=users, memory="22g")
+        return next(row for row in planned.recipes if row.recipe == recipe)
 
     for recipe in ("f16", "q4", "recall"):
-        own = choice(recipe, 20000, 7)
-        assert [choice(recipe, 20000, own.most_users + more).fits for more in (0, 1)] == [True, False]
-        assert [choice(recipe, own.longest_context + more, 7).fits for more in (0, 1)] == [
+        row = choice(recipe, 20000, 7)
+        assert [choice(recipe, 20000, row.most_users + more).fits for more in (0, 1)] == [True, False]
+        assert [choice(recipe, row.longest_context + more, 7).fits for more in (0, 1)] == [
             True,
-            own.longest_context == 131072,
+            row.longest_context == 131072,
         ]
 
 

@@ -33,17 +33,17 @@ def tune(loaded, max_bytes, **options):
     )
 
 
-def test_the_winner_is_what_a_cache_of_its_own_shows(loaded):
-    (model, tokenizer), found = loaded, tune(loaded, "90KiB", disk=False)
-    assert all(own.bytes <= 90 << 10 and not own.offloaded_bytes for own in found.trials)
-    longest = [own for own in found.trials if own.kl.n == max(other.kl.n for other in found.trials)]
-    assert found.recipe == min(longest, key=lambda own: own.kl.mean).recipe
-    assert any(kvfold.Recipe.parse(own.recipe).scorer for own in found.trials)
+def test_the_winner_is_what_a_separate_cache_shows(loaded):
+    (model, tokenizer), tuning = loaded, tune(loaded, "90KiB", disk=False)
+    assert all(trial.bytes <= 90 << 10 and not trial.offloaded_bytes for trial in tuning.trials)
+    longest = [trial for trial in tuning.trials if trial.kl.n == max(other.kl.n for other in tuning.trials)]
+    assert tuning.recipe == min(longest, key=lambda trial: trial.kl.mean).recipe
+    assert any(kvfold.Recipe.parse(trial.recipe).scorer for trial in tuning.trials)
 
-    ids, cache = passages(model, tokenizer, sample_text(), 1, CONTEXT), kvfold.Cache(model, found.recipe, "90KiB")
+    ids, cache = passages(model, tokenizer, sample_text(), 1, CONTEXT), kvfold.Cache(model, tuning.recipe, "90KiB")
     cache.prefill(ids[:, :-8], tokenizer=tokenizer)
     loss = kl(model(ids).logits[:, -8:], feed(model, cache, ids[:, -8:], 1))
-    assert found.confirmation.kl.mean == pytest.approx(loss, rel=0.01)
+    assert tuning.confirmation.kl.mean == pytest.approx(loss, rel=0.01)
 
 
 def test_the_command_with_a_disk_questions_and_a_page(run, model_folder, tmp_path):
@@ -51,13 +51,13 @@ def test_the_command_with_a_disk_questions_and_a_page(run, model_folder, tmp_pat
     (tmp_path / "qa.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = "--max-bytes", "90kib", "--min-speed", 0, "--qa", tmp_path / "qa.jsonl", "--html", tmp_path / "page.html"
     status, output, _ = run("tune", model_folder, "--context", "0.5k", *options, "--json")
-    found = json.loads(output)
+    tuning = json.loads(output)
     assert status == 0
-    assert found["recipe"].startswith("offload")
-    assert found["confirmation"]["kl"]["mean"] < 2e-4
-    assert 0 <= found["confirmation"]["f1"] <= 1
-    assert found["recipe"] in [own["recipe"] for own in found["frontier"]]
-    assert (tmp_path / "page.html").read_text().count("<circle") == len(found["trials"])
+    assert tuning["recipe"].startswith("offload")
+    assert tuning["confirmation"]["kl"]["mean"] < 2e-4
+    assert 0 <= tuning["confirmation"]["f1"] <= 1
+    assert tuning["recipe"] in [trial["recipe"] for trial in tuning["frontier"]]
+    assert (tmp_path / "page.html").read_text().count("<circle") == len(tuning["trials"])
 
 
 def test_ctrl_c_keeps_the_best_so_far(loaded):
@@ -68,15 +68,15 @@ def test_ctrl_c_keeps_the_best_so_far(loaded):
         if len(calls) == 2:
             raise KeyboardInterrupt
 
-    found = tune(loaded, "60KiB", disk=False, on_progress=interrupt)
-    assert (found.was_interrupted, found.confirmation, len(found.trials)) == (True, None, 2)
-    assert found.recipe == min(found.trials, key=lambda own: own.kl.mean).recipe
+    tuning = tune(loaded, "60KiB", disk=False, on_progress=interrupt)
+    assert (tuning.was_interrupted, tuning.confirmation, len(tuning.trials)) == (True, None, 2)
+    assert tuning.recipe == min(tuning.trials, key=lambda trial: trial.kl.mean).recipe
 
 
 def test_without_time_it_tries_one_recipe_and_says_so(loaded):
-    found = tune(loaded, "1MiB", minutes=1e-6)
-    assert ([own.recipe for own in found.trials], found.recipe) == (["exact"], "exact")
-    assert "no time" in found.notes[0]
+    tuning = tune(loaded, "1MiB", minutes=1e-6)
+    assert ([trial.recipe for trial in tuning.trials], tuning.recipe) == (["exact"], "exact")
+    assert "no time" in tuning.notes[0]
 
 
 def test_the_smallest_budget_that_it_names_works(loaded):
@@ -86,8 +86,8 @@ def test_the_smallest_budget_that_it_names_works(loaded):
 
 
 def test_demands_that_nothing_meets_are_answered(run, loaded, model_folder):
-    found = tune(loaded, "60KiB", disk=False, max_kl=1e-3, minutes=1e-6)
-    assert (found.recipe, found.problem.endswith("with q8.")) == (None, True)
+    tuning = tune(loaded, "60KiB", disk=False, max_kl=1e-3, minutes=1e-6)
+    assert (tuning.recipe, tuning.problem.endswith("with q8.")) == (None, True)
     options = "--max-bytes", "1m", "--min-speed", 1000, "--minutes", 1e-6
     status, output, error = run("tune", model_folder, "--context", CONTEXT, *options)
     assert (status, "| exact" in output, "Lower --min-speed" in error) == (2, True, True)

@@ -11,7 +11,7 @@ from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.chains import Chain, Ids
 from kvfold.cache.store.hierarchy import Hierarchy
 from kvfold.cache.store.index import Entry
-from kvfold.cache.store.loading import Loader, Match, match
+from kvfold.cache.store.loading import Loader, Match, longest_match
 from kvfold.cache.store.store_keys import StoreKeys
 
 _WAIT_FOR_WRITE_SECONDS = 10.0
@@ -29,40 +29,48 @@ class StoreBackend:
     def load(
         self,
         make_empty: Callable[[int, int], PagedKVCache],
-        found: Match,
+        match: Match,
         least: int,
         *,
         by_layer: bool = False,
     ) -> tuple[PagedKVCache | None, str]:
-        """Contents of at least this many tokens, if there are any, and the furthest tier that they needed."""
-        loader, kv_cache = Loader(self.tiers, found, functools.partial(make_empty, 1)), None
-        if found.tokens >= least:
+        """Return a cache of at least `least` tokens or None, and the name of the furthest tier that was read.
+
+        `make_empty(rows, tokens)` makes the cache to fill.
+        """
+        loader, kv_cache = Loader(self.tiers, match, functools.partial(make_empty, 1)), None
+        if match.tokens >= least:
             kv_cache = loader.load_by_layer() if by_layer else loader.load()
         if loader.thread:
             with self._lock:
                 self._loads = [*filter(threading.Thread.is_alive, self._loads), loader.thread]
-        if kv_cache and kv_cache.padding_mask.length == len(found.chain.ids):
+        if kv_cache and kv_cache.padding_mask.length == len(match.chain.ids):
             kv_cache.crop(1)
         is_enough = kv_cache and kv_cache.padding_mask.length >= least
         return kv_cache if is_enough else None, self.tiers.levels[loader.deepest_level].tier.name
 
-    def count_lookup(self, asked: int, found: int, tier: str) -> None:
-        self.tiers.count(lookups=1, asked_tokens=asked, hit_tokens=found, **{f"{tier}_hits": int(found > 0)})
+    def count_lookup(self, asked_tokens: int, hit_tokens: int, tier: str) -> None:
+        self.tiers.count(
+            lookups=1, asked_tokens=asked_tokens, hit_tokens=hit_tokens, **{f"{tier}_hits": int(hit_tokens > 0)}
+        )
 
-    def match(self, addresses: StoreKeys, ids: Ids, length: int, dropped: str) -> Match:
-        chain = addresses.chain(ids, length, dropped)
-        self.wait_for_writes(chain, addresses.shape)
-        return match(self.tiers, chain, addresses.shape)
+    def match(self, store_keys: StoreKeys, ids: Ids, length: int, dropped: str) -> Match:
+        """Return the longest stored prefix of `ids`, which begin a text of `length` tokens."""
+        chain = store_keys.chain(ids, length, dropped)
+        self.wait_for_writes(chain, store_keys.shape)
+        return longest_match(self.tiers, chain, store_keys.shape)
 
-    def wait_for_writes(self, chain: Chain, shape: Blocks) -> None:
+    def wait_for_writes(self, chain: Chain, blocks: Blocks) -> None:
+        """Wait, for a bounded time, for the queued writes of texts that begin like this one."""
         for written, done in list(self._writes):
-            common = min(len(written.ids), len(chain.ids), shape.step)
+            common = min(len(written.ids), len(chain.ids), blocks.step)
             if written.root == chain.root and (written.ids[:common] == chain.ids[:common]).all():
                 done.wait(_WAIT_FOR_WRITE_SECONDS)
 
-    def put_row(self, addresses: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
-        origin, blocks = kv_cache.origin, Blocks(kv_cache)
-        chain = addresses.chain(ids[: origin.cacheable_prefix_len[0]], length, dropped)
+    def put_row(self, store_keys: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
+        """Queue the writes of a cache that holds `length` tokens, beginning with `ids`. It takes over the cache."""
+        provenance, blocks = kv_cache.origin, Blocks(kv_cache)
+        chain = store_keys.chain(ids[: provenance.cacheable_prefix_len[0]], length, dropped)
         keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
         lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]
         count = len(keys)
@@ -78,12 +86,12 @@ class StoreBackend:
             )
             for batch in batches:
                 abouts: list[dict[str, object]] = [
-                    {"key": keys[place].hex(), "tokens": lengths[place], "label": addresses.label, "frames": frames}
+                    {"key": keys[place].hex(), "tokens": lengths[place], "label": store_keys.label, "frames": frames}
                     for place in batch
                 ]
                 made = [blocks.export_end(abouts[0])] if batch == [count] else blocks.export(batch, abouts)
                 yield [
-                    Entry(keys[place], len(data), lengths[place], addresses.label, data)
+                    Entry(keys[place], len(data), lengths[place], store_keys.label, data)
                     for place, data in zip(batch, made, strict=True)
                 ]
 
@@ -91,22 +99,23 @@ class StoreBackend:
             with self._lock:
                 self._writes = [*(write for write in self._writes if not write[1].is_set()), (chain, done)]
 
-    def expect(self, chains: list[Chain], shape: Blocks) -> None:
+    def expect(self, chains: list[Chain], blocks: Blocks) -> None:
+        """Replace the queue of coming texts. Their entries move to the nearest tier, and are evicted last."""
         self._queue_number += 1
         self.tiers.hints = {key: place for place, chain in reversed(list(enumerate(chains))) for key in chain.blocks}
-        self.tiers.in_background(functools.partial(self._prefetch, chains, shape, self._queue_number))
+        self.tiers.in_background(functools.partial(self._prefetch, chains, blocks, self._queue_number))
 
-    def _prefetch(self, chains: list[Chain], shape: Blocks, queue_number: int) -> None:
+    def _prefetch(self, chains: list[Chain], blocks: Blocks, queue_number: int) -> None:
         tiers, wanted = self.tiers, []
         for place, chain in enumerate(chains):
             if queue_number != self._queue_number:
                 return
-            found = match(tiers, chain, shape)
-            ends = [chain.end(tokens) for tokens in found.ends[:1]]
+            match = longest_match(tiers, chain, blocks)
+            ends = [chain.end(tokens) for tokens in match.ends[:1]]
             tiers.hints = dict.fromkeys(ends, place) | dict(tiers.hints)
-            wanted.append(chain.blocks[: found.blocks] + ends)
+            wanted.append(chain.blocks[: match.blocks] + ends)
         for keys in itertools.takewhile(lambda _: queue_number == self._queue_number, wanted):
-            if not tiers.fetch_to_top(keys, shape.at_once):
+            if not tiers.fetch_to_top(keys, blocks.at_once):
                 return
 
     def flush(self) -> None:

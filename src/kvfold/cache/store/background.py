@@ -27,7 +27,7 @@ def warn(message: str) -> None:
 
 
 class CircuitBreaker:
-    """A tier that is left alone for a while after it fails. One that only cannot be written is still read."""
+    """Leaves a tier alone for a while after it fails. A tier that only cannot be written is still read."""
 
     def __init__(self, tier: Tier) -> None:
         self.tier, self.failures = tier, 0
@@ -42,7 +42,7 @@ class CircuitBreaker:
     def attempt(
         self, action: str, call: Callable[[], T], otherwise: T, *, proves: bool = True, is_optional: bool = False
     ) -> T:
-        """`proves` is whether success shows that the tier works again.
+        """Return `call()`, or `otherwise` if the tier is paused or fails. With `proves`, success ends the backoff.
 
         An optional call only keeps statistics or the order of eviction, so a tier that refuses it has not failed.
         """
@@ -78,7 +78,7 @@ class Lane:
         self._bytes, self._changed = 0, threading.Condition()
 
     def submit(self, job: Callable[[], object], size: int = 0, patience: float = 0.0) -> threading.Event | None:
-        """An event that is set once the job is done, or None if there was no room for it in time."""
+        """Queue a job. Returns an event that is set once it is done, or None if the queue stayed full too long."""
 
         def has_room() -> bool:
             return len(self._jobs) < _MOST_JOBS and (

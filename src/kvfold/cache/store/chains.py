@@ -45,7 +45,7 @@ class Chain:
         return hashlib.sha256(parent + b"E" + self._data[4 * self.tokens_in(blocks) : 4 * tokens]).digest()
 
     def ends(self, longest: int, shortest: int, at_once: int = 2048) -> Iterator[dict[bytes, int]]:
-        """The keys that an end of each length would have, longest first, some at a time."""
+        """Yield the key that an end of each length would have, longest first, `at_once` at a time."""
         for first in range(longest, shortest - 1, -at_once):
             yield {self.end(tokens): tokens for tokens in range(first, max(first - at_once, shortest - 1), -1)}
 

@@ -39,7 +39,7 @@ class DiskTier(Tier):
     name = "disk"
 
     def __init__(self, directory: Path, cap: int | None) -> None:
-        """Without a cap, the directory keeps the one that it has."""
+        """If `cap` is None, the directory keeps the cap that it has."""
         if {"redis:", "rediss:", "unix:"} & set(directory.parts):
             raise InputError("A store's directory is needed here, not a URL. Redis goes in redis=, or --redis.")
         self.directory, self.where, self._new_cap = directory, str(directory), cap
@@ -81,7 +81,9 @@ class DiskTier(Tier):
     def listing(self) -> Iterator[Index]:
         """Give the index to a reader. Where there is no sound one, it is made in memory from the files."""
         with self._translating_errors():
-            if index := self._from_index(lambda found: found.query("PRAGMA quick_check") == [("ok",)] and found):
+            if index := self._from_index(
+                lambda candidate: candidate.query("PRAGMA quick_check") == [("ok",)] and candidate
+            ):
                 yield index
                 return
             with contextlib.closing(Index()) as index:
@@ -148,7 +150,7 @@ class DiskTier(Tier):
 
     @contextlib.contextmanager
     def writing(self, index: Index) -> Iterator[None]:
-        """The system takes the lock from a process that dies, and what that left half done is cleared away."""
+        """Hold the writers' lock, and first delete what a writer that died has left half done."""
         descriptor = os.open(self._root / "lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             deadline = time.monotonic() + LOCK_SECONDS
@@ -162,7 +164,7 @@ class DiskTier(Tier):
             os.close(descriptor)
 
     def files(self) -> Iterator[tuple[bytes, Path]]:
-        """Those that have the name and the place of an entry, whole or half written."""
+        """Yield the key and the path of every entry's file, whole or half written."""
         for folder in self._root.iterdir():
             is_ours = re.fullmatch("[0-9a-f]{2}", folder.name) and folder.is_dir() and not folder.is_symlink()
             for path in folder.iterdir() if is_ours else ():
@@ -177,7 +179,7 @@ class DiskTier(Tier):
                     yield key, path, path.stat().st_size
 
     def rescan(self, index: Index) -> None:
-        """While writing: makes the index list exactly the files that there are."""
+        """Make the index list exactly the files that exist. The caller holds `writing`."""
         listed = dict(index.query("SELECT key, size FROM entries"))
         with index.transaction():
             for key, path in self.files():
@@ -191,7 +193,7 @@ class DiskTier(Tier):
                 index.set_number("scanned", 1)
 
     def delete(self, index: Index, keys: Sequence[bytes]) -> None:
-        """While writing."""
+        """Delete these entries. The caller holds `writing`."""
         if keys:
             self._unlink(keys)
             with index.transaction():
@@ -204,8 +206,8 @@ class DiskTier(Tier):
                     self.path(key, suffix).unlink()
 
     def shrink(self, index: Index, cap: int) -> None:
-        """While writing."""
-        self.delete(index, index.make_room(cap - _own_bytes(index), [], index.touch([]), {})[1])
+        """Evict entries until the tier is within `cap`. The caller holds `writing`."""
+        self.delete(index, index.make_room(cap - _index_bytes(index), [], index.touch([]), {})[1])
 
     def present(self, keys: Sequence[bytes]) -> set[bytes]:
         if (listed := self._from_index(lambda index: index.present(keys))) is not None:
@@ -214,15 +216,15 @@ class DiskTier(Tier):
             return {key for key in keys if self.path(key).is_file()}
 
     def get(self, keys: Sequence[bytes]) -> list[bytes | None]:
-        found: list[bytes | None] = []
+        blobs: list[bytes | None] = []
         for key in keys:
             try:
-                found.append(self.path(key).read_bytes() if self.path(key).is_file() else None)
+                blobs.append(self.path(key).read_bytes() if self.path(key).is_file() else None)
             except FileNotFoundError:
-                found.append(None)
+                blobs.append(None)
             except OSError as error:
                 raise TierError(error.strerror) from None
-        return found
+        return blobs
 
     def open(self, key: bytes) -> Archive:
         return Archive.of_path(self.path(key))
@@ -232,7 +234,7 @@ class DiskTier(Tier):
             with index.transaction():
                 growth = _INDEX_SLACK_BYTES + _INDEX_BYTES_AN_ENTRY * len(entries) if entries else 0
                 admitted, victims = index.admit(
-                    index.number("cap") - _own_bytes(index) - growth, entries, chain, hints, ready=False
+                    index.number("cap") - _index_bytes(index) - growth, entries, chain, hints, ready=False
                 )
                 self._unlink(victims)
             keys = [entry.key for entry in admitted]
@@ -257,13 +259,16 @@ class DiskTier(Tier):
             self.delete(index, keys)
 
     def count(self, counts: Counter[str]) -> None:
-        """Adds to the totals that `kvfold store stats` shows."""
+        """Add to the totals that `kvfold store stats` shows."""
         with self.index() as index, index.transaction():
             for name, count in counts.items():
                 index.set_number(name, index.number(name) + count)
 
     def used_bytes(self) -> int:
-        """The first call sets the directory up. A store that is there already is of use even if that fails."""
+        """Return the tier's size.
+
+        The first call sets up the directory, but an existing store is usable without that.
+        """
         try:
             with self.index() as index:
                 return size_of(index)
@@ -279,10 +284,10 @@ class DiskTier(Tier):
 
 def size_of(index: Index) -> int:
     """Return the bytes that count against the cap: the entries and the index itself."""
-    return index.number("bytes") + _own_bytes(index)
+    return index.number("bytes") + _index_bytes(index)
 
 
-def _own_bytes(index: Index) -> int:
+def _index_bytes(index: Index) -> int:
     return int(index.query("PRAGMA page_count")[0][0] * index.query("PRAGMA page_size")[0][0])
 
 

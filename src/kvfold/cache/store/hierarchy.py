@@ -17,11 +17,13 @@ from kvfold.utils.errors import DamagedError, InputError
 _PATIENCE_SECONDS = 2.0
 
 Maker = Callable[[Sequence[int]], Iterator[list[Entry]]]
-"""Makes the entries at these places of a chain, some at a time."""
+"""Yields the entries at these places of a chain, in batches."""
 
 
 @dataclass(frozen=True)
-class Found:
+class StoredEntry:
+    """An entry that has been read, and the index of the tier that it came from."""
+
     archive: Archive
     entry: Entry
     level: int
@@ -32,8 +34,8 @@ def checked(archive: Archive, key: bytes) -> Archive:
     return archive
 
 
-def _leading(keys: Sequence[bytes], found: Container[bytes]) -> int:
-    return next((place for place, key in enumerate(keys) if key not in found), len(keys))
+def _leading(keys: Sequence[bytes], listed_keys: Container[bytes]) -> int:
+    return next((place for place, key in enumerate(keys) if key not in listed_keys), len(keys))
 
 
 def _optional_write(level: CircuitBreaker, call: Callable[[], object]) -> Callable[[], object]:
@@ -62,67 +64,69 @@ class Hierarchy:
                 lane.submit(_optional_write(level, functools.partial(disk.count, Counter(counts))))
 
     def _present_in(self, level: int, keys: Sequence[bytes]) -> set[bytes]:
-        found: set[bytes] = self.levels[level].attempt("read", lambda: self.levels[level].tier.present(keys), set())
-        return {key for key in found if (level, key) not in self._damaged} if self._damaged else found
+        listed_keys: set[bytes] = self.levels[level].attempt(
+            "read", lambda: self.levels[level].tier.present(keys), set()
+        )
+        return {key for key in listed_keys if (level, key) not in self._damaged} if self._damaged else listed_keys
 
     def present(self, keys: Sequence[bytes]) -> set[bytes]:
-        found: set[bytes] = set()
+        listed_keys: set[bytes] = set()
         for level in range(len(self.levels)):
-            if wanted := [key for key in keys if key not in found]:
-                found |= self._present_in(level, wanted)
-        return found
+            if wanted := [key for key in keys if key not in listed_keys]:
+                listed_keys |= self._present_in(level, wanted)
+        return listed_keys
 
     def leading(self, keys: Sequence[bytes]) -> int:
-        """How many of the keys, from the first on, some tier lists."""
+        """Return how many of the keys, from the first on, some tier lists."""
         return _leading(keys, self.present(keys))
 
-    def read(self, keys: Sequence[bytes]) -> list[Found]:
-        """Verified entries from the nearest tier that has each whole, up to the first that none has."""
-        found: dict[bytes, Found] = {}
-        for level, guarded in enumerate(self.levels):
-            wanted = [key for key in keys if key not in found]
+    def read(self, keys: Sequence[bytes]) -> list[StoredEntry]:
+        """Return verified entries, each from the nearest tier that has it intact, up to the first that none has."""
+        by_key: dict[bytes, StoredEntry] = {}
+        for level, breaker in enumerate(self.levels):
+            wanted = [key for key in keys if key not in by_key]
             listed = self._present_in(level, wanted) if wanted else set()
             wanted = [key for key in wanted if key in listed]
-            kv_cache: list[bytes | None] = guarded.attempt(
-                "read", functools.partial(guarded.tier.get, wanted), [], proves=False
+            blobs: list[bytes | None] = breaker.attempt(
+                "read", functools.partial(breaker.tier.get, wanted), [], proves=False
             )
-            for key, data in zip(wanted, kv_cache, strict=False):
+            for key, data in zip(wanted, blobs, strict=False):
                 try:
                     archive = checked(Archive.of_bytes("An entry", data or b""), key)
                     archive.verify(is_in_memory=True)
                     entry = Entry(
                         key, archive.size, archive.field("tokens", int), archive.field("label", str), data or b""
                     )
-                    found[key] = Found(archive, entry, level)
+                    by_key[key] = StoredEntry(archive, entry, level)
                 except InputError:
                     # RAM has evicted it since, which is no damage.
-                    if data or not isinstance(guarded.tier, RamTier):
+                    if data or not isinstance(breaker.tier, RamTier):
                         self.discard(level, key)
-        return [found[key] for key in keys[: _leading(keys, found)]]
+        return [by_key[key] for key in keys[: _leading(keys, by_key)]]
 
-    def open(self, keys: Sequence[bytes]) -> list[Found]:
-        """All of these entries, of which only the headers have been checked where a tier can be read piecemeal."""
-        found: dict[bytes, Found] = {}
-        for level, guarded in enumerate(self.levels):
-            wanted = [key for key in keys if key not in found]
+    def open(self, keys: Sequence[bytes]) -> list[StoredEntry]:
+        """Return all these entries, or raise DamagedError. Those on disk have only their headers checked so far."""
+        by_key: dict[bytes, StoredEntry] = {}
+        for level, breaker in enumerate(self.levels):
+            wanted = [key for key in keys if key not in by_key]
             listed = self._present_in(level, wanted)
-            if not isinstance(guarded.tier, DiskTier):
-                some = [key for key in wanted if key in listed]
-                for first in range(0, len(some), 32):
-                    found |= {own.entry.key: own for own in self.read(some[first : first + 32])}
+            if not isinstance(breaker.tier, DiskTier):
+                available = [key for key in wanted if key in listed]
+                for first in range(0, len(available), 32):
+                    by_key |= {stored.entry.key: stored for stored in self.read(available[first : first + 32])}
                 continue
             for key in listed:
                 try:
-                    archive = checked(guarded.tier.open(key), key)
-                    found[key] = Found(archive, Entry(key, archive.size, 0), level)
+                    archive = checked(breaker.tier.open(key), key)
+                    by_key[key] = StoredEntry(archive, Entry(key, archive.size, 0), level)
                 except (InputError, OSError):
                     self.discard(level, key)
-        if len(found) < len(keys):
+        if len(by_key) < len(keys):
             raise DamagedError("An entry of the store is damaged or gone.")
-        return [found[key] for key in keys]
+        return [by_key[key] for key in keys]
 
     def discard(self, level: int, key: bytes) -> None:
-        """Counts a damaged or vanished entry, and has it removed so that it can be written again."""
+        """Count a damaged or vanished entry, and have it removed so that it can be written again."""
         self.count(damaged=1)
         self._remove(level, [key])
 
@@ -131,23 +135,23 @@ class Hierarchy:
             self._remove(level, keys)
 
     def _remove(self, level: int, keys: Sequence[bytes]) -> None:
-        guarded, marks = self.levels[level], {(level, key) for key in keys}
+        breaker, marks = self.levels[level], {(level, key) for key in keys}
         self._damaged |= marks
 
         def remove() -> None:
-            guarded.attempt("write", lambda: guarded.tier.remove(keys), None, proves=False)
+            breaker.attempt("write", lambda: breaker.tier.remove(keys), None, proves=False)
             self._damaged -= marks
 
         if not self._lanes[level].submit(remove):
             self._damaged -= marks
 
     def _add(self, level: int, entries: Sequence[Entry], chain: Sequence[bytes]) -> bool | None:
-        """Whether they fitted, or None if the tier is out of order."""
-        guarded = self.levels[level]
-        fitted = guarded.attempt(
-            "write", lambda: guarded.tier.add(entries, chain, self.hints), None, proves=bool(entries)
+        """Add entries to one tier. Returns whether they fitted, or None if the tier is out of order."""
+        breaker = self.levels[level]
+        fitted = breaker.attempt(
+            "write", lambda: breaker.tier.add(entries, chain, self.hints), None, proves=bool(entries)
         )
-        if isinstance(guarded.tier, RamTier) and (evicted := guarded.tier.take_evicted()) and len(self.levels) > 1:
+        if isinstance(breaker.tier, RamTier) and (evicted := breaker.tier.take_evicted()) and len(self.levels) > 1:
             self._lanes[1].submit(functools.partial(self._demote, evicted), sum(entry.size for entry in evicted))
         return fitted
 
@@ -156,23 +160,23 @@ class Hierarchy:
         if missing := sorted((entry for entry in entries if entry.key not in held), key=lambda entry: entry.tokens):
             self._add(1, missing, [])
 
-    def promote(self, found: Sequence[Found], chain: Sequence[bytes]) -> None:
-        """Copies entries to the tiers above the one that they were read from."""
-        for level, guarded in enumerate(self.levels):
-            if entries := [own.entry for own in found if own.level > level]:
+    def promote(self, stored_entries: Sequence[StoredEntry], chain: Sequence[bytes]) -> None:
+        """Copy entries to the tiers above the one that they were read from."""
+        for level, breaker in enumerate(self.levels):
+            if entries := [stored.entry for stored in stored_entries if stored.level > level]:
                 job = functools.partial(self._add, level, entries, list(chain))
-                if isinstance(guarded.tier, RamTier):
+                if isinstance(breaker.tier, RamTier):
                     job()
                 else:
                     self._lanes[level].submit(job, sum(entry.size for entry in entries))
 
     def fetch_to_top(self, chain: Sequence[bytes], at_once: int) -> bool:
-        """False once the nearest tier has no room but what jobs earlier in the queue need."""
+        """Copy a chain to the nearest tier. Returns False once that is full of what earlier jobs in the queue need."""
         held = self._present_in(0, chain)
         missing, rank = [key for key in chain if key not in held], self.hints.get(chain[-1], 0) if chain else 0
         earlier = [key for key, place in self.hints.items() if place < rank]
         for first in range(0, len(missing), at_once):
-            entries = [own.entry for own in self.read(missing[first : first + at_once])]
+            entries = [stored.entry for stored in self.read(missing[first : first + at_once])]
             if not self._add(0, entries, [*earlier, *chain]):
                 return False
         return True
@@ -182,10 +186,10 @@ class Hierarchy:
             lane.submit(_optional_write(level, functools.partial(level.tier.add, [], chain, self.hints)))
 
     def write(self, chain: Sequence[bytes], make: Maker, size: int) -> threading.Event | None:
-        """Has each tier take those of the chain that it lacks. The event is for the nearest tiers."""
+        """Queue writes of the entries that each tier lacks. Returns an event for the nearest tiers' write."""
         events = []
         for lane in dict.fromkeys(self._lanes):
-            levels = [level for level, own in enumerate(self._lanes) if own is lane]
+            levels = [level for level, level_lane in enumerate(self._lanes) if level_lane is lane]
             job = functools.partial(self._write, levels, chain, make)
             events.append(
                 self.levels[levels[-1]].attempt(
@@ -203,10 +207,12 @@ class Hierarchy:
 
     def _write(self, levels: list[int], chain: Sequence[bytes], make: Maker) -> None:
         held = {level: self._present_in(level, chain) for level in levels}
-        held = {level: own for level, own in held.items() if self._add(level, [], chain) is not None}
-        for entries in make([place for place, key in enumerate(chain) if any(key not in own for own in held.values())]):
-            for level, own in list(held.items()):
-                fitted = self._add(level, [entry for entry in entries if entry.key not in own], chain)
+        held = {level: held_keys for level, held_keys in held.items() if self._add(level, [], chain) is not None}
+        for entries in make(
+            [place for place, key in enumerate(chain) if any(key not in held_keys for held_keys in held.values())]
+        ):
+            for level, held_keys in list(held.items()):
+                fitted = self._add(level, [entry for entry in entries if entry.key not in held_keys], chain)
                 if not fitted:
                     del held[level]
                 if fitted is False and level == len(self.levels) - 1 and level not in self._too_small:

@@ -1,4 +1,4 @@
-"""Which entries a tier holds, and which of them go first. It is in SQLite, so that processes can share it."""
+"""A tier's list of entries and their order of eviction. It is in SQLite, so that processes can share it."""
 
 import sqlite3
 import threading
@@ -36,14 +36,16 @@ class Entry:
     key: bytes
     size: int
     tokens: int
-    """Of the text up to the entry's end."""
+    """The length of the text up to the entry's end."""
     label: str = ""
     data: bytes = field(default=b"", repr=False)
 
 
 class Index:
-    """The entry used longest ago goes first, and of those used together, the one deepest in its text. A text's entries
-    are always used together, so none outlasts those that lead to it. Hinted entries go last, from the queue's end.
+    """Evicts the least recently used entry first, and among those used together, the one deepest in its text.
+
+    A text's entries are always used together, so none outlasts those before it. Hinted entries go last, starting from
+    the end of the queue.
     """
 
     def __init__(self, path: str = ":memory:") -> None:
@@ -87,8 +89,8 @@ class Index:
     def _for_keys(self, statement: str, keys: Sequence[bytes], *values: object) -> list[Any]:
         rows = []
         for first in range(0, len(keys), _KEYS_A_QUERY):
-            some = keys[first : first + _KEYS_A_QUERY]
-            rows += self.query(f"{statement} key IN ({','.join('?' * len(some))})", *values, *some)
+            chunk = keys[first : first + _KEYS_A_QUERY]
+            rows += self.query(f"{statement} key IN ({','.join('?' * len(chunk))})", *values, *chunk)
         return rows
 
     def number(self, name: str) -> int:
@@ -101,13 +103,13 @@ class Index:
         return {key for (key,) in self._for_keys("SELECT key FROM entries WHERE ready AND", keys)}
 
     def touch(self, keys: Sequence[bytes]) -> int:
-        """Marks these as used together and last, and returns that moment."""
+        """Mark these entries as the most recently used, and return that logical time."""
         moment = int(self.query("SELECT COALESCE(MAX(used), 0) + 1 FROM entries")[0][0])
         self._for_keys("UPDATE entries SET used = ?, used_at = ? WHERE", keys, moment, time.time())
         return moment
 
     def insert(self, entries: Iterable[Entry], moment: int, *, ready: bool = True) -> None:
-        rows = [(own.key, own.size, own.tokens, own.label, moment, time.time(), ready) for own in entries]
+        rows = [(entry.key, entry.size, entry.tokens, entry.label, moment, time.time(), ready) for entry in entries]
         with self._lock:
             self._database.executemany("INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
 
@@ -118,9 +120,9 @@ class Index:
         self._for_keys("DELETE FROM entries WHERE", keys)
 
     def make_room(self, cap: int, sizes: Sequence[int], moment: int, hints: Hints) -> tuple[int, list[bytes]]:
-        """How many of the new entries, from the first on, can be had within the cap, and which others must go for it.
+        """Return how many new entries, from the first on, fit under `cap`, and the keys to evict for them.
 
-        Those used at `moment` stay: without them the new ones could not be reached.
+        Entries that were used at `moment` stay, since the new ones could not be reached without them.
         """
         free, victims = cap - self.number("bytes"), []
         with self._lock, closing(self._in_order_of_leaving(moment, hints)) as leaving:
@@ -159,7 +161,7 @@ class Index:
     def admit(
         self, cap: int, entries: Sequence[Entry], chain: Sequence[bytes], hints: Hints, *, ready: bool = True
     ) -> tuple[list[Entry], list[bytes]]:
-        """Within a transaction: those of the entries that are new and now listed, and the keys that no longer are.
+        """List the new entries that fit, within the caller's transaction. Returns them, and the evicted keys.
 
         `chain` is the keys that are used with them.
         """

@@ -7,51 +7,51 @@ from dataclasses import dataclass
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.chains import Chain
-from kvfold.cache.store.hierarchy import Found, Hierarchy
+from kvfold.cache.store.hierarchy import Hierarchy, StoredEntry
 from kvfold.utils.archive import Array
 from kvfold.utils.errors import DamagedError, InputError
 
 
 @dataclass(frozen=True)
 class Match:
-    """What the tiers list, which may yet turn out damaged."""
+    """The longest prefix of a text that the tiers list. Its entries may yet turn out damaged."""
 
     chain: Chain
     blocks: int
     ends: list[int]
-    """Lengths, longest first."""
+    """The lengths at which an end is stored, longest first."""
     tokens: int
 
 
-def match(tiers: Hierarchy, chain: Chain, shape: Blocks) -> Match:
-    # The last token has to be read again for its logits. Only blocks' own kind of cache can be cropped for that.
+def longest_match(tiers: Hierarchy, chain: Chain, blocks: Blocks) -> Match:
+    # The last token must be computed again for its logits, and only a cache of blocks alone can be cropped for that.
     length = len(chain.ids)
-    blocks = tiers.leading(chain.blocks) if shape.layers else 0
-    usable = chain.tokens_in(min(blocks, chain.blocks_in(length - 1))) if shape.are_enough else 0
-    longest = length if shape.are_enough and length > 1 else length - 1
-    if shape.layers:
-        longest = min(longest, shape.opening + blocks * shape.step + shape.most_waiting)
+    count = tiers.leading(chain.blocks) if blocks.layers else 0
+    usable = chain.tokens_in(min(count, chain.blocks_in(length - 1))) if blocks.are_enough else 0
+    longest = length if blocks.are_enough and length > 1 else length - 1
+    if blocks.layers:
+        longest = min(longest, blocks.opening + count * blocks.step + blocks.most_waiting)
     for keys in chain.ends(longest, max(usable, 1)):
-        if found := tiers.present(list(keys)):
-            ends = sorted((keys[key] for key in found), reverse=True)
-            return Match(chain, blocks, ends, ends[0])
-    return Match(chain, blocks, [], usable)
+        if present := tiers.present(list(keys)):
+            ends = sorted((keys[key] for key in present), reverse=True)
+            return Match(chain, count, ends, ends[0])
+    return Match(chain, count, [], usable)
 
 
-class _ShortError(Exception):
+class _MissingBlocksError(Exception):
     def __init__(self, blocks: int) -> None:
         self.blocks = blocks
 
 
 class Loader:
-    def __init__(self, tiers: Hierarchy, found: Match, make_empty: Callable[[int], PagedKVCache]) -> None:
-        """`make_empty` gives contents of one row, ready for this many tokens. It stops early once it `is_abandoned`."""
-        self._tiers, self._match, self._chain, self._make_empty = tiers, found, found.chain, make_empty
+    def __init__(self, tiers: Hierarchy, match: Match, make_empty: Callable[[int], PagedKVCache]) -> None:
+        """`make_empty(tokens)` returns an empty cache of one row, ready for that many tokens."""
+        self._tiers, self._match, self._chain, self._make_empty = tiers, match, match.chain, make_empty
         self.deepest_level = 0
         self.thread: threading.Thread | None = None
 
     def load(self) -> PagedKVCache | None:
-        """The longest prefix that is whole, with every byte of it checked."""
+        """Return the longest intact prefix, with every byte verified, or None."""
         chain, available = self._chain, self._match.blocks
         for tokens in self._match.ends:
             for end in self._tiers.read([chain.end(tokens)]):
@@ -59,103 +59,110 @@ class Loader:
                     needed = end.archive.field("blocks", int, most=chain.blocks_in(tokens))
                     if needed <= available:
                         return self._with_end(needed, end, tokens)
-                except _ShortError as short:
+                except _MissingBlocksError as short:
                     available = short.blocks
                 except DamagedError:
                     self._tiers.discard(end.level, end.entry.key)
-        shape = Blocks(self._make_empty(self._match.tokens))
-        if not shape.are_enough or not self._load_blocks(shape, min(available, chain.blocks_in(len(chain.ids) - 1))):
+        blocks = Blocks(self._make_empty(self._match.tokens))
+        if not blocks.are_enough or not self._load_blocks(blocks, min(available, chain.blocks_in(len(chain.ids) - 1))):
             return None
-        self._tiers.touch(chain.blocks[: shape.count])
-        return shape.kv_cache
+        self._tiers.touch(chain.blocks[: blocks.count])
+        return blocks.kv_cache
 
-    def _with_end(self, needed: int, end: Found, tokens: int) -> PagedKVCache:
-        shape = Blocks(self._make_empty(tokens))
-        if (loaded := self._load_blocks(shape, needed)) < needed:
-            raise _ShortError(loaded)
+    def _with_end(self, needed: int, end: StoredEntry, tokens: int) -> PagedKVCache:
+        blocks = Blocks(self._make_empty(tokens))
+        if (loaded := self._load_blocks(blocks, needed)) < needed:
+            raise _MissingBlocksError(loaded)
         end.archive.require(end.entry.tokens == tokens, "it has another length")
-        end.archive.require(not needed or end.archive.about.get("frames") == shape.frames(), "it has other frames")
-        shape.finish(end.archive)
+        end.archive.require(not needed or end.archive.about.get("frames") == blocks.frames(), "it has other frames")
+        blocks.finish(end.archive)
         self._used([end], used := [*self._chain.blocks[:needed], end.entry.key])
         self._tiers.touch(used)
-        return shape.kv_cache
+        return blocks.kv_cache
 
-    def _used(self, found: Sequence[Found], chain: Sequence[bytes]) -> None:
-        self._tiers.promote(found, chain)
-        self.deepest_level = max([self.deepest_level, *(own.level for own in found)])
+    def _used(self, entries: Sequence[StoredEntry], chain: Sequence[bytes]) -> None:
+        self._tiers.promote(entries, chain)
+        self.deepest_level = max([self.deepest_level, *(entry.level for entry in entries)])
 
-    def _load_blocks(self, shape: Blocks, count: int) -> int:
-        """Some at a time, so that a cache which spills is never in memory whole. Returns how many were sound."""
+    def _load_blocks(self, blocks: Blocks, count: int) -> int:
+        """Load `count` blocks in batches, so that a cache which offloads is never all in memory.
+
+        Returns how many were intact.
+        """
         done, frames = 0, None
         while done < count:
-            keys = self._chain.blocks[done : min(count, done + shape.at_once)]
-            sound: list[Found] = []
+            keys = self._chain.blocks[done : min(count, done + blocks.at_once)]
+            sound: list[StoredEntry] = []
             data = []
             for block in self._tiers.read(keys):
                 try:
                     if frames is None:
-                        shape.begin(block.archive)
-                        frames = shape.frames()
+                        blocks.begin(block.archive)
+                        frames = blocks.frames()
                     if block.archive.about.get("frames") != frames:
                         # They are from a cache that did not start from this first block, and of no use beside it.
                         ends = [self._chain.end(tokens) for tokens in self._match.ends]
                         self._tiers.forget(self._chain.blocks[done + len(sound) :] + ends)
                         break
-                    data.append([shape.read(layer, block.archive) for layer in shape.layers])
+                    data.append([blocks.read(layer, block.archive) for layer in blocks.layers])
                 except DamagedError:
                     self._tiers.discard(block.level, block.entry.key)
                     break
                 sound.append(block)
             if sound:
-                pages = shape.make_room(range(done, done := done + len(sound)))
-                for layer, own in zip(shape.layers, zip(*data, strict=True), strict=True):
-                    shape.fill(layer, pages[layer], own)
-                shape.settle()
+                pages = blocks.make_room(range(done, done := done + len(sound)))
+                for layer, layer_data in zip(blocks.layers, zip(*data, strict=True), strict=True):
+                    blocks.fill(layer, pages[layer], layer_data)
+                blocks.settle()
                 self._used(sound, self._chain.blocks[:done])
             if len(sound) < len(keys):
                 break
         return done
 
     def load_by_layer(self) -> PagedKVCache | None:
-        """Returns once the pages are set aside. A thread fills them, and a pass waits for each layer in turn."""
+        """Return a cache once its pages are allocated. A thread fills them, and a forward pass waits for each layer."""
         chain = self._chain
-        shape = Blocks(self._make_empty(self._match.tokens))
+        blocks = Blocks(self._make_empty(self._match.tokens))
         count = min(self._match.blocks, chain.blocks_in(len(chain.ids) - 1))
-        if not shape.are_enough or any(heads.spiller or heads.index for heads in shape.kv_cache.groups) or count < 2:
+        if (
+            not blocks.are_enough
+            or any(group_cache.spiller or group_cache.index for group_cache in blocks.kv_cache.groups)
+            or count < 2
+        ):
             return self.load()
-        if not self._load_blocks(shape, 1):
+        if not self._load_blocks(blocks, 1):
             return None
-        pages, arrival = shape.make_room(range(1, count)), Arrival()
-        # A fork of its own keeps the pages from being used again while they are written.
-        shape.kv_cache, kv_cache = shape.kv_cache.fork(), shape.kv_cache
+        pages, progress = blocks.make_room(range(1, count)), _LayerProgress()
+        # The thread's fork keeps the pages from being reused while they are written.
+        blocks.kv_cache, kv_cache = blocks.kv_cache.fork(), blocks.kv_cache
 
         def fill() -> None:
             try:
-                blocks = self._tiers.open(chain.blocks[1:count])
-                for layer in shape.layers:
-                    shape.fill(layer, pages[layer], [read(layer, block) for block in blocks])
-                    arrival.add(layer)
-                self._tiers.promote([block for block in blocks if block.entry.data], chain.blocks[:count])
+                entries = self._tiers.open(chain.blocks[1:count])
+                for layer in blocks.layers:
+                    blocks.fill(layer, pages[layer], [read(layer, block) for block in entries])
+                    progress.add(layer)
+                self._tiers.promote([block for block in entries if block.entry.data], chain.blocks[:count])
                 self._tiers.touch(chain.blocks[:count])
             except (InputError, OSError):
                 pass  # whoever waits for a missing layer is told
             finally:
-                arrival.end(len(shape.layers))
+                progress.end(len(blocks.layers))
 
-        def read(layer: int, block: Found) -> Array:
+        def read(layer: int, block: StoredEntry) -> Array:
             try:
-                return shape.read(layer, block.archive)
+                return blocks.read(layer, block.archive)
             except (DamagedError, OSError):
                 self._tiers.discard(block.level, block.entry.key)
                 raise
 
-        kv_cache.wait_for, kv_cache.is_loading = arrival.wait_for, arrival.is_loading
+        kv_cache.wait_for, kv_cache.is_loading = progress.wait_for, progress.is_loading
         self.thread = threading.Thread(target=fill, name="kvfold-load")
         self.thread.start()
         return kv_cache
 
 
-class Arrival:
+class _LayerProgress:
     def __init__(self) -> None:
         self._layers: set[int] = set()
         self._is_whole: bool | None = None
@@ -175,7 +182,7 @@ class Arrival:
         return self._is_whole is None
 
     def wait_for(self, layer: int | None) -> None:
-        """None is all of them."""
+        """Wait until this layer has been loaded, or with None, all layers. Raises DamagedError if it never will be."""
         with self._changed:
             self._changed.wait_for(lambda: self._is_whole is not None or layer in self._layers)
         if not self._is_whole and layer not in self._layers:

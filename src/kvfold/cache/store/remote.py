@@ -153,7 +153,7 @@ class RedisTier(Tier):
     name = "redis"
 
     def __init__(self, url: str, cap: int | None) -> None:
-        """It connects on first use. Without a cap, the server keeps the one that it has."""
+        """It connects on first use. If `cap` is None, the server keeps the cap that it has."""
         from kvfold.cache.store.redis_client import RedisClient  # which needs the redis extra
 
         self._server = RedisClient(url)
@@ -181,14 +181,14 @@ class RedisTier(Tier):
         names, sizes, step = [PREFIX + key.hex() for key in keys], self._sizes(keys), self._batch_bytes()
 
         def read(client: Any) -> list[bytes | None]:
-            found: list[bytes | None] = []
+            blobs: list[bytes | None] = []
             for batch in _batches(sizes, step):
                 name, size = names[batch.start], sizes[batch.start]
                 if size > step:
-                    found.append(b"".join(client.getrange(name, at, at + step - 1) for at in range(0, size, step)))
+                    blobs.append(b"".join(client.getrange(name, at, at + step - 1) for at in range(0, size, step)))
                 else:
-                    found += client.mget(names[batch])
-            return found
+                    blobs += client.mget(names[batch])
+            return blobs
 
         return self._server.call(read, sum(sizes) / _SLOWEST_READ)
 

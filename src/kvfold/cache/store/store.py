@@ -37,7 +37,7 @@ Size = int | str | None
 
 
 class Store:
-    """Keeps the caches of texts that have been read, so that no prefix is prefilled twice.
+    """Keeps the caches of texts that have been prefilled, so that no prefix is prefilled twice.
 
     Args:
         ram: The size of a tier in this process.
@@ -102,65 +102,68 @@ class Store:
         dropped: Salt = None,
         by_layer: bool = False,
     ) -> Cache:
-        """A cache that holds the longest stored prefix of the ids, at most all but the last, and may be empty.
+        """Return a cache that holds the longest stored prefix of the ids, which may be empty and never has the last id.
 
         For a batch it is a prefix that all rows have. Only texts with the same `salt` are shared. `dropped` also
         accepts a shifted cache that was put with the same. With `by_layer`, it returns at once, and the first pass
         waits for each layer and raises `DamagedError` if one is damaged.
         """
         self.check_open()
-        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
+        rows, salt_digest = checked_ids(input_ids), digest_of(salt, "salt")
         cache = Cache(model, recipe, max_bytes, spill_dirs=spill_dirs, calibration=calibration)
         cache.state.expect_prompt(*rows.shape)
         identity = identify(model)
-        addresses, differing = _addresses(cache, own_salt, identity), np.flatnonzero((rows != rows[0]).any(0))
+        store_keys, differing = _store_keys(cache, salt_digest, identity), np.flatnonzero((rows != rows[0]).any(0))
         # One token more than the rows have in common, as the last is never loaded.
         ids = rows[0, : differing[0] + 1] if len(differing) else rows[0]
         matches = [
-            self.backend.match(addresses, ids, rows.shape[1], cut)
-            for cut in dict.fromkeys(["", digest_of(dropped, "dropped")])
+            self.backend.match(store_keys, ids, rows.shape[1], dropped_digest)
+            for dropped_digest in dict.fromkeys(["", digest_of(dropped, "dropped")])
         ]
-        best = max(matches, key=lambda found: found.tokens)
-        least, computed = max(addresses.least_tokens(rows.shape[1]), 1), 0
+        best = max(matches, key=lambda match: match.tokens)
+        least, computed = max(store_keys.least_tokens(rows.shape[1]), 1), 0
         if isinstance(best.chain, AnchoredChain) and least == 1 and best is matches[0]:
-            matches[0], computed = self._fill_gaps(cache, identity, addresses, best, rows.shape[1])
+            matches[0], computed = self._fill_gaps(cache, identity, store_keys, best, rows.shape[1])
             best = matches[0]
         kv_cache, tier = self.backend.load(cache.state.empty, best, least, by_layer=by_layer)
         if kv_cache:
             _adopt(cache, kv_cache, ids, identity, is_shifted=best is not matches[0])
-        cache.state.salt = own_salt
+        cache.state.salt = salt_digest
         self.backend.count_lookup(rows.shape[1], max(cache.get_seq_length() - computed, 0), tier)
         return cache
 
     def _fill_gaps(
-        self, empty: Cache, identity: ModelIdentity, addresses: StoreKeys, found: Match, length: int
+        self, empty: Cache, identity: ModelIdentity, store_keys: StoreKeys, match: Match, length: int
     ) -> tuple[Match, int]:
-        """Reads and stores the text that lies before blocks which are stored. Also returns how many tokens that was."""
-        chain, computed = found.chain, 0
+        """Prefill and store the gaps before stored blocks.
+
+        Returns the new match, and how many tokens were prefilled.
+        """
+        chain, computed = match.chain, 0
         present = self.tiers.present(chain.blocks)
-        while later := [block for block in range(found.blocks, len(chain.blocks)) if chain.blocks[block] in present]:
-            # The gap's last pages are packed only once they have left the exact window.
-            end = chain.tokens_in(later[0]) + addresses.shape.most_waiting
-            if not found.tokens < end < chain.tokens_in(later[-1]):
+        while later := [block for block in range(match.blocks, len(chain.blocks)) if chain.blocks[block] in present]:
+            # The gap's last pages are packed only once they have left the residual buffer.
+            end = chain.tokens_in(later[0]) + store_keys.shape.most_waiting
+            if not match.tokens < end < chain.tokens_in(later[-1]):
                 break
-            cache, (kv_cache, _) = empty.fork(), self.backend.load(empty.state.empty, found, 1)
+            cache, (kv_cache, _) = empty.fork(), self.backend.load(empty.state.empty, match, 1)
             if kv_cache:
                 _adopt(cache, kv_cache, chain.ids, identity, is_shifted=False)
             begin = cache.get_seq_length()
             gap = torch.tensor(chain.ids[None, begin:end], device=find_models(cache.state.model)[0].device)
             cache.feed(gap, np.ones(gap.shape, bool), following=length - begin - gap.shape[1])
-            self.backend.put_row(addresses, cache.state.snapshot(), chain.ids[:end], length, "")
-            computed, before, found = (
+            self.backend.put_row(store_keys, cache.state.snapshot(), chain.ids[:end], length, "")
+            computed, before, match = (
                 computed + end - begin,
-                found,
-                self.backend.match(addresses, chain.ids, length, ""),
+                match,
+                self.backend.match(store_keys, chain.ids, length, ""),
             )
-            if found.tokens <= before.tokens:
+            if match.tokens <= before.tokens:
                 break
-        return found, computed
+        return match, computed
 
     def put(self, cache: Cache, input_ids: InputIds, *, salt: Salt = None, dropped: Salt = None) -> None:
-        """Stores, in the background, the tokens that the cache has seen. The cache may go on being used.
+        """Store, in the background, the tokens that the cache has seen. The cache may go on being used.
 
         The ids must begin with those tokens, padding included, as `generate`'s output does. A cache from `open` keeps
         its salt. A shifted cache needs `dropped`: the text that was cut from it, or anything that identifies that.
@@ -168,29 +171,33 @@ class Store:
         self.check_open()
         if not isinstance(cache, Cache):
             raise InputError(f"put() takes a kvfold.Cache, not {type(cache).__name__}.")
-        rows, own_salt = checked_ids(input_ids), digest_of(salt, "salt")
-        if own_salt and cache.state.salt not in ("", own_salt):
+        rows, salt_digest = checked_ids(input_ids), digest_of(salt, "salt")
+        if salt_digest and cache.state.salt not in ("", salt_digest):
             raise InputError("This cache was opened with another salt.")
         kv_cache = cache.state.snapshot()
         if not kv_cache.padding_mask.length:
             return
         _check_ids(kv_cache, rows)
-        cut = digest_of(dropped, "dropped") if kv_cache.origin.is_shifted else ""
-        if kv_cache.origin.is_shifted and not cut:
+        dropped_digest = digest_of(dropped, "dropped") if kv_cache.origin.is_shifted else ""
+        if kv_cache.origin.is_shifted and not dropped_digest:
             raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
         identity = unchanged_identity(cache.state.model, kv_cache)
         if identity != kv_cache.origin.model:
             message = "The model's hooks, or the values they use, changed after this cache began. It is not stored."
             warnings.warn(message, StoreWarning, stacklevel=2)
             return
-        addresses = _addresses(cache, own_salt or cache.state.salt, identity)
+        store_keys = _store_keys(cache, salt_digest or cache.state.salt, identity)
         marks = kv_cache.padding_mask.all_marks()
         for index, ids in enumerate(rows):
             row = index * len(marks) // len(rows)
-            own = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
-            if len(own):
+            row_ids = ids[: marks.shape[1]][marks[row, : len(ids)] != PADDING]
+            if len(row_ids):
                 self.backend.put_row(
-                    addresses, kv_cache.select(np.array([row])), own, int((marks[row] != PADDING).sum()), cut
+                    store_keys,
+                    kv_cache.select(np.array([row])),
+                    row_ids,
+                    int((marks[row] != PADDING).sum()),
+                    dropped_digest,
                 )
 
     def prefetch(
@@ -203,7 +210,7 @@ class Store:
         max_bytes: Size = None,
         calibration: Calibrated = None,
     ) -> None:
-        """Tells the store the ids of the jobs that are coming, in order, in place of any earlier queue.
+        """Tell the store the ids of the jobs that are coming, in order, in place of any earlier queue.
 
         In the background their entries move to the nearest tier. They are evicted last, from the queue's end.
         """
@@ -215,11 +222,11 @@ class Store:
         texts = [ids for job in ([listed] if is_one_text else listed) for ids in checked_ids(job)]
         cache = Cache(model, recipe, max_bytes, calibration=calibration)
         cache.state.expect_prompt(1, len(texts[0]) if texts else 1)
-        addresses = _addresses(cache, digest_of(salt, "salt"))
-        self.backend.expect([addresses.chain(ids, len(ids)) for ids in texts], addresses.shape)
+        store_keys = _store_keys(cache, digest_of(salt, "salt"))
+        self.backend.expect([store_keys.chain(ids, len(ids)) for ids in texts], store_keys.shape)
 
     def stats(self) -> StoreStats:
-        """What this object has done, and how full its tiers are."""
+        """Return this object's hits and misses, and how full its tiers are."""
         self.check_open()
         counts, levels = self.tiers.counts.copy(), self.tiers.levels
         hits = {level.tier.name: counts[f"{level.tier.name}_hits"] for level in levels}
@@ -235,12 +242,12 @@ class Store:
         )
 
     def flush(self) -> None:
-        """Waits for all that is being done in the background."""
+        """Wait for all background loads and writes."""
         self.check_open()
         self.backend.flush()
 
     def close(self) -> None:
-        """Flushes, and frees the tier in RAM. Caches that were opened go on working."""
+        """Flush, and free the tier in RAM. Caches that were opened go on working."""
         if self._process == os.getpid():
             self.flush()
             self._process = None
@@ -253,12 +260,12 @@ class Store:
         self.close()
 
 
-def _addresses(cache: Cache, salt: str, identity: ModelIdentity | None = None) -> StoreKeys:
+def _store_keys(cache: Cache, salt: str, identity: ModelIdentity | None = None) -> StoreKeys:
     return StoreKeys(cache.state.model, cache.state.empty(1), salt, identity, cache.state.limits)
 
 
 def _adopt(cache: Cache, kv_cache: PagedKVCache, ids: Ids, identity: ModelIdentity, *, is_shifted: bool) -> None:
-    """Gives a cache the loaded contents, which hold the first of these ids."""
+    """Put the loaded `kv_cache`, which holds a prefix of `ids`, into `cache`."""
     length = kv_cache.padding_mask.length
     kv_cache.origin = dataclasses.replace(
         kv_cache.origin,
@@ -276,7 +283,7 @@ def _check_ids(kv_cache: PagedKVCache, ids: Ids) -> None:
     if (rows != len(ids) or ids.shape[1] < length) and not (has_beams and rows >= len(ids)):
         raise InputError(
             f"The cache has seen {rows} rows of {length} tokens, but the ids are {len(ids)} of {ids.shape[1]}. "
-            "Pass all that it has read, such as generate()'s output."
+            "Pass all the tokens that it has seen, such as generate()'s output."
         )
     seen = kv_cache.origin.token_keys(length)[:, : ids.shape[1]]
     is_token = kv_cache.padding_mask.all_marks()[:, : ids.shape[1]] != PADDING
@@ -286,6 +293,6 @@ def _check_ids(kv_cache: PagedKVCache, ids: Ids) -> None:
     cached_rows = np.arange(len(ids)) * rows // len(ids)
     for row, column in np.argwhere(is_compared[cached_rows] & (seen[cached_rows] != ids[:, :length]))[:1]:
         raise InputError(
-            f"These ids do not begin with the tokens that the cache has read: token {column} of row {row} is "
-            f"{ids[row, column]}, and the cache read {seen[cached_rows[row], column]}."
+            f"These ids do not begin with the tokens that the cache has seen: token {column} of row {row} is "
+            f"{ids[row, column]}, and the cache has {seen[cached_rows[row], column]}."
         )

@@ -1,4 +1,4 @@
-"""Decides what a text is stored under, and how much of a cache may be."""
+"""Computes the keys that a text is stored under, and how much of it may be shared."""
 
 import copy
 import hashlib
@@ -26,21 +26,21 @@ _MOST_LABEL_CHARACTERS = 120
 
 
 def checked_ids(input_ids: object) -> Ids:
-    """[rows, tokens]"""
+    """Return the ids as an array [rows, tokens], or raise InputError."""
     try:
         ids = torch.atleast_2d(torch.as_tensor(getattr(input_ids, "sequences", input_ids))).cpu()
     except (TypeError, ValueError, RuntimeError, KeyError):
         raise InputError(f"The store takes token ids, not {type(input_ids).__name__}.") from None
     if ids.ndim != 2 or not ids.numel() or ids.is_floating_point() or ids.dtype == torch.bool:
         raise InputError(f"The store takes integer ids [rows, tokens], not {ids.dtype} of shape {tuple(ids.shape)}.")
-    numbers: Ids = ids.numpy().astype(np.int64)
-    if numbers.min() < 0 or numbers.max() >> 32:
+    array: Ids = ids.numpy().astype(np.int64)
+    if array.min() < 0 or array.max() >> 32:
         raise InputError("Token ids must be from 0 to 4,294,967,295.")
-    return numbers
+    return array
 
 
 def digest_of(text: Salt, name: str) -> str:
-    """Empty for None."""
+    """Return the SHA-256 of a text in hex, or an empty string for None. `name` is for the error message."""
     if not isinstance(text, str | bytes | None):
         raise InputError(f"{name} must be a text or bytes, not {type(text).__name__}.")
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
@@ -48,7 +48,7 @@ def digest_of(text: Salt, name: str) -> str:
 
 
 class StoreKeys:
-    """For one model, recipe and salt."""
+    """The keys for one model, recipe and salt."""
 
     def __init__(
         self,
@@ -59,8 +59,8 @@ class StoreKeys:
         limits: Limits | None = None,
     ) -> None:
         """`empty` is a cache of one row with no tokens. `limits` matter where `max_bytes` sets a scorer's budget."""
-        kv_config, whole = empty.kv_config, find_models(model)[0]
-        recipe, self._spec, self._config, self.shape = kv_config.recipe, kv_config.spec, whole.config, Blocks(empty)
+        kv_config, causal_lm = empty.kv_config, find_models(model)[0]
+        recipe, self._spec, self._config, self.shape = kv_config.recipe, kv_config.spec, causal_lm.config, Blocks(empty)
         # Where pages lie changes none of them, and the layouts say the rest.
         self._recipe = recipe.without_transparent()
         self._settings = [
@@ -71,17 +71,17 @@ class StoreKeys:
         ]
         self.salt = salt
         self._anchored = next(filter(None, (method.anchored_blocks for method in recipe.attention_methods)), None)
-        name = name_of(whole).encode(errors="replace").decode()
+        name = name_of(causal_lm).encode(errors="replace").decode()
         self.label = f"{name[-_MOST_LABEL_CHARACTERS:]}\t{str(self._recipe)[:_MOST_LABEL_CHARACTERS]}"
 
     def salted(self, salt: str) -> Self:
-        """For another salt, without hashing the weights again."""
+        """Return the keys for another salt, without hashing the weights again."""
         salted = copy.copy(self)
         salted.salt = salt
         return salted
 
     def chain(self, ids: Ids, length: int, dropped: str = "") -> Chain:
-        """For the ids that begin a text of `length` tokens. `dropped` is a digest of what a shift cut from it."""
+        """Return the chain of `ids`, which begin a text of `length` tokens. `dropped` digests what a shift cut out."""
         root = root_key(*self._settings, self.salt, dropped, bool(self.least_tokens(length)))
         chained = root, ids[: self._shareable(ids, length)], self.shape.opening, self.shape.step
         if self._anchored and self.shape.are_enough and not any(self._spec.windows):
@@ -89,7 +89,7 @@ class StoreKeys:
         return Chain(*chained)
 
     def least_tokens(self, length: int) -> int:
-        """Past some length, a few models give every token other keys, and must resume past it too."""
+        """Return the shortest usable prefix. Past some length, `longrope` gives every token other keys."""
         limit = self._spec.restart_length
         return limit + 1 if self._spec.needs_restart and limit and length > limit else 0
 

@@ -1,4 +1,4 @@
-"""What a tier does, and the one that is in RAM."""
+"""The interface of a store's tier, and the tier in RAM."""
 
 import threading
 from abc import ABC, abstractmethod
@@ -25,9 +25,9 @@ class Tier(ABC):
 
     name: str
     where: str
-    """For messages, without passwords."""
+    """The tier's location for messages, without passwords."""
     limit = "the cap"
-    """For messages: what the last entries that did not fit ran into."""
+    """The limit that the last refused entries ran into, for messages."""
 
     @abstractmethod
     def present(self, keys: Sequence[bytes]) -> set[bytes]: ...
@@ -37,7 +37,7 @@ class Tier(ABC):
 
     @abstractmethod
     def add(self, entries: Sequence[Entry], chain: Sequence[bytes], hints: Hints) -> bool:
-        """Marks the `chain` as used, and adds the entries in order. False if some did not fit beside it."""
+        """Mark the `chain` as used, and add the entries in order. Returns False if some did not fit beside it."""
 
     @abstractmethod
     def remove(self, keys: Sequence[bytes]) -> None: ...

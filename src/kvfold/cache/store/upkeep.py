@@ -54,7 +54,7 @@ def totals(directory: Path) -> dict[str, int]:
 
 
 def verify(directory: Path, on_progress: Callable[[int, int], None]) -> tuple[int, list[str]]:
-    """How many entries there are, and what is wrong with those that are damaged."""
+    """Return how many entries there are, and what is wrong with each damaged one."""
     with _existing(directory) as (disk, index):
         count, damaged = _check_all(disk, index, on_progress)
     return count, list(damaged.values())
@@ -77,7 +77,7 @@ def _check_all(disk: DiskTier, index: Index, on_progress: Callable[[int, int], N
 def prune(
     directory: Path, max_bytes: int | None, older_than_seconds: float | None, on_progress: Callable[[int, int], None]
 ) -> tuple[int, int]:
-    """Deletes what is damaged, half written or past the limits. Returns how many entries and bytes that was."""
+    """Delete what is damaged, half written or past the limits. Returns how many entries and bytes that was."""
     with _existing(directory, writes=True) as (disk, index):
         with disk.writing(index):
             disk.rescan(index)

@@ -14,9 +14,9 @@ _FILL = 0.95
 
 
 class NestedWaitCapped(Gathering[J], Chunked[J]):
-    """One cap on the requests in service is shared out over the segments, and evenly over each one's stages.
+    """One cap on the running requests is divided among the segments, and evenly among each segment's stages.
 
-    So a segment lets requests in at a steady rate, which may be far below one a step.
+    So a segment admits requests at a steady rate, which may be far below one a step.
     """
 
     spare_share = Chunked.spare_share
@@ -24,14 +24,14 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
     def __init__(self, memory: Memory[J], settings: PolicyConfig, context: SchedulerContext) -> None:
         super().__init__(memory, settings, context)
         self.max_running = settings.max_running or max(settings.cap or 0, MAX_RUNNING)
-        # Until it knows the load, it is chunked prefill.
+        # Until the load is known, this is chunked prefill.
         self._total = settings.cap or self.max_running
         self._boundaries: tuple[int, ...] = (0,)
         self._caps: tuple[int, ...] = (self._total,)
         self._widths = [1]
         self._entered: dict[J, int] = {}
         self._turn = self._openings = 0
-        self._know(context.fluid)
+        self._set_initial_thresholds(context.fluid)
 
     def _derive(self, fluid: Fluid) -> None:
         settings = self.settings
@@ -58,7 +58,7 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
         self._turn += 1
         batch = self._select_with(0)
         # If nothing runs, no step passes to bring the next opening nearer.
-        return batch if batch or self._is_short else self._select_with(1)
+        return batch if batch or self._lacks_memory else self._select_with(1)
 
     def _select_with(self, least_openings: int) -> SchedulerOutput[J]:
         last, ends, entered = len(self._caps) - 1, self._boundaries, self._entered
@@ -70,25 +70,27 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
             else:
                 inside[index].append(job)
         self._paused, jobs = [], []
-        for index, (cap, width, own, queue) in enumerate(zip(self._caps, self._widths, inside, queues, strict=True)):
-            quota = self._turn * cap // width - (self._turn - 1) * cap // width
-            openings = max(min(max(quota, least_openings), cap - len(own)), 0)
+        for index, (cap, width, members, queue) in enumerate(
+            zip(self._caps, self._widths, inside, queues, strict=True)
+        ):
+            due = self._turn * cap // width - (self._turn - 1) * cap // width
+            openings = max(min(max(due, least_openings), cap - len(members)), 0)
             if not index:
                 self._openings = openings
-            is_short = len(queue if index else self.waiting) < quota and len(own) < cap
-            if self.settings.waits and is_short and not self._is_overdue(own + queue):
-                self._paused += [job for job in own + queue if not job.unread]
-                jobs += [job for job in own if job.unread]
+            is_short = len(queue if index else self.waiting) < due and len(members) < cap
+            if self.settings.waits and is_short and not self._is_overdue(members + queue):
+                self._paused += [job for job in members + queue if not job.prefill_left]
+                jobs += [job for job in members if job.prefill_left]
                 continue
             entered.update(dict.fromkeys(queue[:openings], index))
-            jobs += own + queue[:openings]
+            jobs += members + queue[:openings]
         return self._share_out(jobs)
 
     def _admit(self, job: J, batch: SchedulerOutput[J]) -> bool:
         if self._openings <= 0:
             return False
         if len(self.running) >= self._total or not super()._admit(job, batch):
-            self._is_short = True
+            self._lacks_memory = True
             return False
         self._openings -= 1
         self._entered[job] = self._segment(job)

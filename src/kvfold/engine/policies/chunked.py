@@ -5,16 +5,16 @@ from kvfold.engine.policies.policy import Policy
 
 
 class Chunked(Policy[J]):
-    """A step has a budget of tokens. Decodes take one each, then unfinished prompts and new ones share the rest."""
+    """A step has a token budget. Each decode takes one token, and unfinished and new prefills share the rest."""
 
-    def plan(self, now: float) -> SchedulerOutput[J]:
+    def schedule(self, now: float) -> SchedulerOutput[J]:
         return self._share_out(self.running)
 
     def _share_out(self, jobs: list[J]) -> SchedulerOutput[J]:
-        batch = SchedulerOutput([job for job in jobs if not job.unread])
+        batch = SchedulerOutput([job for job in jobs if not job.prefill_left])
         if len(batch.decodes) < len(jobs):
             for job in jobs:
-                if job.unread:
+                if job.prefill_left:
                     self._add(job, batch)
         if not self._make_fit(batch):
             return batch
@@ -30,7 +30,8 @@ class Chunked(Policy[J]):
         return self.chunk_tokens - len(batch.decodes) - sum(batch.chunks.values())
 
     def _add(self, job: J, batch: SchedulerOutput[J]) -> bool:
-        if not job.unread:
+        """Add the job's decode or next chunk to the batch. Returns False if the budget has no room for it."""
+        if not job.prefill_left:
             batch.decodes.append(job)
             return True
         budget = self._budget(batch)

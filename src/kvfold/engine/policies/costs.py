@@ -1,4 +1,4 @@
-"""How long a step takes."""
+"""The cost model of a step."""
 
 import bisect
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 
 class Load(NamedTuple):
-    """What a step does. In the fluid model these are means, and so need not be whole."""
+    """The work of one step. In the fluid model these are means, and so need not be whole numbers."""
 
     prefill: float = 0
-    """Tokens of prompts."""
+    """The tokens that are prefilled."""
     decodes: float = 0
-    read: float = 0
-    """The cached tokens of the decoding requests."""
+    attended: float = 0
+    """The cached tokens that the decodes attend to."""
     pairs: float = 0
-    """Of a prompt's token and a cached token that it attends to."""
+    """The pairs of a prefill token and a token that it attends to."""
 
     @property
     def tokens(self) -> float:
@@ -27,10 +27,10 @@ class Load(NamedTuple):
 
 @dataclass(frozen=True)
 class Costs:
-    """A curve over the step's tokens, which is the model's own layers, and seconds for each unit of its load."""
+    """A curve over a step's tokens, for the model's layers, plus seconds for each unit of the step's `Load`."""
 
     curve: tuple[tuple[float, float], ...]
-    """Tokens and seconds, in order. It is straight between them, level before the first, and goes on past the last."""
+    """Rising (tokens, seconds) points. It is flat before the first, linear between them, and extrapolated."""
     prefill_s: float = 0
     decode_s: float = 0
     read_s: float = 0
@@ -58,8 +58,8 @@ class Costs:
         return begin + (end - begin) * (tokens - left) / (right - left)
 
     def linear(self, load: Load) -> float:
-        prefill, decodes, read, pairs = load
-        return self.prefill_s * prefill + self.decode_s * decodes + self.read_s * read + self.pair_s * pairs
+        prefill, decodes, attended, pairs = load
+        return self.prefill_s * prefill + self.decode_s * decodes + self.read_s * attended + self.pair_s * pairs
 
     def seconds(self, load: Load) -> float:
         return self.layers(load.tokens) + self.linear(load)

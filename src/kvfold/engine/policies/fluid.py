@@ -18,12 +18,12 @@ from kvfold.engine.policies.costs import Costs, Load
 
 @dataclass(frozen=True)
 class Demand:
-    """A rate of requests a second, and a sample of them."""
+    """An arrival rate in requests a second, and a sample of those requests."""
 
     rate: float
     prompts: NDArray[np.int64]
     decodes: NDArray[np.int64]
-    """The last stage of each: its reply's tokens, less one."""
+    """The decode steps of each request, which are its output tokens less one."""
 
     def part(self, chosen: NDArray[np.bool_]) -> "Demand":
         return Demand(self.rate * float(chosen.mean()), self.prompts[chosen], self.decodes[chosen])
@@ -51,26 +51,26 @@ class Fluid:
 
     @cached_property
     def work(self) -> float:
-        """A mean request's memory, summed over its stages. That of the mean lengths would be too little."""
+        """A request's memory summed over its stages, averaged. A request of mean lengths would understate it."""
         return _mean(self.footprint.work(self.demand.prompts, 0, self.demand.decodes))
 
     @cached_property
     def load(self) -> Load:
-        """All that a mean request asks for."""
+        """The mean of a request's load over all its steps."""
         prompts, decodes = self.demand.prompts, self.demand.decodes
         kept = self.footprint.kept_tokens(prompts)[0]
-        read = self.footprint.kept_over(prompts, 1, decodes)
-        return Load(_mean(prompts), _mean(decodes), _mean(read), _mean(kept * (prompts - kept / 2)))
+        attended = self.footprint.kept_over(prompts, 1, decodes)
+        return Load(_mean(prompts), _mean(decodes), _mean(attended), _mean(kept * (prompts - kept / 2)))
 
     def rate_at(self, per_stage: float) -> float:
-        """The requests a second that are served with this many in each stage."""
+        """Return the requests a second that are served with this many in each stage."""
         return per_stage / self.costs.seconds(self.load.times(per_stage))
 
     def highest_rate(self, capacity: float = math.inf) -> float:
-        """Whose equilibrium fits in this much memory."""
+        """Return the highest arrival rate whose equilibrium fits in `capacity`."""
         most = capacity / self.work
         # The rate is monotone between the curve's knots, though a measured curve can make it dip at one.
-        rates = [self.rate_at(own) for own in self._corners if own < most]
+        rates = [self.rate_at(count) for count in self._corners if count < most]
         if math.isfinite(most):
             return max([*rates, self.rate_at(most)])
         each = self.costs.last_slope * self.load.tokens + self.costs.linear(self.load)
@@ -81,14 +81,16 @@ class Fluid:
         return [0, *(tokens / self.load.tokens for tokens in self.costs.knots if tokens)]
 
     def equilibrium(self) -> Equilibrium | None:
-        """None if work arrives faster than any amount of memory could serve it."""
+        """Return the steady state, or None if work arrives faster than any amount of memory could serve it."""
         rate, corners = self.demand.rate, self._corners
         for begin, end in zip(corners, [*corners[1:], corners[-1] + 1], strict=True):
-            first, last = (rate * self.costs.seconds(self.load.times(own)) - own for own in (begin, end))
+            first, last = (rate * self.costs.seconds(self.load.times(corner)) - corner for corner in (begin, end))
             if last < first and (last <= 0 or begin == corners[-1]):
-                count = begin + (end - begin) * first / (first - last)
+                per_stage = begin + (end - begin) * first / (first - last)
                 decodes = self.load.decodes
-                return Equilibrium(count / rate, count, count * (decodes + 1), count * self.work, rate * decodes)
+                return Equilibrium(
+                    per_stage / rate, per_stage, per_stage * (decodes + 1), per_stage * self.work, rate * decodes
+                )
         return None
 
 

@@ -34,18 +34,18 @@ class Gathering(Policy[J]):
         self._is_learning, self._has_warned = True, False
         self._paused: list[J] = []
         self._refused: J | None = None
-        self._is_short = self._was_busy = False
+        self._lacks_memory = self._was_busy = False
         self._now = self._step_s = 0.0
 
     @abstractmethod
     def _select(self) -> SchedulerOutput[J]:
-        """The step that the thresholds allow. It adds the jobs that they hold back to `_paused`."""
+        """Return the step that the thresholds allow, and add the jobs that they hold back to `_paused`."""
 
     @abstractmethod
     def _derive(self, fluid: Fluid) -> None:
-        """Sets the thresholds for this load, or raises `InfeasibleError` and leaves them as they were."""
+        """Set the thresholds for this load, or raise `InfeasibleError` and leave them as they were."""
 
-    def _know(self, fluid: Fluid | None) -> None:
+    def _set_initial_thresholds(self, fluid: Fluid | None) -> None:
         if fluid:
             self._derive(fluid)
             self._is_learning = False
@@ -86,17 +86,17 @@ class Gathering(Policy[J]):
         if job is self._refused:
             self._refused = None
 
-    def plan(self, now: float) -> SchedulerOutput[J]:
+    def schedule(self, now: float) -> SchedulerOutput[J]:
         passed, self._now = now - self._now, now
         if self._was_busy:
             self._step_s = _STEP_MEMORY * self._step_s + (1 - _STEP_MEMORY) * passed if self._step_s else passed
         if self._max_wait < math.inf:
             for job in self._paused:
                 job.paused_s += passed
-        self._paused, self._is_short = [], False
+        self._paused, self._lacks_memory = [], False
         batch = self._select()
-        if not batch and self._is_short:
-            # Those that wait for company hold the very memory that it needs.
+        if not batch and self._lacks_memory:
+            # The jobs that wait for a threshold hold the very memory that admission needs.
             self._paused = []
             self._add_whole(self.running, batch)
             self._make_fit(batch)
@@ -108,26 +108,26 @@ class Gathering(Policy[J]):
         return self._now + self._max_wait - max((job.paused_s for job in self._paused), default=-math.inf) + _ROUNDING_S
 
     def _is_overdue(self, jobs: Iterable[J]) -> bool:
-        """Whether their threshold counts as met."""
+        """Whether these jobs have waited so long that their threshold counts as met."""
         return self.is_flushing or (self._max_wait < math.inf and any(job.paused_s >= self._max_wait for job in jobs))
 
     def _make_fit(self, batch: SchedulerOutput[J]) -> bool:
-        is_whole = super()._make_fit(batch)
-        self._is_short |= not is_whole
-        return is_whole
+        fitted = super()._make_fit(batch)
+        self._lacks_memory |= not fitted
+        return fitted
 
     def _add_stages(self, jobs: list[J], threshold: int, batch: SchedulerOutput[J]) -> None:
-        """Up to the threshold from each stage, the oldest first. A prompt that has been begun always goes on."""
+        """Add up to `threshold` decodes from each stage, oldest first. A prefill that has begun always continues."""
         taken: dict[int, int] = {}
         for job in jobs:
-            if job.unread:
+            if job.prefill_left:
                 self._add_whole([job], batch)
             elif (count := taken.get(job.output, 0)) < threshold:
                 taken[job.output] = count + 1
                 batch.decodes.append(job)
 
-    def _let_in(self, jobs: list[J], batch: SchedulerOutput[J]) -> None:
-        """Completes the batch. Nobody overtakes a job that was refused, or a large one might never get its room."""
+    def _admit_in_order(self, jobs: list[J], batch: SchedulerOutput[J]) -> None:
+        """Admit jobs into the batch. None overtakes a refused job, or a large one might never get its room."""
         if not self._make_fit(batch):
             return
         if self._refused:
@@ -137,35 +137,35 @@ class Gathering(Policy[J]):
             if self._admit(job, batch):
                 self._add_whole([job], batch)
                 continue
-            self._is_short = True
+            self._lacks_memory = True
             if not job.is_fetching:
                 self._refused = job
                 break
         if jobs:
             self._make_fit(batch)
 
-    def _check(self, found: Thresholds, fluid: Fluid) -> None:
+    def _check(self, thresholds: Thresholds, fluid: Fluid) -> None:
         name, capacity, describe = self.settings.name, self.memory.capacity, self.context.describe
-        counts, rate = "/".join(map(str, found.counts)), f"{fluid.demand.rate:.3g} requests a second"
+        counts, rate = "/".join(map(str, thresholds.counts)), f"{fluid.demand.rate:.3g} requests a second"
         remedy = "nested-wait-capped and paced have no such limit."
-        if not self.settings.thresholds and not found.keeps_up and max(found.counts) > 1:
+        if not self.settings.thresholds and not thresholds.keeps_up and max(thresholds.counts) > 1:
             raise InfeasibleError(
                 f"{name} is infeasible: no thresholds keep up with {rate} within {describe(capacity)}. With {counts}, "
-                f"a step takes {found.step_s:.3g} s and the stages hold {describe(found.memory)}. "
+                f"a step takes {thresholds.step_s:.3g} s and the stages hold {describe(thresholds.memory)}. "
                 f"Lower the rate; {remedy}"
             )
-        if (needed := found.memory + found.buffer) > capacity:
-            buffer = f", of which {describe(found.buffer)} are the safety buffer" if found.buffer else ""
+        if (needed := thresholds.memory + thresholds.buffer) > capacity:
+            buffer = f", of which {describe(thresholds.buffer)} are the safety buffer" if thresholds.buffer else ""
             raise InfeasibleError(
-                f"{name} is infeasible: it keeps requests at every stage of a reply, and with thresholds of {counts} "
+                f"{name} is infeasible: it keeps requests at every stage of an output, and with thresholds of {counts} "
                 f"that takes {describe(needed)}{buffer}, {needed / capacity:.3g} times the memory of "
                 f"{describe(capacity)}. Give it more memory or a smaller recipe; {remedy}"
             )
-        if not found.keeps_up:
+        if not thresholds.keeps_up:
             self._warn_once(f"{name}: thresholds of {counts} do not keep up with {rate}, so a queue will grow.")
-        if found.running > self.max_running:
+        if thresholds.running > self.max_running:
             self._warn_once(
-                f"{name} is not strict here: its stages hold {found.running:,.0f} requests. Raise max_running."
+                f"{name} is not strict here: its stages hold {thresholds.running:,.0f} requests. Raise max_running."
             )
 
     def _warn_once(self, message: str) -> None:

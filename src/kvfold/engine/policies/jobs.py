@@ -6,7 +6,7 @@ from typing import Generic, Protocol, TypeVar
 
 @dataclass(eq=False, slots=True)
 class Job:
-    """A request. Whoever runs the batches keeps its counts up to date."""
+    """A request as a policy sees it. The engine or the simulator keeps its counts up to date."""
 
     arrival: float
     prompt: int
@@ -14,24 +14,27 @@ class Job:
     output: int = 0
     """Tokens generated so far. A preemption loses none."""
     cached: int = 0
-    """Tokens in its cache."""
-    unread: int = 0
-    """Tokens that it has to prefill before it decodes."""
-    grain: int = 0
+    """The tokens in its cache."""
+    prefill_left: int = 0
+    """The tokens left to prefill before it decodes."""
+    chunk_alignment: int = 0
     """If set, a chunk ends exactly at the next multiple of this, since where it ends changes a lossy cache."""
     preemptions: int = 0
     predicted: int = 0
-    """The length of reply that `wait` goes by."""
+    """The output length that `wait` expects."""
     has_stopped: bool = False
-    """Whether its reply has ended by itself, and was not cut off."""
+    """Whether its output ended with a stop, and was not cut off."""
     paused_s: float = 0
     """How long a policy has held it back for a threshold or a pace."""
     is_fetching: bool = False
-    """Whether the memory has just refused it only since its prefix is on its way. Later jobs may then pass it."""
+    """Whether it was just refused only because its prefix is loading. Later jobs may then overtake it."""
 
     def chunk(self, budget: int) -> int:
-        """The tokens of its next prefill. With a grain they may exceed the budget."""
-        return min(self.unread, self.grain - self.cached % self.grain if self.grain else budget)
+        """Return the tokens of its next prefill chunk. An aligned chunk may exceed `budget`."""
+        return min(
+            self.prefill_left,
+            self.chunk_alignment - self.cached % self.chunk_alignment if self.chunk_alignment else budget,
+        )
 
 
 J = TypeVar("J", bound=Job)
@@ -39,11 +42,11 @@ J = TypeVar("J", bound=Job)
 
 @dataclass(slots=True)
 class SchedulerOutput(Generic[J]):
-    """One step."""
+    """The decodes and the prefill chunks of one step."""
 
     decodes: list[J] = field(default_factory=list)
     chunks: dict[J, int] = field(default_factory=dict)
-    """How many tokens each prefills."""
+    """How many tokens each job prefills."""
 
     def __bool__(self) -> bool:
         return bool(self.decodes or self.chunks)
@@ -59,16 +62,16 @@ class Memory(Protocol[J]):
     capacity: int
 
     def shared(self) -> float:
-        """What the running jobs save by having pages in common."""
+        """Return the memory that the running jobs save by sharing pages."""
 
     def admit(self, job: J, batch: SchedulerOutput[J], spare: int) -> bool:
-        """Sets room aside for all its known tokens, if that leaves `spare` beside the batch and earlier admissions.
+        """Reserve room for all the job's tokens, if `spare` is then left beside the batch and earlier admissions.
 
-        It then sets `cached` and `unread`. While the job's prefix is on its way, it refuses and sets `is_fetching`.
+        On success it sets `cached` and `prefill_left`. While the job's prefix loads, it refuses and sets `is_fetching`.
         """
 
     def fits(self, batch: SchedulerOutput[J]) -> bool:
         """Whether there is room for what the batch will add."""
 
     def preempt(self, job: J) -> None:
-        """Frees all that the job holds."""
+        """Free all the memory that the job holds."""

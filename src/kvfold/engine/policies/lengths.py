@@ -1,4 +1,4 @@
-"""Learns from a stream of requests how long replies are, and how often requests come."""
+"""Learns from recent requests how long outputs are, and how often requests arrive."""
 
 import statistics
 from collections import defaultdict, deque
@@ -12,17 +12,17 @@ from kvfold.engine.policies.fluid import Demand
 from kvfold.engine.policies.jobs import Job
 
 FIRST_GUESS = 256
-"""Tokens of a reply, while nothing is known."""
+"""The output length that is assumed while nothing is known."""
 _REMEMBERED = 1000
 _REMEMBERED_ALIKE = 64
 _GOLDEN = (5**0.5 - 1) / 2
 
 
 class Lengths:
-    """Kaplan and Meier's estimate, over the recent requests.
+    """The Kaplan-Meier estimate of output lengths, over the recent requests.
 
-    Short replies finish first, so the finished ones alone would mislead. One that is still running, or was cut off,
-    counts as at least as long as it got.
+    Short outputs finish first, so the finished ones alone would mislead. An output that is still running, or was cut
+    off, is censored at its current length.
     """
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Lengths:
             self._ended.append((job.output, job.has_stopped))
 
     def survival(self, running: Sequence[Job]) -> Floats:
-        """At k, the chance that a reply has more than k tokens. It ends with 0, at twice the longest that was seen."""
+        """Return at k the probability of more than k output tokens. It ends with 0, at twice the longest seen."""
         seen = np.array([*self._ended, *((job.output, False) for job in running), (0, False)], np.int64)
         size = max(2 * int(seen[:, 0].max()), FIRST_GUESS)
         at_risk = np.bincount(seen[:, 0], minlength=size)[::-1].cumsum()[::-1]
@@ -41,13 +41,13 @@ class Lengths:
         return np.append(np.cumprod(1 - stopped / np.maximum(at_risk, 1)), 0)
 
     def typical(self, running: Sequence[Job], count: int) -> NDArray[np.int64]:
-        """Lengths that are spread like the estimate, in no order."""
+        """Return `count` lengths that are distributed like the estimate, in no order."""
         probs = 1 - (np.arange(count) * _GOLDEN + 0.5) % 1
         return np.asarray(np.searchsorted(-self.survival(running), -probs), np.int64)
 
 
 class Predictor:
-    """Expects the median of the last replies to prompts of about the same length."""
+    """Predicts the median of the latest outputs for prompts of about the same length."""
 
     def __init__(self) -> None:
         self._alike: defaultdict[int, deque[int]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_ALIKE))
@@ -76,7 +76,7 @@ class Arrivals:
         self.count += 1
 
     def demand(self, outputs: NDArray[np.int64] | None = None) -> Demand:
-        """With these lengths of reply where they are shorter."""
+        """Return the recent arrivals as a `Demand`, with their output limits lowered to `outputs` if given."""
         times, prompts, most = np.array(self._recent).T
         lengths = most if outputs is None else np.minimum(most, outputs)
         rate = (len(times) - 1) / max(float(np.ptp(times)), 1)

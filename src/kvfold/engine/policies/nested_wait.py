@@ -14,14 +14,14 @@ _LEARNED_HORIZON_S = 3600.0
 
 
 class NestedWait(Gathering[J]):
-    """The stages are cut into segments. One takes a step once enough wait at its entry, and at every earlier one's."""
+    """The stages are cut into segments. A segment steps once enough jobs wait at its entry and at all earlier ones."""
 
     def __init__(self, memory: Memory[J], settings: PolicyConfig, context: SchedulerContext) -> None:
         super().__init__(memory, settings, context)
         self._boundaries = settings.boundaries or (0,)
         self._counts = self._given(len(self._boundaries)) or (1,) * len(self._boundaries)
-        self._found: Thresholds | None = None
-        self._know(context.fluid)
+        self._thresholds: Thresholds | None = None
+        self._set_initial_thresholds(context.fluid)
 
     def _given(self, segments: int) -> tuple[int, ...] | None:
         given = self.settings.thresholds
@@ -32,37 +32,41 @@ class NestedWait(Gathering[J]):
         boundaries = settings.boundaries or boundaries_for(demand, settings.segments)
         horizon = len(demand.prompts) / demand.rate if self.context.fluid else _LEARNED_HORIZON_S
         given = self._given(len(boundaries))
-        found = Segments(fluid, boundaries).thresholds(self.memory.capacity, horizon, settings.risk, given)
-        self._check(found, fluid)
-        self._found, self._counts, self._boundaries = found, found.counts, boundaries[: len(found.counts)]
+        thresholds = Segments(fluid, boundaries).thresholds(self.memory.capacity, horizon, settings.risk, given)
+        self._check(thresholds, fluid)
+        self._thresholds, self._counts, self._boundaries = (
+            thresholds,
+            thresholds.counts,
+            boundaries[: len(thresholds.counts)],
+        )
 
     @property
     def derived(self) -> dict[str, object]:
-        memory = {"memory": self._found.memory, "buffer": self._found.buffer} if self._found else {}
+        memory = {"memory": self._thresholds.memory, "buffer": self._thresholds.buffer} if self._thresholds else {}
         return {"boundaries": list(self._boundaries), "thresholds": list(self._counts), **memory}
 
     def _is_at_entry(self, job: J) -> bool:
-        return not job.unread and job.output - 1 in self._boundaries[:-1]
+        return not job.prefill_left and job.output - 1 in self._boundaries[:-1]
 
     def _select(self) -> SchedulerOutput[J]:
         boundaries, last = self._boundaries, len(self._boundaries) - 1
         segments: list[list[J]] = [[] for _ in boundaries]
         for job in self.running:
-            segments[0 if job.unread else bisect.bisect_left(boundaries, job.output, hi=last)].append(job)
-        heads = list(itertools.islice(self.waiting, self._counts[0]))
-        begun = sum(not job.output or job.unread > 0 for job in segments[0])
-        gathered = [self._counts[0] if begun else len(heads)]
-        for own, before in zip(segments[1:], boundaries, strict=False):
-            gathered.append(sum(job.output == before + 1 for job in own))
-        overdue = [self._is_overdue(own) for own in (segments[0] + heads, *segments[1:])]
+            segments[0 if job.prefill_left else bisect.bisect_left(boundaries, job.output, hi=last)].append(job)
+        queued = list(itertools.islice(self.waiting, self._counts[0]))
+        begun = sum(not job.output or job.prefill_left > 0 for job in segments[0])
+        gathered = [self._counts[0] if begun else len(queued)]
+        for members, before in zip(segments[1:], boundaries, strict=False):
+            gathered.append(sum(job.output == before + 1 for job in members))
+        overdue = [self._is_overdue(members) for members in (segments[0] + queued, *segments[1:])]
         batch: SchedulerOutput[J] = SchedulerOutput()
-        for index, (own, count) in enumerate(zip(segments, self._counts, strict=True)):
+        for index, (members, count) in enumerate(zip(segments, self._counts, strict=True)):
             if gathered[index] < count and not any(overdue[index:]):
-                self._paused += itertools.chain(*segments[index:], () if index else heads)
-                heads = heads if index else []
+                self._paused += itertools.chain(*segments[index:], () if index else queued)
+                queued = queued if index else []
                 break
-            self._add_stages(own, count, batch)
-        self._let_in(heads[: max(self._counts[0] - begun, 0)], batch)
+            self._add_stages(members, count, batch)
+        self._admit_in_order(queued[: max(self._counts[0] - begun, 0)], batch)
         return batch
 
     def _victim(self, batch: SchedulerOutput[J]) -> J:

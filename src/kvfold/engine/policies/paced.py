@@ -1,4 +1,4 @@
-"""Our own policy. It keeps WAIT's steady admissions, and drops its waiting."""
+"""kvfold's policy, which keeps WAIT's steady admissions and drops its waiting."""
 
 import itertools
 
@@ -25,11 +25,11 @@ class Paced(Chunked[J]):
     """Chunked prefill, with admission that looks ahead.
 
     Requests that grow much and end at about the same length move through the memory as a wave, which leaves it half
-    empty at first and overflows later. If it has learned that they do, and they will not all fit, it spreads them over
-    the stages: each step earns the memory's capacity, and a request costs its expected size summed over its steps. Nor
-    does it then admit one that it expects to cause a preemption.
+    empty at first and overflows later. If recent requests do so and will not all fit, admission becomes a token bucket:
+    each step earns the memory's capacity, and a request costs its expected size summed over its steps. A request that
+    is expected to cause a preemption is then not admitted either.
 
-    Replies of mixed lengths spread themselves. Holding those back only costs time, so it does not.
+    Outputs of mixed lengths spread out by themselves, so they are never held back.
     """
 
     def __init__(self, memory: Memory[J], settings: PolicyConfig, context: SchedulerContext) -> None:
@@ -41,7 +41,7 @@ class Paced(Chunked[J]):
         self._debt = self._cost = self._shared = self._now = 0.0
         self._held: J | None = None
         self._cleared: J | None = None
-        """May come in as soon as the memory takes it."""
+        """The job that has passed the pace, and is admitted as soon as the memory has room."""
 
     def remove(self, job: J) -> None:
         super().remove(job)
@@ -50,13 +50,13 @@ class Paced(Chunked[J]):
         if job is self._cleared:
             self._cleared = None
 
-    def plan(self, now: float) -> SchedulerOutput[J]:
+    def schedule(self, now: float) -> SchedulerOutput[J]:
         if self._held:
             self._held.paused_s += now - self._now
         self._now, self._held = now, None
         self._debt = max(self._debt - self.settings.fill * self.memory.capacity, 0) if self.running else 0
         self._step += 1
-        return super().plan(now)
+        return super().schedule(now)
 
     def _admit(self, job: J, batch: SchedulerOutput[J]) -> bool:
         if len(self.running) >= self.max_running:
@@ -100,7 +100,7 @@ class Paced(Chunked[J]):
         return min(int(ahead / (self.settings.fill * capacity)) + 1, _RETHINK_STEPS) if ahead > 0 else 0
 
     def _would_form_waves(self, jobs: list[J]) -> bool:
-        """Whether such requests, let in together, would grow much and then end at about the same time."""
+        """Whether such requests, admitted together, would grow much and then end at about the same time."""
         prompts, most = np.array([(job.prompt, max(job.max_output, 1)) for job in jobs]).T[..., None]
         stages = (np.linspace(0, 1, 32, endpoint=False) * min(most.max(), np.count_nonzero(self._survival))).astype(int)
         probs = self._survival[stages] * (stages < most)
@@ -111,22 +111,21 @@ class Paced(Chunked[J]):
     def _expected_work(self, job: J) -> float:
         end = max(min(job.max_output, len(self._survival)), 1)
         stages = np.arange(min(job.output, end - 1), end)
-        sizes = self.context.footprint.size(job.prompt, stages) - self._shared * self.context.footprint.size(
-            job.prompt, 0
-        )
+        footprint = self.context.footprint
+        sizes = footprint.size(job.prompt, stages) - self._shared * footprint.size(job.prompt, 0)
         return float(sizes @ self._survival[stages] / (self._survival[stages[0]] or 1))
 
     def _shared_part(self) -> float:
-        """Of the prompts' memory. Later prompts are expected to have as much in common as the running ones."""
+        """Return the share of the running prompts' memory that is shared. Later prompts are expected to match it."""
         if not (shared := self.memory.shared()):
             return 0
         return min(shared / float(self.context.footprint.size([job.prompt for job in self.running], 0).sum()), 1)
 
     def _forecast(self, jobs: list[J]) -> Floats:
-        """The size that each is expected to have at some coming steps, if all of them run."""
+        """Return each job's expected size at some future steps, [jobs, steps], if all of them run."""
         prompts, outputs, most = np.array([(job.prompt, job.output, job.max_output) for job in jobs]).T[..., None]
         survival, last = self._survival, len(self._survival) - 1
-        # Memory peaks just before replies end, and the likeliest ends are known.
+        # Memory peaks just before outputs end, and the likeliest ends are known.
         left = np.maximum(np.minimum(most, np.count_nonzero(survival)) - outputs, 1)
         ends = np.sort(left.ravel())
         ahead = np.concatenate([ends[:: len(ends) // 8 + 1], (_HORIZONS * ends[-1]).astype(np.int64) + 1]) - 1

@@ -22,21 +22,21 @@ _MOST_PASSED = 64  # bounds a step's work while a store is slow
 
 @dataclass(frozen=True)
 class SchedulerContext:
-    """What a policy is told of where it runs."""
+    """What the engine or the simulator tells a policy."""
 
     footprint: Footprint = field(default_factory=Footprint)
     describe: Callable[[float], str] = "{:,.0f} tokens".format
-    """Puts an amount of memory into words."""
+    """Formats an amount of memory for a message."""
     warn: Callable[[str], None] = lambda message: None
     fluid: Fluid | None = None
     """The load, where it is known beforehand. Otherwise a policy learns it as it goes."""
     longest_chunk: int = sys.maxsize
-    """Of a prompt that a policy would read whole."""
+    """The longest prefill chunk, for policies that would otherwise prefill a prompt at once."""
 
 
 class Policy(ABC, Generic[J]):
     spare_share = 0.01
-    """Admission leaves this much of the memory for the others to grow."""
+    """The share of the memory that admission leaves free for running jobs to grow into."""
 
     def __init__(self, memory: Memory[J], settings: PolicyConfig, context: SchedulerContext) -> None:
         self.memory, self.settings, self.context = memory, settings, context
@@ -44,7 +44,7 @@ class Policy(ABC, Generic[J]):
         self.chunk_tokens = settings.chunk_tokens or CHUNK_TOKENS
         self.waiting: OrderedDict[J, None] = OrderedDict()
         self.running: list[J] = []
-        """Those that hold memory, oldest first."""
+        """The jobs that hold memory, oldest first."""
         self.is_flushing = False
         """Set once no more jobs will come, so that none waits for others."""
 
@@ -52,14 +52,14 @@ class Policy(ABC, Generic[J]):
         self._enqueue(job)
 
     def remove(self, job: J) -> None:
-        """For a job that has ended, in whatever way."""
+        """Forget a job that has finished, failed or been cancelled."""
         if job in self.waiting:
             self._dequeue(job)
         else:
             self.running.remove(job)
 
     def requeue(self, job: J) -> None:
-        """For a running job that has lost its memory."""
+        """Put a running job that has lost its memory back at the head of the queue."""
         self.running.remove(job)
         self._enqueue(job, in_front=True)
 
@@ -71,21 +71,21 @@ class Policy(ABC, Generic[J]):
         del self.waiting[job]
 
     @abstractmethod
-    def plan(self, now: float) -> SchedulerOutput[J]:
-        """The next step, which fits in memory. It may be empty."""
+    def schedule(self, now: float) -> SchedulerOutput[J]:
+        """Return the next step's batch, which fits in memory and may be empty. It may admit and preempt jobs."""
 
     @property
     def deadline(self) -> float:
-        """When the last plan, if it was empty, would be another though no job arrived."""
+        """The time at which an empty batch would stop being empty even if no job arrived."""
         return math.inf
 
     @property
     def derived(self) -> dict[str, object]:
-        """What it has worked out for itself."""
+        """The parameters that the policy has derived from the load, for reports."""
         return {}
 
     def _queue_heads(self) -> Iterator[J]:
-        """The next job to admit, again and again. It passes those that are fetching, and ends at any other refusal."""
+        """Yield the next job to admit, repeatedly. It skips jobs that are fetching, and ends at any other refusal."""
         passed = 0
         while passed < min(len(self.waiting), _MOST_PASSED):
             job = next(itertools.islice(self.waiting, passed, None))
@@ -97,7 +97,7 @@ class Policy(ABC, Generic[J]):
                 passed += 1
 
     def _admit(self, job: J, batch: SchedulerOutput[J]) -> bool:
-        """If there is room for it. It is not yet in the batch."""
+        """Move the job to `running` if there is room, but do not add it to the batch. Returns whether there was."""
         spare = int(self.memory.capacity * self.spare_share) if self.running else 0
         if len(self.running) >= self.max_running or not self.memory.admit(job, batch, spare):
             return False
@@ -107,7 +107,7 @@ class Policy(ABC, Generic[J]):
 
     def _add_whole(self, jobs: Iterable[J], batch: SchedulerOutput[J]) -> None:
         for job in jobs:
-            if job.unread:
+            if job.prefill_left:
                 batch.chunks[job] = job.chunk(self.context.longest_chunk)
             else:
                 batch.decodes.append(job)
@@ -116,14 +116,17 @@ class Policy(ABC, Generic[J]):
         return self.running[-1]
 
     def _make_fit(self, batch: SchedulerOutput[J]) -> bool:
-        """Whether it took no preemption. The oldest job is never preempted, so one always gets on."""
-        is_whole = True
+        """Preempt jobs until the batch fits. Returns False if it had to shrink the batch.
+
+        The oldest job is never preempted, so one job always makes progress.
+        """
+        fitted = True
         while batch and not self.memory.fits(batch):
-            victim, is_whole = self._victim(batch), False
+            victim, fitted = self._victim(batch), False
             batch.discard(victim)
             if len(self.running) == 1:
                 break
             self.memory.preempt(victim)
             victim.preemptions += 1
             self.requeue(victim)
-        return is_whole
+        return fitted

@@ -5,11 +5,11 @@ from kvfold.engine.policies.policy import Policy
 
 
 class PrefillFirst(Policy[J]):
-    """Whole prompts get steps of their own, and all replies stand still meanwhile."""
+    """Whole prompts are prefilled in separate steps, during which no request decodes."""
 
-    def plan(self, now: float) -> SchedulerOutput[J]:
+    def schedule(self, now: float) -> SchedulerOutput[J]:
         batch: SchedulerOutput[J] = SchedulerOutput()
-        self._add_whole([job for job in self.running if job.unread], batch)
+        self._add_whole([job for job in self.running if job.prefill_left], batch)
         longest = max(batch.chunks.values(), default=0)
         for head in self._queue_heads():
             padded = max(longest, head.prompt + head.output)
@@ -17,7 +17,7 @@ class PrefillFirst(Policy[J]):
                 break
             if self._admit(head, batch):
                 longest = padded
-                if head.unread:
+                if head.prefill_left:
                     self._add_whole([head], batch)
         if batch.chunks:
             self._make_fit(batch)

@@ -94,21 +94,21 @@ def _checked(name: str, key: str, value: Any) -> Any:
         listed = re.fullmatch(rf"\d{{1,7}}(\s*/\s*\d{{1,7}}){{0,{_MOST_SEGMENTS - 1}}}", str(value), re.ASCII)
         value = tuple(map(int, str(value).split("/"))) if listed else ()
         if key == "thresholds":
-            holds, expected = bool(value) and min(value) > 0, "whole numbers from 1, such as 2/1"
+            is_valid, expected = bool(value) and min(value) > 0, "whole numbers from 1, such as 2/1"
         else:
-            holds = bool(value) and all(left < right for left, right in itertools.pairwise(value))
+            is_valid = bool(value) and all(left < right for left, right in itertools.pairwise(value))
             expected = "rising whole numbers, such as 20/50"
     elif key in _RANGES:
         least, most = _RANGES[key]
-        holds = type(value) in (int, float) and math.isfinite(value) and least <= value <= most
+        is_valid = type(value) in (int, float) and math.isfinite(value) and least <= value <= most
         expected = f"a number from {least:g} to {most:g}"
     elif key == "predictor":
-        holds, expected = value in ("given", "learned"), "given or learned"
+        is_valid, expected = value in ("given", "learned"), "given or learned"
     elif key == "waits":
-        holds, expected = isinstance(value, bool), "true or false"
+        is_valid, expected = isinstance(value, bool), "true or false"
     else:
         most = _MOST_SEGMENTS if key == "segments" else _MOST_COUNT
-        holds, expected = type(value) is int and 1 <= value <= most, f"a whole number from 1 to {most:,}"
-    if not holds:
+        is_valid, expected = type(value) is int and 1 <= value <= most, f"a whole number from 1 to {most:,}"
+    if not is_valid:
         raise InputError(f"{name}: {key} must be {expected}, not {given!r:.40}.")
     return value

@@ -17,19 +17,19 @@ _MOST_CARRIED = 0.99
 @dataclass(frozen=True)
 class Thresholds:
     counts: tuple[int, ...]
-    """For each type or segment. 0 where no request is expected."""
+    """The threshold of each type or segment, or 0 where no request is expected."""
     memory: float
-    """With every stage full."""
+    """The memory in use when every stage is full."""
     running: float
     step_s: float
     keeps_up: bool
     """Whether fewer requests arrive during such a step than it takes in."""
     buffer: float = 0
-    """For the requests that wait between segments."""
+    """The memory for the requests that wait between segments."""
 
 
 def boundaries_for(demand: Demand, segments: int | None = None) -> tuple[int, ...]:
-    """The last stage of each segment: the distinct lengths if they are few, and otherwise equal parts."""
+    """Return each segment's last stage: the distinct lengths if they are few, and otherwise equal parts."""
     lengths = np.unique(demand.decodes)
     if segments is None and len(lengths) <= MOST_SEGMENTS:
         return tuple(lengths.tolist())
@@ -42,21 +42,21 @@ def _total(loads: Sequence[Load], counts: Sequence[int]) -> Load:
 
 
 def wait_thresholds(types: Sequence[Fluid], capacity: float, given: Sequence[int] | None = None) -> Thresholds:
-    """The smallest that keep up. If none fit, the last that were tried."""
+    """Return the smallest thresholds that keep up or, if none fit in `capacity`, the last that were tried."""
     counts = tuple(given or [1] * len(types))
     while True:
-        step = types[0].costs.seconds(_total([own.load for own in types], counts))
-        memory = math.fsum(count * own.work for count, own in zip(counts, types, strict=True))
-        needed = [min(own.demand.rate * step, _MOST_THRESHOLD) for own in types]
+        step = types[0].costs.seconds(_total([fluid.load for fluid in types], counts))
+        memory = math.fsum(count * fluid.work for count, fluid in zip(counts, types, strict=True))
+        needed = [min(fluid.demand.rate * step, _MOST_THRESHOLD) for fluid in types]
         raised = tuple(max(count, math.floor(least) + 1) for count, least in zip(counts, needed, strict=True))
         if given or raised == counts or memory > capacity or max(raised) > _MOST_THRESHOLD:
-            running = float(np.dot(counts, [own.load.decodes + 1 for own in types]))
+            running = float(np.dot(counts, [fluid.load.decodes + 1 for fluid in types]))
             return Thresholds(counts, memory, running, step, keeps_up=raised == counts)
         counts = raised
 
 
 def tail_exponent(share: float, before: int, count: int) -> float:
-    """θ of a queue that gains each of `before` requests with chance `share`, and loses `count`, in every step."""
+    """Return θ of a queue that in every step gains each of `before` requests with chance `share`, and loses `count`."""
 
     def drift(theta: float) -> float:
         return before * (theta + math.log(share + (1 - share) * math.exp(-theta))) - count * theta
@@ -70,14 +70,14 @@ def tail_exponent(share: float, before: int, count: int) -> float:
 
 
 class Segments:
-    """Ranges of stages. The first begins with the prefill, and the last takes all longer replies too."""
+    """Ranges of stages. The first begins with the prefill, and the last takes all longer outputs too."""
 
     def __init__(self, fluid: Fluid, boundaries: Sequence[int]) -> None:
         self._fluid, demand, footprint = fluid, fluid.demand, fluid.footprint
         self.widths: list[int] = []
-        """Decode stages."""
+        """The decode stages of each segment."""
         self.shares: list[float] = []
-        """Of the requests that enter the segment before, those that reach this one."""
+        """For each segment, the share of the previous segment's requests that reach it."""
         self._work: list[float] = []
         self._loads: list[Load] = []
         self._entry_sizes: list[float] = []
@@ -88,16 +88,16 @@ class Segments:
                 break
             self.widths.append(last - first + 1)
             self.shares.append(len(prompts) / entered)
-            entered, read = len(prompts), float(footprint.kept_over(prompts, first, last).mean())
+            entered, attended = len(prompts), float(footprint.kept_over(prompts, first, last).mean())
             self._work.append(float(footprint.work(prompts, before + 1, last).mean()))
             self._entry_sizes.append(float(footprint.size(prompts, max(before, 0)).mean()))
             prefill = fluid.load if before < 0 else Load()
-            self._loads.append(prefill._replace(decodes=self.widths[-1], read=read))
+            self._loads.append(prefill._replace(decodes=self.widths[-1], attended=attended))
 
     def thresholds(
         self, capacity: float, horizon_s: float, risk: float, given: Sequence[int] | None = None
     ) -> Thresholds:
-        """The smallest that keep up. If none fit, the last that were tried."""
+        """Return the smallest thresholds that keep up or, if none fit in `capacity`, the last that were tried."""
         for first in range(1, _MOST_THRESHOLD + 1):
             counts = list(given[: len(self.shares)] if given else [first])
             for share in self.shares[len(counts) :]:
@@ -113,7 +113,7 @@ class Segments:
         return list(map(measure, self.shares[1:], counts, counts[1:]))
 
     def _buffer(self, counts: Sequence[int], horizon_s: float, risk: float) -> float:
-        """With it, memory stays within bounds over the horizon, except with a chance of `risk`."""
+        """Return the buffer with which memory stays in bounds over the horizon, except with probability `risk`."""
         lengths, shortest_step = len(np.unique(self._fluid.demand.decodes)), self._fluid.costs.layers(1)
         tail = math.log(lengths * (1 + horizon_s / shortest_step) / risk)
 
@@ -123,17 +123,17 @@ class Segments:
         return float(np.dot(self._entry_sizes[1:], self._each(counts, queued)))
 
     def _spread(self, margin: float) -> list[float]:
-        """The requests in each segment, if one enters the first in every step."""
+        """Return the requests in each segment, if one enters the first in every step."""
         carried = np.cumprod([1, *(min(share + margin, _MOST_CARRIED) for share in self.shares[1:])])
-        return [float(own) for own in np.maximum(self.widths, 1) * carried]
+        return [float(requests) for requests in np.maximum(self.widths, 1) * carried]
 
     def caps(self, total: int, margin: float) -> tuple[int, ...]:
-        """Of the capped form: the most requests in each segment, with `total` in service."""
+        """Return the most requests in each segment of the capped form, with `total` running."""
         spread = self._spread(margin)
-        return tuple(max(round(total * own / sum(spread)), 1) for own in spread)
+        return tuple(max(round(total * requests / sum(spread)), 1) for requests in spread)
 
     def total_for(self, per_step: float, margin: float) -> int:
-        """The total whose caps let this many requests enter in each step."""
+        """Return the total whose caps let this many requests enter in each step."""
         return max(math.floor(per_step * sum(self._spread(margin))), 1)
 
 

@@ -1,4 +1,4 @@
-"""WAIT in its strict form (Ao, Luo, Simchi-Levi and Wang, arXiv 2504.11320). It needs the lengths of replies."""
+"""WAIT in its strict form (Ao, Luo, Simchi-Levi and Wang, arXiv 2504.11320). It needs the outputs' lengths."""
 
 import bisect
 import itertools
@@ -31,24 +31,24 @@ class Wait(Gathering[J]):
         )
         given = settings.thresholds or (1,)
         self._counts = list(given * len(self._boundaries) if len(given) == 1 else given)
-        self._found: Thresholds | None = None
+        self._thresholds: Thresholds | None = None
         self._types: dict[J, int] = {}
         self._queues: defaultdict[int, OrderedDict[J, None]] = defaultdict(OrderedDict)
-        self._know(fluid)
+        self._set_initial_thresholds(fluid)
 
     def _derive(self, fluid: Fluid) -> None:
         types = np.searchsorted(self._boundaries[:-1], fluid.demand.decodes)
         present = np.unique(types).tolist()
         given = [self._counts[kind] for kind in present] if self.settings.thresholds else None
         parts = [fluid.of(fluid.demand.part(types == kind)) for kind in present]
-        self._check(found := wait_thresholds(parts, self.memory.capacity, given), fluid)
-        self._found = found
-        for kind, count in zip(present, found.counts, strict=True):
+        self._check(thresholds := wait_thresholds(parts, self.memory.capacity, given), fluid)
+        self._thresholds = thresholds
+        for kind, count in zip(present, thresholds.counts, strict=True):
             self._counts[kind] = count
 
     @property
     def derived(self) -> dict[str, object]:
-        memory = {"memory": self._found.memory} if self._found else {}
+        memory = {"memory": self._thresholds.memory} if self._thresholds else {}
         return {"boundaries": list(self._boundaries), "thresholds": self._counts, **memory}
 
     def add(self, job: J) -> None:
@@ -85,15 +85,15 @@ class Wait(Gathering[J]):
         for job in self.running:
             running[self._types[job]].append(job)
         for kind, queue in self._queues.items():
-            own, threshold = running[kind], self._counts[kind]
-            heads, begun = (
+            members, threshold = running[kind], self._counts[kind]
+            queued, begun = (
                 list(itertools.islice(queue, threshold)),
-                sum(not job.output or job.unread > 0 for job in own),
+                sum(not job.output or job.prefill_left > 0 for job in members),
             )
-            if len(heads) == threshold or begun or self._is_overdue(own + heads):
-                self._add_stages(own, threshold, batch)
-                entering += heads[: max(threshold - begun, 0)]
+            if len(queued) == threshold or begun or self._is_overdue(members + queued):
+                self._add_stages(members, threshold, batch)
+                entering += queued[: max(threshold - begun, 0)]
             else:
-                self._paused += own + heads
-        self._let_in(sorted(entering, key=lambda job: job.arrival), batch)
+                self._paused += members + queued
+        self._admit_in_order(sorted(entering, key=lambda job: job.arrival), batch)
         return batch

@@ -54,7 +54,7 @@ class Replica:
         except Error as error:  # reported by `watch`, since Serve would only retry
             self._failure = wire.plain_error(error), time.monotonic()
         else:
-            self._engine.loop.runner.on_latency = lambda *latency: self._latencies.append(latency)
+            self._engine.loop.core.on_latency = lambda *latency: self._latencies.append(latency)
 
     async def check_health(self) -> None:
         if time.monotonic() > self._failure[1] + _FAILED_SECONDS if self._failure else self._engine.loop.failure:
@@ -71,7 +71,11 @@ class Replica:
             yield "error", self._failure[0]
             return
         engine, prompts = self._engine, self._engine.input_processor.prompts
-        about = {"max_model_len": engine.caches.longest, "vocabulary": prompts.vocabulary, "policy": engine.policy}
+        about = {
+            "max_model_len": engine.kv_manager.max_model_len,
+            "vocabulary": prompts.vocabulary,
+            "policy": engine.policy,
+        }
         yield "ready", about | {"date": prompts.date and prompts.date.isoformat()}
         while not engine.loop.failure:
             latencies = [self._latencies.popleft() for _ in range(len(self._latencies))]
@@ -79,9 +83,9 @@ class Replica:
             await asyncio.sleep(STATUS_SECONDS)
 
     def _traits(self) -> dict[str, Any]:
-        core = self._engine.loop.runner
+        core = self._engine.loop.core
         memory, connector = core.memory, core.memory.connector
-        token_bytes = max(memory.caches.footprint.token_size, 1)
+        token_bytes = max(memory.kv_manager.footprint.token_size, 1)
         step_s, decode_s, prefill_s = core.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
         return {
             "seconds": {"step": step_s, "decode": decode_s, "prefill": prefill_s},
@@ -92,7 +96,7 @@ class Replica:
         }
 
     async def drain(self) -> None:
-        self._engine.loop.runner.policy.is_flushing = True
+        self._engine.loop.core.policy.is_flushing = True
 
     def _sequence(self, payload: dict[str, Any]) -> Sequence:
         if self._failure or self._engine.loop.failure:

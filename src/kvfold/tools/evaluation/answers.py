@@ -25,16 +25,16 @@ _WORD = re.compile(r"[\u3040-\u30ff\u3400-\u9fff]|[^\s\u3040-\u30ff\u3400-\u9fff
 class Answers:
     f1: Estimate
     question: str
-    """ "visible" or "hidden", when the cache was compressed."""
+    """Whether the question was "visible" or "hidden" when the cache was compressed."""
     documents_cut: int
 
 
 def f1(answer: str, references: tuple[str, ...]) -> float:
-    """SQuAD's measure: shared words, without case, punctuation or articles, against the nearest reference."""
+    """Return SQuAD's F1 against the nearest reference: shared words, without case, punctuation or articles."""
 
     def words(text: str) -> collections.Counter[str]:
-        found = _WORD.findall(re.sub(r"[^\w\s]|_", "", text.lower()))
-        return collections.Counter([word for word in found if word not in ("a", "an", "the")] or found)
+        tokens = _WORD.findall(re.sub(r"[^\w\s]|_", "", text.lower()))
+        return collections.Counter([word for word in tokens if word not in ("a", "an", "the")] or tokens)
 
     given = words(answer)
     return max(
@@ -79,15 +79,15 @@ def _room(limit: int, endings: list[list[int]]) -> int:
 def check_questions(
     shared: SharedPrefill, questions: list[Question], *, may_cut: bool, most: int | None = None
 ) -> None:
-    """Refuses what `measure_answers` could not ask in full, before any work."""
+    """Raise, before any work, if `measure_answers` could not ask every question in full."""
     check_decoding(shared.model.generation_config)
     if not (limit := most or context_length(shared.model.config)):
         return
-    for text, its_questions in _by_document(questions).items():
-        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+    for text, asked in _by_document(questions).items():
+        ids, endings = _split_prompts(shared.prompts, text, asked)
         if len(ids) > (room := _room(limit, endings)) and not may_cut:
             raise ContextLengthError(
-                f"The document of question {questions.index(its_questions[0]) + 1}, which begins {text[:40]!r}, has "
+                f"The document of question {questions.index(asked[0]) + 1}, which begins {text[:40]!r}, has "
                 f"{len(ids):,} tokens, and the context of {limit:,} leaves it {room:,}. Shorten it, or pass "
                 "--qa-truncate to cut off the end of such documents."
             )
@@ -102,18 +102,18 @@ def measure_answers(
     advance: Callable[[float], None],
     most: int | None = None,
 ) -> dict[Recipe, Answers]:
-    """Each document is read once. One that `most` tokens, or the model's context, cannot hold loses its end."""
+    """Return each recipe's F1. A document is prefilled once, and is truncated to `most` or the model's context."""
     scores: dict[Recipe, list[list[float]]] = {recipe: [] for recipe in recipes}
     limit, cut = most or context_length(shared.model.config), 0
-    for text, its_questions in _by_document(questions).items():
-        ids, endings = _split_prompts(shared.prompts, text, its_questions)
+    for text, document_questions in _by_document(questions).items():
+        ids, endings = _split_prompts(shared.prompts, text, document_questions)
         room = _room(limit, endings) if limit else len(ids)
         cut += len(ids) > room
         document = shared.record(shared.as_row(ids[:room]))
         unasked = {} if visible else {recipe: shared.fill(recipe, document) for recipe in recipes}
         for recipe in recipes:
             scores[recipe].append([])
-        for question, ending in zip(its_questions, endings, strict=True):
+        for question, ending in zip(document_questions, endings, strict=True):
             asked = shared.record(shared.as_row(ending[:-1]), after=document) if visible else None
             for recipe in recipes:
                 cache = shared.fill(recipe, asked) if asked else unasked[recipe].fork()

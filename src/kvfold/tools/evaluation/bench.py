@@ -31,7 +31,7 @@ Contenders = dict[str, Callable[[], transformers.Cache]]
 
 @dataclass(frozen=True)
 class Result:
-    """One cache. Speed-ups and fidelity are against the first contender."""
+    """One cache's measurements. Speed-ups and fidelity are against the first contender."""
 
     cache: str
     kernel: str
@@ -51,7 +51,7 @@ class Result:
 def contenders_for(
     model: PreTrainedModel, recipes: Iterable[Recipe], spill_dirs: SpillDirs = None, calibration: Calibrated = None
 ) -> Contenders:
-    """The stock cache, then each recipe."""
+    """Return a factory for the baseline cache, and then one for each recipe."""
     contenders: Contenders = {STOCK: functools.partial(DynamicCache, config=model.config)}
     for recipe in recipes:
         contenders[str(recipe)] = functools.partial(
@@ -62,13 +62,13 @@ def contenders_for(
 
 
 def check_memory(contenders: Contenders, model: PreTrainedModel, ids: Tensor) -> None:
-    """Refuse a comparison whose caches would not fit. `exact` stands for the stock cache, which is as large."""
+    """Refuse a comparison whose caches would not fit. `exact` stands for the baseline cache, which is as large."""
     caches = [Cache(model) if name == STOCK else make() for name, make in contenders.items()]
     check_comparison_fits([cache for cache in caches if isinstance(cache, Cache)], ids.shape[1], len(ids))
 
 
 def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
-    """As much of `wanted` as leaves room for the tokens that follow."""
+    """Return as much of `wanted` as leaves room in the model's context for the tokens that follow."""
     limit = context_length(model.config)
     return max(1, min(wanted, limit - following)) if limit else wanted
 
@@ -76,7 +76,7 @@ def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
 def passages(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, count: int, length: int, *, most: int = 0
 ) -> Tensor:
-    """[count, length] tokens: consecutive passages from the start of the text, and up to `most` if it has them.
+    """Return the ids [count, length] of consecutive passages from the text's start, or up to `most` if it has them.
 
     Each begins as the model's texts do, since a model that expects a BOS token predicts badly without it.
     """
@@ -109,7 +109,7 @@ def compare(
     prefill_repeats: int = 1,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Result]:
-    """Prefills all but the last `steps` tokens in one pass, then feeds those one at a time.
+    """Prefill all but the last `steps` tokens in one forward pass, and then decode those one at a time.
 
     A step's time is the mean over the steps, so that packing counts, and the median over the repeats.
     """
@@ -183,17 +183,17 @@ def _clock(device: torch.device) -> float:
 
 
 def timed_pass(model: PreTrainedModel, ids: Tensor, cache: transformers.Cache) -> tuple[Tensor, float]:
-    """The last token's logits, and the seconds."""
+    """Run one forward pass. Returns the last token's logits, and the seconds."""
     began = _clock(ids.device)
     logits = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits[:, -1]
     return logits, _clock(logits.device) - began
 
 
-def differences_between(expected: Tensor, found: Tensor) -> Tensor:
-    """[tokens, 3]: the KL divergence in nats, whether the likeliest token agrees, and the largest error of a logit."""
-    p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+def differences_between(expected: Tensor, actual: Tensor) -> Tensor:
+    """Return [tokens, 3]: the KL divergence in nats, whether the argmax agrees, and the largest error of a logit."""
+    p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
     kl = (p.exp() * (p - q)).sum(-1)
-    return torch.stack([kl, p.argmax(-1) == q.argmax(-1), (expected.float() - found.float()).abs().amax(-1)], dim=1)
+    return torch.stack([kl, p.argmax(-1) == q.argmax(-1), (expected.float() - actual.float()).abs().amax(-1)], dim=1)
 
 
 def _median_ratio(numerators: list[float], denominators: list[float]) -> float:
@@ -201,7 +201,7 @@ def _median_ratio(numerators: list[float], denominators: list[float]) -> float:
 
 
 def stock_cache_bytes(cache: transformers.Cache) -> int:
-    """The bytes of every tensor that the layers hold, with the parts of quantised ones."""
+    """Return the bytes of every tensor that a transformers cache holds, with the parts of quantised ones."""
     return sum(_bytes(vars(layer)) for layer in cache.layers)
 
 

@@ -26,7 +26,7 @@ class Fidelity:
 def measure_fidelity(
     shared: SharedPrefill, recipes: list[Recipe], passages: Tensor, steps: int, advance: Callable[[float], None]
 ) -> dict[Recipe, Fidelity]:
-    """Feeds the `steps` tokens before each passage's last, one at a time. The first recipe is the full cache."""
+    """Decode the `steps` tokens before each passage's last, one at a time. The first recipe is the full cache."""
     context = passages.shape[1] - steps - 1
     rows: dict[Recipe, list[Tensor]] = {recipe: [] for recipe in recipes}
     for batch in passages.split(max(1, _TOKENS_A_BATCH // context)):
@@ -37,18 +37,21 @@ def measure_fidelity(
         for step in range(context, context + steps):
             token, following = batch[:, step : step + 1], batch[:, step + 1]
             logits = [shared.model(token, cache=cache, use_cache=True).logits[:, -1].float() for cache in caches]
-            losses = [torch.nn.functional.cross_entropy(own, following, reduction="none") for own in logits]
+            losses = [
+                torch.nn.functional.cross_entropy(recipe_logits, following, reduction="none")
+                for recipe_logits in logits
+            ]
             figures.append(
                 torch.stack(
                     [
-                        torch.column_stack([differences_between(logits[0], own), loss])
-                        for own, loss in zip(logits, losses, strict=True)
+                        torch.column_stack([differences_between(logits[0], recipe_logits), loss])
+                        for recipe_logits, loss in zip(logits, losses, strict=True)
                     ]
                 )
             )
             advance(len(batch) / len(passages) / steps)
-        for recipe, own in zip(recipes, torch.stack(figures, dim=2), strict=True):
-            rows[recipe] += [block for passage in own for block in passage.split(_BLOCK_TOKENS)]
+        for recipe, by_passage in zip(recipes, torch.stack(figures, dim=2), strict=True):
+            rows[recipe] += [block for passage in by_passage for block in passage.split(_BLOCK_TOKENS)]
 
     def estimate(recipe: Recipe, column: int) -> Estimate:
         return bootstrap([block[:, column].clamp(min=0).tolist() for block in rows[recipe]])

@@ -26,15 +26,15 @@ class Estimate:
         return f"{self.mean:{style}}" + ("" if self.low is None else f" ({self.low:{style}} to {self.high:{style}})")
 
 
-def is_clearly_below(one: Estimate, other: Estimate) -> bool:
+def is_clearly_below(estimate: Estimate, other: Estimate) -> bool:
     """Whether the 95% interval of their difference, combined from their intervals as by Newcombe, excludes zero."""
-    if one.high is None or other.low is None:
+    if estimate.high is None or other.low is None:
         return False
-    return other.mean - one.mean > math.hypot(one.high - one.mean, other.mean - other.low)
+    return other.mean - estimate.mean > math.hypot(estimate.high - estimate.mean, other.mean - other.low)
 
 
 def proportion(outcomes: Sequence[bool]) -> Estimate:
-    """Wilson's interval, which stays honest at 0 and at 1."""
+    """Return a proportion with Wilson's interval, which is valid at 0 and at 1 too."""
     n, mean = len(outcomes), sum(outcomes) / len(outcomes)
     centre, shrink = mean + _Z**2 / (2 * n), 1 + _Z**2 / n
     spread = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2))
@@ -42,7 +42,7 @@ def proportion(outcomes: Sequence[bool]) -> Estimate:
 
 
 def bootstrap(blocks: Sequence[Sequence[float]]) -> Estimate:
-    """Resamples whole blocks, as neighbouring tokens, or questions on one document, are not independent."""
+    """Return a mean by resampling whole blocks, as nearby tokens, or questions on one document, are not independent."""
     sums, sizes = np.array([math.fsum(block) for block in blocks]), np.array([len(block) for block in blocks])
     mean, n = float(sums.sum() / sizes.sum()), int(sizes.sum())
     if len(blocks) < 2:

@@ -36,7 +36,10 @@ def fit_profile(
     on_progress: Callable[[int, int], None],
     **options: Any,
 ) -> Profile:
-    """`ids` is the longest prompt to time, and `options` are the engine's."""
+    """Return a profile with each recipe's timing.
+
+    `ids` is the longest prompt to time, and `options` are the engine's.
+    """
     timings, trials = {}, list(_trials(len(ids))) * _ROUNDS
     for index, recipe in enumerate(recipes):
         engine = Engine(model, recipe, tokenizer=tokenizer, policy="chunked", share_prefixes=False, **options)
@@ -46,11 +49,11 @@ def fit_profile(
             for done, trial in enumerate(trials, index * len(trials) + 1):
                 steps += _time(engine, ask, ids, trial)
                 on_progress(done, len(recipes) * len(trials))
-            costs, swap = fit_costs(steps), engine.loop.runner.memory.swap
-            size = int(engine.caches.footprint.size(len(ids), 0))
+            costs, swap = fit_costs(steps), engine.loop.core.memory.swap
+            size = int(engine.kv_manager.footprint.size(len(ids), 0))
             error = float(np.median([abs(costs.seconds(load) / seconds - 1) for load, seconds in steps]))
             timings[str(recipe)] = Timing(costs, swap.seconds_for(size) / size if swap else None, error)
-            size_model, capacity = engine.caches.size_model, engine.stats().kv_memory
+            size_model, capacity = engine.kv_manager.size_model, engine.stats().kv_memory
     tokens = max(capacity // size_model.token_bytes_16bit, 1)
     model_name = f"{model.name_or_path} in {str(model.dtype).removeprefix('torch.')}"
     return Profile(
@@ -60,20 +63,20 @@ def fit_profile(
 
 @contextlib.contextmanager
 def _asking(engine: Engine) -> Iterator[Ask]:
-    """Over HTTP, since on few cores streaming takes a fair part of a step."""
+    """Yield a function that makes a request, over HTTP, since on few cores streaming takes a fair part of a step."""
     try:
         from kvfold.server.loopback import served
     except ImportError:
         warnings.warn("Without the extra kvfold[serve], the profile leaves out the time of HTTP.", stacklevel=1)
         with engine:
-            yield lambda prompt, reply: engine.submit(prompt, max_tokens=reply, ignore_eos=True).result()
+            yield lambda prompt, output: engine.submit(prompt, max_tokens=output, ignore_eos=True).result()
     else:
         with served(engine) as client:
             yield client
 
 
 def _trials(longest: int) -> Iterator[list[tuple[int, int]]]:
-    """Requests to make at once, as the lengths of prompt and reply."""
+    """Yield sets of requests to make at once, as (prompt, output) lengths."""
     # They finish one after another, which passes through every size of batch.
     yield [(8, 3 + 2 * index) for index in range(_CROWD)]
     yield [(8, 8 * index + 8) for index in range(3)]  # the commonest sizes, once more
@@ -82,34 +85,37 @@ def _trials(longest: int) -> Iterator[list[tuple[int, int]]]:
 
 
 def watch_steps(engine: Engine) -> Callable[[], Steps]:
-    """The result gives the steps so far. Each lasts until the next begins, so that all work between them counts."""
-    caches, loads, starts = engine.caches, [], []
+    """Record the engine's steps, and return a function that lists them. Each step lasts until the next begins."""
+    kv_manager, loads, starts = engine.kv_manager, [], []
 
     def record(batch: SchedulerOutput[sequence.Sequence]) -> None:
         starts.append(time.perf_counter())
-        kept_over, read, pairs = caches.footprint.kept_over, 0.0, 0.0
+        kept_over, attended, pairs = kv_manager.footprint.kept_over, 0.0, 0.0
         if batch.decodes:
             prompts, stages = np.array([(job.prompt, job.output) for job in batch.decodes]).T
-            read = float(kept_over(prompts, stages, stages).sum())
+            attended = float(kept_over(prompts, stages, stages).sum())
         for job, count in batch.chunks.items():
             pairs += count * (min(job.cached, float(kept_over(job.prompt, 0, 0))) + count / 2)
-        loads.append(Load(sum(batch.chunks.values()), len(batch.decodes), read, pairs))
+        loads.append(Load(sum(batch.chunks.values()), len(batch.decodes), attended, pairs))
 
-    engine.loop.runner.on_batch = record
+    engine.loop.core.on_batch = record
     return lambda: list(zip(loads, np.diff([*starts, time.perf_counter()]).tolist(), strict=True))
 
 
 def _time(engine: Engine, ask: Ask, ids: list[int], lengths: list[tuple[int, int]]) -> Steps:
     prompts, steps = [ids[: max(prompt, 1)] for prompt, _ in lengths], watch_steps(engine)
-    replies = [min(reply, engine.caches.longest - len(own)) for own, (_, reply) in zip(prompts, lengths, strict=True)]
+    outputs = [
+        min(output, engine.kv_manager.max_model_len - len(prompt))
+        for prompt, (_, output) in zip(prompts, lengths, strict=True)
+    ]
     with ThreadPoolExecutor(len(lengths)) as users:
-        list(users.map(ask, prompts, replies))
+        list(users.map(ask, prompts, outputs))
     return steps()
 
 
 def fit_costs(steps: Steps) -> Costs:
-    """Least squares of the relative error, with nothing negative, and little weight on steps that were disturbed."""
-    loads, seconds = np.array([load for load, _ in steps]), np.array([own for _, own in steps])
+    """Fit costs by non-negative least squares of the relative error, with little weight on disturbed steps."""
+    loads, seconds = np.array([load for load, _ in steps]), np.array([step_s for _, step_s in steps])
     tokens = loads[:, 0] + loads[:, 1]
     knots = _supported_knots(tokens)
     hats = [np.interp(tokens, knots, row) for row in np.eye(len(knots))]
@@ -125,10 +131,12 @@ def fit_costs(steps: Steps) -> Costs:
         weights = 1 / np.sqrt(np.maximum(np.abs((matrix / units) @ values - 1), 0.2))
     *curve, read_s, pair_s = (values / units).tolist()
     least = float(seconds.min()) / 2
-    return Costs(tuple((knot, max(own, least)) for knot, own in zip(knots, curve, strict=True)), 0, 0, read_s, pair_s)
+    return Costs(
+        tuple((knot, max(step_s, least)) for knot, step_s in zip(knots, curve, strict=True)), 0, 0, read_s, pair_s
+    )
 
 
 def _supported_knots(tokens: np.ndarray) -> list[float]:
-    """Those with a step nearby, and the largest step."""
+    """Return the knots that have a measured step nearby, and the largest step's tokens."""
     most = float(tokens.max())
     return [float(knot) for knot in _KNOTS if knot < 0.8 * most and (np.abs(tokens / knot - 1) < 0.1).any()] + [most]

@@ -39,7 +39,7 @@ class Question:
     document: str
     question: str
     answers: tuple[str, ...]
-    """Any one of them is right."""
+    """The reference answers, of which any one is right."""
 
 
 def read_questions(path: Path) -> list[Question]:
@@ -60,16 +60,16 @@ def read_questions(path: Path) -> list[Question]:
 
 
 def _roles(record: Collection[str]) -> dict[str, str]:
-    """The field for each role. `input` is the document, unless another field is."""
+    """Return the field for each role. `input` is the document, unless another field is."""
     roles: dict[str, str] = {}
     for role, names in _NAMES.items():
-        if found := [name for name in names if name in record and name not in roles.values()]:
-            roles[role] = found[0]
+        if present := [name for name in names if name in record and name not in roles.values()]:
+            roles[role] = present[0]
     return roles
 
 
 def _parts(fields: dict[str, Any], wanted: Collection[str]) -> list[Any]:
-    """The values of the wanted roles. It refuses a further field that holds content."""
+    """Return the values of the wanted roles. Raises Malformed if a further field holds content."""
     roles = _roles(fields)
     if missing := [role for role in wanted if role not in roles]:
         raise Malformed(f"it has no {missing[0]}; its fields are {', '.join(fields) or 'none'}")
@@ -91,9 +91,9 @@ def _questions_in(record: object, *, is_table: bool) -> list[Question]:
     fields = normalized_fields(record, normalize_name)
     roles = _roles(fields)
     asked = fields.get(roles.get("question", ""))
-    if "answer" not in roles and isinstance(asked, list) and asked and all(isinstance(one, dict) for one in asked):
+    if "answer" not in roles and isinstance(asked, list) and asked and all(isinstance(entry, dict) for entry in asked):
         document, _ = _parts(fields, ("document", "question"))  # each question holds its answers, as in SQuALITY
-        entries = [normalized_fields(one, normalize_name) for one in asked]
+        entries = [normalized_fields(entry, normalize_name) for entry in asked]
         pairs = [_parts(entry, ("question", "answer")) for entry in entries]
     else:
         document, asked, answered = _parts(fields, _NAMES)
@@ -122,7 +122,7 @@ def _aliases(fields: dict[str, Any], *, is_table: bool) -> tuple[str, ...]:
 
 
 def _listed(cell: str, column: str) -> object:
-    """Reads a cell that holds a list as JSON, Python or NumPy writes one. Any other cell stays text."""
+    """Parse a cell that holds a list as JSON, Python or NumPy writes one. Any other cell stays text."""
     cell = cell.strip()
     if squad := _SQUAD_CELL.match(cell):
         cell = squad[1]
@@ -151,7 +151,7 @@ def _unquoted(item: str) -> str:
 
 
 def _document(value: object) -> str:
-    """Joins a list of passages, each below its title."""
+    """Return a document's text. A list of passages is joined, each below its title."""
     passages = []
     for passage in value if isinstance(value, list) and value else [value or None]:
         title = passage.get("title") if isinstance(passage, dict) else None

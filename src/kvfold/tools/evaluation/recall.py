@@ -22,7 +22,7 @@ class Recall:
     task: str
     """ "pass-key" has one key in a text; "multi-key" has one at each depth."""
     question: str
-    """ "visible" or "hidden", when the cache was compressed."""
+    """Whether the question was "visible" or "hidden" when the cache was compressed."""
     overall: Estimate
     by_depth: dict[float, Estimate]
 
@@ -49,7 +49,7 @@ def _trials(generator: random.Random) -> Iterator[tuple[str, list[_Needle]]]:
 
 
 def _hide(shared: SharedPrefill, text: Tensor, needles: list[_Needle]) -> Tensor:
-    """As long as the text, less the room for a question and its answer."""
+    """Return the text with the needles in it, cut to its former length less a question and its answer."""
     statements = [shared.encode(needle.statement) for needle in needles]
     asking = max(shared.encode(needle.question + needle.answer).shape[1] for needle in needles)
     length = text.shape[1] - asking - sum(statement.shape[1] for statement in statements)
@@ -71,7 +71,7 @@ def measure_recall(
 ) -> dict[Recipe, list[Recall]]:
     """Each passage gives one trial at each depth, for both tasks."""
     generator = random.Random(seed)
-    found: dict[tuple[Recipe, str, str], dict[float, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    recalled: dict[tuple[Recipe, str, str], dict[float, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for passage in passages.split(1):
         for task, needles in _trials(generator):
             document = shared.record(_hide(shared, passage, needles))
@@ -82,15 +82,17 @@ def measure_recall(
                 with_question = shared.record(question[:, :-1], after=document)
                 for recipe, cache in zip(recipes, unasked, strict=True):
                     asked = shared.fill(recipe, with_question)
-                    found[recipe, task, "visible"][needle.depth].append(
+                    recalled[recipe, task, "visible"][needle.depth].append(
                         shared.continues_with(asked, question[:, -1:], answer)
                     )
-                    found[recipe, task, "hidden"][needle.depth].append(shared.continues_with(cache, question, answer))
+                    recalled[recipe, task, "hidden"][needle.depth].append(
+                        shared.continues_with(cache, question, answer)
+                    )
                 advance(1 / len(passages) / (2 * len(DEPTHS)))
     results = defaultdict(list)
-    for (recipe, task, question_was), depths in found.items():
+    for (recipe, task, question_was), depths in recalled.items():
         overall = proportion([outcome for outcomes in depths.values() for outcome in outcomes])
         results[recipe].append(
-            Recall(task, question_was, overall, {depth: proportion(own) for depth, own in depths.items()})
+            Recall(task, question_was, overall, {depth: proportion(outcomes) for depth, outcomes in depths.items()})
         )
     return results

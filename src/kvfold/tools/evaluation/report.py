@@ -35,9 +35,14 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
             f"Fidelity, token by token (n = {full.fidelity.kl.n} tokens; 95% intervals)",
             ["Recipe", "KL, nats", "Top-1 agreement", "Perplexity"],
             [
-                [row.recipe, own.kl.text(".4f"), own.top1_agreement.text(".0%"), own.perplexity.text(".1f")]
+                [
+                    row.recipe,
+                    fidelity.kl.text(".4f"),
+                    fidelity.top1_agreement.text(".0%"),
+                    fidelity.perplexity.text(".1f"),
+                ]
                 for row in rows
-                if (own := row.fidelity)
+                if (fidelity := row.fidelity)
             ],
         )
     for index, task in enumerate(full.recall):
@@ -75,7 +80,7 @@ def page(evaluation: Evaluation) -> str:
 
 
 def _plot(rows: list[Row]) -> dict[str, object]:
-    """Quality is KL, or else the first task that was run."""
+    """Return the plot of quality against bytes. Quality is KL, or else the first task that was run."""
     if rows[0].fidelity:
         return plot_against_bytes([(row.recipe, row.bytes, row.fidelity.kl) for row in rows if row.fidelity])
     scores = [(row.recipe, row.bytes, row.qa.f1 if row.qa else row.recall[1].overall) for row in rows]
@@ -83,13 +88,13 @@ def _plot(rows: list[Row]) -> dict[str, object]:
 
 
 def plot_against_bytes(points: list[tuple[str, int, Estimate]], score: str = "") -> dict[str, object]:
-    """In the page's coordinates. The estimates are of KL, or of a `score` from 0 to 1."""
+    """Return a plot in the page's coordinates. The estimates are of KL, or of a `score` from 0 to 1."""
     if score:
         label = f"{score} (higher is better)"
         y_of, y_ticks = scale(0, 1, BOTTOM, TOP, float), [(step / 4, f"{step / 4:.0%}") for step in range(5)]
     else:
         label = "KL from the full cache, nats (lower is better)"
-        top = math.ceil(math.log10(max(10 * _LEAST_KL, *(own.high or own.mean for *_, own in points))))
+        top = math.ceil(math.log10(max(10 * _LEAST_KL, *(estimate.high or estimate.mean for *_, estimate in points))))
         y_of = scale(math.log10(_LEAST_KL), top, BOTTOM, TOP, lambda kl: math.log10(max(kl, _LEAST_KL)))
         y_ticks = [(10.0**power, f"{10.0**power:g}") for power in range(round(math.log10(_LEAST_KL)), top + 1)]
         y_ticks[0] = _LEAST_KL, f"≤ {_LEAST_KL:g}"
@@ -107,8 +112,11 @@ def plot_against_bytes(points: list[tuple[str, int, Estimate]], score: str = "")
             (
                 name,
                 x_of(size),
-                *(y_of(own.mean if value is None else value) for value in (own.mean, own.low, own.high)),
+                *(
+                    y_of(estimate.mean if value is None else value)
+                    for value in (estimate.mean, estimate.low, estimate.high)
+                ),
             )
-            for name, size, own in points
+            for name, size, estimate in points
         ],
     }

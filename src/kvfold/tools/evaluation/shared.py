@@ -1,7 +1,7 @@
 """One prefill for many recipes.
 
-A pass attends to its own tokens exactly, whatever the recipe. So its keys, values and queries can be recorded once, and
-each cache then takes them just as it would have from the model.
+A forward pass attends to its new tokens exactly, whatever the recipe. So its keys, values and queries can be recorded
+once, and each cache then takes them just as it would have from the model.
 """
 
 from dataclasses import dataclass, field
@@ -34,17 +34,17 @@ class Recording:
     """The scores of a replay, by row."""
 
 
-def _transformed(tokens: LayerTokens, route: LayerMapping) -> LayerTokens:
-    if not route.transforms:
+def _transformed(tokens: LayerTokens, mapping: LayerMapping) -> LayerTokens:
+    if not mapping.transforms:
         return tokens
-    head = route.shape.head
+    head = mapping.shape.head
     keys, values = tokens.keys[:, 0, ..., : head.key_width], tokens.values[:, 0]
-    for transform in route.transforms:
+    for transform in mapping.transforms:
         assert isinstance(transform, LinearTransform)
         values = values if transform.values is None else values[..., : transform.values.shape[1]]
         _, keys, values = transform.inward(keys[:, :, :1], keys, values, None)
     sides = zip((keys, values), head.padded_widths, strict=True)
-    return LayerTokens(*(functional.pad(own, (0, width - own.shape[-1])).unsqueeze(1) for own, width in sides))
+    return LayerTokens(*(functional.pad(tensor, (0, width - tensor.shape[-1])).unsqueeze(1) for tensor, width in sides))
 
 
 class SharedPrefill:
@@ -81,7 +81,7 @@ class SharedPrefill:
         return Recording(torch.cat([after.ids, ids], dim=1), joined, states)
 
     def fill(self, recipe: Recipe, recording: Recording, *, reuses_replay: bool = False) -> Cache:
-        """A cache that has read the recorded tokens as one prompt.
+        """Return a cache that holds the recorded tokens as if it had prefilled them in one forward pass.
 
         With `reuses_replay`, a scorer takes the scores of an earlier replay, which may have read another format.
         """
@@ -99,7 +99,10 @@ class SharedPrefill:
         layer_mappings = kv_config.grouping.layer_mappings
         layers = recording.layers.items()
         cache.state.fill(
-            {layer: _transformed(own, layer_mappings[layer]) if changes_basis else own for layer, own in layers},
+            {
+                layer: _transformed(tokens, layer_mappings[layer]) if changes_basis else tokens
+                for layer, tokens in layers
+            },
             recording.states,
         )
         if recipe.needs_replay:
@@ -117,8 +120,8 @@ class SharedPrefill:
             if prompt.shape[1] > 1:
                 self.model(prompt[:, :-1], cache=cache, use_cache=True, logits_to_keep=1)
             steps = torch.cat([prompt[:, -1:], answer[:, :-1]], dim=1).split(1, dim=1)
-            found = (self.model(token, cache=cache, use_cache=True).logits.argmax(-1) for token in steps)
-            return all(map(torch.equal, found, answer.split(1, dim=1)))
+            argmaxes = (self.model(token, cache=cache, use_cache=True).logits.argmax(-1) for token in steps)
+            return all(map(torch.equal, argmaxes, answer.split(1, dim=1)))
         ids = torch.cat([prompt, answer[:, :-1]], dim=1)
         logits, _ = observe(self.model, cache.state.kv_cache, ids, lambda layer, tokens: None, answer.shape[1])
         return torch.equal(logits.argmax(-1), answer)

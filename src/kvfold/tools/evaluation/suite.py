@@ -57,7 +57,7 @@ def evaluate(
 ) -> Evaluation:
     recipes = list(dict.fromkeys(recipes))
     contenders, full = contenders_for(model, recipes, spill_dirs, calibration), Recipe()
-    every = list(dict.fromkeys([full, *recipes]))
+    with_full = list(dict.fromkeys([full, *recipes]))
     shared = SharedPrefill(model, tokenizer, spill_dirs, calibration)
     context, steps = settings.context, settings.steps
     ids = passages(model, tokenizer, text, settings.samples, context + steps + 1)
@@ -90,13 +90,17 @@ def evaluate(
     for passage in ids[:, : context + min(steps, _TIMED_STEPS)].split(1):
         runs.append(compare(model, contenders, passage, steps=passage.shape[1] - context, repeats=1))
         advancer("speed")(1 / len(ids))
-    fidelity = measure_fidelity(shared, every, ids, steps, advancer("fidelity")) if "fidelity" in tasks else {}
+    fidelity = measure_fidelity(shared, with_full, ids, steps, advancer("fidelity")) if "fidelity" in tasks else {}
     recall = (
-        measure_recall(shared, every, ids[:, :context], settings.seed, advancer("recall")) if "recall" in tasks else {}
+        measure_recall(shared, with_full, ids[:, :context], settings.seed, advancer("recall"))
+        if "recall" in tasks
+        else {}
     )
     answers = {}
     if "qa" in tasks:
-        answers = measure_answers(shared, every, questions, visible=settings.question_visible, advance=advancer("qa"))
+        answers = measure_answers(
+            shared, with_full, questions, visible=settings.question_visible, advance=advancer("qa")
+        )
     on_progress(1000, 1000)
     rows = [
         Row(

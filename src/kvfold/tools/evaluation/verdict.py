@@ -18,7 +18,7 @@ _LEAST_RECALL, _LEAST_F1 = 0.5, 0.1  # below these, the full cache has too littl
 
 @dataclass(frozen=True)
 class Row:
-    """The full cache's size and speed are `DynamicCache`'s. Its quality is measured with `exact`."""
+    """One recipe's results. The full cache's size and speed are `DynamicCache`'s, and its quality is `exact`'s."""
 
     recipe: str
     kernel: str
@@ -42,7 +42,7 @@ class Finding:
 @dataclass(frozen=True)
 class Verdict:
     recipe: str | None
-    """The one to use, or None if the tasks could not tell."""
+    """The recipe to use, or None if the tasks could not tell."""
     text: str
     findings: list[Finding]
     failed_by_full_cache: list[str]

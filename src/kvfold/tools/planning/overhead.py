@@ -14,7 +14,7 @@ _MLP_TENSORS, _HIDDEN_TENSORS, _LOGITS_TENSORS = 7, 40, 4
 
 
 def overhead_bytes(config: Config, layers: list[Layer], tokens: int, users: int, *, on_cpu: bool, serves: bool) -> int:
-    """The interpreter and the tokenizer, or a GPU's context, and the activations of a prefill chunk in float32."""
+    """Return the bytes of the interpreter and the tokenizer, or of a GPU's context, plus a chunk's activations."""
     hidden, vocabulary = config.count("hidden_size"), config.count("vocab_size")
     sizes = config.get("intermediate_size")
     inner = max(sizes) if isinstance(sizes, list) and sizes else sizes if isinstance(sizes, int) else 4 * hidden

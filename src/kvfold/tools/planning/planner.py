@@ -30,26 +30,26 @@ _LEAST_BUDGET = 128  # below it, eviction leaves a model little but its last sen
 
 @dataclass(frozen=True)
 class Choice:
-    """One recipe. Sizes are for all users, without the weights."""
+    """What one recipe would take. Sizes are for all users, without the weights."""
 
     recipe: str
     bytes: int
     offloaded_bytes: int
     ratio: float
     needed_memory: int
-    """With the weights, the overhead, and what the cache holds only for a while."""
+    """The peak: with the weights, the overhead, and what the cache holds only for a while."""
     fits: bool
     longest_context: int
     most_users: int
     is_lossless: bool
     needs_calibration: bool
     kl: float | None
-    """None unless it loses nothing, or has been measured on this very model."""
+    """None unless the recipe is lossless, or has been measured on this very model."""
 
 
 @dataclass(frozen=True)
 class Recommendation:
-    """If nothing that suits the scenario fits, it is the one that needs the least memory."""
+    """The recipe to use. If nothing that suits the scenario fits, it is the one that needs the least memory."""
 
     recipe: str
     fits: bool
@@ -73,9 +73,9 @@ class Plan:
     overhead_bytes: int
     """The interpreter, the tokenizer and the activations."""
     bytes_per_token: int
-    """In a 16-bit cache, over all layers with attention."""
+    """The bytes of a token in a 16-bit cache, over all layers with attention."""
     state_bytes: int
-    """Of one user's recurrent layers."""
+    """The bytes of one user's recurrent state."""
     bytes_16bit: int
     recipes: list[Choice]
     recommendation: Recommendation
@@ -93,13 +93,13 @@ def plan(
     dtype: str = "auto",
     device: str = "cpu",
 ) -> Plan:
-    """What each recipe would take for `users` texts of `context` tokens, and which to use.
+    """Return what each recipe would take for `users` texts of `context` tokens, and which to use.
 
     Args:
         model: A hub id, a folder or a `config.json`; or a transformers model or configuration.
-        memory: For all that the command holds at its peak. By default, what is free on the `device`.
+        memory: The memory for all that the command holds at its peak. By default, what is free on the `device`.
         scenario: By default "long-context", or with several users "throughput".
-        recipes: To list beside the usual ones.
+        recipes: More recipes to list beside the usual ones.
         dtype: The arithmetic. By default a loaded model's, or else what the commands take on the `device`.
     """
     tokens, users = parse_count(context, "context"), parse_count(users, "users")
@@ -114,7 +114,7 @@ def plan(
         raise InputError(f"There is no scenario {scenario!r}. {suggest(chosen, SCENARIOS)}")
     if dtype not in ("auto", *ITEM_BYTES):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), ['auto', *ITEM_BYTES])}")
-    extra = [Recipe.parse(own) for own in ([recipes] if isinstance(recipes, str | Method | Recipe) else recipes)]
+    extra = [Recipe.parse(recipe) for recipe in ([recipes] if isinstance(recipes, str | Method | Recipe) else recipes)]
     config = config_of(model)
     stored = stored_dtype(config)
     if dtype != "auto" or hasattr(model, "state_dict"):
@@ -127,7 +127,7 @@ def plan(
     if not planner.recommendation.fits and len(dtypes) > 1:
         halved = _Planner(config, dtypes[1], device, tokens, users, room, chosen)
         planner = halved if halved.weights < planner.weights else planner
-    size_model, every = planner.size_model, [*planner.listed.values(), *map(planner.choice, extra)]
+    size_model, choices = planner.size_model, [*planner.listed.values(), *map(planner.choice, extra)]
     notes = planner.notes() + [f"Memory is what is free on this machine's {device}."] * (memory is None)
     if planner.dtype != dtypes[0]:
         notes.append(f"The weights fit only in {planner.dtype}, in which most CPUs prefill several times slower.")
@@ -140,7 +140,7 @@ def plan(
         size_model.token_bytes_16bit,
         size_model.state_bytes,
         users * size_model.bytes_16bit(tokens),
-        list({choice.recipe: choice for choice in every}.values()),
+        list({choice.recipe: choice for choice in choices}.values()),
         planner.recommendation,
         notes,
     )
@@ -148,7 +148,7 @@ def plan(
 
 @functools.cache
 def measured_losses() -> dict[str, dict[str, float]]:
-    """By model and recipe: the KL divergences in docs/performance.md."""
+    """Return the KL divergences of docs/performance.md, by model and recipe."""
     return dict(json.loads(resources.files("kvfold.tools.planning").joinpath("measured.json").read_text()))
 
 
@@ -181,18 +181,25 @@ class _Planner:
 
     def kinds(self) -> dict[str, int]:
         names = ["recurrent" for layer in self._layers if layer.recurrence]
-        for own in filter(None, (layer.attention for layer in self._layers)):
+        for attention in filter(None, (layer.attention for layer in self._layers)):
             names.append(
-                "shared" if own.is_shared else "latent" if own.is_latent else "sliding" if own.window else "full"
+                "shared"
+                if attention.is_shared
+                else "latent"
+                if attention.is_latent
+                else "sliding"
+                if attention.window
+                else "full"
             )
         return {name: names.count(name) for name in sorted(set(names))}
 
     def _needed(self, recipe: Recipe, tokens: int, users: int = 0) -> int:
-        """By one user, at the most."""
+        """Return the most bytes that one user's cache needs."""
         in_engine = (users or self._users) > 1 or self._scenario.command == "serve"
         return self.size_model.most_bytes(recipe, tokens, in_engine=in_engine)
 
     def fitted(self, name: str) -> Recipe:
+        """Return the recipe of this name, with the largest budget that fits if it evicts."""
         if name != EVICTING:
             return Recipe.parse(name)
 
@@ -244,7 +251,7 @@ class _Planner:
         return Recommendation(choice.recipe, choice.fits, choice.needed_memory, f"{scenario.aim} {reason}", command)
 
     def _command(self, recipe: Recipe, memory: int) -> str:
-        """It caps the caches, so that a longer text than was planned is refused, and takes no more memory."""
+        """Return the command to run. It caps the caches, so that a text longer than planned is refused."""
         source, verb = self._config.source, self._verb
         model = str(Path(source).parent) if Path(source).expanduser().is_file() else source
         words = ["kvfold", verb, model, "--recipe", str(recipe), "--dtype", self.dtype]

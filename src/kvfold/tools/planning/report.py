@@ -23,16 +23,16 @@ def table(plan: Plan) -> Table:
         ["Recipe", "In memory", "On disk", "Below 16-bit", "Fits", "Longest context", "Most users", "Loss (KL)"],
         [
             [
-                own.recipe,
-                format_size(own.bytes),
-                format_size(own.offloaded_bytes) if own.offloaded_bytes else "",
-                f"{own.ratio:.1f}x",
-                "yes" if own.fits else "no",
-                f"{own.longest_context:,}",
-                f"{own.most_users:,}",
-                _loss(own),
+                choice.recipe,
+                format_size(choice.bytes),
+                format_size(choice.offloaded_bytes) if choice.offloaded_bytes else "",
+                f"{choice.ratio:.1f}x",
+                "yes" if choice.fits else "no",
+                f"{choice.longest_context:,}",
+                f"{choice.most_users:,}",
+                _loss(choice),
             ]
-            for own in plan.recipes
+            for choice in plan.recipes
         ],
     )
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 EVICTING = "snapkv(budget={budget})+adakv+q4"
-"""With the largest budget that fits."""
+"""The evicting recipe, which is given the largest budget that fits."""
 
 REASONS = {
     "exact": "It loses nothing, and it fits.",
@@ -22,7 +22,7 @@ REASONS = {
 class Scenario:
     aim: str
     preferred: tuple[str, ...]
-    """From the least loss to the most. The first that fits is recommended."""
+    """Recipes from the least loss to the most. The first that fits is recommended."""
     command: str
     uses_store: bool = False
 

@@ -11,7 +11,10 @@ _SCALE_BITS = 0.25  # for each quantised weight
 
 
 def count_weights(config: Config, layers: list[Layer], itemsize: int, *, narrow: bool = False) -> tuple[int, int]:
-    """Their number, and their bytes. With `narrow`, those that `load_model` can hold in 16 bits take two each."""
+    """Return the count and the bytes of the weights.
+
+    With `narrow`, those that `load_model` holds in 16 bits take two.
+    """
     hidden, vocabulary = config.count("hidden_size"), config.count("vocab_size")
     rows = vocabulary * (1 if config.get("tie_word_embeddings", True) else 2)
     rows += config.count("max_position_embeddings", 0) * (config.family in _LEARNED_POSITIONS)
@@ -43,8 +46,8 @@ def _attention(config: Config, layer: Attention) -> int:
     hidden, heads, head = config.count("hidden_size"), layer.query_heads, layer.head
     if layer.is_latent:
         plain, values = config.count("qk_nope_head_dim"), config.count("v_head_dim")
-        asked, rank = heads * (plain + head.key_width), config.count("q_lora_rank", 0)
-        queries = rank * (hidden + asked) if rank else hidden * asked
+        query_dim, rank = heads * (plain + head.key_width), config.count("q_lora_rank", 0)
+        queries = rank * (hidden + query_dim) if rank else hidden * query_dim
         latent = hidden * (head.key_width + head.value_width) + head.value_width * heads * (plain + values)
         return queries + latent + heads * values * hidden
     gates = heads * head.key_width * bool(config.get("linear_num_value_heads"))

@@ -122,7 +122,7 @@ class _Run:
                     assert replica.memory.store is not None
                     replica.memory.store.put(job.blocks)
                     self._router.finish(self._tickets.pop(job), job.length, job.blocks)
-            replica.changed, batch = [], replica.policy.plan(now)
+            replica.changed, batch = [], replica.policy.schedule(now)
             self._is_busy[number] = bool(batch)
             self._wake(
                 number,

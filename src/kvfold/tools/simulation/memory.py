@@ -97,12 +97,12 @@ class SimulatedMemory:
             job.fetched += (hit_blocks - pool_blocks) * BLOCK_TOKENS * (job.hit is None)
         if not job.is_swapped:
             known = job.prompt + job.output
-            job.cached, job.kept, job.grain = (
+            job.cached, job.kept, job.chunk_alignment = (
                 min(hit_blocks * BLOCK_TOKENS, known - 1),
                 job.kept_at(job.output),
                 self._grain,
             )
-            job.unread = known - job.cached
+            job.prefill_left = known - job.cached
         job.hit = job.cached if job.hit is None else job.hit
         job.is_swapped = False
         self.held += self._sizes[job.kept]

@@ -98,7 +98,7 @@ class Simulation:
         while arriving or policy.running or policy.waiting:
             while arriving and arriving[-1].arrival <= now:
                 policy.add(arriving.pop())
-            if batch := policy.plan(now):
+            if batch := policy.schedule(now):
                 now = self.step(batch, now)
             elif arriving:
                 now = min(arriving[-1].arrival, max(policy.deadline, math.nextafter(now, math.inf)))
@@ -138,9 +138,9 @@ class Simulation:
         )
         memory.swapping_s = 0
         for job, count in batch.chunks.items():
-            job.cached, job.unread = job.cached + count, job.unread - count
+            job.cached, job.prefill_left = job.cached + count, job.prefill_left - count
             memory.share_blocks(job, job.cached // BLOCK_TOKENS)
-            if not job.unread:
+            if not job.prefill_left:
                 if job.first_token_at is None:
                     job.first_token_at = now
                 else:
@@ -154,7 +154,10 @@ class Simulation:
         self.ends.append(now)
         self.changed = finished
         if batch.chunks:
-            self.changed = [*(job for job in batch.chunks if not job.unread and job.output < job.length), *finished]
+            self.changed = [
+                *(job for job in batch.chunks if not job.prefill_left and job.output < job.length),
+                *finished,
+            ]
         for job in finished:
             job.finished_at, job.has_stopped = now, job.output < job.max_output
             memory.release(job)

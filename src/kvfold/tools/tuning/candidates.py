@@ -43,34 +43,34 @@ _RECENT_SHARE = 4  # of a budget, for the variant that protects the last tokens
 class Candidate:
     recipe: Recipe
     scorer: str = ""
-    """Its entry of `SCORERS`."""
+    """The recipe's entry in `SCORERS`, if it evicts."""
 
 
 class Fitter:
-    """Goes by the bound that a cache checks `max_bytes` against, so whatever it lets through runs under that cap."""
+    """Sizes recipes by the bound that a cache checks `max_bytes` against, so every candidate runs under that cap."""
 
     def __init__(
         self,
         model: torch.nn.Module,
         tokens: int,
-        reply: int,
+        output: int,
         max_bytes: int,
         spill_dirs: SpillDirs,
         calibration: Calibrated,
     ) -> None:
-        """`tokens` includes the `reply`."""
-        self._model, self._tokens, self._reply, self._max_bytes = model, tokens, reply, max_bytes
+        """`tokens` includes the `output` tokens."""
+        self._model, self._tokens, self._output, self._max_bytes = model, tokens, output, max_bytes
         self._spill_dirs, self._calibration = spill_dirs, calibration
         self.smallest: tuple[int, Recipe] | None = None
-        """Of all that it has sized."""
+        """The bytes and the recipe of the smallest cache that has been sized."""
 
     def _fits(self, name: str) -> bool:
-        """Raises `RecipeError` for what does not suit the model."""
+        """Whether the recipe fits. Raises RecipeError if it does not suit the model."""
         recipe = Recipe.parse(name)
         empty = PagedKVCache(KVCacheConfig.of(self._model, recipe, self._spill_dirs, self._calibration), 1)
         limits, valid = Limits(recipe, self._max_bytes), np.ones((1, self._tokens), bool)
         if recipe.scorer and recipe.scorer.needs_replay:
-            needed = empty.most_bytes((recipe.scorer.budget or 0) + self._reply, self._tokens + 1)
+            needed = empty.most_bytes((recipe.scorer.budget or 0) + self._output, self._tokens + 1)
         else:
             limits.place(empty, valid, 0)
             needed = limits.bytes_after(empty, valid, 0, limits.quota(empty, valid.sum(1), is_prompt=True))
@@ -79,12 +79,13 @@ class Fitter:
         return needed <= self._max_bytes
 
     def fixed(self, names: Iterable[str]) -> list[Candidate]:
-        return [own for name in names for own in self._largest(lambda _: name, 0, 0)]  # noqa: B023
+        return [candidate for name in names for candidate in self._largest(lambda _: name, 0, 0)]  # noqa: B023
 
     def _largest(self, write: Callable[[int], str], least: int, most: int, scorer: str = "") -> list[Candidate]:
+        """Return the recipe `write(n)` for the largest n that fits, as a list that is empty if none does."""
         with contextlib.suppress(RecipeError):
             if least <= most and self._fits(write(least)):
-                number = largest(least + 1, most, lambda own: self._fits(write(own)))
+                number = largest(least + 1, most, lambda setting: self._fits(write(setting)))
                 return [Candidate(Recipe.parse(write(number)), scorer)]
         return []
 
@@ -93,10 +94,10 @@ class Fitter:
             recent = f", recent={budget // _RECENT_SHARE}" * protects_recent
             return f"{scorer.format(f'budget={budget}{recent}')}+{stored_as}"
 
-        return self._largest(write, _LEAST_BUDGET, self._tokens - self._reply - 1, scorer)
+        return self._largest(write, _LEAST_BUDGET, self._tokens - self._output - 1, scorer)
 
     def keeping_all(self, *, disk: bool) -> tuple[list[Candidate], list[Candidate]]:
-        """Those that evict nothing: the likely ones, and the others."""
+        """Return the candidates that evict nothing: the likely ones, and the others."""
         likely = self.fixed(_WHOLE)
         if disk:
             offloading = f"offload(resident={self._max_bytes >> 10 << 10})"
@@ -104,16 +105,18 @@ class Fitter:
                 [offloading, f"{offloading}+f16", f"{offloading}+q8", *_RECALLS[:2], f"{offloading}+q4"]
             )
         likely += self._largest(lambda tenths: f"mixed(bits={tenths / 10})", 10, 60)
-        # Room to spare goes to a longer exact window.
+        # Room to spare goes to a longer residual buffer.
         pages = min(self._tokens, MAX_WINDOW_TOKENS) // 128
-        likely += self._largest(lambda own: f"q4(recent={64 * own})", 2, pages)
-        others = self._largest(lambda own: f"q2(recent={64 * own + 32})", 0, pages)
+        likely += self._largest(lambda count: f"q4(recent={64 * count})", 2, pages)
+        others = self._largest(lambda count: f"q2(recent={64 * count + 32})", 0, pages)
         return likely, others + self.fixed([*_CALIBRATED, *_RECALLS[2:] * disk, *_SMALLER])
 
     def scorers(self) -> list[Candidate]:
-        """In 4 bits, or exact where even those windows have no room."""
-        return [own for name in SCORERS for own in self.evicting(name, "q4") or self.evicting(name, "exact")]
+        """Return each scorer with `q4`, or with `exact` where even the residual buffers have no room."""
+        return [
+            candidate for name in SCORERS for candidate in self.evicting(name, "q4") or self.evicting(name, "exact")
+        ]
 
     def variants(self, scorer: str) -> list[Candidate]:
         protecting = self.evicting(scorer, "q4", protects_recent=True)
-        return protecting + [own for stored_as in FORMATS[1:] for own in self.evicting(scorer, stored_as)]
+        return protecting + [candidate for stored_as in FORMATS[1:] for candidate in self.evicting(scorer, stored_as)]

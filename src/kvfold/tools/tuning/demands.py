@@ -14,7 +14,7 @@ LEAST_CONTEXT = 128
 
 @dataclass(frozen=True)
 class Demands:
-    """Its clock runs from when it is made."""
+    """The limits of a search. Its clock starts when it is made."""
 
     context: int
     max_bytes: int

@@ -7,21 +7,21 @@ from kvfold.utils.sizes import format_size, format_sizes
 
 
 def table(title: str, trials: list[Trial]) -> Table:
-    has_answers = any(own.f1 is not None for own in trials)
+    has_answers = any(trial.f1 is not None for trial in trials)
     return Table(
         title,
         ["Recipe", "Size", "Below 16-bit", "KL, nats", "Tokens", "Speed", *["F1"] * has_answers],
         [
             [
-                own.recipe,
-                format_sizes(own.bytes, own.offloaded_bytes),
-                f"{own.ratio:.1f}x",
-                f"{own.kl.mean:.4f}",
-                f"{own.kl.n:,}",
-                f"{own.speed:.2f}x",
-                *["" if own.f1 is None else f"{own.f1:.2f}"] * has_answers,
+                trial.recipe,
+                format_sizes(trial.bytes, trial.offloaded_bytes),
+                f"{trial.ratio:.1f}x",
+                f"{trial.kl.mean:.4f}",
+                f"{trial.kl.n:,}",
+                f"{trial.speed:.2f}x",
+                *["" if trial.f1 is None else f"{trial.f1:.2f}"] * has_answers,
             ]
-            for own in trials
+            for trial in trials
         ],
     )
 
@@ -37,20 +37,20 @@ def verdict(tuning: Tuning) -> list[str]:
     if not tuning.recipe:
         return tuning.notes
     lines = [f"Best within {format_size(tuning.max_bytes)}: {tuning.recipe}"]
-    if own := tuning.confirmation:
+    if trial := tuning.confirmation:
         lines.append(
-            f"On unseen text: KL {own.kl.text('.4f')}, {format_sizes(own.bytes, own.offloaded_bytes)}, "
-            f"{own.speed:.2f} times the stock speed."
+            f"On unseen text: KL {trial.kl.text('.4f')}, {format_sizes(trial.bytes, trial.offloaded_bytes)}, "
+            f"{trial.speed:.2f} times the stock speed."
         )
     return lines + tuning.notes
 
 
 def page(tuning: Tuning) -> str:
-    ordered = tuning.frontier + [own for own in tuning.trials if own not in tuning.frontier]
+    ordered = tuning.frontier + [trial for trial in tuning.trials if trial not in tuning.frontier]
     return render(
         "tools/tuning/report.html",
         tuning=tuning,
         verdict=[*filter(None, [tuning.problem]), *verdict(tuning)],
-        plot=plot_against_bytes([(own.recipe, own.bytes, own.kl) for own in ordered]),
+        plot=plot_against_bytes([(trial.recipe, trial.bytes, trial.kl) for trial in ordered]),
         tables=[frontier(tuning), table("All that were tried", tuning.trials)],
     )

@@ -12,19 +12,21 @@ LEAST_KL = 1e-4
 class Trial:
     recipe: str
     bytes: int
-    """The most after any step."""
+    """The cache's largest size after any step."""
     offloaded_bytes: int
     ratio: float
     kl: Estimate
     speed: float
-    """Of decoding, as a multiple of the stock cache's."""
+    """The decode speed, as a multiple of the baseline cache's."""
     f1: float | None = None
 
     def beats(self, other: "Trial") -> bool:
-        """Speeds within a tenth of each other are too close to tell."""
-        own, theirs = ((max(one.kl.mean, LEAST_KL), one.bytes, one.offloaded_bytes > 0) for one in (self, other))
-        is_as_good = all(first <= second for first, second in zip(own, theirs, strict=True))
-        return is_as_good and own != theirs and self.speed >= 0.9 * other.speed
+        """Whether this trial dominates `other`. Speeds within a tenth of each other count as equal."""
+        ours, theirs = (
+            (max(trial.kl.mean, LEAST_KL), trial.bytes, trial.offloaded_bytes > 0) for trial in (self, other)
+        )
+        is_as_good = all(first <= second for first, second in zip(ours, theirs, strict=True))
+        return is_as_good and ours != theirs and self.speed >= 0.9 * other.speed
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Tuning:
     confirmation: Trial | None
     """The winner on a passage that the search did not see, unless it was interrupted first."""
     frontier: list[Trial]
-    """Those that no other beats in quality, bytes and speed at once, the smallest first."""
+    """The trials that no other beats in quality, bytes and speed at once, the smallest first."""
     trials: list[Trial]
     model: str
     dtype: str

@@ -56,7 +56,7 @@ class Search:
         self.records: dict[Recipe, Record] = {}
         self._ranking: list[Record] | None = None
         self.rejected: list[Record] = []
-        """Confirmations that failed."""
+        """The records of the confirmations that failed."""
         self.untried = 0
 
     def meets(self, record: Record) -> bool:
@@ -64,17 +64,17 @@ class Search:
 
     @property
     def ranking(self) -> list[Record]:
-        """Those that are small and fast enough, the best first."""
+        """The records that are small and fast enough, the best first."""
         if self._ranking is not None:
             return self._ranking
-        return _ranked(own for own in self.records.values() if own.losses and self.meets(own))
+        return _ranked(record for record in self.records.values() if record.losses and self.meets(record))
 
-    def _has_time(self, seconds: float, *, zips: bool = False) -> bool:
-        zips = zips or any(own.recipe.needs_replay for own in self.ranking[:_FINALISTS])
-        confirming = 1.3 * self._prefill_s + self._replay_s * zips + 1.7 * self._steps * self._watch.last_step_s
+    def _has_time(self, seconds: float, *, replays: bool = False) -> bool:
+        replays = replays or any(record.recipe.needs_replay for record in self.ranking[:_FINALISTS])
+        confirming = 1.3 * self._prefill_s + self._replay_s * replays + 1.7 * self._steps * self._watch.last_step_s
         return self._demands.left > seconds + confirming + self._set_aside
 
-    def _read(self, number: int) -> _Passage:
+    def _prefill_passage(self, number: int) -> _Passage:
         ids, began = self._passages[number], self._demands.elapsed
         recording, following = self._shared.record(ids[:, : -self._steps]), ids[:, -self._steps :]
         self._prefill_s = self._demands.elapsed - began
@@ -82,7 +82,7 @@ class Search:
         return _Passage(number, recording, following, torch.cat([logits for logits, _ in steps]))
 
     def _try(self, record: Record, passage: _Passage) -> None:
-        """On the first passage, it stops as soon as the recipe is far behind."""
+        """Measure a recipe on a passage. On the first passage, stop as soon as it is far behind the best."""
         began, replays = self._demands.elapsed, record.recipe.needs_replay and not passage.recording.replays
         try:
             cache = self._shared.fill(record.recipe, passage.recording, reuses_replay=True)
@@ -90,27 +90,29 @@ class Search:
             return
         if replays:
             self._replay_s, began = self._demands.elapsed - began, self._demands.elapsed
-        rivals = [own.losses[0] for own in self.ranking if len(own.losses[0]) == self._steps and not passage.number]
+        rivals = [
+            rival.losses[0] for rival in self.ranking if len(rival.losses[0]) == self._steps and not passage.number
+        ]
         done = 0
         for logits, seconds in turns(self._model, cache, passage.following, record):
             expected = passage.expected[done : (done := done + len(logits))]
             add_turn(record, passage.number, expected, logits, seconds, self._watch.step_s())
-            best = min((float(own[:done].mean()) for own in rivals), default=math.inf)
+            best = min((float(losses[:done].mean()) for losses in rivals), default=math.inf)
             if record.kl > _HOPELESS * best + 2 * _SLACK_KL:
                 break
         record.cost = self._demands.elapsed - began
         self._tick()
 
     def _screen(self, candidates: Iterable[Candidate], passage: _Passage) -> None:
-        for own in candidates:
-            if own.recipe in self.records:
+        for candidate in candidates:
+            if candidate.recipe in self.records:
                 continue
             costs = [record.cost for record in self.records.values() if record.losses]
-            replay_s = self._replay_s * (own.recipe.needs_replay and not passage.recording.replays)
-            if costs and not self._has_time(statistics.mean(costs) + replay_s, zips=own.recipe.needs_replay):
+            replay_s = self._replay_s * (candidate.recipe.needs_replay and not passage.recording.replays)
+            if costs and not self._has_time(statistics.mean(costs) + replay_s, replays=candidate.recipe.needs_replay):
                 self.untried += 1
                 continue
-            self.records[own.recipe] = record = Record(own.recipe, own.scorer)
+            self.records[candidate.recipe] = record = Record(candidate.recipe, candidate.scorer)
             self._try(record, passage)
 
     @property
@@ -119,12 +121,14 @@ class Search:
 
     def run(self, fitter: Fitter, first: list[Candidate], last: list[Candidate], questions: list[Question]) -> None:
         self._set_aside = _QUESTIONS_SHARE * self._demands.seconds * bool(questions)
-        passage = self._read(0)
+        passage = self._prefill_passage(0)
         # Once something loses nothing, the others serve only the frontier, which is not worth a replay.
-        self._screen((own for own in first if not (self._is_settled and own.recipe.needs_replay)), passage)
-        evicting = _ranked(own for own in self.records.values() if own.losses and own.scorer)
-        for own in evicting[: _VARIED_SCORERS * (not self._is_settled)]:
-            self._screen(fitter.variants(own.scorer), passage)
+        self._screen(
+            (candidate for candidate in first if not (self._is_settled and candidate.recipe.needs_replay)), passage
+        )
+        evicting = _ranked(record for record in self.records.values() if record.losses and record.scorer)
+        for record in evicting[: _VARIED_SCORERS * (not self._is_settled)]:
+            self._screen(fitter.variants(record.scorer), passage)
         self._screen(last, passage)
         if self._demands.max_kl < math.inf and not (self.ranking and self.ranking[0].kl <= self._demands.max_kl):
             for recipe in map(Recipe.parse, ("q4", "q8")):  # to be able to say what would do
@@ -140,52 +144,57 @@ class Search:
             self._ask(questions)
 
     def _halve(self, number: int) -> bool:
-        """Tries those that are close to the best on one more passage, if there are two and the time."""
-        ranking = [own for own in self.ranking if sum(map(len, own.losses)) == number * self._steps]
-        close = [own for own in ranking if own.kl <= _CLOSE * ranking[0].kl + _SLACK_KL]
+        """Try the recipes that are close to the best on one more passage.
+
+        Returns False without two, or without time.
+        """
+        ranking = [record for record in self.ranking if sum(map(len, record.losses)) == number * self._steps]
+        close = [record for record in ranking if record.kl <= _CLOSE * ranking[0].kl + _SLACK_KL]
         close = close[: max(_SURVIVORS >> number - 1, 2)]
 
         def cost() -> float:
-            replay_s = self._replay_s * any(own.recipe.needs_replay for own in close)
-            return self._prefill_s + replay_s + sum(own.cost for own in close) + max(own.cost for own in close)
+            replay_s = self._replay_s * any(record.recipe.needs_replay for record in close)
+            return (
+                self._prefill_s + replay_s + sum(record.cost for record in close) + max(record.cost for record in close)
+            )
 
         while len(close) > 1 and not self._has_time(cost()):
             close.pop()
         if len(close) < 2:
             return False
-        passage = self._read(number)
-        for own in close:
-            self._try(own, passage)
-        self._ranking = _ranked(filter(self.meets, close)) + [own for own in self.ranking if own not in close]
+        passage = self._prefill_passage(number)
+        for record in close:
+            self._try(record, passage)
+        self._ranking = _ranked(filter(self.meets, close)) + [record for record in self.ranking if record not in close]
         return True
 
     def _ask(self, questions: list[Question]) -> None:
-        """A finalist whose answers are clearly better goes first."""
+        """Have the finalists answer the questions, and rank one first if its answers are clearly better."""
         finalists, by_document = self.ranking[:_FINALISTS], defaultdict(list)
         for question in questions:
             by_document[question.document].append(question)
         lots = [
-            own[first : first + _QUESTIONS_AT_ONCE]
-            for own in by_document.values()
-            for first in range(0, len(own), _QUESTIONS_AT_ONCE)
+            asked[first : first + _QUESTIONS_AT_ONCE]
+            for asked in by_document.values()
+            for first in range(0, len(asked), _QUESTIONS_AT_ONCE)
         ]
-        recipes, longest = [own.recipe for own in finalists], 0.0
+        recipes, longest = [record.recipe for record in finalists], 0.0
         for lot in lots:
             if longest and not self._has_time(longest):
                 break
             began = self._demands.elapsed
-            found = measure_answers(
+            answers = measure_answers(
                 self._shared, recipes, lot, visible=False, advance=lambda _: self._tick(), most=self._unseen.shape[1]
             )
-            for own in finalists:
-                own.f1.append(found[own.recipe].f1.mean)
+            for record in finalists:
+                record.f1.append(answers[record.recipe].f1.mean)
             longest = max(longest, self._demands.elapsed - began)
-        if better := [own for own in finalists[1:] if _is_clearly_above(own.f1, finalists[0].f1)]:
-            best = max(better, key=lambda own: sum(own.f1))
-            self._ranking = [best, *(own for own in self.ranking if own is not best)]
+        if better := [record for record in finalists[1:] if _is_clearly_above(record.f1, finalists[0].f1)]:
+            best = max(better, key=lambda record: sum(record.f1))
+            self._ranking = [best, *(record for record in self.ranking if record is not best)]
 
     def confirm(self, make: Callable[[Recipe], Cache]) -> Record | None:
-        """The best that also meets the demands on unseen text, with a real prefill under the cap."""
+        """Return the best record that also meets the demands on unseen text, with a real prefill under the cap."""
         for best in self.ranking:
             if best.kl > _CLOSE * self._demands.max_kl:
                 continue
@@ -196,12 +205,12 @@ class Search:
             )
             if self.rejected and self._demands.left + _OVERTIME * self._demands.seconds < needed:
                 continue
-            record, cache, stock = Record(best.recipe, f1=best.f1), make(best.recipe), self._watch.steps()
+            record, cache, baseline = Record(best.recipe, f1=best.f1), make(best.recipe), self._watch.steps()
             with contextlib.suppress(CacheFullError):
                 cache.prefill(self._unseen[:, : -self._steps], tokenizer=self._shared.tokenizer)
                 self._tick()
                 for logits, seconds in turns(self._model, cache, self._unseen[:, -self._steps :], record):
-                    expected, times = zip(*(next(stock) for _ in logits), strict=True)
+                    expected, times = zip(*(next(baseline) for _ in logits), strict=True)
                     add_turn(record, 0, torch.cat(expected), logits, seconds, statistics.mean(times))
                 if self.meets(record) and record.kl <= self._demands.max_kl:
                     return record
@@ -210,10 +219,10 @@ class Search:
 
 
 def _ranked(records: Iterable[Record]) -> list[Record]:
-    """Those that were stopped early come last, and of two that lose next to nothing, the faster goes first."""
-    return sorted(records, key=lambda own: (-sum(map(len, own.losses)), max(own.kl, LEAST_KL), -own.speed))
+    """Sort by loss. Records that were stopped early come last, and among near-zero losses the faster comes first."""
+    return sorted(records, key=lambda record: (-sum(map(len, record.losses)), max(record.kl, LEAST_KL), -record.speed))
 
 
-def _is_clearly_above(scores: list[float], others: list[float]) -> bool:
-    gains = [own - other for own, other in zip(scores, others, strict=True)]
+def _is_clearly_above(scores: list[float], baselines: list[float]) -> bool:
+    gains = [score - baseline for score, baseline in zip(scores, baselines, strict=True)]
     return len(gains) > 2 and statistics.mean(gains) > 2 * statistics.stdev(gains) / math.sqrt(len(gains))

@@ -1,4 +1,4 @@
-"""Measures one recipe on one passage: its loss, its size, and its speed beside the stock cache."""
+"""Measures one recipe on one passage: its loss, its size, and its speed beside the baseline cache."""
 
 import copy
 import statistics
@@ -17,7 +17,7 @@ from kvfold.tools.evaluation.intervals import bootstrap
 from kvfold.tools.tuning.results import Trial
 
 _TURN_STEPS = 32
-_STOCK_STEPS = 3
+_BASELINE_STEPS = 3
 _BLOCK_TOKENS = 16
 
 
@@ -28,10 +28,10 @@ class Record:
     recipe: Recipe
     scorer: str = ""
     losses: list[Tensor] = field(default_factory=list)
-    """For each passage, by token."""
+    """For each passage, the KL divergence of each token."""
     seconds: float = 0.0
-    stock_seconds: float = 0.0
-    """What the stock cache would have taken for the same steps, at those moments."""
+    baseline_seconds: float = 0.0
+    """What the baseline cache would have taken for the same steps, at those moments."""
     bytes: int = 0
     offloaded_bytes: int = 0
     bytes_16bit: int = 0
@@ -45,17 +45,17 @@ class Record:
 
     @property
     def speed(self) -> float:
-        return self.stock_seconds / self.seconds
+        return self.baseline_seconds / self.seconds
 
     def trial(self) -> Trial:
-        kl = bootstrap([block.tolist() for own in self.losses for block in own.split(_BLOCK_TOKENS)])
+        kl = bootstrap([block.tolist() for losses in self.losses for block in losses.split(_BLOCK_TOKENS)])
         f1 = statistics.mean(self.f1) if self.f1 else None
         ratio = self.bytes_16bit / self.bytes
         return Trial(str(self.recipe), self.bytes, self.offloaded_bytes, ratio, kl, self.speed, f1)
 
 
 class Stopwatch:
-    """A stock cache that holds a prompt, and times a few steps whenever it is asked."""
+    """A baseline cache that holds a prompt, and times a few decode steps on request."""
 
     def __init__(self, model: PreTrainedModel, prompt: Tensor, following: Tensor) -> None:
         self._model, self._following = model, following
@@ -65,13 +65,13 @@ class Stopwatch:
         self.step_s()
 
     def steps(self) -> Iterator[tuple[Tensor, float]]:
-        """The logits and the seconds of each token that follows the prompt."""
+        """Yield the logits and the seconds of each token that follows the prompt."""
         cache = copy.deepcopy(self._filled)
         return (timed_pass(self._model, token, cache) for token in self._following.split(1, dim=1))
 
     def step_s(self) -> float:
         times: list[float] = []
-        while len(times) < _STOCK_STEPS:
+        while len(times) < _BASELINE_STEPS:
             if step := next(self._steps, None):
                 times.append(step[1])
             else:
@@ -81,12 +81,12 @@ class Stopwatch:
 
 
 def turns(model: PreTrainedModel, cache: Cache, following: Tensor, record: Record) -> Iterator[tuple[Tensor, float]]:
-    """Feeds tokens one at a time. After every few, it gives their logits and their seconds."""
+    """Decode the tokens one at a time. After every few, yield their logits and their seconds."""
     for turn in following.split(_TURN_STEPS, dim=1):
         logits, seconds = [], 0.0
         for token in turn.split(1, dim=1):
-            own, taken = timed_pass(model, token, cache)
-            logits.append(own)
+            step_logits, taken = timed_pass(model, token, cache)
+            logits.append(step_logits)
             seconds += taken
             record.bytes = max(record.bytes, cache.state.nbytes)
         stats = cache.stats()
@@ -94,8 +94,13 @@ def turns(model: PreTrainedModel, cache: Cache, following: Tensor, record: Recor
         yield torch.cat(logits), seconds
 
 
-def add_turn(record: Record, passage: int, expected: Tensor, found: Tensor, seconds: float, stock: float) -> None:
-    """`stock` is the seconds of one step."""
-    losses = differences_between(expected, found)[:, 0].clamp(min=0).nan_to_num(nan=1e3).cpu()
-    record.seconds, record.stock_seconds = record.seconds + seconds, record.stock_seconds + stock * len(found)
+def add_turn(
+    record: Record, passage: int, expected: Tensor, logits: Tensor, seconds: float, baseline_step_s: float
+) -> None:
+    """Add one turn's losses and times to the record."""
+    losses = differences_between(expected, logits)[:, 0].clamp(min=0).nan_to_num(nan=1e3).cpu()
+    record.seconds, record.baseline_seconds = (
+        record.seconds + seconds,
+        record.baseline_seconds + baseline_step_s * len(logits),
+    )
     record.losses[passage:] = [torch.cat([*record.losses[passage:], losses])]

@@ -55,7 +55,7 @@ def tune(
     calibration: Calibrated = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Tuning:
-    """Finds the recipe that loses the least on texts of `context` tokens, replies included, within `max_bytes`.
+    """Find the recipe that loses the least on texts of `context` tokens, output included, within `max_bytes`.
 
     Args:
         model: A transformers decoder, with its `tokenizer`, or a hub id or folder.
@@ -63,7 +63,7 @@ def tune(
         qa: A file of questions, which the finalists also answer.
         qa_truncate: Whether a document that `context` cannot hold loses its end, and is not refused.
         max_kl: The most that the winner may lose, in nats.
-        min_speed: The least that it must decode at, as a multiple of the stock cache's speed.
+        min_speed: The least that it must decode at, as a multiple of the baseline cache's speed.
         disk: Whether tokens may be offloaded.
         minutes: The most time to take. A `KeyboardInterrupt` ends it sooner, with the best so far.
     """
@@ -72,8 +72,8 @@ def tune(
         raise InputError(f"text must be the text itself, not a {type(text).__name__}.")
     questions = [] if qa is None else read_questions(checked_path(qa, "qa"))
     if isinstance(model, str | os.PathLike):
-        model, own_tokenizer = load(os.fspath(model), "float32")
-        tokenizer = own_tokenizer if tokenizer is None else tokenizer
+        model, loaded_tokenizer = load(os.fspath(model), "float32")
+        tokenizer = loaded_tokenizer if tokenizer is None else tokenizer
     if tokenizer is None:
         raise InputError("tune needs the model's tokenizer. Give it as tokenizer=, or give the model by its name.")
     shared = SharedPrefill(model, tokenizer, spill_dirs, opened(calibration))  # type: ignore[arg-type]
@@ -112,20 +112,22 @@ def run(
         options: dict[str, Any] = {"spill_dirs": shared.spill_dirs, "calibration": shared.calibration}
         confirmed = search.confirm(functools.partial(Cache, model, max_bytes=demands.max_bytes, **options))
     except KeyboardInterrupt:
-        if not any(own.losses for own in search.records.values()):
+        if not any(record.losses for record in search.records.values()):
             raise
         was_interrupted = True
     on_progress(total, total)
-    failed = {own.recipe for own in search.rejected}
-    hopeful = [own for own in search.ranking if own.recipe not in failed and own.kl <= demands.max_kl]
+    failed = {record.recipe for record in search.rejected}
+    hopeful = [record for record in search.ranking if record.recipe not in failed and record.kl <= demands.max_kl]
     winner = confirmed or (hopeful[0] if hopeful and (was_interrupted or demands.left < 0) else None)
-    trials = sorted((own.trial() for own in search.records.values() if own.losses), key=lambda own: own.bytes)
+    trials = sorted(
+        (record.trial() for record in search.records.values() if record.losses), key=lambda trial: trial.bytes
+    )
     name = winner and str(winner.recipe)
     return Tuning(
         recipe=name or None,
         problem=None if winner else _problem(search, demands, _exact_bytes(shared, tokens)),
         confirmation=confirmed.trial() if confirmed else None,
-        frontier=[own for own in trials if own.recipe == name or not any(other.beats(own) for other in trials)],
+        frontier=[trial for trial in trials if trial.recipe == name or not any(other.beats(trial) for other in trials)],
         trials=trials,
         model=name_of(model),
         dtype=str(model.dtype).removeprefix("torch."),
@@ -139,13 +141,13 @@ def run(
 
 
 def _check_time(shared: SharedPrefill, ids: Tensor, demands: Demands) -> None:
-    """A search takes three prefills at the least, and a prefill's time grows at least with its length."""
+    """Raise InputError if the three prefills that any search needs would exceed the time limit."""
     timed_pass(shared.model, ids[:, :2], shared.empty(Recipe()))
     _, seconds = timed_pass(shared.model, ids[:, : ids.shape[1] // _PROBED_SHARE], shared.empty(Recipe()))
     least = 3 * _PROBED_SHARE * seconds
     if least > max(demands.seconds, 10):
         raise InputError(
-            f"Reading {ids.shape[1]:,} tokens three times, which is the least that a search does, would take over "
+            f"Prefilling {ids.shape[1]:,} tokens three times, which is the least that a search does, would take over "
             f"{least / 60:.1f} minutes here. Allow some {math.ceil(least / 10)} minutes, or shorten the context."
         )
 
@@ -156,28 +158,34 @@ def _exact_bytes(shared: SharedPrefill, tokens: int) -> int:
 
 def _problem(search: Search, demands: Demands, exact_bytes: int) -> str:
     # What unseen text showed takes the place of what the search had found.
-    known = {**search.records, **{own.recipe: own for own in search.rejected}}
-    measured = [own for own in known.values() if own.losses]
-    fitting = [own for own in measured if own.bytes <= demands.max_bytes]
-    good = [own for own in measured if own.kl <= demands.max_kl]
-    if quick := max((own for own in fitting if own in good), key=lambda own: own.speed, default=None):
+    known = {**search.records, **{record.recipe: record for record in search.rejected}}
+    measured = [record for record in known.values() if record.losses]
+    fitting = [record for record in measured if record.bytes <= demands.max_bytes]
+    good = [record for record in measured if record.kl <= demands.max_kl]
+    if quick := max((record for record in fitting if record in good), key=lambda record: record.speed, default=None):
         return (
             f"Nothing that fits was shown to decode at {demands.min_speed:g} times the stock cache's speed. "
             f"The fastest is {quick.recipe}, at {quick.speed:.2f}. Lower --min-speed."
         )
-    best = min(fitting, key=lambda own: own.kl, default=None)
-    found = f"The least is {best.kl:.4f}, with {best.recipe}. " if best else ""
-    smallest = min(good, key=lambda own: own.bytes, default=None)
+    best = min(fitting, key=lambda record: record.kl, default=None)
+    least_kl = f"The least is {best.kl:.4f}, with {best.recipe}. " if best else ""
+    smallest = min(good, key=lambda record: record.bytes, default=None)
     size, recipe = (smallest.bytes, smallest.recipe) if smallest else (exact_bytes, Recipe())
     remedy = f"The smallest that works is {size_above(size)}, with {recipe}"
-    return f"Nothing within {format_size(demands.max_bytes)} has a KL of at most {demands.max_kl:g}. {found}{remedy}."
+    return (
+        f"Nothing within {format_size(demands.max_bytes)} has a KL of at most {demands.max_kl:g}. {least_kl}{remedy}."
+    )
 
 
 def _notes(search: Search, winner: Record | None, *, is_confirmed: bool) -> list[str]:
     notes = [
-        f"{own.recipe} did better in the search, but on unseen text "
-        + (f"it had KL {own.kl:.4f} at {own.speed:.2f} times the stock speed." if own.losses else "it passed the cap.")
-        for own in search.rejected
+        f"{record.recipe} did better in the search, but on unseen text "
+        + (
+            f"it had KL {record.kl:.4f} at {record.speed:.2f} times the stock speed."
+            if record.losses
+            else "it passed the cap."
+        )
+        for record in search.rejected
     ]
     if search.untried:
         notes.append(f"There was no time for {search.untried} of the recipes. More minutes may find a better one.")
@@ -185,8 +193,8 @@ def _notes(search: Search, winner: Record | None, *, is_confirmed: bool) -> list
         notes.append("The winner is the best so far, and has not been confirmed on unseen text.")
     if winner and winner.recipe.needs_replay:
         notes.append(
-            "kvzip holds the whole prompt in its format until it has been read, and takes about three times as long "
-            "to read it."
+            "kvzip holds the whole prompt in its format until it has been prefilled, and takes about three times as "
+            "long to prefill it."
         )
     if winner and winner.offloaded_bytes:
         notes.append("The winner's speed is with its file in the system's cache, which is memory too.")
