@@ -280,7 +280,7 @@ def test_put_returns_before_the_write_and_keeps_what_the_cache_was(tmp_path):
 @pytest.mark.parametrize("kills", ["50", pytest.param("200", marks=pytest.mark.slow)])
 def test_kills_during_writes_then_four_processes_at_once(tmp_path, kills):
     script = Path(__file__).with_name("hammer.py")
-    environment = {**os.environ, "PYTHONPATH": str(script.parents[1]), "OMP_NUM_THREADS": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1"}
     output = subprocess.check_output([sys.executable, script, tmp_path, kills], env=environment, text=True, timeout=600)
     half_written, found = map(int, output.split())
     assert half_written > 0
