@@ -16,8 +16,8 @@ from growth import anonymous_bytes
 from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
 
 from kvfold import Cache, Recipe
+from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.limits import unlimited
-from kvfold.cache.tokens import LayerTokens
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
 from kvfold.tools.evaluation.bench import differences_between, passages, stock_cache_bytes

@@ -65,6 +65,6 @@ def round_trip(codec, block):
     return torch.stack(tiles, dim=1)
 
 
-def kl(expected, found):
-    p, q = expected.double().log_softmax(-1), found.double().log_softmax(-1)
+def kl(expected, actual):
+    p, q = expected.double().log_softmax(-1), actual.double().log_softmax(-1)
     return float((p.exp() * (p - q)).sum(-1).mean())

@@ -10,8 +10,8 @@ def left_out(items):
             tests[item.function].append(item)
     skipped = {item for item in items if item.get_closest_marker("slow")}
     for cases in tests.values():
-        every = cases[0].get_closest_marker("sampled").kwargs.get("every", 1)
-        skipped |= set(cases) - set(_covering(cases)[::every])
+        stride = cases[0].get_closest_marker("sampled").kwargs.get("every", 1)
+        skipped |= set(cases) - set(_covering(cases)[::stride])
     return skipped
 
 

@@ -23,7 +23,7 @@ def levels_through(model, cache, ids, step):
 
 
 @pytest.mark.parametrize(("disk", "family"), [(True, "llama"), (False, "llama"), (True, "gemma3_text")])
-def test_it_downgrades_in_order_and_stays_within_the_cap(disk, family):
+def test_auto_downgrades_in_order_and_stays_within_the_cap(disk, family):
     model, ids = build_model(family, max_position_embeddings=8192, head_dim=64), tokens(1, 4000)
     cache = Cache(model, Auto(disk=disk), "350KiB" if family == "llama" else "250KiB")
     levels, logits = levels_through(model, cache, ids, 50)
@@ -39,7 +39,7 @@ def test_it_downgrades_in_order_and_stays_within_the_cap(disk, family):
     assert kl(expected[:, :kept], logits[:, :kept]) < 1.3 * kl(expected[:, :kept], plain)
 
 
-def test_it_leaves_a_level_only_when_that_is_full():
+def test_auto_leaves_a_level_only_when_that_is_full():
     model, ids = build_model("llama"), tokens(1, 400)
     held = levels_through(model, Cache(model, "auto", "200KiB"), ids, 1)[0].count("exact")
     feed(model, exact := Cache(model, "exact", "200KiB"), ids[:, :held], held)
@@ -58,7 +58,7 @@ def test_a_long_prompt_is_packed_once_at_the_level_that_it_needs():
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "deepseek_v3"])
-def test_padding_hidden_tokens_and_forks_come_through_a_step(family):
+def test_padding_hidden_tokens_and_forks_survive_a_downgrade(family):
     model, (ids, mask) = build_model(family), left_padded([300, 170])
     cache = Cache(model, "auto", "1GiB")
     with torch.no_grad():
@@ -67,10 +67,10 @@ def test_padding_hidden_tokens_and_forks_come_through_a_step(family):
         model(ids[:, 290:295], attention_mask=mask[:, :295], cache=cache)
         before = cache.fork()
         cache.max_bytes = cache.stats().bytes - 1
-        found, expected = (model(ids[:, 295:], attention_mask=mask, cache=kv).logits for kv in (cache, before))
+        logits, expected = (model(ids[:, 295:], attention_mask=mask, cache=kv).logits for kv in (cache, before))
     assert (cache.stats().recipe, before.stats().recipe) == ("f16", "exact")
     assert kept_positions(cache) == kept_positions(before)
-    assert kl(expected, found) < 1e-3
+    assert kl(expected, logits) < 1e-3
 
 
 @pytest.mark.parametrize("options", [{"num_beams": 2}, {"prompt_lookup_num_tokens": 3}])
@@ -117,17 +117,17 @@ def test_the_size_that_a_refusal_names_works(disk):
 def test_the_store_takes_only_what_was_packed_once():
     model, ids = build_model("llama"), tokens(1, 900)
     with kvfold.Store(ram="10MiB") as store:
-        feed(model, stepped := Cache(model, "auto", "220KiB"), ids, 100)
-        store.put(stepped, ids)
+        feed(model, downgraded := Cache(model, "auto", "220KiB"), ids, 100)
+        store.put(downgraded, ids)
         cache = store.open(model, "auto", ids, max_bytes="220KiB")
         assert cache.get_seq_length() == 0
         cache.prefill(ids)
         store.put(cache, ids)
-        found = store.open(model, "auto", ids, max_bytes="220KiB")
-        assert (found.get_seq_length(), found.stats().recipe) == (899, "q4")
+        opened = store.open(model, "auto", ids, max_bytes="220KiB")
+        assert (opened.get_seq_length(), opened.stats().recipe) == (899, "q4")
 
 
-def test_what_it_refuses(run, model_folder):
+def test_what_auto_refuses(run, model_folder):
     model = build_model("llama")
     with pytest.raises(kvfold.RecipeError, match="needs a size"):
         Cache(model, "auto")
@@ -149,16 +149,16 @@ def test_an_engine_follows_its_load(disk):
 
         def levels_for(lengths, new):
             levels.clear()
-            replies = engine.generate(prompts_of(*lengths, seed=len(lengths)), max_tokens=new, temperature=0)
-            assert [len(output.token_ids) for output in replies] == [new] * len(lengths)
-            return replies, [name for name, _ in itertools.groupby(levels)]
+            outputs = engine.generate(prompts_of(*lengths, seed=len(lengths)), max_tokens=new, temperature=0)
+            assert [len(output.token_ids) for output in outputs] == [new] * len(lengths)
+            return outputs, [name for name, _ in itertools.groupby(levels)]
 
         assert levels_for([50] * 4, 90)[1] == ["exact", "f16"]
         assert (engine.stats().peak_running, sum(engine.stats().preemptions.values())) == (4, 0)
         assert levels_for([200] * 12, 5)[1][0] == "q4"
         assert levels_for([4500], 5)[1][0].startswith("recall" if disk else "keydiff")
-        replies, seen = levels_for([50, 60], 10)
-        assert (seen, replies[0].token_ids) == (["exact"], stock_reply(model, prompts_of(50, seed=2)[0], 10))
+        outputs, seen = levels_for([50, 60], 10)
+        assert (seen, outputs[0].token_ids) == (["exact"], stock_reply(model, prompts_of(50, seed=2)[0], 10))
         assert (engine.stats().recipe, engine.recipe.format) == ("exact", Auto(disk=disk))
         assert engine.stats().peak_bytes <= engine.stats().kv_memory
         assert_no_page_has_leaked(engine)

@@ -87,7 +87,7 @@ def test_the_cap_raises_before_anything_changes(family, recipe):
 @pytest.mark.sampled
 @pytest.mark.parametrize("options", [{}, {"num_beams": 3}, {"prompt_lookup_num_tokens": 5}], ids=str)
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_the_cap_holds_through_a_reply(model, recipe, options):
+def test_the_cap_holds_through_decode(model, recipe, options):
     cap = prefilled(model, recipe, 1000).stats().bytes
     cache = kvfold.Cache(model, recipe, max_bytes=cap)
     with pytest.raises(kvfold.CacheFullError):
@@ -102,8 +102,8 @@ def test_forks_share_pages_and_do_not_disturb_each_other(model, recipe):
     forks = [cache.fork(), copy.copy(cache), copy.deepcopy(cache)]
     assert pool.used_bytes == alone
     for seed, fork in enumerate(forks):
-        found = feed(model, fork, tokens(1, 70, seed=seed), 10)
-        assert torch.equal(found, feed(model, prefilled(model, recipe, 1900), tokens(1, 70, seed=seed), 10))
+        fork_logits = feed(model, fork, tokens(1, 70, seed=seed), 10)
+        assert torch.equal(fork_logits, feed(model, prefilled(model, recipe, 1900), tokens(1, 70, seed=seed), 10))
     assert pool.used_bytes < 1.7 * alone
     assert torch.equal(next_logits(model, cache), logits)
     del fork, forks
@@ -120,8 +120,8 @@ def test_forks_can_run_in_threads(model):
         return feed(model, cache.fork(), tokens(1, 80, seed=seed), 1)
 
     with ThreadPoolExecutor(4) as threads:
-        found = list(threads.map(answer, range(4)))
-    torch.testing.assert_close(found, [answer(seed) for seed in range(4)], atol=1e-3, rtol=0)
+        logits = list(threads.map(answer, range(4)))
+    torch.testing.assert_close(logits, [answer(seed) for seed in range(4)], atol=1e-3, rtol=0)
 
 
 def test_a_dropped_cache_is_freed_without_the_garbage_collector(model):
@@ -184,7 +184,7 @@ def test_a_pass_that_fails_halfway_changes_nothing(model, count):
     assert torch.equal(feed(model, cache, tokens(1, 3, seed=9), 1), logits)
 
 
-def test_it_works_in_any_gradient_mode_and_refuses_backward(model):
+def test_a_cache_works_in_any_gradient_mode_and_refuses_backward(model):
     ids, cache = tokens(1, 203), kvfold.Cache(model)
     with torch.inference_mode():
         model(ids[:, :200], cache=cache)
@@ -198,8 +198,8 @@ def test_it_works_in_any_gradient_mode_and_refuses_backward(model):
 def test_autocast(model):
     ids, cache = tokens(1, 120), kvfold.Cache(model, "q8")
     with torch.autocast("cpu"):
-        found = feed(model, cache, ids, [110, 1, 9])
-    assert (found - model(ids).logits).std() < 0.05
+        logits = feed(model, cache, ids, [110, 1, 9])
+    assert (logits - model(ids).logits).std() < 0.05
 
 
 @pytest.mark.parametrize(

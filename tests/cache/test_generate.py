@@ -22,8 +22,8 @@ LOSSY = ["q8", "q4", "q2", "kivi(group=16, residual=32)"]
 def test_exact_gives_the_stock_generation_for_a_padded_batch(family, mode):
     model, stock = model_pair(family)
     ids, mask = left_padded([166, 3, 60])
-    found = generate(model, ids, mask, cache=kvfold.Cache(model), **MODES[mode])
-    assert_same_generation(found, generate(stock, ids, mask, **MODES[mode]))
+    output = generate(model, ids, mask, cache=kvfold.Cache(model), **MODES[mode])
+    assert_same_generation(output, generate(stock, ids, mask, **MODES[mode]))
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt_oss"])
@@ -42,19 +42,19 @@ def test_in_16_bits_we_are_as_close_to_float32_as_the_stock_model_is(family, dty
     model, stock = model_pair(family, dtype)
     ids, pieces = tokens(1, 200), [150, 1, 1, 48]
     truth = build_model(family, dtype, "eager").float()(ids).logits
-    found = feed(model, kvfold.Cache(model, recipe), ids, pieces)
-    assert found.dtype == dtype
+    logits = feed(model, kvfold.Cache(model, recipe), ids, pieces)
+    assert logits.dtype == dtype
     allowed = 1.2 * (feed(stock, DynamicCache(), ids, pieces) - truth).std() + (recipe == "q8") * 0.01
-    assert (found - truth).std() < allowed
+    assert (logits - truth).std() < allowed
 
 
-@pytest.mark.parametrize("width", [8, 32, 40, 64, 80, 96, 128, 256])
-def test_head_sizes(width):
-    model, stock = model_pair("llama", head_dim=width)
+@pytest.mark.parametrize("head_dim", [8, 32, 40, 64, 80, 96, 128, 256])
+def test_head_sizes(head_dim):
+    model, stock = model_pair("llama", head_dim=head_dim)
     ids = tokens(1, 220)
     for recipe, tolerance in (("exact", 1e-5), ("q8", 0.01), ("q4", 0.15)):
-        found = feed(model, kvfold.Cache(model, recipe), ids, [200, 1, 19])
-        assert (found - stock(ids).logits)[:, 200:].std() < tolerance * max(1, width / 64)
+        logits = feed(model, kvfold.Cache(model, recipe), ids, [200, 1, 19])
+        assert (logits - stock(ids).logits)[:, 200:].std() < tolerance * max(1, head_dim / 64)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -83,7 +83,7 @@ def test_a_row_gives_the_same_logits_alone_and_in_a_batch(family, recipe):
 
 
 @pytest.mark.parametrize("recipe", LOSSY)
-def test_a_beam_has_the_score_of_its_own_tokens(recipe):
+def test_a_beam_has_the_score_of_its_tokens(recipe):
     model, _ = model_pair("llama", num_hidden_layers=1)
     ids, options = tokens(1, 150), {"num_beams": 3, "num_return_sequences": 3, "length_penalty": 0.0}
     beams = generate(model, ids, new=40, cache=kvfold.Cache(model, recipe), output_scores=True, **options)
@@ -131,14 +131,14 @@ def test_a_later_turn(family, mode):
 @pytest.mark.parametrize("filler", [0, 5])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text"])
 def test_a_later_turn_of_a_batch_has_padding_in_the_middle(family, filler):
-    # A row whose reply ended early has had filler fed to it, which the next turn's mask hides.
+    # A row whose output ended early has had filler fed to it, which the next turn's mask hides.
     model, stock = model_pair(family, sliding_window=100) if family == "gemma3_text" else model_pair(family)
     (ids, mask), (question, question_mask) = left_padded([30, 9]), left_padded([4, 25], seed=1)
     cache = kvfold.Cache(model)
-    reply_mask = torch.ones(2, 12, dtype=torch.long)
-    reply_mask[1, 12 - filler :] = 0
+    output_mask = torch.ones(2, 12, dtype=torch.long)
+    output_mask[1, 12 - filler :] = 0
     ids = torch.cat([generate(model, ids, mask, cache=cache).sequences, question], dim=1)
-    mask = torch.cat([mask, reply_mask, question_mask], dim=1)
+    mask = torch.cat([mask, output_mask, question_mask], dim=1)
     assert_same_generation(generate(model, ids, mask, cache=cache), generate(stock, ids, mask))
 
 

@@ -68,8 +68,8 @@ def test_new_tokens_alone_continue_under_a_whole_mask():
     model, stock = model_pair("llama")
     cache = kvfold.Cache(model)
     cache.prefill(A[:, :100])
-    found = generate(model, A[:, 100:120], torch.ones(1, 120, dtype=torch.long), cache=cache)
-    assert torch.equal(found.sequences[:, 20:], generate(stock, A[:, :120]).sequences[:, 120:])
+    output = generate(model, A[:, 100:120], torch.ones(1, 120, dtype=torch.long), cache=cache)
+    assert torch.equal(output.sequences[:, 20:], generate(stock, A[:, :120]).sequences[:, 120:])
 
 
 def test_any_sequence_of_batches_gets_the_stock_tokens(tmp_path):
@@ -83,11 +83,11 @@ def test_any_sequence_of_batches_gets_the_stock_tokens(tmp_path):
         cache.save(tmp_path / "cache")
         cache = choose.choice([cache, cache.fork(), kvfold.Cache.load(model, tmp_path / "cache")])
         try:
-            found = generate(model, ids, mask, new=3, cache=cache)
+            output = generate(model, ids, mask, new=3, cache=cache)
         except kvfold.InputError:
             cache.reset()
             continue
-        assert_same_generation(found, generate(stock, ids, mask, new=3))
+        assert_same_generation(output, generate(stock, ids, mask, new=3))
         answered += 1
     assert answered >= 8
 
@@ -97,8 +97,8 @@ def test_embeddings_are_told_apart():
     first, second = (stock.get_input_embeddings()(ids).detach() for ids in (A[:, :50], B[:, :70]))
     cache, options = kvfold.Cache(model), {"max_new_tokens": 5}
     model.generate(inputs_embeds=first, cache=cache, **options)
-    found = model.generate(inputs_embeds=second, cache=cache, **options)
-    assert torch.equal(found, stock.generate(inputs_embeds=second, **options))
+    output = model.generate(inputs_embeds=second, cache=cache, **options)
+    assert torch.equal(output, stock.generate(inputs_embeds=second, **options))
     with pytest.raises(kvfold.InputError, match="came from inputs_embeds"):
         generate(model, B, cache=cache)
 
@@ -107,8 +107,8 @@ def test_token_types_are_told_apart():
     model, stock = model_pair("gpt2")
     cache, types = kvfold.Cache(model), torch.ones(1, 70, dtype=torch.long)
     generate(model, A[:, :50], cache=cache, token_type_ids=2 * types[:, :50])
-    found = generate(model, A[:, :70], cache=cache, token_type_ids=types)
-    assert_same_generation(found, generate(stock, A[:, :70], token_type_ids=types))
+    output = generate(model, A[:, :70], cache=cache, token_type_ids=types)
+    assert_same_generation(output, generate(stock, A[:, :70], token_type_ids=types))
 
 
 def test_a_cache_follows_a_change_of_weights_or_refuses():
@@ -145,7 +145,7 @@ def test_a_checkpoint_that_turns_caching_off_still_uses_the_cache():
     assert lengths == [150, 1, 1]
 
 
-def test_a_copy_of_a_model_has_hooks_of_its_own_and_a_model_is_freed():
+def test_a_copy_of_a_model_has_separate_hooks_and_a_model_is_freed():
     model = build_model("llama")
     kvfold.Cache(model)
     copied, reference = copy.deepcopy(model), weakref.ref(model)
@@ -179,9 +179,9 @@ def test_longrope_gives_the_tokens_of_a_pass_without_a_cache(family, prefills, p
     cache = kvfold.Cache(model)
     for part in A[:, : sum(prefills)].split(prefills, dim=1) if prefills else ():
         cache.prefill(part)
-    found = generate(model, A[:, :prompt], cache=cache, new=8)
-    assert torch.equal(found.sequences, without_a_cache(model, A[:, :prompt], 8))
-    assert found.cache is cache
+    output = generate(model, A[:, :prompt], cache=cache, new=8)
+    assert torch.equal(output.sequences, without_a_cache(model, A[:, :prompt], 8))
+    assert output.cache is cache
     assert cache.get_seq_length() == prompt + 7
 
 
@@ -230,8 +230,8 @@ def test_dynamic_rotary_scaling_gives_the_tokens_of_one_pass(cached):
     cache.prefill(ids[:, :cached], chunk_size=32)
     text = torch.cat([ids[:, :cached], tokens(1, 150 - cached, seed=1)], dim=1)
     if cached == 40:  # a pass of several tokens that crosses the original length
-        found = feed(model, cache.fork(), text[:, cached:], 150)
-        torch.testing.assert_close(found, stock(text).logits[:, cached:], atol=1e-4, rtol=0)
+        logits = feed(model, cache.fork(), text[:, cached:], 150)
+        torch.testing.assert_close(logits, stock(text).logits[:, cached:], atol=1e-4, rtol=0)
     assert_same_generation(generate(model, ids, cache=cache), generate(stock, ids))
 
 

@@ -64,21 +64,21 @@ def test_a_loaded_batch_goes_on_bit_for_bit(recipe, family, dtype, path):
     loaded.save(again := path.with_name("again"))
     assert again.read_bytes() == path.read_bytes()
     ids, mask = torch.cat([ids, tokens(3, 70)], dim=1), torch.cat([mask, torch.ones(3, 82)], dim=1)
-    assert_same_generation(*(generate(model, ids, mask, new=4, cache=own) for own in (loaded, cache)), tolerance=0)
+    assert_same_generation(*(generate(model, ids, mask, new=4, cache=kv) for kv in (loaded, cache)), tolerance=0)
 
 
 @pytest.mark.parametrize("recipe", STORED_RECIPES)
-def test_a_cache_can_be_saved_wherever_its_windows_and_pages_stand(recipe, path):
+def test_a_cache_can_be_saved_wherever_its_residual_buffers_and_pages_stand(recipe, path):
     model, random = model_pair("gemma3_text", num_key_value_heads=4)[0], np.random.default_rng(len(recipe))
     cache = kvfold.Cache(model, recipe)
     for count in random.choice([1, 2, 17, 60, 131, 300], size=9).tolist():
         cache.prefill(tokens(1, count))
         cache.save(path)
         pair = kvfold.Cache.load(model, path), cache
-        assert torch.equal(*(feed(model, own, tokens(1, 1), 1) for own in pair))
+        assert torch.equal(*(feed(model, kv, tokens(1, 1), 1) for kv in pair))
 
 
-def test_an_empty_cache_a_cap_and_waiting_drafts_are_saved(path):
+def test_an_empty_cache_a_cap_and_pending_drafts_are_saved(path):
     model, _ = model_pair("llama")
     cache = kvfold.Cache(model, "snapkv+q4", max_bytes="300KB")
     for count in (0, 5):
@@ -86,7 +86,7 @@ def test_an_empty_cache_a_cap_and_waiting_drafts_are_saved(path):
         loaded = kvfold.Cache.load(model, path)
         assert (loaded.get_seq_length(), loaded.max_bytes) == (count, 300_000)
         cache.activate_past_recording()
-        assert torch.equal(*(feed(model, own, tokens(1, 5), 5) for own in (loaded, cache)))
+        assert torch.equal(*(feed(model, kv, tokens(1, 5), 5) for kv in (loaded, cache)))
     saved(path, "exact")
     with pytest.raises(kvfold.CacheFullError):
         kvfold.Cache.load(model, path, max_bytes=1000)
@@ -120,7 +120,7 @@ def test_what_cannot_be_loaded_or_saved_says_why(path):
         with pytest.raises(kvfold.InputError, match=f"made for another model .* its {message}"):
             kvfold.Cache.load(wrong, path)
     cache, data = kvfold.Cache.load(model, path), path.read_bytes()
-    for kv_cache, message in [
+    for damaged, message in [
         (data.replace(b'"version":"2"', b'"version":"3"'), "newer kvfold"),
         (data[:-1], "not what its header says"),
         (data[:-1] + bytes([data[-1] ^ 1]), "does not match its checksum"),
@@ -128,7 +128,7 @@ def test_what_cannot_be_loaded_or_saved_says_why(path):
         (b"\xff" * 100, "not a kvfold file"),
         ((10**6).to_bytes(8, "little") + b"[" * 10**6, "not a kvfold file"),
     ]:
-        path.write_bytes(kv_cache)
+        path.write_bytes(damaged)
         with pytest.raises(kvfold.InputError, match=message):
             kvfold.Cache.load(model, path)
     for place in (path.parent, path.parent / "absent/file"):
@@ -157,23 +157,27 @@ def test_nonsense_with_valid_checksums_is_refused_or_harmless(family, recipe, pa
         about, tensors = json.loads(file.metadata()["about"]), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     counted, refused = [name for name, tensor in tensors.items() if tensor.dtype != np.uint8], 0
     for _ in range(150):
-        own_about, own = dict(about), {name: tensor.copy() for name, tensor in tensors.items()}
+        bad_about, bad_tensors = dict(about), {name: tensor.copy() for name, tensor in tensors.items()}
         number, name, choice = (
             int(random.choice([-1, 0, 1, 63, 299, 1 << 28, 1 << 62])),
-            random.choice(list(own)),
+            random.choice(list(bad_tensors)),
             random.integers(6),
         )
         if choice == 0:
-            own_about[random.choice(list(about))] = [number, None, "x", [], {}][random.integers(5)]
+            bad_about[random.choice(list(about))] = [number, None, "x", [], {}][random.integers(5)]
         elif choice == 1:
-            del own[name]
+            del bad_tensors[name]
         elif choice == 2:
-            own[name] = [own[name][1:], own[name].ravel(), np.empty((1 << 39, 0), own[name].dtype)][random.integers(3)]
+            bad_tensors[name] = [
+                bad_tensors[name][1:],
+                bad_tensors[name].ravel(),
+                np.empty((1 << 39, 0), bad_tensors[name].dtype),
+            ][random.integers(3)]
         else:
-            numbers = own[random.choice(counted)].reshape(-1)
+            numbers = bad_tensors[random.choice(counted)].reshape(-1)
             place = random.integers(len(numbers))
             numbers[place] = number if choice == 3 else numbers[place] + random.choice([-64, -1, 1, 64])
-        path.write_bytes(archive.to_bytes("cache", own_about, own))
+        path.write_bytes(archive.to_bytes("cache", bad_about, bad_tensors))
         try:
             feed(model, kvfold.Cache.load(model, path), tokens(1, 71), [1, 70])
         except kvfold.Error:
@@ -198,11 +202,11 @@ def test_the_samples_of_version_1_still_open(name, tmp_path):
     ]
 
 
-def test_the_sample_of_auto_opens_at_its_stage():
+def test_the_sample_of_auto_opens_at_its_level():
     model = sample_model()
     cache, fresh = kvfold.Cache.load(model, SAMPLES / "auto.safetensors"), stepped_down(model)
     assert (str(cache.recipe), cache.stats().recipe, cache.max_bytes) == ("auto", "q8", 16384)
-    torch.testing.assert_close(*(feed(model, own, SAMPLE_IDS[:, -5:], 1) for own in (cache, fresh)), atol=0.02, rtol=0)
+    torch.testing.assert_close(*(feed(model, kv, SAMPLE_IDS[:, -5:], 1) for kv in (cache, fresh)), atol=0.02, rtol=0)
 
 
 @pytest.mark.parametrize("name", CODED_RECIPES)
@@ -236,7 +240,7 @@ def test_a_shift_gives_the_first_layer_the_keys_of_the_kept_text(recipe, error, 
     model, ids = model_pair(family)[0], tokens(2, 600)
     kept, (cache, fresh) = (
         torch.cat([ids[:, :10], ids[:, 300:]], dim=1),
-        (kvfold.Cache(model, own) for own in (recipe, "exact")),
+        (kvfold.Cache(model, name) for name in (recipe, "exact")),
     )
     cache.prefill(ids)
     cache.shift(290, first=10)
@@ -244,7 +248,7 @@ def test_a_shift_gives_the_first_layer_the_keys_of_the_kept_text(recipe, error, 
     assert cache.get_seq_length() == 310
     for side in ("keys", "values"):
         first, later = (
-            [decoded(getattr(heads, side), numbers[-1]) for _, heads, numbers in pair]
+            [decoded(getattr(group_cache, side), heads[-1]) for _, group_cache, heads in pair]
             for pair in zip(cache.state.kv_cache.layers(), fresh.state.kv_cache.layers(), strict=True)
         )
         torch.testing.assert_close(*first, atol=error, rtol=0)
@@ -263,7 +267,7 @@ def test_a_shifted_cache_serves_only_those_who_ask_for_one():
         assert store.open(model, "exact", kept, dropped="another").get_seq_length() == 0
         assert store.open(model, "exact", kept).get_seq_length() == 0
         opened = store.open(model, "exact", kept, dropped="one")
-        assert torch.equal(*(feed(model, own, kept[:, 300:], 9) for own in (opened, cache)))
+        assert torch.equal(*(feed(model, kv, kept[:, 300:], 9) for kv in (opened, cache)))
         store.put(opened, kept, dropped="one")
         assert store.open(model, "exact", kept).get_seq_length() == 0
 

@@ -324,7 +324,7 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_prefill(run, model_folder
     status, _, notes = run(*common, "--max-bytes", "250KiB", stdin="Why?")
     assert (status, "Reading the prompt" in notes, "The recipe q8 would fit" in notes) == (2, False, True)
     assert run(*common, "--max-bytes", "250KiB", "--recipe", "q8", stdin="Why?")[0] == 0
-    monkeypatch.setattr("kvfold.cache.headroom.free_memory", lambda device: 250 << 10)
+    monkeypatch.setattr("kvfold.cache.preflight.free_memory", lambda device: 250 << 10)
     status, _, notes = run(*common, stdin="Why?")
     assert (status, "Reading the prompt" in notes, "free" in notes.splitlines()[-1]) == (2, False, True)
 

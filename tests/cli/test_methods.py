@@ -70,11 +70,11 @@ def test_the_page_has_a_row_for_each_method_that_agrees_with_the_catalogue():
 
 def test_the_list_needs_no_torch(run):
     program = "import sys; sys.modules['torch'] = None; from kvfold.cli import main; main()"
-    found = json.loads(subprocess.check_output([sys.executable, "-c", program, "methods", "--json"]))
-    assert [record["name"] for record in found["methods"]] == names(METHODS)
-    assert list(found) == ["methods"]
-    assert json.loads(run("methods", "--json")[1]) == found
-    assert {record["part"] for record in found["methods"] if record["experimental"]} == {
+    listing = json.loads(subprocess.check_output([sys.executable, "-c", program, "methods", "--json"]))
+    assert [record["name"] for record in listing["methods"]] == names(METHODS)
+    assert list(listing) == ["methods"]
+    assert json.loads(run("methods", "--json")[1]) == listing
+    assert {record["part"] for record in listing["methods"] if record["experimental"]} == {
         "less",
         "linear",
         "dejavu",
@@ -83,9 +83,9 @@ def test_the_list_needs_no_torch(run):
 
 
 def test_calibration_goes_by_the_recipe_and_not_the_part(run):
-    found = json.loads(run("methods", "mla", "--json")[1])["methods"]
-    assert [(record["name"], record["needs_calibration"]) for record in found] == [("MLA", False), ("TransMLA", True)]
-    assert (found[1]["source"]["arxiv"], found[1]["source"]["year"]) == ("2502.07864", 2025)
+    listing = json.loads(run("methods", "mla", "--json")[1])["methods"]
+    assert [(record["name"], record["needs_calibration"]) for record in listing] == [("MLA", False), ("TransMLA", True)]
+    assert (listing[1]["source"]["arxiv"], listing[1]["source"]["year"]) == ("2502.07864", 2025)
 
 
 @pytest.mark.parametrize("width", [80, 100, 120])

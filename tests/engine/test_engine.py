@@ -51,9 +51,9 @@ def test_every_recipe_gives_the_librarys_result_and_survives_preemption(recipe):
         free = engine.generate(prompts, max_tokens=new, logprobs=0)
         assert engine.stats().peak_running == 3
         assert_no_page_has_leaked(engine)
-    found = torch.tensor([entry.logprob for entry in free[1].logprobs])
+    logprobs = torch.tensor([entry.logprob for entry in free[1].logprobs])
     expected = library_logprobs(model, recipe, prompts[1], free[1].token_ids)
-    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(logprobs, expected, atol=1e-4, rtol=0)
 
     for mode in ("recompute", "swap"):
         with Engine(model, recipe, chunk_tokens=CHUNK, preemption=mode) as engine, gated(model) as gate:
@@ -138,8 +138,8 @@ def test_logprobs_are_the_stock_models():
     ids = torch.tensor(prompt + reply.token_ids)
     expected, scored = stock(ids[None, :-1]).logits[0].log_softmax(1), reply.prompt_logprobs + reply.logprobs
     assert [entry.token_id for entry in scored] == ids[1:].tolist()
-    found = torch.tensor([entry.logprob for entry in scored])
-    torch.testing.assert_close(found, expected[range(104), ids[1:]], atol=1e-4, rtol=0)
+    logprobs = torch.tensor([entry.logprob for entry in scored])
+    torch.testing.assert_close(logprobs, expected[range(104), ids[1:]], atol=1e-4, rtol=0)
     assert [[token for token, _ in entry.top] for entry in scored] == expected.topk(3).indices.tolist()
     assert (only_scored.token_ids, len(only_scored.prompt_logprobs)) == ([], 99)
 
@@ -171,8 +171,8 @@ def test_streaming_goes_past_the_models_context():
     )
     with Engine(model, recipe, chunk_tokens=CHUNK) as engine:
         reply = engine.submit(prompt, max_tokens=8, logprobs=0).result()
-    found = torch.tensor([entry.logprob for entry in reply.logprobs])
-    torch.testing.assert_close(found, library_logprobs(model, recipe, prompt, reply.token_ids), atol=1e-4, rtol=0)
+    logprobs = torch.tensor([entry.logprob for entry in reply.logprobs])
+    torch.testing.assert_close(logprobs, library_logprobs(model, recipe, prompt, reply.token_ids), atol=1e-4, rtol=0)
 
 
 def test_text_and_chat_from_a_folder(model_folder):
@@ -184,17 +184,17 @@ def test_text_and_chat_from_a_folder(model_folder):
 
 
 def test_threads_share_an_engine():
-    (model, stock), prompts, found = model_pair("llama"), prompts_of(*range(20, 28)), {}
+    (model, stock), prompts, outputs = model_pair("llama"), prompts_of(*range(20, 28)), {}
     with Engine(model) as engine:
 
         def ask(index):
-            found[index] = engine.submit(prompts[index], max_tokens=6).result().token_ids
+            outputs[index] = engine.submit(prompts[index], max_tokens=6).result().token_ids
 
         threads = [threading.Thread(target=ask, args=(index,)) for index in range(8)]
         for action in (threading.Thread.start, threading.Thread.join):
             for thread in threads:
                 action(thread)
-    assert found == {index: stock_reply(stock, prompt, 6) for index, prompt in enumerate(prompts)}
+    assert outputs == {index: stock_reply(stock, prompt, 6) for index, prompt in enumerate(prompts)}
 
 
 def test_closing_drains_or_cancels_and_a_dropped_engine_ends_its_thread():

@@ -25,9 +25,9 @@ def test_draws_follow_transformers_distribution(options):
     expected = transformers.LogitsProcessorList(warpers)(None, logits[None])[0].softmax(0)
     sampler = Sampler(SamplingParams(temperature=0.8, seed=0, **options), [], [])
     counts = Counter(sampler.choose(logits, -1) for _ in range(3000))
-    found = torch.tensor([counts[token] / 3000 for token in range(400)])
-    assert not found[expected == 0].any()
-    assert ((found - expected).abs() <= 4.5 * (expected / 3000).sqrt() + 1e-3).all()
+    frequencies = torch.tensor([counts[token] / 3000 for token in range(400)])
+    assert not frequencies[expected == 0].any()
+    assert ((frequencies - expected).abs() <= 4.5 * (expected / 3000).sqrt() + 1e-3).all()
 
 
 def test_penalties_follow_their_definitions():
@@ -69,14 +69,14 @@ def test_a_stream_has_whole_characters_and_nothing_of_a_stop(any_tokenizer, prom
     before, ids = (any_tokenizer.encode(text, add_special_tokens=False) for text in (prompt, reply))
     whole = any_tokenizer.decode(before + ids)[len(prompt) :]
     assert b"".join(map(TokenBytes(any_tokenizer).bytes_of, ids)).decode() == whole
-    text, found = Detokenizer(any_tokenizer, before, stops), ""
+    text, emitted = Detokenizer(any_tokenizer, before, stops), ""
     for count, token in enumerate(ids, 1):
-        found += text.add(token)
+        emitted += text.add(token)
         if text.has_stopped:
             whole = b"".join(map(TokenBytes(any_tokenizer).bytes_of, ids[:count])).decode(errors="ignore")
             break
-    found += text.end()
-    assert found == whole[: min((whole.index(stop) for stop in stops if stop in whole), default=None)]
+    emitted += text.end()
+    assert emitted == whole[: min((whole.index(stop) for stop in stops if stop in whole), default=None)]
     assert text.has_stopped == any(stop in whole for stop in stops)
 
 

@@ -1,1 +1,1 @@
-"""The cache that users hold, and the forward passes that fill it."""
+"""`kvfold.Cache`, the paged KV cache behind it, and the forward passes that fill it."""

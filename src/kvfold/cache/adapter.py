@@ -1,4 +1,4 @@
-"""Answers transformers' callbacks for a `kvfold.Cache`, by taking a `ForwardBatch` through its four steps."""
+"""Implements transformers' cache callbacks for `kvfold.Cache`, by taking a `ForwardBatch` through its four steps."""
 
 import contextlib
 import copy
@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from kvfold.cache.alignment import last_tokens, whole_text_arguments
 from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.limits import Limits
+from kvfold.cache.provenance import are_ids
 from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, QUESTION_TOKENS, compress_latest, unreplayed_tokens
-from kvfold.cache.restart import last_tokens, whole_text_arguments
 from kvfold.cache.state import CacheState
-from kvfold.cache.token_log import are_ids
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.hf_attention import AttentionCall, NativeRun, NewTokens
 from kvfold.models.hooks import Arguments, TokenAwareCache
@@ -31,7 +31,7 @@ _FOREIGN = "This cache was built for another model. Build a new cache for this o
 
 @dataclass(frozen=True)
 class StandIn:
-    """A fork runs this pass in its parent's place, so that the parent changes only if all goes well."""
+    """A forward pass that runs on a fork of `parent`, so that `parent` changes only if the pass succeeds."""
 
     parent: "CacheAdapter"
     new_tokens: int
@@ -39,14 +39,17 @@ class StandIn:
 
 
 class CacheAdapter(TokenAwareCache):
-    """On transformers' modules a pass begins at its first attention, the first place that sees its position ids."""
+    """Connects a `CacheState` to transformers.
+
+    On transformers' modules a forward pass begins at the first attention call, the first place that sees position ids.
+    """
 
     def __init__(self, state: CacheState, *, per_prompt: bool) -> None:
         super().__init__(state.spec.windows, may_be_latent=bool(state.spec.latents))
         self.state, self._per_prompt = state, per_prompt
         self.stand_in: StandIn | None = None
         self.replays_later = False
-        """Whether it is a fork that gathers a prompt's chunks for a replay."""
+        """Whether this cache is a fork that gathers a prompt's chunks for a replay."""
         self._batch: ForwardBatch | None = None
         self._positions: Tensor | None = None
 
@@ -57,18 +60,18 @@ class CacheAdapter(TokenAwareCache):
 
     def fork(self) -> Self:
         """Return an independent cache with the same tokens. The two share their pages until one writes to them."""
-        other = object.__new__(type(self))
+        forked = object.__new__(type(self))
         layers = [copy.copy(layer) for layer in self.layers]
-        vars(other).update(
+        vars(forked).update(
             vars(self), state=self.state.fork(), layers=layers, _batch=None, announced=None, stand_in=None
         )
-        return other
+        return forked
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         return self.state.length
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        """From now on, each pass waits unpacked for its `crop`. A pass that gets none ends that."""
+        """Keep each later pass's tokens pending until its `crop`. A pass with no crop ends this mode."""
         state = self.state
         state.store_pending()
         state.is_speculative, state.expected_drafts = True, kwargs.get("recurrent_states_to_keep")
@@ -84,6 +87,7 @@ class CacheAdapter(TokenAwareCache):
         return self.state.kv_config.native_kernel
 
     def run_natively(self, first_attention: torch.nn.Module, layers: int, positions: Tensor, run: NativeRun) -> Any:
+        """Run a whole forward pass in the native decoder. Return None if the cache was built for another model."""
         if not self.state.kv_config.is_for(first_attention, layers):
             return None
         try:
@@ -95,6 +99,7 @@ class CacheAdapter(TokenAwareCache):
         return output
 
     def attend(self, call: AttentionCall) -> Tensor:
+        """Attend in one layer. The first layer's call begins the forward pass, and the last layer's commits it."""
         try:
             if self._batch is None or not self._batch.has_attended:
                 if call.module is not self.state.spec.first_attention():
@@ -102,7 +107,9 @@ class CacheAdapter(TokenAwareCache):
                 call.check()
             batch = self._batch or self._begin(call.positions)
             output = batch.attend(call)
-            if batch.is_complete and not self.state.spec.states:  # a hybrid's later layers may still change theirs
+            if (
+                batch.is_complete and not self.state.spec.states
+            ):  # a hybrid's later layers may still change their states
                 self._commit(batch, MODULES)
         except BaseException as error:
             self._forget_pass()
@@ -128,7 +135,7 @@ class CacheAdapter(TokenAwareCache):
         self._batch = self.announced = self._positions = None
 
     def announce(self, tokens: NewTokens) -> None:
-        self.announced, self._batch = tokens, None  # of a pass that failed halfway
+        self.announced, self._batch = tokens, None  # drops the batch of a pass that failed halfway
 
     def enter_decoder(self, positions: Tensor | None) -> None:
         if self.state.spec.states:  # a hybrid's pass neither begins nor ends with attention
@@ -158,34 +165,37 @@ class CacheAdapter(TokenAwareCache):
 
     @contextlib.contextmanager
     def prefilling(self, tokens: int) -> Iterator[Self]:
+        """Yield the cache that `generate` prefills. If a replay is due, that is a fork, which is compressed on exit."""
         if not self._is_replay_due(tokens):
             yield self
             return
-        yield (uncut := self.fork_for_replay())
-        compress_latest(self.state.model, uncut.state.kv_cache, self.state.limits)
-        self.state.take_over(uncut.state)
+        yield (uncompressed := self.fork_for_replay())
+        compress_latest(self.state.model, uncompressed.state.kv_cache, self.state.limits)
+        self.state.take_over(uncompressed.state)
 
     def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
+        """Record the pass's token keys. Put a fork in `arguments` if the pass needs a restart or a replay."""
         restarts, cache = self._needs_restart(keys, arguments), self
         if restarts:
             cache = self.fork()
             cache.state.store_pending()
             arguments = arguments | whole_text_arguments(cache.state.kv_cache, keys, arguments)
             cache.state.clear()
-        text = arguments["input_ids"].cpu().numpy() if restarts else keys
-        if replays := self._is_replay_due(text.shape[1], cache.state):
+        pass_keys = arguments["input_ids"].cpu().numpy() if restarts else keys
+        if replays := self._is_replay_due(pass_keys.shape[1], cache.state):
             cache = cache.fork_for_replay()
-        if (replays or self.replays_later) and not are_ids(text).all():
+        if (replays or self.replays_later) and not are_ids(pass_keys).all():
             raise RecipeError(
                 f"{self._scorer_name} has the model repeat the text, so it needs input_ids, and not inputs_embeds."
             )
-        cache.state.token_keys = text
+        cache.state.token_keys = pass_keys
         if cache is self:
             return arguments
         cache.stand_in = StandIn(self, keys.shape[1], replays)
         return {name: cache if value is self else value for name, value in arguments.items()}
 
     def after_forward(self, output: Any) -> Any:
+        """If the pass ran on a fork, hand the fork's state to its parent, and trim the output to the new tokens."""
         stand_in, self.stand_in = self.stand_in, None
         if stand_in is None:
             return output
@@ -197,27 +207,27 @@ class CacheAdapter(TokenAwareCache):
         return last_tokens(output, self.state.length, stand_in.new_tokens)
 
     def _needs_restart(self, keys: Indices, arguments: Arguments) -> bool:
-        """Whether the pass has other rotary frequencies than the cached keys, so that all must be prefilled again."""
+        """Return whether the pass changes the rotary frequencies, so that the whole text must be prefilled again."""
         state, count = self.state, keys.shape[1]
-        if not state.spec.rotary_limit or not (seen := state.length):
+        if not state.spec.rotary_limit or not (past_length := state.length):
             return False
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         # Otherwise the pass starts over by itself, or is refused for its shape.
         continues = (
             len(keys) % state.kv_cache.padding_mask.rows == 0
-            and (mask is None or (mask.ndim == 2 and mask.shape[1] >= seen + count))
+            and (mask is None or (mask.ndim == 2 and mask.shape[1] >= past_length + count))
             and (positions is None or count == 1 or bool(positions[:, 0].any()))
         )
         if not continues:
             return False
         if state.spec.needs_restart:
-            return state.uses_long_rope(seen + count, positions) != state.kv_cache.origin.has_long_rope
+            return state.uses_long_rope(past_length + count, positions) != state.kv_cache.origin.has_long_rope
         # With `dynamic` scaling, decode steps keep the earlier keys, as they do in transformers.
-        end = seen + count if positions is None else int(positions.max()) + 1
+        end = past_length + count if positions is None else int(positions.max()) + 1
         return count > 1 and not state.is_speculative and state.spec.has_dynamic_rope(end)
 
     def _is_replay_due(self, tokens: int, state: CacheState | None = None) -> bool:
-        """Whether a replay compresses the cache after a prompt of so many more tokens."""
+        """Return whether a replay compresses the cache after a prefill of `tokens` more tokens."""
         state = state or self.state
         if not state.kv_config.recipe.needs_replay or self.replays_later:
             return False
@@ -236,7 +246,7 @@ class CacheAdapter(TokenAwareCache):
         return self.state.kv_config.recipe.scorer.name
 
     def fork_for_replay(self) -> Self:
-        """The whole cache has to exist before a replay can cut it, so `max_bytes` applies only afterwards."""
-        uncut = self.fork()
-        uncut.state.limits, uncut.replays_later = Limits(self.state.kv_config.recipe, None), True
-        return uncut
+        """Return a fork without `max_bytes`, since the whole cache must exist before a replay can evict from it."""
+        uncompressed = self.fork()
+        uncompressed.state.limits, uncompressed.replays_later = Limits(self.state.kv_config.recipe, None), True
+        return uncompressed

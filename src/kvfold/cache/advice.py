@@ -28,12 +28,12 @@ def recipe_that_fits(
     in_engine: bool = False,
     disk: bool = True,
 ) -> tuple[str, int] | None:
-    """Return the least lossy recipe that holds `rows` texts of `tokens` in `max_bytes`, and the bytes that it needs.
+    """Return the least lossy recipe that holds `rows` sequences of `tokens` in `max_bytes`, and its size.
 
     Args:
         model: A loaded model or its `ModelSpec`, a transformers configuration, a folder or a hub id.
         failed: The recipe that did not fit, which is never named.
-        in_engine: Whether the bytes are an engine's pool, which admits a request by a rounder bound.
+        in_engine: Whether the bytes are an engine's pool, which admits a request by a looser bound.
         disk: Whether a recipe may move tokens to a disk.
     """
     size_model, skipped = size_model_of(model), failed and Recipe.parse(failed)
@@ -59,17 +59,17 @@ def advice(
 ) -> str:
     """Return a sentence that names `recipe_that_fits`, or says that there is none. It never raises kvfold's errors."""
     try:
-        found = recipe_that_fits(model, tokens, max_bytes, rows=rows, failed=failed, in_engine=in_engine, disk=disk)
+        fitting = recipe_that_fits(model, tokens, max_bytes, rows=rows, failed=failed, in_engine=in_engine, disk=disk)
     except Error:  # a model that cannot be sized must not hide the error that is being reported
         return "A smaller recipe may fit."
-    if found is None:
+    if fitting is None:
         return "No other recipe that keeps every token would fit."
-    name, needed = found
+    name, needed = fitting
     return f"The recipe {name} would fit, in {format_size(needed)}{', with the rest on disk' * (name in ON_DISK)}."
 
 
 def size_model_of(model: Any) -> SizeModel:
-    """Size a loaded model by what it really caches, and anything else by its configuration."""
+    """Return the size model of a loaded model from what it really caches, and otherwise from a configuration."""
     if hasattr(model, "state_dict"):
         from kvfold.models.probe import describe  # which imports torch, as the model already has
 
@@ -82,6 +82,7 @@ def size_model_of(model: Any) -> SizeModel:
 
 
 def config_of(model: Any) -> Config:
+    """Return the decoder's configuration of a model, a transformers configuration, a folder or a hub id."""
     if isinstance(model, str | os.PathLike):
         return read_config(os.fspath(model))
     if not hasattr(config := getattr(model, "config", model), "to_json_string"):
@@ -92,5 +93,6 @@ def config_of(model: Any) -> Config:
 
 
 def stored_dtype(config: Config) -> str:
+    """Return the configuration's dtype, or float32 if it names none that the size model knows."""
     name = str(config.get("dtype")).removeprefix("torch.")
     return name if name in ITEM_BYTES else "float32"

@@ -1,4 +1,4 @@
-"""`kvfold.Cache`."""
+"""`kvfold.Cache`, the cache that users pass to a transformers model."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
-from kvfold.cache import saving
+from kvfold.cache import serialization
 from kvfold.cache.adapter import CacheAdapter
 from kvfold.cache.alignment import align, checked_input
 from kvfold.cache.auto import AutoRecipe
@@ -19,7 +19,6 @@ from kvfold.cache.padding import LIVE
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.replay import compress_by_replay, find_replay_prompt
 from kvfold.cache.shifting import shifted
-from kvfold.cache.snapshot import check_rows, describe_layouts, import_state
 from kvfold.cache.state import CacheState
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
@@ -48,7 +47,7 @@ class Cache(CacheAdapter):
         recipe: How tokens are stored, such as `"q4"` or `"h2o(budget=512)+q4"`.
         max_bytes: A cap on `Stats.bytes`, as a number or a text such as `"64MiB"`. A forward pass that would exceed
             it raises `CacheFullError` and leaves the cache as it was. With a scorer that has neither `budget` nor
-            `keep`, it sets the budget instead, and `auto` steps down to smaller formats to stay within it.
+            `keep`, it sets the budget instead, and `auto` downgrades to smaller formats to stay within it.
         spill_dirs: A directory, or several, for the files of `recall` and `offload`. By default, one in the user's
             cache directory.
         calibration: The file from `kvfold calibrate`, or a `Calibration`, for the recipes that need one.
@@ -95,23 +94,23 @@ class Cache(CacheAdapter):
 
     def stats(self) -> Stats:
         kv_cache, pending = self.state.kv_cache, self.state.pending
-        waiting = pending.valid.sum(1) if pending else np.zeros(1, np.int64)
+        pending_counts = pending.valid.sum(1) if pending else np.zeros(1, np.int64)
         return Stats(
             tokens_seen=self.get_seq_length(),
-            tokens_stored=kv_cache.tokens_stored() + float(waiting.mean()),
+            tokens_stored=kv_cache.tokens_stored() + float(pending_counts.mean()),
             bytes=self.state.nbytes,
             peak_bytes=self.state.peak_bytes,
             offloaded_bytes=kv_cache.offloaded_bytes,
-            bytes_16bit=kv_cache.bytes_16bit(kv_cache.padding_mask.live_counts + waiting),
+            bytes_16bit=kv_cache.bytes_16bit(kv_cache.padding_mask.live_counts + pending_counts),
             kernel=self.state.kv_config.kernel_name,
             recipe=str(self.state.kv_config.recipe),
             decoder=self.state.decoder_name,
         )
 
     def save(self, path: PathName) -> None:
-        """Writes the whole cache to one safetensors file, which only its owner can read."""
+        """Write the whole cache to one safetensors file, which only its owner can read."""
         file = checked_path(path, "The file")
-        saving.save(self.state.model, self.recipe, self.state.snapshot(), self.max_bytes, self.state.salt, file)
+        serialization.save(self.state.model, self.recipe, self.state.snapshot(), self.max_bytes, self.state.salt, file)
 
     @classmethod
     def load(
@@ -123,27 +122,30 @@ class Cache(CacheAdapter):
         spill_dirs: SpillDirs = None,
         calibration: Calibrated = None,
     ) -> Self:
-        """The cache that `save` wrote, with its recipe, and its `max_bytes` unless another is given."""
+        """Return the cache that `save` wrote, with its recipe, and with its `max_bytes` unless another is given."""
         try:
             identity = identify(model)
-            saved = saving.open_saved(model, identity, checked_path(path, "The file"))
+            saved = serialization.open_saved(model, identity, checked_path(path, "The file"))
             cap = saved.field("max_bytes", int) or None if max_bytes is None else max_bytes
             cache = cls(model, saved.field("recipe", str), cap, spill_dirs=spill_dirs, calibration=calibration)
             state = cache.state
             if state.auto_recipe:
                 name = saved.field("stage", str)
-                stages = [stage for stage in state.auto_recipe.levels if stage.recipe == Recipe.parse(name)]
-                saved.require(stages, "its stage is not one of auto's")
-                state.set_level(stages[0])
+                levels = [level for level in state.auto_recipe.levels if level.recipe == Recipe.parse(name)]
+                saved.require(levels, "its level is not one of auto's")
+                state.set_level(levels[0])
                 state.kv_cache = state.empty(1)
             if saved.about.get("calibration", "") != state.kv_config.calibration_digest:
-                raise InputError(f"{path} was coded with another calibration, and can be read only with that one.")
+                raise InputError(f"{path} was coded with another calibration, and can be loaded only with that one.")
             saved.require(
-                saved.about.get("layouts") == describe_layouts(state.kv_cache), "its layouts are not its recipe's"
+                saved.about.get("layouts") == serialization.describe_layouts(state.kv_cache),
+                "its layouts are not its recipe's",
             )
-            kv_cache = state.empty(check_rows(state.kv_config, saved), saved.field("tokens", int, most=MAX_TOKENS))
-            import_state(kv_cache, saved)
-            kv_cache.origin = saving.restored_origin(kv_cache, saved, identity)
+            kv_cache = state.empty(
+                serialization.check_rows(state.kv_config, saved), saved.field("tokens", int, most=MAX_TOKENS)
+            )
+            serialization.import_state(kv_cache, saved)
+            kv_cache.origin = serialization.restored_origin(kv_cache, saved, identity)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         if state.auto_recipe and kv_cache.nbytes > (cache.max_bytes or 0):
@@ -154,20 +156,13 @@ class Cache(CacheAdapter):
 
     @torch.no_grad()
     def shift(self, count: int, *, first: int = 4) -> None:
-        """Drops the `count` tokens after the `first` ones, and moves the later ones back in position to follow on.
+        """Drop the `count` tokens after the `first` ones, and move the later tokens back in position to close the gap.
 
-        Go on with ids from which the same tokens are cut. The result is close to reading those afresh, and not equal.
+        Continue with ids that lack the same tokens. The result is close to a fresh prefill of those ids, but not equal.
         """
         kv_cache = self.state.snapshot()
-        self.state.adopt(
-            shifted(
-                self.state.model,
-                kv_cache,
-                self.state.empty(kv_cache.padding_mask.rows, kv_cache.padding_mask.length),
-                first,
-                count,
-            )
-        )
+        empty = self.state.empty(kv_cache.padding_mask.rows, kv_cache.padding_mask.length)
+        self.state.adopt(shifted(self.state.model, kv_cache, empty, first, count))
 
     @torch.no_grad()
     def prefill(
@@ -179,22 +174,25 @@ class Cache(CacheAdapter):
         tokenizer: PreTrainedTokenizerBase | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
     ) -> None:
-        """Reads tokens that follow those already cached, in chunks, and compresses them.
+        """Prefill tokens that follow those already cached, in chunks, and compress them.
 
-        `attention_mask` covers only `input_ids`. `tokenizer` is for `kvzip`, which otherwise loads the model's own.
+        `attention_mask` covers only `input_ids`. `tokenizer` is for `kvzip`, which otherwise loads the model's.
         """
-        whole = find_models(self.state.model)[0]
-        ids, valid = checked_input(input_ids, attention_mask, chunk_size, whole)
+        causal_lm = find_models(self.state.model)[0]
+        ids, valid = checked_input(input_ids, attention_mask, chunk_size, causal_lm)
         self.state.is_speculative = False
         self.state.store_pending()
         if not self.recipe.needs_replay:
             self.feed(ids, valid, chunk_size, on_progress)
             return
-        uncut, prompt = self.fork_for_replay(), find_replay_prompt(self.recipe, whole.name_or_path or "", tokenizer)
-        uncut.feed(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
-        compress_by_replay(self.state.model, uncut.state.kv_cache, ids, valid, self.state.limits, prompt)
+        uncompressed, prompt = (
+            self.fork_for_replay(),
+            find_replay_prompt(self.recipe, causal_lm.name_or_path or "", tokenizer),
+        )
+        uncompressed.feed(ids, valid, chunk_size, lambda done, total: on_progress(done, 3 * total))
+        compress_by_replay(self.state.model, uncompressed.state.kv_cache, ids, valid, self.state.limits, prompt)
         on_progress(3 * ids.shape[1], 3 * ids.shape[1])
-        self.state.take_over(uncut.state)
+        self.state.take_over(uncompressed.state)
 
     @torch.no_grad()
     def feed(
@@ -208,12 +206,12 @@ class Cache(CacheAdapter):
         """Run checked ids through the model in chunks. `following` more tokens of the same prompt come later."""
         state, spec = self.state, self.state.spec
         kv_cache, _ = align(state.kv_cache, NewTokens(len(ids), ids.shape[1], None), None)
-        held, seen = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
+        past_lengths, past_length = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
         if not state.kv_config.is_endless:
             state.check_context(kv_cache, valid)
         mask = torch.from_numpy(np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid])).to(ids.device)
-        positions = torch.from_numpy(np.maximum(held[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
-        state.prompt_lengths = held + valid.sum(1) + following
+        positions = torch.from_numpy(np.maximum(past_lengths[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
+        state.prompt_lengths = past_lengths + valid.sum(1) + following
         # A chunk with other rotary frequencies than those before it would have them prefilled again.
         first_chunk = 0
         if spec.rotary_limit and positions.max() >= spec.rotary_limit:
@@ -226,37 +224,37 @@ class Cache(CacheAdapter):
                 if state.kv_config.is_endless and spec.context_length:
                     size = min(size, max(spec.context_length - state.kv_cache.longest_head, 2))
                 chunk = slice(done, done := min(ids.shape[1], max(done + size, first_chunk)))
-                inputs = {"attention_mask": mask[:, : seen + done], "position_ids": positions[:, chunk]}
+                inputs = {"attention_mask": mask[:, : past_length + done], "position_ids": positions[:, chunk]}
                 state.model(ids[:, chunk], **inputs, cache=self, use_cache=True, logits_to_keep=1)
             on_progress(done, done)
-        except torch.OutOfMemoryError as error:  # in the model's own layers too
+        except torch.OutOfMemoryError as error:  # also from the model's layers, outside attention
             raise DeviceFullError from error
         finally:
             state.prompt_lengths, state.is_model_checked = None, False
 
     def crop(self, tokens_to_remove: int) -> None:
         """`crop(-n)` removes the last n tokens."""
-        count, seen = -int(tokens_to_remove), self.get_seq_length()
-        if not 0 <= count <= seen:
-            raise InputError(f"crop() takes minus the number of tokens to remove, from -{seen} to 0, not {-count}.")
-        if count and count == seen:
+        count, length = -int(tokens_to_remove), self.get_seq_length()
+        if not 0 <= count <= length:
+            raise InputError(f"crop() takes minus the number of tokens to remove, from -{length} to 0, not {-count}.")
+        if count and count == length:
             self.state.replace(PagedKVCache(self.state.kv_config, rows=1))
             return
-        waiting = self.state.pending.valid.shape[1] if self.state.pending else 0
-        if count > waiting:
+        pending_count = self.state.pending.valid.shape[1] if self.state.pending else 0
+        if count > pending_count:
             cropped = self.state.kv_cache.fork()
-            cropped.crop(count - waiting)
+            cropped.crop(count - pending_count)
             self.state.replace(cropped)
         elif self.state.pending:
-            whole, self.state.pending = self.state.pending, self.state.pending.first(waiting - count)
+            uncropped, self.state.pending = self.state.pending, self.state.pending.first(pending_count - count)
             try:
                 self.state.store_pending()
             except (InputError, SpillError, torch.OutOfMemoryError):
-                self.state.pending = whole
+                self.state.pending = uncropped
                 raise
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
-        """Keeps these rows of the batch, in this order. Repeated rows share their pages."""
+        """Keep these rows of the batch, in this order. Repeated rows share their pages."""
         if not self.get_seq_length():
             return
         self.state.store_pending()
@@ -272,7 +270,7 @@ class Cache(CacheAdapter):
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
-        # Which beam's tokens a row has from here on, the search's output does not say.
+        # The output of beam search does not say which beam's tokens a row holds from here on.
         origin = self.state.kv_cache.origin.cacheable_up_to(self.state.kv_cache.padding_mask.live_counts)
         self.state.kv_cache.origin = dataclasses.replace(origin, has_beams=True)
 
@@ -290,7 +288,7 @@ class Cache(CacheAdapter):
         return self.get_seq_length() > 0
 
     def __bool__(self) -> bool:
-        # Phi-3's generate() replaces a truthy cache when the text passes a set length. We prefill again ourselves.
+        # Phi-3's generate() replaces a truthy cache when the text passes a set length. kvfold restarts by itself.
         return self.state.spec.restart_length is None or self.get_seq_length() > self.state.spec.restart_length
 
     def __copy__(self) -> Self:

@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to_cache_basis
+from kvfold.cache.layer_tokens import LayerTokens, Observer, Pending
 from kvfold.cache.padding import PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.ranges import RangeCheck
+from kvfold.cache.range_check import RangeCheck
 from kvfold.cache.stored_inputs import as_halves
-from kvfold.cache.tokens import LayerTokens, Observer, Pending
 from kvfold.kernels.backend import Attend, NativeAttend, Sparsity
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.hf_attention import AttentionCall, LayerGroup, Segment
@@ -33,16 +33,16 @@ _NO_PEAKS = np.array([math.inf, 0], np.float32)
 
 
 class ForwardBatch:
-    """Making one begins the pass. Call `plan` once, `attend` for each layer, and then `commit`.
+    """One cache's share of a forward pass. Construct it, call `plan` once, `attend` for each layer, and then `commit`.
 
     Attention only reads the cache, so a pass that fails before `commit` changes nothing. A short pass keeps the new
     keys and values of all layers until then. A long one would hold too much, so it stores each layer at once, in a fork
     of the cache. Only a large evicting cache on a CPU is changed in place, as a fork would double its peak.
 
     Args:
-        contents: The cache before the pass.
+        kv_cache: The cache before the pass.
         valid: [rows, tokens], false for padding.
-        quota: What each row may keep after the pass.
+        budget: How many tokens each row may keep after the pass.
         token_ids: For `ModelRunner`, which feeds the model itself. They go row after row.
         prompt_lengths: In a prefill, each row's length at the end of its prompt.
         deferred: How many of the last tokens wait for `commit`. By default all of a short pass, and else none.
@@ -71,7 +71,7 @@ class ForwardBatch:
         self.kv_cache = kv_cache.fork() if self._stored_early and not _works_in_place(kv_cache) else kv_cache
         self.recurrent = kv_cache.recur(self.count, drafts)
         self.on_layer_stored: Callable[[PagedKVCache, int], None] | None = None
-        """Told of each layer that a long pass has stored."""
+        """Called with the cache and the layer, after a long pass has stored that layer."""
         self._kv_config, self._observer = kv_cache.kv_config, observer
         self._past_lengths = kv_cache.padding_mask.live_counts
         self._keeps_queries = bool(observer) or self._kv_config.recipe.needs_queries
@@ -88,12 +88,12 @@ class ForwardBatch:
 
     @functools.cached_property
     def positions(self) -> Tensor:
-        """[rows, 1, tokens]: how many tokens each one's row has before it."""
+        """[rows, 1, tokens]: each new token's position, which is the number of tokens before it in its row."""
         return torch.from_numpy(self._past_lengths[:, None] + self.valid.cumsum(1) - 1).unsqueeze(1)
 
     @property
     def flat_positions(self) -> Indices:
-        """The same for a batch without padding, row after row."""
+        """[rows * tokens]: the `positions` of a batch without padding, row after row."""
         return self._past_lengths if self.count == 1 else (self._past_lengths[:, None] + np.arange(self.count)).ravel()
 
     @property
@@ -107,18 +107,20 @@ class ForwardBatch:
 
     def plan(self) -> None:
         """Prepare each group's attention. The page tables are read and checked here, once for all layers."""
-        kv_cache, recipe, prompt = self.kv_cache, self._kv_config.recipe, self.prompt_lengths
+        kv_cache, recipe, prompt_lengths = self.kv_cache, self._kv_config.recipe, self.prompt_lengths
         if recipe.attention_methods and not self._observer:
             if recipe.splits_prompts:
-                kv_cache.origin = kv_cache.origin.up_to_context(recipe, self._past_lengths, self.valid, prompt)
-            if recipe.looks_ahead and prompt is not None and self.recurrent.drafts:
+                kv_cache.origin = kv_cache.origin.up_to_context(recipe, self._past_lengths, self.valid, prompt_lengths)
+            if recipe.looks_ahead and prompt_lengths is not None and self.recurrent.drafts:
                 kv_cache.origin = kv_cache.origin.cacheable_up_to(0)  # its pages would show drafts that are dropped
-        self._attends = [_plan_group(kv_cache, group, self.valid, prompt) for group in range(len(kv_cache.groups))]
+        self._attends = [
+            _plan_group(kv_cache, group, self.valid, prompt_lengths) for group in range(len(kv_cache.groups))
+        ]
 
     def native_segment(self, positions: Tensor | None = None) -> Segment:
         """Return what the native decoder needs to do the `attend` step. `positions` are the model's position ids.
 
-        It attends by itself where nothing stands between the model and the kernel, and else calls `attend`.
+        The decoder calls the kernel directly if no transform or method comes between, and otherwise calls `attend`.
         """
         kv_cache, attends = self.kv_cache, [attend for attend in self._attends if isinstance(attend, NativeAttend)]
         is_direct = len(attends) == len(self._attends) and self._kv_config.grouping.is_direct
@@ -139,24 +141,24 @@ class ForwardBatch:
         layer = call.layer
         if layer not in self._calls_left:
             raise InputError(f"The model has changed, and now has a layer {layer}. Build a new cache for it.")
-        route = self._kv_config.grouping.layer_mappings[layer]
+        mapping = self._kv_config.grouping.layer_mappings[layer]
         check_shapes(call, self._kv_config.spec.layers[layer])
-        self.kv_cache.wait_for(route.stored_with[0])
+        self.kv_cache.wait_for(mapping.stored_with[0])
         tensors = [call.queries, call.keys, call.values]
         if needs_gradient := any(tensor.requires_grad for tensor in tensors):
             tensors = [tensor.detach() for tensor in tensors]
-        attend, (selected, columns) = self._attends[route.group], self._selected_tokens.get(layer, (None, None))
+        attend, (selected, columns) = self._attends[mapping.group], self._selected_tokens.get(layer, (None, None))
         if columns is not None and selected is not None:
             tensors = [spread(tensor, columns, self.count, 2) for tensor in tensors]
-            attend = _plan_group(self.kv_cache, route.group, selected, None)
-        offsets = self._offsets(call) if route.rotary else None
-        queries, keys, values = to_cache_basis(route, tensors, offsets, lambda: self.positions)
+            attend = _plan_group(self.kv_cache, mapping.group, selected, None)
+        offsets = self._offsets(call) if mapping.rotary else None
+        queries, keys, values = to_cache_basis(mapping, tensors, offsets, lambda: self.positions)
 
         options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap, "sink_logits": call.sink_logits}
         if (heads := self._selected_heads.get(layer)) is not None:
-            every_key = np.zeros((len(heads), route.shape.kv_heads, 1), np.int32)
-            options["sparsity"] = Sparsity(every_key, every_key[..., 0], asking=heads)
-        output, log_sum_exp = attend(route.place, queries, keys, values, **options)
+            band_starts = np.zeros((len(heads), mapping.shape.kv_heads, 1), np.int32)
+            options["sparsity"] = Sparsity(band_starts, band_starts[..., 0], asking=heads)
+        output, log_sum_exp = attend(mapping.place, queries, keys, values, **options)
 
         if layer not in self._shared:
             self._shared[layer] = self._layer_tokens(call, queries, keys, values, log_sum_exp)
@@ -165,12 +167,13 @@ class ForwardBatch:
             self.add_layer(layer, self._shared.pop(layer))
         if columns is not None:
             output = output.take_along_dim(columns.clamp(max=output.shape[1] - 1)[..., None, None], 1)
-        output = from_cache_basis(route, output, queries.dtype)
+        output = from_cache_basis(mapping, output, queries.dtype)
         return NoGradient.apply(output, call.queries, call.keys, call.values) if needs_gradient else output
 
     def _layer_tokens(
         self, call: AttentionCall, queries: Tensor, keys: Tensor, values: Tensor, log_sum_exp: Tensor
     ) -> LayerTokens:
+        """Return what the cache stores of one layer's attention call."""
         if projection := self._kv_config.projections.get(call.layer):
             keys, values = as_halves(projection.record(call))
         if (heads := self._selected_heads.get(call.layer)) is not None:  # a skipped head gives no key any weight
@@ -182,9 +185,9 @@ class ForwardBatch:
         return replace(tokens, routed=torch.from_numpy(self._selected_tokens[call.layer][0][:, None, None]))
 
     def _offsets(self, call: AttentionCall) -> Tensor | None:
-        """Return [rows, 1, 1]: how far the model's positions lie past a row's own count, or None if they do not.
+        """Return [rows, 1, 1]: how far the model's position ids lie past `positions`, or None if they are equal.
 
-        Without `position_ids` they count its padding too. Moving all of a row's queries and keys changes no score.
+        By default the model's ids count a row's padding too. Moving all of a row's queries and keys changes no score.
         """
         if not self._position_offsets and call.positions is not None:
             gaps = np.where(self.valid, call.positions.cpu().numpy() - self.positions[:, 0].numpy(), 0)
@@ -208,7 +211,7 @@ class ForwardBatch:
         return {module: override for table in tables for module, override in table.items()}
 
     def select_heads(self, layer: int, heads: Mask) -> None:
-        """Let only these of the layer's query heads, [rows, heads], attend."""
+        """Let only the query heads in the mask `heads` [rows, heads] attend in this layer."""
         self._selected_heads[layer] = heads
 
     def select_tokens(self, layer: int, wanted: Mask) -> Tensor | None:
@@ -220,23 +223,23 @@ class ForwardBatch:
         if not selected.any():  # then the layer does not attend
             size, dtype = (self.rows, 1, shape.kv_heads, self.count), getattr(torch, shape.head.dtype)
             keys, values = (
-                torch.zeros(*size, width, dtype=dtype, device=shape.device) for width in shape.head.padded_widths
+                torch.zeros(*size, head_dim, dtype=dtype, device=shape.device) for head_dim in shape.head.padded_widths
             )
             self.add_layer(layer, LayerTokens(keys, values, routed=torch.from_numpy(selected[:, None, None])))
         return columns
 
     def add_layer(self, layer: int, tokens: LayerTokens) -> None:
-        """Take a layer's new tokens, once no layer will attend to them again."""
+        """Store or defer a layer's new tokens. Call it once no layer will attend to them again."""
         self._calls_left.pop(layer, None)
         if self._observer:
             self._observer(layer, tokens)
             return
-        kv_cache, early, route = self.kv_cache, self._stored_early, self._kv_config.grouping.layer_mappings[layer]
-        if route.spans_heads or len(route.stored_with) > 1:
+        kv_cache, early, mapping = self.kv_cache, self._stored_early, self._kv_config.grouping.layer_mappings[layer]
+        if mapping.spans_heads or len(mapping.stored_with) > 1:
             self._unpaired[layer] = tokens
-            if layer != route.stored_with[-1]:
+            if layer != mapping.stored_with[-1]:
                 return
-            layer, tokens = route.stored_with[0], route.as_stored([*map(self._unpaired.pop, route.stored_with)])
+            layer, tokens = mapping.stored_with[0], mapping.as_stored([*map(self._unpaired.pop, mapping.stored_with)])
         if early:
             (group, place), stored, valid = kv_cache.places[layer], tokens.part(slice(early)), self.valid[:, :early]
             self._range_check.add(group, [layer], stored, valid)
@@ -251,9 +254,9 @@ class ForwardBatch:
         self._deferred[layer] = tokens
 
     def commit(self, after_layer: Callable[[], None] | None = None) -> PagedKVCache:
-        """Store the new tokens, and return the cache. If this fails, `contents.is_intact` says whether it is whole.
+        """Store the new tokens, and return the cache. After a failure, `kv_cache.is_intact` says whether it is usable.
 
-        With `after_layer`, it stores a layer at a time, which is slower and makes smaller copies.
+        With `after_layer`, layers are stored one at a time, which is slower and makes smaller temporary copies.
         """
         kv_cache, pending = self.commit_later()
         if pending:
@@ -261,7 +264,7 @@ class ForwardBatch:
         return kv_cache
 
     def commit_later(self) -> tuple[PagedKVCache, Pending | None]:
-        """Return the cache without the deferred tokens, and those. Raise if the recipe cannot hold their values."""
+        """Return the cache without the deferred tokens, and those tokens. Raise RecipeError if any is out of range."""
         kv_cache, early = self.kv_cache, self._stored_early
         groups, valid = [], self.valid[:, early:] if early else self.valid
         for group, layers in enumerate(kv_cache.members if valid.size else ()):
@@ -279,12 +282,13 @@ class ForwardBatch:
     def _deferred_tokens(self, group: int, layers: list[int]) -> LayerTokens:
         if not self._native_groups:
             return LayerTokens.join([self._deferred[layer] for layer in layers if layer in self._deferred], axis=1)
-        filled = self._native_groups[group]
-        arrays = filled.keys, filled.values, filled.queries, filled.log_sum_exp
+        native_group = self._native_groups[group]
+        arrays = native_group.keys, native_group.values, native_group.queries, native_group.log_sum_exp
         return LayerTokens(*[torch.from_numpy(array) for array in arrays if array is not None])
 
 
 def _works_in_place(kv_cache: PagedKVCache) -> bool:
+    """Return whether a long pass changes the cache itself, because a fork would double its peak memory."""
     kv_config = kv_cache.kv_config
     return bool(kv_config.recipe.scorer) and not kv_config.spec.is_on_gpu and kv_cache.nbytes > _MOST_FORKED_BYTES
 
@@ -295,7 +299,7 @@ def _whole_rows(rows: int, count: int) -> Indices:
 
 
 def _plan_group(kv_cache: PagedKVCache, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
-    """Kernels need each row's tokens side by side, so padding between them is moved behind them for the call."""
+    """Plan one group's attention. Kernels need contiguous tokens, so padding within a row is moved to its end."""
     if is_full(valid):
         return kv_cache.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
     counts, starts = valid.sum(1), valid.argmax(1)
@@ -313,7 +317,7 @@ def _plan_group(kv_cache: PagedKVCache, group: int, valid: Mask, prompt_lengths:
         inputs = functional.pad(queries, (0, 0, without_query, 0)), keys, values
         packed = (tensor.take_along_dim(order[:, None, :, None], 2) for tensor in inputs)
         output, log_sum_exp = attend(layer, *packed, **options)
-        back = order.argsort(1)[:, without_query:, None]
-        return output.take_along_dim(back[..., None], 1), log_sum_exp.take_along_dim(back, 1)
+        inverse_order = order.argsort(1)[:, without_query:, None]
+        return output.take_along_dim(inverse_order[..., None], 1), log_sum_exp.take_along_dim(inverse_order, 1)
 
     return attend_packed

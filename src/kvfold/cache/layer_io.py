@@ -17,46 +17,47 @@ from kvfold.utils.errors import InputError
 def check_shapes(call: AttentionCall, shape: LayerShape) -> None:
     """Raise InputError unless the call's keys and values are what the cache was built for."""
     keys, head = call.keys, shape.head
-    _, kv_heads, _, key_width = keys.shape
-    found = kv_heads, key_width, call.values.shape[-1], keys.device
+    _, kv_heads, _, key_dim = keys.shape
+    actual = kv_heads, key_dim, call.values.shape[-1], keys.device
     # float32 holds anything that autocast may produce.
     dtypes = (
         (torch.float32, torch.float16, torch.bfloat16) if head.dtype == "float32" else (getattr(torch, head.dtype),)
     )
-    if found != (shape.kv_heads, head.key_width, head.value_width, shape.device) or keys.dtype not in dtypes:
+    if actual != (shape.kv_heads, head.key_width, head.value_width, shape.device) or keys.dtype not in dtypes:
         raise InputError(
             f"This cache was built for {shape.kv_heads} KV heads of {head.key_width} channels in {head.dtype} on "
-            f"{shape.device}, but layer {call.layer} gave {kv_heads} of {key_width} in {keys.dtype} on {keys.device}. "
+            f"{shape.device}, but layer {call.layer} gave {kv_heads} of {key_dim} in {keys.dtype} on {keys.device}. "
             "Build a new cache for this model."
         )
 
 
 def to_cache_basis(
-    route: LayerMapping, qkv: list[Tensor], offsets: Tensor | None, positions: Callable[[], Tensor]
+    mapping: LayerMapping, qkv: list[Tensor], offsets: Tensor | None, positions: Callable[[], Tensor]
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Move rotary positions back by `offsets`, apply the layer's transforms, and pad to whole blocks of channels."""
     queries, keys, values = qkv
-    if route.rotary and offsets is not None:
-        queries, keys = (route.rotary.unrotate(tensor, offsets).to(tensor.dtype) for tensor in (queries, keys))
-    for transform in route.transforms:
+    if mapping.rotary and offsets is not None:
+        queries, keys = (mapping.rotary.unrotate(tensor, offsets).to(tensor.dtype) for tensor in (queries, keys))
+    for transform in mapping.transforms:
         token_positions = positions() if transform.needs_positions else None
         queries, keys, values = transform.inward(queries, keys, values, token_positions)
-    is_latent, (key_width, value_width) = route.shape.is_latent, route.shape.head.padded_widths
-    if is_latent and key_width != keys.shape[-1]:
-        queries = torch.cat([_pad(queries[..., : keys.shape[-1]], key_width), queries[..., keys.shape[-1] :]], -1)
-    return _pad(queries, key_width + value_width * is_latent), _pad(keys, key_width), _pad(values, value_width)
+    is_latent, (key_dim, value_dim) = mapping.shape.is_latent, mapping.shape.head.padded_widths
+    if is_latent and key_dim != keys.shape[-1]:
+        queries = torch.cat([_pad(queries[..., : keys.shape[-1]], key_dim), queries[..., keys.shape[-1] :]], -1)
+    return _pad(queries, key_dim + value_dim * is_latent), _pad(keys, key_dim), _pad(values, value_dim)
 
 
-def from_cache_basis(route: LayerMapping, output: Tensor, dtype: torch.dtype) -> Tensor:
-    if output.shape[-1] != route.shape.head.value_width:
-        output = output[..., : route.shape.head.value_width].contiguous()
-    for transform in reversed(route.transforms):
+def from_cache_basis(mapping: LayerMapping, output: Tensor, dtype: torch.dtype) -> Tensor:
+    """Remove the padding channels from attention's output, undo the layer's transforms, and cast to `dtype`."""
+    if output.shape[-1] != mapping.shape.head.value_width:
+        output = output[..., : mapping.shape.head.value_width].contiguous()
+    for transform in reversed(mapping.transforms):
         output = transform.outward(output).contiguous()
     return output if output.dtype == dtype else saturate(output, dtype)
 
 
-def _pad(tensor: Tensor, width: int) -> Tensor:
-    return tensor if tensor.shape[-1] == width else functional.pad(tensor, (0, width - tensor.shape[-1]))
+def _pad(tensor: Tensor, head_dim: int) -> Tensor:
+    return tensor if tensor.shape[-1] == head_dim else functional.pad(tensor, (0, head_dim - tensor.shape[-1]))
 
 
 class NoGradient(torch.autograd.Function):

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.forward_batch import ForwardBatch
+from kvfold.cache.layer_tokens import Observer
 from kvfold.cache.limits import unlimited
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.tokens import Observer
 from kvfold.models.forward_context import ModuleOverrides
 from kvfold.models.hf_attention import AttendingCache, AttentionCall, NativeRun
 from kvfold.models.inputs import narrowed
@@ -23,9 +23,9 @@ from kvfold.utils.stats import MODULES, NATIVE
 
 
 class PackedCache(AttendingCache):
-    """Shows planned batches to transformers as one cache. Their tokens lie side by side in a single row.
+    """Presents planned batches to transformers as one cache. Their tokens are packed into a single row.
 
-    A single batch may keep its own rows instead. `fillers` are tokens at the end that belong to no batch.
+    A single batch may keep its rows instead. `fillers` are tokens at the end that belong to no batch.
     """
 
     def __init__(self, batches: Sequence[ForwardBatch], *, fillers: int = 0, past_length: int = 0) -> None:
@@ -73,9 +73,9 @@ class PackedCache(AttendingCache):
 
 
 def _part_of(call: AttentionCall, begin: int, rows: int, count: int) -> AttentionCall:
-    """Cut one batch out of the packed row. It is either one row, or one token in each row."""
+    """Slice one batch out of the packed row. The batch is either one row, or one token in each row."""
     queries, keys, values = (tensor.narrow(2, begin, rows * count) for tensor in (call.queries, call.keys, call.values))
-    if count == 1:  # these wait until the pass ends, and a view would keep a prefill chunk alive too
+    if count == 1:  # these are deferred until the pass ends, and a view would keep a prefill chunk alive too
         keys, values = keys.clone(), values.clone()
     if rows > 1:
         queries, keys, values = (tensor.transpose(0, 2) for tensor in (queries, keys, values))
@@ -84,7 +84,7 @@ def _part_of(call: AttentionCall, begin: int, rows: int, count: int) -> Attentio
 
 
 class ModelRunner:
-    """It takes the model as it was at the last `refresh`."""
+    """Runs forward passes, natively where it can. It sees the model as it was at the last `refresh`."""
 
     def __init__(self, model: torch.nn.Module, kv_config: KVCacheConfig) -> None:
         self.model, self._kv_config = model, kv_config
@@ -144,7 +144,7 @@ class ModelRunner:
     def _call_model(self, batches: Sequence[ForwardBatch], logit_tokens: list[int], rope_length: int = 0) -> Tensor:
         inputs = self.model_inputs(batches, rope_length)
         ids = inputs.pop("input_ids")
-        # A number would let some models skip the other tokens' last layers, and no batch could tell which are its own.
+        # An int would let some models skip the other tokens' last layers, and a batch could not find its tokens there.
         keeps_all = len(logit_tokens) == ids.numel() or len(ids) > 1
         kept = 0 if keeps_all else torch.tensor(logit_tokens or [0], device=ids.device)
         logits: Tensor = self.model(ids, **inputs, logits_to_keep=kept).logits.flatten(0, 1)
@@ -164,9 +164,7 @@ def observe(
         kv_cache = kv_cache.select(np.arange(len(ids)) * kv_cache.padding_mask.rows // len(ids))
     batch = ForwardBatch(kv_cache, np.ones(ids.shape, bool), unlimited(len(ids), False), observer=observer)
     batch.plan()
-    cache, positions = (
-        PackedCache([batch], past_length=kv_cache.padding_mask.length),
-        batch.positions[:, 0].to(ids.device),
-    )
+    cache = PackedCache([batch], past_length=kv_cache.padding_mask.length)
+    positions = batch.positions[:, 0].to(ids.device)
     output = model(ids, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=last_logits)
     return output.logits[:, -last_logits:], batch.recurrent.without(0)

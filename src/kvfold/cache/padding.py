@@ -14,6 +14,8 @@ PADDING, LIVE, HIDDEN = range(3)
 
 @dataclass(frozen=True)
 class PaddingMask:
+    """Marks each of the [rows, length] input columns that a cache has seen as PADDING, LIVE or HIDDEN."""
+
     rows: int
     length: int = 0
     marks: Indices | None = None
@@ -25,12 +27,14 @@ class PaddingMask:
 
     @cached_property
     def live_counts(self) -> Indices:
+        """[rows]: how many tokens of each row are neither padding nor hidden."""
         if self.marks is None:
             return np.full(self.rows, self.length)
         counts: Indices = (self.marks == LIVE).sum(1) + self.length - self.marks.shape[1]
         return counts
 
     def all_marks(self) -> Indices:
+        """Return the marks of all columns, as a new int8 [rows, length]."""
         marks = np.full((self.rows, self.length), LIVE, np.int8)
         if self.marks is not None:
             marks[:, : self.marks.shape[1]] = self.marks
@@ -42,6 +46,7 @@ class PaddingMask:
         return cls(len(marks), marks.shape[1], marks[:, : marked[-1] + 1].copy() if len(marked) else None)
 
     def extended(self, valid: Mask) -> "PaddingMask":
+        """Return the mask after a pass over `valid` [rows, tokens], which is false for padding."""
         if is_full(valid):
             return type(self)(self.rows, self.length + valid.shape[1], self.marks)
         return self.of(np.concatenate([self.all_marks(), valid.astype(np.int8)], axis=1))
@@ -52,7 +57,7 @@ class PaddingMask:
 
 @dataclass(frozen=True)
 class RaggedPaddingMask(PaddingMask):
-    """Rows of their own lengths and with no padding, as an engine decodes them together."""
+    """Rows of different lengths without padding, as in an engine's decode batch."""
 
     counts: Indices = field(kw_only=True)
 

@@ -1,4 +1,7 @@
-"""Runs the replay of a scorer that `needs_replay`, and cuts the cache by its scores."""
+"""Runs the replay of a scorer that `needs_replay`, and evicts by its scores.
+
+A replay has the model repeat the cached text, and scores each token by the attention that it then gets.
+"""
 
 import functools
 import warnings
@@ -10,12 +13,12 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.limits import Limits
 from kvfold.cache.model_runner import observe
 from kvfold.cache.padding import LIVE
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.token_log import are_ids
-from kvfold.cache.tokens import LayerTokens
+from kvfold.cache.provenance import are_ids
 from kvfold.methods.eviction.base import PROTECTED_REPLAY_SCORE, Replay, ReplayPrompt
 from kvfold.methods.eviction.evictor import EvictingGroupCache
 from kvfold.methods.recipe import Recipe
@@ -61,22 +64,25 @@ def _tokenised_by_name(texts: tuple[str, ...], name: str) -> ReplayPrompt | None
 
 
 def unreplayed_tokens(kv_cache: PagedKVCache) -> Indices:
-    """Return each row's tokens since its last cut. They are those whose positions are not written down."""
+    """Return how many tokens each row has gained since its last replay. They have no written positions yet."""
     counts = [
-        heads.keys.length - (heads.written_positions.length if heads.written_positions else 0)
-        for heads in kv_cache.groups
+        group_cache.keys.length - (group_cache.written_positions.length if group_cache.written_positions else 0)
+        for group_cache in kv_cache.groups
     ]
     return np.asarray(np.min([count.reshape(kv_cache.padding_mask.rows, -1).min(1) for count in counts], axis=0))
 
 
 def compress_latest(model: torch.nn.Module, kv_cache: PagedKVCache, limits: Limits) -> None:
-    """Cut the tokens since the last cut, in place, but for a question at their end."""
-    whole = find_models(model)[0]
-    keys, live = kv_cache.origin.token_keys(kv_cache.padding_mask.length), kv_cache.padding_mask.all_marks() == LIVE
+    """Replay the tokens since the last replay and evict among them, in place. A question at their end is spared."""
+    causal_lm = find_models(model)[0]
+    token_keys, live = (
+        kv_cache.origin.token_keys(kv_cache.padding_mask.length),
+        kv_cache.padding_mask.all_marks() == LIVE,
+    )
     is_latest = live[:, ::-1].cumsum(1)[:, ::-1] <= unreplayed_tokens(kv_cache)[:, None]
-    ids = torch.from_numpy(np.where(are_ids(keys), keys, 0)).to(whole.device)
-    valid = live & is_latest & are_ids(keys)
-    prompt = find_replay_prompt(kv_cache.kv_config.recipe, whole.name_or_path or "", None)
+    ids = torch.from_numpy(np.where(are_ids(token_keys), token_keys, 0)).to(causal_lm.device)
+    valid = live & is_latest & are_ids(token_keys)
+    prompt = find_replay_prompt(kv_cache.kv_config.recipe, causal_lm.name_or_path or "", None)
     compress_by_replay(model, kv_cache, ids, valid, limits, prompt, question_tokens=QUESTION_TOKENS)
 
 
@@ -92,30 +98,32 @@ def compress_by_replay(
     *,
     question_tokens: int = 0,
 ) -> None:
-    """Cut the `valid` tokens, which are each row's last, in place. `replays` remembers each row's scores.
+    """Replay each row's last tokens, the `valid` ones, and evict among them in place. `replays` caches the scores.
 
-    The last `question_tokens` stay, as far as they take no more than half of the share.
+    The last `question_tokens` stay, as far as they take no more than half of the new tokens' budget.
     """
     scorer, lengths = kv_cache.kv_config.recipe.scorer, kv_cache.padding_mask.live_counts
     assert scorer is not None
     quota = limits.scorer_quota(scorer, kv_cache, lengths, is_prompt=True, set_aside=kv_cache.padding_mask.nbytes)
-    # Earlier text has no scores left to compete with, so it stays, and the new text gets a share of its own.
+    # Earlier text has no scores left to compete with, so it stays, and the new text gets a separate share.
     added = valid.sum(1)
-    earlier = np.max([heads.stored.reshape(len(added), -1).mean(1) for heads in kv_cache.groups], axis=0) - added
+    earlier = (
+        np.max([group_cache.stored.reshape(len(added), -1).mean(1) for group_cache in kv_cache.groups], axis=0) - added
+    )
     new_share = quota.budgets * added / np.maximum(lengths, 1)
     with_share = np.maximum(earlier, 0) + new_share
     quota = TokenBudget(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
     for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
-        # The row's fork is gone before the cut, so that the pages are cut in place.
+        # The row's fork is freed before the eviction, so that no page has to be copied.
         scores = (replays or {}).get(row) or replay_scores(
             model, kv_cache.select(np.array([row])), ids[row, valid[row].tolist()], prompt
         )
         if replays is not None:
             replays[row] = scores
-        for heads, group_scores in zip(_evicting(kv_cache), scores, strict=True):
+        for group_cache, group_scores in zip(_evicting(kv_cache), scores, strict=True):
             if spared := int(min(question_tokens, new_share[row] / 2)):
                 group_scores[:, -spared:] = PROTECTED_REPLAY_SCORE
-            heads.cut_by_replay(row, group_scores, quota)
+            group_cache.cut_by_replay(row, group_scores, quota)
 
 
 def replay_scores(
@@ -125,7 +133,7 @@ def replay_scores(
     prompt: ReplayPrompt,
     on_layer: Callable[[int], None] = lambda tokens: None,
 ) -> list[Tensor]:
-    """Return [heads, positions] for each group of a single row. `ids` are the row's last tokens.
+    """Return scores [heads, positions] for each group of a single-row cache. `ids` are the row's last tokens.
 
     `on_layer` is called after each layer of each pass, with the pass's length.
     """
@@ -144,5 +152,5 @@ def replay_scores(
 
 
 def _evicting(kv_cache: PagedKVCache) -> list[EvictingGroupCache]:
-    """Under a recipe with a scorer, every group's cache is of this kind."""
+    """Return the group caches, which all evict under a recipe with a scorer."""
     return cast(list[EvictingGroupCache], kv_cache.groups)

@@ -227,7 +227,7 @@ class SizeModel:
     def size(self, recipe: Recipe, tokens: int) -> Size:
         """Return the size after a prefill of `tokens`."""
         groups, total = [group.under(recipe) for group in self.groups], self.state_bytes
-        if isinstance(coded := recipe.format, CodedFormat):
+        if coded := recipe.coded_format:
             full_attention = sorted(layer for group in groups if not group.window for layer in group.layers)
             coded_layers = set(coded.coded_layers(full_attention))
             uncoded = [group.without(coded_layers) for group in groups]
@@ -251,7 +251,7 @@ class SizeModel:
         if recipe.scorer:
             positions = sum(group.under(recipe).count for group in self.groups) * POSITIONS.body.nbytes
             return total + _PAGES_BETWEEN_CUTS * (round(PAGE_TOKENS * self.token_bytes(recipe)) + positions)
-        if isinstance(recipe.format, CodedFormat):
+        if recipe.coded_format:
             return total
         for group, layout in self._page_tables(recipe):
             # A sliding window starts and ends inside a page, and a page is offloaded only once it is full.
@@ -316,11 +316,7 @@ class _FilledGroup:
 
     def __init__(self, recipe: Recipe, group: HeadGroup, tokens: int) -> None:
         self._recipe, self._group, self._tokens = recipe, group, tokens
-        self._layouts = (
-            recipe.format.uncoded_layouts(group.head)
-            if isinstance(recipe.format, CodedFormat)
-            else recipe.layouts(group.head)
-        )
+        self._layouts = recipe.uncoded_layouts(group.head)
         self._visible = visible_tokens(tokens, group.window)
         self._pages_to_fill = self._visible // self._layouts[0].body.tokens + 1
         self._page_pair_bytes = sum(layout.body.nbytes for layout in self._layouts)

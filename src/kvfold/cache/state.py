@@ -1,4 +1,4 @@
-"""What a `kvfold.Cache` holds between passes, and how it admits and commits the next one."""
+"""What a `kvfold.Cache` holds between forward passes, and how it admits and commits the next one."""
 
 import contextlib
 import copy
@@ -11,16 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from kvfold.cache.alignment import align, starts_over
+from kvfold.cache.alignment import align, cut_to_prefix, match_prefix, starts_over
 from kvfold.cache.auto import AutoRecipe, level_for_pass, move_tokens
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.forward_batch import SHORT_PASS_TOKENS, ForwardBatch
+from kvfold.cache.layer_tokens import LayerTokens, Pending
 from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.prefix import cut_to_prefix, match_prefix
-from kvfold.cache.provenance import Provenance
-from kvfold.cache.token_log import UNKNOWN
-from kvfold.cache.tokens import LayerTokens, Pending
+from kvfold.cache.provenance import UNKNOWN, Provenance
 from kvfold.models.hf_attention import NewTokens
 from kvfold.models.identity.fingerprint import ModelIdentity, identify
 from kvfold.models.recurrent import States
@@ -32,7 +30,7 @@ _MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its cr
 
 
 class CacheState:
-    """It knows nothing of transformers' callbacks, which are in `adapter.py`."""
+    """A `PagedKVCache` with its limits and its pending draft tokens. transformers' callbacks are in `adapter.py`."""
 
     limits: Limits
 
@@ -41,7 +39,7 @@ class CacheState:
     ) -> None:
         self.model, self.kv_config, self.spec, self.auto_recipe = model, kv_config, kv_config.spec, auto_recipe
         self.salt = ""
-        """A digest, from a store."""
+        """The digest of the salt that a store opened this cache with."""
         self.prompt_lengths: Indices | None = None
         """What the rows' lengths will be, while `prefill` feeds them in chunks."""
         self.reset()
@@ -53,12 +51,13 @@ class CacheState:
         self.pending: Pending | None = None
         """The tokens of a speculative pass, which wait for its crop."""
         self.token_keys: Indices | None = None
-        """Of the pass that is about to begin."""
+        """The token keys (see `models/hooks.py`) of the pass that is about to begin."""
         self.hooks_at_check: int | None = None
         """How many hooks the process had registered when the model was last checked."""
         self.is_model_checked = False
         """Whether the next pass may skip that check."""
         self.is_speculative = False
+        """Whether each pass's tokens stay pending until a crop says how many drafts were accepted."""
         self.expected_drafts: int | None = None
         self.starts_assisted = False
         """Whether the next pass is the first of assisted decoding."""
@@ -75,41 +74,42 @@ class CacheState:
         return self.kv_cache.nbytes + (self.pending.nbytes if self.pending else 0)
 
     def fork(self) -> Self:
-        other = copy.copy(self)
-        other.kv_cache, other.hooks_at_check, other.is_model_checked = self.kv_cache.fork(), None, False
-        other.peak_bytes = other.nbytes
-        return other
+        forked = copy.copy(self)
+        forked.kv_cache, forked.hooks_at_check, forked.is_model_checked = self.kv_cache.fork(), None, False
+        forked.peak_bytes = forked.nbytes
+        return forked
 
     def snapshot(self) -> PagedKVCache:
-        """Return a fork with all tokens in its pages."""
+        """Return a fork of the paged cache with the pending tokens stored too."""
         self.kv_cache.wait_for(None)
-        other = self.fork()
-        other.store_pending()
-        return other.kv_cache
+        forked = self.fork()
+        forked.store_pending()
+        return forked.kv_cache
 
     def empty(self, rows: int, tokens: int = 0) -> PagedKVCache:
-        """Return new contents for this cache, which spill as it must once each row has this many tokens."""
+        """Return an empty paged cache, set up to offload as it must once each row has `tokens`."""
         kv_cache = PagedKVCache(self.kv_config, rows)
         self.limits.place_loaded(kv_cache, tokens)
         return kv_cache
 
     def replace(self, kv_cache: PagedKVCache) -> None:
+        """Make `kv_cache` the paged cache, and drop any pending tokens."""
         self.kv_cache, self.pending = kv_cache, None
         self.peak_bytes = max(self.peak_bytes, kv_cache.nbytes)
 
     def adopt(self, kv_cache: PagedKVCache) -> None:
-        """Replace the contents, or raise CacheFullError if the new ones exceed `max_bytes`."""
+        """Do as `replace`, but raise CacheFullError if `kv_cache` exceeds `max_bytes`."""
         self.limits.check_size(kv_cache.nbytes, kv_cache)
         self.replace(kv_cache)
 
     def clear(self) -> None:
-        """As `reset`, but keep the peak and what `generate` has set up."""
+        """Do as `reset`, but keep the peak size and what `generate` has set up."""
         if self.auto_recipe:
             self.set_level(self.auto_recipe.levels[0])
         self.replace(PagedKVCache(self.kv_config, rows=1))
 
     def take_over(self, fork: Self) -> None:
-        """Become what a fork has become, within this cache's own limits."""
+        """Take a fork's tokens and level. Raise CacheFullError if they exceed this cache's `max_bytes`."""
         if self.auto_recipe:
             self.set_level(fork.kv_config)
         self.limits.check_size(fork.nbytes, fork.kv_cache)
@@ -118,9 +118,12 @@ class CacheState:
 
     def begin(self, tokens: NewTokens, positions: Tensor | None) -> ForwardBatch:
         """Check that a pass continues the cached text and fits, and begin it. If not, raise and change nothing."""
-        keys, self.token_keys = self.token_keys, None
-        if keys is None or keys.shape != (tokens.rows, tokens.count):  # an inner module was called by itself
-            keys = np.full((tokens.rows, tokens.count), UNKNOWN)
+        token_keys, self.token_keys = self.token_keys, None
+        if token_keys is None or token_keys.shape != (
+            tokens.rows,
+            tokens.count,
+        ):  # an inner module was called by itself
+            token_keys = np.full((tokens.rows, tokens.count), UNKNOWN)
         if self.pending:
             self.is_speculative = False  # assisted generate() leaves it on when it returns
         self.store_pending()
@@ -137,7 +140,7 @@ class CacheState:
         if self.auto_recipe:
             kv_cache = self.downgraded(self.auto_recipe, kv_cache, valid)
         batch = self._admit(kv_cache, valid)
-        self._note_origin(batch.kv_cache, keys, valid, positions)
+        self._note_origin(batch.kv_cache, token_keys, valid, positions)
         return batch
 
     def commit(self, batch: ForwardBatch) -> None:
@@ -154,6 +157,7 @@ class CacheState:
             self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
     def store_pending(self, quota: TokenBudget | None = None) -> None:
+        """Move any pending tokens into pages."""
         kv_cache, pending = self.kv_cache, self.pending
         kv_cache.check_intact()
         if pending:
@@ -177,24 +181,27 @@ class CacheState:
         finally:
             self.prompt_lengths = None
 
-    def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int, *, may_differ: bool) -> None:
-        """Drop what a prompt of these token keys does not begin with, and all past `reusable` tokens."""
+    def keep_common_prefix(self, token_keys: Indices, mask: Mask, reusable: int, *, may_differ: bool) -> None:
+        """Crop to the prefix that the cache shares with a prompt, and to at most `reusable` tokens.
+
+        Unless `may_differ`, raise InputError for a prompt that looks like only the new part of the text.
+        """
         self.store_pending()
         kv_cache, current = self.kv_cache, identify(self.model)
         length, made_by = kv_cache.padding_mask.length, kv_cache.origin.model or current
-        rows, shared = match_prefix(kv_cache, keys, mask)
-        if keys.shape[1] <= length and 2 * shared < keys.shape[1] and not may_differ:
+        rows, shared = match_prefix(kv_cache, token_keys, mask)
+        if token_keys.shape[1] <= length and 2 * shared < token_keys.shape[1] and not may_differ:
             raise InputError(
-                f"The cache holds {length:,} tokens of a text that this prompt of {keys.shape[1]:,} does not continue. "
+                f"The cache holds {length:,} tokens of a text that this prompt of {token_keys.shape[1]:,} does not continue. "
                 "Pass the whole text, and not only its new tokens. For another text, use a new cache or reset(), and "
                 "in a pipeline Cache(model, recipe, per_prompt=True)."
             )
         # A new hook may be meant for only the tokens from here on, but not for a prompt that is run again.
         if made_by.content != current.content or (made_by.patches != current.patches and shared < length):
             shared = 0
-        if self.spec.has_dynamic_rope(keys.shape[1]):
+        if self.spec.has_dynamic_rope(token_keys.shape[1]):
             shared = 0
-        shared = min(shared, reusable, keys.shape[1] - 1)  # the last token is needed for its logits
+        shared = min(shared, reusable, token_keys.shape[1] - 1)  # the last token is needed for its logits
         if shared and (prefix := cut_to_prefix(kv_cache, rows, shared)):
             self._accept_model(prefix, current)
             self.replace(self.limits.make_room(prefix, 0, prefix.padding_mask.nbytes))
@@ -202,12 +209,13 @@ class CacheState:
         else:
             self.clear()
 
-    def set_level(self, stage: KVCacheConfig) -> None:
+    def set_level(self, level: KVCacheConfig) -> None:
+        """Switch to another of `auto`'s levels. The caller moves or drops the stored tokens."""
         assert self.auto_recipe is not None
-        self.kv_config, self.limits = stage, self.auto_recipe.limits(stage, self.limits.max_bytes or 0)
+        self.kv_config, self.limits = level, self.auto_recipe.limits(level, self.limits.max_bytes or 0)
 
     def expect_prompt(self, rows: int, tokens: int) -> None:
-        """For an empty cache with `auto`: go to the level that such a prompt will need."""
+        """Switch an empty `auto` cache to the level that a prompt of this shape will need."""
         if self.auto_recipe:
             with contextlib.suppress(CacheFullError):  # the pass will say so
                 prompt = np.ones((rows, tokens), bool)
@@ -217,27 +225,27 @@ class CacheState:
             self.kv_cache = self.empty(1)
 
     def downgraded(self, auto_recipe: AutoRecipe[KVCacheConfig], kv_cache: PagedKVCache, valid: Mask) -> PagedKVCache:
-        """Return the contents at a level with room for this pass, and for the rest of a prompt that comes in chunks."""
+        """Return the cache at a level with room for this pass, and for the rest of a chunked prefill."""
         drafts, _ = self._classify(valid.shape[1], kv_cache.padding_mask.length)
         self.check_context(kv_cache, valid[:, : valid.shape[1] - drafts])
         if self.prompt_lengths is not None:
             later = self.prompt_lengths - kv_cache.padding_mask.live_counts - valid.sum(1)
             valid = np.hstack([valid, np.arange(later.max()) < later[:, None]])
         cap = self.limits.max_bytes or 0
-        if (stage := level_for_pass(auto_recipe, kv_cache, valid, drafts, cap)) is kv_cache.kv_config:
+        if (level := level_for_pass(auto_recipe, kv_cache, valid, drafts, cap)) is kv_cache.kv_config:
             return kv_cache
-        empty, limits = PagedKVCache(stage, len(valid)), auto_recipe.limits(stage, cap)
+        empty, limits = PagedKVCache(level, len(valid)), auto_recipe.limits(level, cap)
         limits.place_loaded(empty, kv_cache.padding_mask.length)
         self.kv_cache = kv_cache  # so that nothing else holds on to the pages
         moved = move_tokens(kv_cache, empty, limits)
-        self.set_level(stage)
+        self.set_level(level)
         self.replace(moved)
         return moved
 
     def check_context(self, kv_cache: PagedKVCache, prompt: Mask) -> None:
         """Raise ContextLengthError if these tokens would end past the model's context."""
         limit = self.spec.context_length
-        # A reply may run past the limit, as with any cache: stopping it would lose what has been generated.
+        # Decode may run past the limit, as with any cache: stopping it would lose what has been generated.
         if limit is None or prompt.shape[1] <= 1:
             return
         if self.kv_config.is_endless:
@@ -254,11 +262,11 @@ class CacheState:
             )
 
     def uses_long_rope(self, length: int, positions: Tensor | None) -> bool:
-        """Whether a `longrope` model uses its long frequencies for a pass that ends at this length."""
+        """Return whether a `longrope` model uses its long frequencies for a pass that ends at this length."""
         return self.spec.has_long_rope(length if positions is None else int(positions.max()) + 1)
 
     def _check_model(self, kv_cache: PagedKVCache, count: int) -> None:
-        """Refuse to add to tokens that other weights made. That reads all the weights, so decode steps skip it."""
+        """Refuse to add to tokens that other weights made. The check reads all the weights, so decode steps skip it."""
         hooks, is_checked, self.is_model_checked = RemovableHandle.next_id, self.is_model_checked, False
         is_due = not is_checked and (self.hooks_at_check != hooks or (count > 1 and not self.is_speculative))
         if is_due and kv_cache.origin.model and kv_cache.padding_mask.length:
@@ -266,10 +274,11 @@ class CacheState:
         self.hooks_at_check = hooks
 
     def _accept_model(self, kv_cache: PagedKVCache, current: ModelIdentity) -> None:
+        """Raise InputError if other weights filled the cache. If only hooks changed, end its cacheable prefix here."""
         made_by = kv_cache.origin.model
         if made_by and current.content != made_by.content:
             raise InputError(
-                "The model's weights, adapters or configuration have changed since this cache read its first token. "
+                "The model's weights, adapters or configuration have changed since this cache stored its first token. "
                 "Use a new cache, or call reset()."
             )
         if made_by and current.patches != made_by.patches:  # a hook may be meant for only the tokens from here on
@@ -277,16 +286,18 @@ class CacheState:
         elif made_by:
             kv_cache.origin = dataclasses.replace(kv_cache.origin, model=current)
 
-    def _note_origin(self, kv_cache: PagedKVCache, keys: Indices, valid: Mask, positions: Tensor | None) -> None:
-        held, seen = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
-        origin = kv_cache.origin.with_tokens(seen, keys, held, valid)
-        if self.spec.needs_restart and not seen:
-            origin = dataclasses.replace(origin, has_long_rope=self.uses_long_rope(keys.shape[1], positions))
-        if len(valid) > 1 and self.limits.sets_budget:  # which a row alone would have to itself
+    def _note_origin(self, kv_cache: PagedKVCache, token_keys: Indices, valid: Mask, positions: Tensor | None) -> None:
+        """Update the cache's provenance for a pass over these tokens."""
+        past_lengths, past_length = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
+        origin = kv_cache.origin.with_tokens(past_length, token_keys, past_lengths, valid)
+        if self.spec.needs_restart and not past_length:
+            origin = dataclasses.replace(origin, has_long_rope=self.uses_long_rope(token_keys.shape[1], positions))
+        if len(valid) > 1 and self.limits.sets_budget:  # a row alone would get a larger budget
             origin = origin.cacheable_up_to(0)
-        kv_cache.origin = origin.after_pass(self.spec, held, valid, positions)
+        kv_cache.origin = origin.after_pass(self.spec, past_lengths, valid, positions)
 
     def _admit(self, kv_cache: PagedKVCache, valid: Mask) -> ForwardBatch:
+        """Work out the pass's budget and placement, check it against the context and `max_bytes`, and begin it."""
         count = valid.shape[1]
         if not kv_cache.padding_mask.length:
             kv_cache.origin = dataclasses.replace(Provenance.of_rows(len(valid)), model=identify(self.model))
@@ -303,7 +314,7 @@ class CacheState:
             following = 0 if prompt_lengths is None else int((prompt_lengths - lengths).max())
             prompt_lengths = lengths - revocable if prompt_lengths is None else prompt_lengths
         self.limits.check_pass(kv_cache, valid, drafts, quota, following)
-        if drafts == count:  # nothing is cut until the crop
+        if drafts == count:  # nothing is evicted until the crop
             kv_cache = self.limits.make_room(
                 kv_cache, kv_cache.unpacked_bytes(drafts), self._set_aside(kv_cache, valid)
             )
@@ -311,19 +322,20 @@ class CacheState:
             kv_cache, valid, quota, prompt_lengths=prompt_lengths, deferred=drafts or None, drafts=revocable
         )
 
-    def _classify(self, count: int, seen: int) -> tuple[int, bool]:
+    def _classify(self, count: int, past_length: int) -> tuple[int, bool]:
         """Return how many of a pass's last tokens wait for a crop, and whether it is a prefill."""
         if not self.is_speculative:
-            return 0, count > 1 or not seen or self.prompt_lengths is not None
+            return 0, count > 1 or not past_length or self.prompt_lengths is not None
         expected = self.expected_drafts
         if expected is None:
-            return min(count, _MOST_DRAFTS), not seen or count > _MOST_DRAFTS
-        if not seen or count > 2 * expected + 8:
+            return min(count, _MOST_DRAFTS), not past_length or count > _MOST_DRAFTS
+        if not past_length or count > 2 * expected + 8:
             return min(count, expected + 1), True
         self.expected_drafts = max(expected, count - 1)  # generate() drafts more while the drafts are good
         return count, False
 
     def _quota(self, kv_cache: PagedKVCache, valid: Mask, is_prompt: bool) -> TokenBudget:
+        """Return the token budget of a pass over the `valid` tokens."""
         if self.kv_config.recipe.scorer is None:
             return unlimited(len(valid), is_prompt)
         lengths = (
@@ -332,6 +344,6 @@ class CacheState:
         return self.limits.quota(kv_cache, lengths, is_prompt=is_prompt, set_aside=self._set_aside(kv_cache, valid))
 
     def _set_aside(self, kv_cache: PagedKVCache, valid: Mask) -> int:
-        """Return the bytes that a budget cannot have: the padding mask, and room for the next drafts."""
+        """Return the part of `max_bytes` that tokens cannot have: the padding mask, and room for the next drafts."""
         drafts = (self.expected_drafts or SHORT_PASS_TOKENS) + 4 if self.is_speculative else 0
         return kv_cache.padding_mask.extended(valid).nbytes + kv_cache.unpacked_bytes(drafts)

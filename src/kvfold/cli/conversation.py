@@ -14,7 +14,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
-from kvfold.cache.headroom import check_reply_fits
+from kvfold.cache.preflight import check_reply_fits
 from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.store import Store

@@ -28,14 +28,14 @@ def methods(
     as_json: JsonOption = False,
 ) -> None:
     """List the published methods in kvfold, with their sources and recipes."""
-    found = METHODS if name is None else find(name)
+    methods = METHODS if name is None else find(name)
     width = max(shutil.get_terminal_size((120, 24)).columns, 80)
     if as_json:
-        print_json({"methods": list(map(_record, found))})
+        print_json({"methods": list(map(_record, methods))})
     elif name is None:
         print(_table(width), _legend(width), sep="\n\n")
     else:
-        print(*(_card(method, width) for method in found), _MORE, sep="\n\n")
+        print(*(_card(method, width) for method in methods), _MORE, sep="\n\n")
 
 
 def _record(method: PublishedMethod) -> dict[str, object]:

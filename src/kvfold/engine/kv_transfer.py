@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from kvfold.cache import snapshot
+from kvfold.cache import serialization
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.utils import archive
@@ -22,13 +22,13 @@ class KVSender:
     def send_layer(self, kv_cache: PagedKVCache, layer: int) -> None:
         """Send a layer as soon as it has all its tokens, while later layers are still computing."""
         self._sent.add(layer)
-        self._send(layer, archive.to_bytes("handover", {}, snapshot.export_layer(kv_cache, layer)))
+        self._send(layer, archive.to_bytes("handover", {}, serialization.export_layer(kv_cache, layer)))
 
     def send_the_rest(self, kv_cache: PagedKVCache) -> None:
         for layer in sorted(kv_cache.places.keys() - self._sent):
             self.send_layer(kv_cache, layer)
         about = {"tokens": kv_cache.padding_mask.length, "shifted": False}
-        self._send(COMMON, archive.to_bytes("handover", about, snapshot.export_common(kv_cache)))
+        self._send(COMMON, archive.to_bytes("handover", about, serialization.export_common(kv_cache)))
 
 
 def receive_kv(kv_manager: KVCacheManager, parts: Mapping[int, bytes], tokens: int) -> PagedKVCache:
@@ -38,5 +38,5 @@ def receive_kv(kv_manager: KVCacheManager, parts: Mapping[int, bytes], tokens: i
         raise DamagedError("A KV transfer lacks some layers.")
     archives = {part: Archive.of_bytes("A KV transfer", data) for part, data in parts.items()}
     archives[COMMON].field("tokens", int, tokens, tokens)
-    snapshot.import_state(kv_cache, archives[COMMON], by_layer=archives)
+    serialization.import_state(kv_cache, archives[COMMON], by_layer=archives)
     return kv_cache

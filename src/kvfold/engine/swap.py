@@ -11,7 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.snapshot import export_state, import_state
+from kvfold.cache.serialization import export_state, import_state
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.timing import Rate
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories

@@ -16,6 +16,7 @@ from kvfold.methods.base import METHODS_BY_NAME, SLOTS, Method, ModelTraits
 from kvfold.methods.eviction.base import HeadAllocator, LayerAllocator, Scorer
 from kvfold.methods.offload.base import Placement
 from kvfold.methods.quant.base import Format
+from kvfold.methods.quant.coded import CodedFormat
 from kvfold.paging.layout import HeadShape, Layouts, Selection
 from kvfold.utils.errors import InputError, RecipeError, suggest
 from kvfold.utils.options import parse_options, split_call
@@ -94,6 +95,10 @@ class Recipe:
     def format(self) -> Format:
         assert isinstance(self.methods[-1], Format)
         return self.methods[-1]
+
+    @cached_property
+    def coded_format(self) -> CodedFormat | None:
+        return self._find(CodedFormat)
 
     @cached_property
     def scorer(self) -> Scorer | None:
@@ -181,6 +186,10 @@ class Recipe:
         for method in self.methods:
             if method.mla_conflict:
                 raise RecipeError(f"{method.name} {method.mla_conflict}, so it does not go with latent attention.")
+
+    def uncoded_layouts(self, head: HeadShape) -> Layouts:
+        """Return the layouts of a layer whose pages no codec encodes."""
+        return self.coded_format.uncoded_layouts(head) if self.coded_format else self.layouts(head)
 
     def layouts(self, head: HeadShape) -> Layouts:
         """Return the format's layouts of keys and of values, as the other methods need them."""

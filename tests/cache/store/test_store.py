@@ -88,8 +88,8 @@ def test_blocks_alone_resume_a_packed_cache(recipe, store):
     cache = store.open(model, recipe, ids)
     held = cache.get_seq_length()
     assert held in (384, 388)
-    found = feed(model, cache, ids[:, held:], [600 - held - 5, *[1] * 5])
-    torch.testing.assert_close(found, feed(stock, None, ids, 600)[:, held:], atol=0.06, rtol=0)
+    logits = feed(model, cache, ids[:, held:], [600 - held - 5, *[1] * 5])
+    torch.testing.assert_close(logits, feed(stock, None, ids, 600)[:, held:], atol=0.06, rtol=0)
 
 
 def test_blocks_that_were_coded_against_other_frames_do_not_mix(store):
@@ -309,14 +309,14 @@ def test_threads_share_a_store(one_tier):
     def ask(seed):
         ids = joined(tokens(1, 300, seed=seed % 2), tokens(1, 70, seed=seed))
         cache = store.open(model, "exact", ids)
-        found = feed(model, cache, ids[:, cache.get_seq_length() :], 999)[:, -1]
+        logits = feed(model, cache, ids[:, cache.get_seq_length() :], 999)[:, -1]
         store.put(cache, ids)
         cache.reset()
-        return found, feed(stock, None, ids, 999)[:, -1]
+        return logits, feed(stock, None, ids, 999)[:, -1]
 
     with kvfold.Store(**one_tier("900KB")) as store, concurrent.futures.ThreadPoolExecutor(4) as threads:
-        for found, expected in threads.map(ask, range(2, 26)):
-            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        for logits, expected in threads.map(ask, range(2, 26)):
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
         assert store.stats().hits
 
 

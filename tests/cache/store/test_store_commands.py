@@ -89,8 +89,8 @@ def test_ls_stats_verify_and_prune(run, tmp_path):
     for path in [*foreign, half := files[1].with_suffix(".part")]:
         path.write_text("mine")
     files[0].write_bytes(files[0].read_bytes()[:-1] + b"?")
-    status, found = report("verify")
-    assert (status, len(found["damaged"])) == (1, 1)
+    status, summary = report("verify")
+    assert (status, len(summary["damaged"])) == (1, 1)
     assert report("prune", "--older-than", 1)[1]["deleted_entries"] == 1
     assert not half.exists()
     assert report("verify") == (0, {"entries": 9, "damaged": []})

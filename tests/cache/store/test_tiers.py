@@ -282,9 +282,9 @@ def test_kills_during_writes_then_four_processes_at_once(tmp_path, kills):
     script = Path(__file__).with_name("hammer.py")
     environment = {**os.environ, "PYTHONPATH": str(script.parents[2]), "OMP_NUM_THREADS": "1"}
     output = subprocess.check_output([sys.executable, script, tmp_path, kills], env=environment, text=True, timeout=600)
-    half_written, found = map(int, output.split())
+    half_written, hits = map(int, output.split())
     assert half_written > 0
-    assert found > 0
+    assert hits > 0
 
 
 def test_a_store_that_is_never_closed_still_writes(tmp_path):

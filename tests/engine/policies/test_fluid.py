@@ -41,12 +41,12 @@ def fluid(rate, decodes, prompt=512, costs=None):
 )
 def test_equilibria(decodes, rate, arriving_work, step_ms, memory, per_stage):
     model = fluid(rate, decodes)
-    found = model.equilibrium()
+    equilibrium = model.equilibrium()
     assert rate * model.work == pytest.approx(arriving_work, abs=0.5)
-    assert 1000 * found.step_s == pytest.approx(step_ms, abs=5e-4)
-    assert found.memory == pytest.approx(memory, abs=0.05)
-    assert found.per_stage == pytest.approx(per_stage, abs=1e-4)
-    assert found.decodes_s == pytest.approx(rate * np.mean(decodes))
+    assert 1000 * equilibrium.step_s == pytest.approx(step_ms, abs=5e-4)
+    assert equilibrium.memory == pytest.approx(memory, abs=0.05)
+    assert equilibrium.per_stage == pytest.approx(per_stage, abs=1e-4)
+    assert equilibrium.decodes_s == pytest.approx(rate * np.mean(decodes))
 
 
 def test_limits():
@@ -80,17 +80,17 @@ def test_an_equilibrium_is_where_iteration_settles(rises, rate, decodes):
     model, count = fluid(rate, [decodes, 3], 40, costs), 0
     for _ in range(3000):
         count = min(rate * costs.seconds(model.load.times(count)), 1e9)
-    if found := model.equilibrium():
-        assert count == pytest.approx(found.per_stage, rel=1e-2)
-        assert model.highest_rate(found.memory) == pytest.approx(rate)
+    if equilibrium := model.equilibrium():
+        assert count == pytest.approx(equilibrium.per_stage, rel=1e-2)
+        assert model.highest_rate(equilibrium.memory) == pytest.approx(rate)
     else:
         assert count > 100
 
 
 def test_waits_thresholds():
-    found = wait_thresholds([fluid(22, [20])], 137_000)
-    assert (found.counts, found.memory, found.keeps_up) == ((1,), 10_962, True)
-    assert 1 / found.step_s == pytest.approx(74.3, abs=0.05)
+    thresholds = wait_thresholds([fluid(22, [20])], 137_000)
+    assert (thresholds.counts, thresholds.memory, thresholds.keeps_up) == ((1,), 10_962, True)
+    assert 1 / thresholds.step_s == pytest.approx(74.3, abs=0.05)
     assert wait_thresholds([fluid(74.4, [20])], 137_000).counts == (2,)
     assert wait_thresholds([fluid(0.1, [1000])], 137_000).memory == 1_013_012
 
@@ -101,17 +101,17 @@ def test_no_smaller_thresholds_keep_up(first, second):
         step = 0.0101 + 3.06e-7 * (counts[0] * 10_962 + counts[1] * 27_387)
         return first * step < counts[0] and second * step < counts[1]
 
-    found = wait_thresholds([fluid(first, [20]), fluid(second, [50])], math.inf)
-    assert keeps_up(found.counts)
-    assert [counts for counts in np.ndindex(*np.add(found.counts, 1)) if keeps_up(counts)] == [found.counts]
+    thresholds = wait_thresholds([fluid(first, [20]), fluid(second, [50])], math.inf)
+    assert keeps_up(thresholds.counts)
+    assert [counts for counts in np.ndindex(*np.add(thresholds.counts, 1)) if keeps_up(counts)] == [thresholds.counts]
 
 
 def test_nested_waits_thresholds_and_buffer():
     exponents = [tail_exponent(0.3, *counts) for counts in ((2, 1), (10, 4), (100, 35))]
     assert exponents == pytest.approx([1.69460, 0.87106, 0.45143], abs=5e-6)
     segments = Segments(fluid(22, TWO_TYPES), (20, 50))
-    found = segments.thresholds(137_000, 150, 0.01, (2, 1))
-    assert (found.memory, round(found.buffer), found.keeps_up) == (38_349, 5_211, True)
+    thresholds = segments.thresholds(137_000, 150, 0.01, (2, 1))
+    assert (thresholds.memory, round(thresholds.buffer), thresholds.keeps_up) == (38_349, 5_211, True)
     assert segments.thresholds(137_000, 150, 0.01).counts == (1, 1)
     assert Segments(fluid(100, TWO_TYPES), (20, 50, 90)).thresholds(137_000, 150, 0.01).counts == (3, 1)
     assert segments.caps(30, margin=0) == (21, 9)

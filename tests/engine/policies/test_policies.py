@@ -54,14 +54,14 @@ def test_a_short_segment_pauses_itself_and_the_later_ones():
 
 @pytest.mark.parametrize(("rate", "latency"), [(1, 20), (22, 0.94), (60, 0.38)])
 def test_strict_wait_is_a_shift_register(rate, latency):
-    found = simulate(poisson("p512d20", rate, 3000), "wait", server_with(papers_costs(), flushes=False))
-    assert (found.derived["thresholds"], found.peak_kv_tokens, found.unfinished) == ([1], 10_962, 20)
-    assert found.mean_latency_s == pytest.approx(latency, rel=0.06)
+    result = simulate(poisson("p512d20", rate, 3000), "wait", server_with(papers_costs(), flushes=False))
+    assert (result.derived["thresholds"], result.peak_kv_tokens, result.unfinished) == ([1], 10_962, 20)
+    assert result.mean_latency_s == pytest.approx(latency, rel=0.06)
 
 
 def test_wait_needs_no_more_memory_than_its_thresholds():
-    found = simulate(poisson(TWO_TYPES, 22, 2000), "wait", server_with(papers_costs(), kv_tokens=10_962 + 27_387))
-    assert (found.completed, found.preemptions, found.peak_kv_tokens) == (2000, 0, 10_962 + 27_387)
+    result = simulate(poisson(TWO_TYPES, 22, 2000), "wait", server_with(papers_costs(), kv_tokens=10_962 + 27_387))
+    assert (result.completed, result.preemptions, result.peak_kv_tokens) == (2000, 0, 10_962 + 27_387)
 
 
 def test_nested_wait_stays_within_its_buffer():
@@ -96,8 +96,8 @@ def test_the_capped_form_holds_its_cap_and_spreads_admissions():
 def test_a_longest_wait_bounds_what_thresholds_add():
     workload = listed((0, 5, 20), (1000, 5, 20))
     for policy in ("wait(thresholds=3, ", "nested-wait(thresholds=3, ", "nested-wait-capped(waits=true, "):
-        found = simulate(workload, policy + "max_wait=7)", server_with(SECOND_A_STEP, flushes=False))
-        assert (found.completed, found.p99_latency_s) == (2, pytest.approx(27, abs=0.01))
+        result = simulate(workload, policy + "max_wait=7)", server_with(SECOND_A_STEP, flushes=False))
+        assert (result.completed, result.p99_latency_s) == (2, pytest.approx(27, abs=0.01))
 
 
 def test_paced_nears_the_fluid_limit_where_chunked_throws_work_away():

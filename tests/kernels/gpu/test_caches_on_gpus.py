@@ -82,7 +82,7 @@ def test_beams_in_a_padded_batch_are_the_stock_caches():
 @pytest.mark.parametrize("recipe", ["exact", "q4", "h2o(budget=400)+q4", "recall(top=8)", "offload(resident=0)+q4"])
 def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monkeypatch):
     """The first step packs a page, and spills it. The one wait for the range check has its own test."""
-    monkeypatch.setattr("kvfold.cache.ranges.RangeCheck.verify", lambda self: None)
+    monkeypatch.setattr("kvfold.cache.range_check.RangeCheck.verify", lambda self: None)
     model, ids, begin = pair()[1], tokens(1, 165).to(GPU), CacheAdapter._begin
     cache = kvfold.Cache(model, recipe)
     cache.prefill(ids[:, :163])

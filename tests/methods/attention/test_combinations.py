@@ -21,8 +21,8 @@ LIMITS = [
 ]
 
 
-def close(found, expected, tolerance=5e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+def close(actual, expected, tolerance=5e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("recipe", LIMITS)
@@ -43,9 +43,9 @@ def test_the_rows_of_a_padded_batch_are_as_they_would_be_alone(recipe):
 @pytest.mark.parametrize("recipe", [method for method in METHODS if method != LESS])
 def test_beams_score_as_a_plain_pass_does(recipe):
     model, ids = fitted()[0], tokens(1, 230)
-    found = generate(model, ids, new=5, cache=cache_of(recipe), num_beams=3, output_scores=True, length_penalty=0)
-    logits = feed(model, cache_of(recipe), found.sequences[:, :-1], [230, 1, 1, 1, 1])[0, 229:]
-    close(logits.log_softmax(-1).gather(1, found.sequences[0, 230:, None]).sum(), found.sequences_scores[0], 2e-3)
+    beams = generate(model, ids, new=5, cache=cache_of(recipe), num_beams=3, output_scores=True, length_penalty=0)
+    logits = feed(model, cache_of(recipe), beams.sequences[:, :-1], [230, 1, 1, 1, 1])[0, 229:]
+    close(logits.log_softmax(-1).gather(1, beams.sequences[0, 230:, None]).sum(), beams.sequences_scores[0], 2e-3)
 
 
 @pytest.mark.parametrize("recipe", [METHODS[1], *KINDS, METHODS[-1]])
@@ -74,8 +74,8 @@ def test_forks_files_and_the_store_go_on_alike(recipe, others, tmp_path):
 @pytest.mark.parametrize("recipe", METHODS)
 def test_eight_bits_change_little_and_the_cap_holds(recipe):
     model, ids, pieces = fitted()[0], tokens(1, 400), [200, 150, *[1] * 50]
-    expected, found = (feed(model, cache := cache_of(variant), ids, pieces) for variant in (recipe, f"{recipe}+q8"))
-    assert kl(expected, found) < 0.1
+    expected, logits = (feed(model, cache := cache_of(variant), ids, pieces) for variant in (recipe, f"{recipe}+q8"))
+    assert kl(expected, logits) < 0.1
     cap = cache.stats().peak_bytes - 1
     with pytest.raises(kvfold.CacheFullError):
         feed(model, cache_of(f"{recipe}+q8", max_bytes=cap), ids, pieces)

@@ -18,8 +18,8 @@ from kvfold.models.module_overrides import Units
 DEJAVU, DEPTH = "dejavu(heads=0.5, neurons=0.5, dense_layers=1)", "depth(skip=0.4)"
 
 
-def close(found, expected):
-    torch.testing.assert_close(found, expected, atol=3e-4, rtol=0)
+def close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=3e-4, rtol=0)
 
 
 def predicted(calibration, layer, kind, hidden):
@@ -69,8 +69,8 @@ def test_the_predictors_beat_a_static_choice_on_held_out_text():
         stock(tokens(1, 250, seed=3))
     matters = top_half(seen["neurons"].abs() * mlp.down_proj.weight.norm(dim=0))
     static = top_half(torch.tensor(calibration.arrays["dejavu/2.neurons_rates"]))
-    found = top_half(predicted(calibration, 2, "neurons", seen["hidden"]))
-    assert (found & matters).sum() > 1.05 * (static & matters).sum()
+    predicted_neurons = top_half(predicted(calibration, 2, "neurons", seen["hidden"]))
+    assert (predicted_neurons & matters).sum() > 1.05 * (static & matters).sum()
 
 
 def test_a_head_contributes_its_output_after_the_projection():

@@ -13,8 +13,8 @@ from kvfold.methods.attention import minference
 from kvfold.methods.attention.base import AttentionStep
 
 
-def close(found, expected, tolerance=2e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+def close(actual, expected, tolerance=2e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -24,7 +24,7 @@ def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
     group_cache = make_heads(["exact", "q4", "q8"][seed % 3], kv_heads=2)
     append(group_cache, *([torch.randn(length, 32) for length in lengths] for _ in "kv"))
     queries, keys, values = (torch.randn(1, head_count, count, 32) for head_count in (2 * group, 2, 2))
-    every = [
+    all_kv = [
         [torch.cat([decoded(side, head), new[0, head]]) for head in (0, 1)]
         for side, new in ((group_cache.keys, keys), (group_cache.values, values))
     ]
@@ -33,7 +33,7 @@ def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
     blocks = random.random((6, 4, 24)) < 0.2 * (seed % 2)
     columns = min(lengths.min() + count, 20) * (seed % 4 > 1)
     indices = np.sort([random.choice(lengths[head // group] + count, columns, replace=False) for head in range(6)])
-    picked = (torch.stack([side[head // group][indices[head]] for head in range(6)])[None] for side in every)
+    picked = (torch.stack([side[head // group][indices[head]] for head in range(6)])[None] for side in all_kv)
     lists = blocks[None] if seed % 2 else None, Columns(indices[None], *picked) if indices.size else None
     sparsity = Sparsity(first[None], opening[None], dilation, asking[None], *lists)
     attend = kernel.prepare(group_cache.plan(np.array([[0, 0, count]])))
@@ -46,7 +46,7 @@ def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
             listed = (before < opening[kv_head]) | blocks[head, tile, before // 16] | np.isin(before, indices[head])
             visible[token, before[listed]] = True
             visible[token, list(range(position, len(before) - 1, -dilation))] = True
-        expected = attention64(queries[0, [head]], every[0][kv_head], every[1][kv_head], visible, 0.2)[0][0]
+        expected = attention64(queries[0, [head]], all_kv[0][kv_head], all_kv[1][kv_head], visible, 0.2)[0][0]
         close(output[0, :, head], expected.float() * asking[head], 5e-4)
 
 
@@ -59,8 +59,8 @@ def test_skipped_keys_are_never_read(kernel):
     attend = kernel.prepare(make_heads("exact").plan(np.array([[0, 0, 1100]])))
     expected = attend(0, queries[:, :, -12:], keys, values, scale=1, sparsity=Sparsity(first, np.array([[4]])))[0]
     keys[:, :, 512:1024] = values[:, :, 512:1024] = torch.nan
-    found = attend(0, queries[:, :, -12:], keys, values, scale=1, sparsity=Sparsity(first, np.array([[4]])))[0]
-    assert torch.equal(found, expected)
+    output = attend(0, queries[:, :, -12:], keys, values, scale=1, sparsity=Sparsity(first, np.array([[4]])))[0]
+    assert torch.equal(output, expected)
 
 
 def star_mask(length, prompt, block, anchor, query):
@@ -107,8 +107,8 @@ def test_the_store_has_the_blocks_after_one_that_was_edited(stored_as):
         assert store.open(model, recipe, edited(ids, 10)).get_seq_length() == 0
         assert 600 < store.open(model, recipe, ids[:, :780]).get_seq_length() <= 760
     expected = feed(model, cache_of(recipe), other, 1500)[:, -1]
-    found = feed(model, cache, other[:, cache.get_seq_length() :], 1500)[:, -1]
-    close(found, expected, 2e-4 if stored_as == "exact" else 0.2)
+    logits = feed(model, cache, other[:, cache.get_seq_length() :], 1500)[:, -1]
+    close(logits, expected, 2e-4 if stored_as == "exact" else 0.2)
 
 
 def test_a_question_that_saw_everything_is_not_stored_as_context():
@@ -196,5 +196,5 @@ def test_what_minference_prefilled_is_stored_only_under_all_of_its_tokens():
         cache.crop(-100)
         store.put(cache, ids)
         store.flush()
-        found = [store.open(model, recipe, text, calibration=calibration) for text in (ids, edited(ids, 399))]
-    assert [opened.get_seq_length() for opened in found] == [400, 0]
+        caches = [store.open(model, recipe, text, calibration=calibration) for text in (ids, edited(ids, 399))]
+    assert [opened.get_seq_length() for opened in caches] == [400, 0]

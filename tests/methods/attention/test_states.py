@@ -18,8 +18,8 @@ DECAY = torch.tensor([0.9, 0.99], dtype=torch.float64)
 FORMS = {"plain": Plain(), "retention": Retention(DECAY.log()), "log": LogLinear()}
 
 
-def close(found, expected, tolerance=3e-4):
-    torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
+def close(actual, expected, tolerance=3e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)
 
 
 def weights_by_definition(kind, seen, count, levels, decay):
@@ -131,10 +131,10 @@ def test_fitting_beats_the_window_and_the_scorer_alone():
     (model, stock, _), ids = fitted(), tokens(1, 256, seed=5)
     calibration, expected = quickly_calibrated(model, [KINDS[0], LESS], steps=40), stock(ids).logits
     for recipe, plain in ((KINDS[0], "longformer(window=20)"), (LESS, "h2o(budget=42)")):
-        found, baseline = (
+        logits, baseline = (
             feed(model, Cache(model, variant, calibration=calibration), ids, 16) for variant in (recipe, plain)
         )
-        assert kl(expected, found) < kl(expected, baseline)
+        assert kl(expected, logits) < kl(expected, baseline)
 
 
 def test_a_zero_state_gives_the_scorer_exactly():

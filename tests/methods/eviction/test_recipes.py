@@ -65,12 +65,12 @@ def masked_logits(stock, ids, passes):
 def test_logits_are_those_of_a_full_cache_with_the_evicted_tokens_masked(method, family):
     model, stock = model_pair(family)
     ids = tokens(1, 330)
-    cache, passes, found = prefilled(model, method.format("budget=40"), ids[:, :180]), [], []
+    cache, passes, logits = prefilled(model, method.format("budget=40"), ids[:, :180]), [], []
     for piece in ids[:, 180:].split([*[1] * 20, 120, *[1] * 10], dim=1):
         passes.append((cache.get_seq_length(), kept_positions(cache)))
-        found.append(feed(model, cache, piece, piece.shape[1]))
+        logits.append(feed(model, cache, piece, piece.shape[1]))
     assert cache.stats().tokens_stored < 200
-    torch.testing.assert_close(torch.cat(found, dim=1), masked_logits(stock, ids, passes)[:, 180:], atol=1e-4, rtol=0)
+    torch.testing.assert_close(torch.cat(logits, dim=1), masked_logits(stock, ids, passes)[:, 180:], atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("size", ["budget=500", "keep=1"])
@@ -93,11 +93,13 @@ def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe)
     before, fork = [kept_positions(batch, row) for row in range(3)], batch.fork()
     positions = torch.tensor(lengths)[:, None] + torch.arange(12)
     with torch.no_grad():
-        found = [model(output[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(12)]
+        logits = [model(output[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(12)]
     for row, length in enumerate(lengths):
         alone = prefilled(model, recipe, ids[row, -length:])
         assert kept_positions(alone) == before[row] == kept_positions(batch, row)
-        torch.testing.assert_close(feed(model, alone, output[[row]], 1)[0], torch.cat(found, 1)[row], atol=5e-3, rtol=0)
+        torch.testing.assert_close(
+            feed(model, alone, output[[row]], 1)[0], torch.cat(logits, 1)[row], atol=5e-3, rtol=0
+        )
         assert kept_positions(alone) == kept_positions(fork, row)
 
 

@@ -113,9 +113,9 @@ def test_streaming_equals_a_fresh_pass_over_the_kept_tokens(family, settings, re
     for step in range(1400, 1500):
         kept = kept_positions(cache)[0][0]
         assert kept == [0, 1, 2, 3, *range(step + 4 - len(kept), step)]
-        found = feed(model, cache, ids[:, step : step + 1], 1)[0, 0]
+        logits = feed(model, cache, ids[:, step : step + 1], 1)[0, 0]
         expected = stock(ids[:, [*kept, step]]).logits[0, -1]
-        torch.testing.assert_close(found, expected, atol=1e-3 if recipe == "exact" else 0.06, rtol=0)
+        torch.testing.assert_close(logits, expected, atol=1e-3 if recipe == "exact" else 0.06, rtol=0)
 
 
 def test_streaming_generates_past_the_context_and_refuses_one_long_pass():

@@ -37,11 +37,11 @@ def worker_of(cache):
 
 
 def open_files(directory, process="self"):
-    found = []
+    links = []
     for link in Path(f"/proc/{process}/fd").iterdir():
         with contextlib.suppress(OSError):
-            found += [link] * os.readlink(link).startswith(f"{directory}/")
-    return found
+            links += [link] * os.readlink(link).startswith(f"{directory}/")
+    return links
 
 
 def is_running(process):
@@ -132,13 +132,13 @@ def test_a_file_that_is_truncated_in_the_middle_of_a_pass(recipe, kernel, tmp_pa
 def test_a_file_that_the_system_has_not_cached(recipe, tmp_path):
     model, cache = filled(recipe, tmp_path, 1500)
     ids = tokens(1, 31)
-    expected, found = feed(model, cache.fork(), ids, [1, 30]), []
+    expected, logits = feed(model, cache.fork(), ids, [1, 30]), []
     for piece in ids.split([1, 30], dim=1):
         for offload_segment in cache.state.kv_cache.groups[0].keys.pool.offload_segments:
             os.fsync(offload_segment.backing.fileno())
             os.posix_fadvise(offload_segment.backing.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        found.append(feed(model, cache, piece, 30))
-    assert torch.equal(torch.cat(found, 1), expected)
+        logits.append(feed(model, cache, piece, 30))
+    assert torch.equal(torch.cat(logits, 1), expected)
 
 
 @pytest.mark.parametrize(("blow", "message"), [(signal.SIGKILL, "has died"), (signal.SIGSTOP, "stopped answering")])

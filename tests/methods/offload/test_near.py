@@ -31,9 +31,9 @@ def test_tokens_wait_and_are_written_together(delay, monkeypatch):
     writes, write = [], WorkerFile.write
     monkeypatch.setattr(WorkerFile, "write", lambda *arguments: writes.append(write(*arguments)))
     ids = tokens(1, 150)
-    found = feed(model, kvfold.Cache(model, f"offload(near=true, delay={delay})"), ids, 1)
+    logits = feed(model, kvfold.Cache(model, f"offload(near=true, delay={delay})"), ids, 1)
     assert len(writes) == 150 // delay
-    torch.testing.assert_close(found, feed(stock, None, ids, 150), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, feed(stock, None, ids, 150), atol=1e-4, rtol=0)
 
 
 @pytest.mark.sampled

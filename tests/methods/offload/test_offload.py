@@ -28,8 +28,8 @@ def test_every_family_gives_the_stock_logits(family, placement):
     model, stock = model_pair(family)
     ids, mask = left_padded([330, 70, 2])
     cache = kvfold.Cache(model, placement)
-    found = generate(model, ids, mask, new=20, cache=cache, prefill_chunk_size=128)
-    assert_same_generation(found, generate(stock, ids, mask, new=20))
+    output = generate(model, ids, mask, new=20, cache=cache, prefill_chunk_size=128)
+    assert_same_generation(output, generate(stock, ids, mask, new=20))
     assert cache.stats().offloaded_bytes > 0
 
 
@@ -74,12 +74,12 @@ def test_a_scorer_keeps_the_same_tokens(scorer, stored_as):
 def test_resident_holds_with_a_cache_ten_times_as_large(family):
     model, stock = model_pair(family, max_position_embeddings=7000)
     cache, ids = kvfold.Cache(model, "offload(resident=300KiB)"), tokens(1, 6400)
-    found = feed(model, cache, ids, [*[1000] * 6, 330, *[1] * 70])
+    logits = feed(model, cache, ids, [*[1000] * 6, 330, *[1] * 70])
     stats = cache.stats()
     assert 190 << 10 < stats.bytes <= stats.peak_bytes <= 300 << 10
     assert stats.offloaded_bytes > 10 * (300 << 10)
     assert cache.state.kv_cache.groups[0].keys.pool.used_bytes < stats.bytes
-    torch.testing.assert_close(found, feed(stock, None, ids, 6400), atol=1e-4, rtol=0)
+    torch.testing.assert_close(logits, feed(stock, None, ids, 6400), atol=1e-4, rtol=0)
 
 
 def test_with_a_buffer_that_holds_a_block_no_bit_differs():
@@ -117,8 +117,8 @@ def test_max_bytes_lowers_resident_also_later():
 def test_ways_of_decoding(placement, options):
     model, stock = model_pair("llama", **UNGROUPED)
     ids = tokens(1, 125).repeat(1, 2)
-    found = generate(model, ids, new=30, cache=kvfold.Cache(model, placement), **options)
-    assert_same_generation(found, generate(stock, ids, new=30, **options))
+    output = generate(model, ids, new=30, cache=kvfold.Cache(model, placement), **options)
+    assert_same_generation(output, generate(stock, ids, new=30, **options))
 
 
 @pytest.mark.parametrize("placement", [*PLACEMENTS, "offload(near=true, xcache=1)"])
@@ -147,12 +147,12 @@ def test_forks_in_threads_share_a_file_and_free_their_part(placement):
 
     def ask(seed):
         question = tokens(1, 150, seed=seed)
-        found = feed(model, document.fork(), question, [100, *[1] * 50])
-        return found, feed(stock, None, torch.cat([ids, question], 1), 650)[:, 500:]
+        logits = feed(model, document.fork(), question, [100, *[1] * 50])
+        return logits, feed(stock, None, torch.cat([ids, question], 1), 650)[:, 500:]
 
     with concurrent.futures.ThreadPoolExecutor(3) as threads:
-        for found, expected in threads.map(ask, range(1, 7)):
-            torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        for logits, expected in threads.map(ask, range(1, 7)):
+            torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
     assert [slab.used for slab in pool.offload_segments[0].sides] == used
 
 

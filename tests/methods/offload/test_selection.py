@@ -52,10 +52,10 @@ def step(group_cache, kernel, queries, **options):
     new = torch.zeros(1, 1, 1, keys.shape[1]), torch.zeros(1, 1, 1, 1024)
     output = kernel.prepare(group_cache.plan(ONE_TOKEN))(0, queries[None, :, None], *new, scale=1.0, **options)[0][0, 0]
     read = output[:, start : start + len(keys)].sum(0) > 0
-    every = torch.cat([keys, new[0][0, 0]]), torch.cat([decoded(group_cache.values), new[1][0, 0]])
+    all_kv = torch.cat([keys, new[0][0, 0]]), torch.cat([decoded(group_cache.values), new[1][0, 0]])
     expected = attention64(
         queries[:, None],
-        *every,
+        *all_kv,
         torch.cat([read, torch.tensor([True])]),
         1.0,
         options.get("softcap", 0),
@@ -90,12 +90,12 @@ def test_recall_reads_the_tokens_with_the_most_approximate_attention(kernel, see
     end = 4 + min(group_cache.keys.packed[0] - 4, LENGTH - 36) // page * page
     stored[4:end] = sketched(stored[4:end], bits, page)
     indexed = torch.zeros(LENGTH, dtype=torch.bool).index_fill(0, torch.arange(4, end), True)[start:]
-    every = torch.cat([stored[start:], torch.zeros(1, width)])
-    visible = torch.ones(1, len(every), dtype=torch.bool)
+    all_keys = torch.cat([stored[start:], torch.zeros(1, width)])
+    visible = torch.ones(1, len(all_keys), dtype=torch.bool)
     weights = attention64(
         queries[:, None],
-        every,
-        torch.eye(len(every)),
+        all_keys,
+        torch.eye(len(all_keys)),
         visible,
         1.0,
         options.get("softcap", 0),
@@ -115,9 +115,9 @@ def test_quest_reads_the_newest_page_and_those_with_the_highest_bounds(kernel, m
     first, end = (4, 836) if "q8" in more else (0, 896)
     pages = decoded(group_cache.keys)[first:end].unflatten(0, (-1, page))
     bounds = torch.maximum(query * pages.amin(1), query * pages.amax(1)).sum(1)
-    found = group_cache.index.summaries(group_cache.keys).scores(0, query)[0]
-    assert (found >= (pages @ query[0]).amax(1) - 1e-6).all()
-    torch.testing.assert_close(found, bounds, atol=0.01, rtol=0)
+    scores = group_cache.index.summaries(group_cache.keys).scores(0, query)[0]
+    assert (scores >= (pages @ query[0]).amax(1) - 1e-6).all()
+    torch.testing.assert_close(scores, bounds, atol=0.01, rtol=0)
     read = step(group_cache, kernel, query)
     chosen = read[first:end].view(-1, page)
     assert torch.cat([read[:first], read[end:]]).all()
@@ -156,24 +156,24 @@ def test_a_query_of_nan_or_zeros_harms_nothing(kernel, recipe, tmp_path):
 def test_a_full_budget_gives_the_stock_logits(family, recipe, tolerance):
     model, stock = model_pair(family)
     ids, mask = left_padded([330, 70, 2])
-    found = generate(model, ids, mask, cache=kvfold.Cache(model, recipe), prefill_chunk_size=128)
-    assert_same_generation(found, generate(stock, ids, mask), tolerance)
+    output = generate(model, ids, mask, cache=kvfold.Cache(model, recipe), prefill_chunk_size=128)
+    assert_same_generation(output, generate(stock, ids, mask), tolerance)
 
 
 @pytest.mark.parametrize("recipe", ["recall(top={})", "quest(top={}, dense_layers=0)"])
 def test_only_decode_steps_choose(recipe):
     model, _ = model_pair("llama")
-    few, every = (
+    few, all_selected = (
         feed(model, kvfold.Cache(model, recipe.format(top)), tokens(1, 503), [400, 100, 2, 1]) for top in (32, 2000)
     )
-    assert torch.equal(few[:, :-1], every[:, :-1])
-    assert not torch.allclose(few[:, -1], every[:, -1], atol=0.01)
+    assert torch.equal(few[:, :-1], all_selected[:, :-1])
+    assert not torch.allclose(few[:, -1], all_selected[:, -1], atol=0.01)
 
 
 def test_quests_first_layers_read_everything():
     model, stock = model_pair("llama")
-    found = feed(model, kvfold.Cache(model, "quest(top=32)"), tokens(1, 403), [400, 1, 1, 1])
-    torch.testing.assert_close(found, feed(stock, None, tokens(1, 403), 403), atol=1e-4, rtol=0)
+    logits = feed(model, kvfold.Cache(model, "quest(top=32)"), tokens(1, 403), [400, 1, 1, 1])
+    torch.testing.assert_close(logits, feed(stock, None, tokens(1, 403), 403), atol=1e-4, rtol=0)
 
 
 @pytest.mark.sampled
@@ -187,14 +187,14 @@ def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe,
     fork, positions = batch.fork(), torch.tensor(lengths)[:, None] + torch.arange(70)
     feed(model, batch, tokens(3, 70, seed=2), 1)
     with torch.no_grad():
-        found = torch.cat(
+        logits = torch.cat(
             [model(output[:, [i]], position_ids=positions[:, [i]], cache=fork).logits for i in range(70)], 1
         )
     for row, length in enumerate(lengths):
         alone = kvfold.Cache(model, recipe)
         alone.prefill(ids[row, -length:])
         # Rounding in the model differs with the batch, and may tip a near tie between two tokens.
-        assert ((feed(model, alone, output[[row]], 1)[0] - found[row]).abs().amax(1) < 5e-3).float().mean() > 0.9
+        assert ((feed(model, alone, output[[row]], 1)[0] - logits[row]).abs().amax(1) < 5e-3).float().mean() > 0.9
 
 
 @pytest.mark.parametrize("recipe", SELECTORS)

@@ -87,16 +87,16 @@ def test_kvquant_codes_a_key_alike_at_any_position():
 def test_kvquant_keeps_outliers_exactly_and_codes_the_rest_to_the_nearest_level():
     block, ones = torch.rand(3, 2, 32, 64).half().float() * 2 - 1, torch.ones(2, 32)
     block[:, 1, 5, ::7], block[:, 0, 9, 3] = 40, -900
-    found = round_trip(kvquant.KeyCodec(KVQuant(), 2, 32, NO_ROTARY, torch.stack([-ones, ones]), EVEN), block)
+    restored = round_trip(kvquant.KeyCodec(KVQuant(), 2, 32, NO_ROTARY, torch.stack([-ones, ones]), EVEN), block)
     torch.testing.assert_close(
-        found, torch.where(block.abs() > 1, block, EVEN[(block.unsqueeze(-1) - EVEN).abs().argmin(-1)])
+        restored, torch.where(block.abs() > 1, block, EVEN[(block.unsqueeze(-1) - EVEN).abs().argmin(-1)])
     )
     tokens_ = numbers(3, 2, 32, 64).flatten(1, 2)
-    found = round_trip(kvquant.ValueCodec(KVQuant(), 2, 32, EVEN), tokens_.unflatten(1, (2, 32))).flatten(1, 2)
+    restored = round_trip(kvquant.ValueCodec(KVQuant(), 2, 32, EVEN), tokens_.unflatten(1, (2, 32))).flatten(1, 2)
     ranked = tokens_.sort(1).values
-    assert torch.equal(found.amax(1), ranked[:, -1])
-    assert torch.equal(found.amin(1), ranked[:, 0])
-    assert ((found - tokens_).abs() <= 1.01 * (ranked[:, -2:-1] - ranked[:, 1:2]) / 14).all()
+    assert torch.equal(restored.amax(1), ranked[:, -1])
+    assert torch.equal(restored.amin(1), ranked[:, 0])
+    assert ((restored - tokens_).abs() <= 1.01 * (ranked[:, -2:-1] - ranked[:, 1:2]) / 14).all()
 
 
 @pytest.mark.parametrize("count", [4, 8, 16])
@@ -121,22 +121,22 @@ def test_zipcache_gives_many_bits_to_the_tokens_with_the_most_observed_attention
         weights = stock(ids, output_attentions=True).attentions[1][0]
     observed = (weights.sum(1) / torch.arange(240, 0, -1)).unflatten(0, (2, 2)).sum(1)
     exact = attended(filled(model, "exact", ids), 1).half().float()
-    found = attended(filled(model, "zipcache(probes=1)", ids), 1).view(2, 3, 80, -1)
+    restored = attended(filled(model, "zipcache(probes=1)", ids), 1).view(2, 3, 80, -1)
     for head in range(2):
         ranked = observed[head].argsort(descending=True)
         for chosen, places, bits in ((ranked[:144], slice(48), 4), (ranked[144:], slice(48, 80), 2)):
             expected = min_max(exact[head, chosen.sort().values].T, bits).T
-            torch.testing.assert_close(found[head, :, places].flatten(0, 1), expected, atol=1e-4, rtol=0)
+            torch.testing.assert_close(restored[head, :, places].flatten(0, 1), expected, atol=1e-4, rtol=0)
 
 
 def test_zipcache_with_no_low_share_is_uniform_coding_with_channel_separable_values():
     block, method = numbers(2, 1, 32, 80), ZipCache(low=0)
     by_channel = block.permute(1, 2, 0, 3).flatten(2)
-    found = round_trip(zipcache.ZipCodec(method, 32, are_keys=True), block).permute(1, 2, 0, 3).flatten(2)
-    torch.testing.assert_close(found, min_max(by_channel, 4))
+    restored = round_trip(zipcache.ZipCodec(method, 32, are_keys=True), block).permute(1, 2, 0, 3).flatten(2)
+    torch.testing.assert_close(restored, min_max(by_channel, 4))
     channels = block.abs().amax((0, 3), keepdim=True).sqrt().half().float()
-    found = round_trip(zipcache.ZipCodec(method, 32, are_keys=False), block)
-    torch.testing.assert_close(found, min_max((block / channels).mT, 4).mT * channels)
+    restored = round_trip(zipcache.ZipCodec(method, 32, are_keys=False), block)
+    torch.testing.assert_close(restored, min_max((block / channels).mT, 4).mT * channels)
     probes = zipcache.choose_probes(1000, 0.1)
     assert (probes[50:].tolist(), len(probes), probes[:50].max() < 950) == (list(range(950, 1000)), 100, True)
 
@@ -207,19 +207,19 @@ def test_minicache_interpolates_on_the_sphere_and_keeps_lengths():
     direction, _, angle = merge(pair, 0.6)
     torch.testing.assert_close(angle[:, 0], torch.cosine_similarity(pair[:, 0], pair[:, 1]).acos())
     torch.testing.assert_close(torch.cosine_similarity(pair[:, 0], direction).acos(), 0.6 * angle[:, 0])
-    found = round_trip(MiniCodec(MiniCache(), 32, are_keys=True), pair)
-    torch.testing.assert_close(found.norm(dim=2), pair.norm(dim=2), atol=0, rtol=2e-3)
-    is_exact = (found == pair).flatten(1, 2).all(1)
+    restored = round_trip(MiniCodec(MiniCache(), 32, are_keys=True), pair)
+    torch.testing.assert_close(restored.norm(dim=2), pair.norm(dim=2), atol=0, rtol=2e-3)
+    is_exact = (restored == pair).flatten(1, 2).all(1)
     assert torch.equal(is_exact, angle[:, 0] >= angle[:, 0].topk(4).values[:, -1:])
     for layer in (0, 1):
-        found = round_trip(MiniCodec(MiniCache(t=layer, gamma=0), 32, are_keys=True), pair)
-        torch.testing.assert_close(found[:, layer], pair[:, layer], atol=1e-3, rtol=2e-3)
+        restored = round_trip(MiniCodec(MiniCache(t=layer, gamma=0), 32, are_keys=True), pair)
+        torch.testing.assert_close(restored[:, layer], pair[:, layer], atol=1e-3, rtol=2e-3)
 
 
 def test_mixed_has_the_errors_that_it_plans_with():
     block, ones = torch.randn(40, 1, 144, 64), torch.ones(1, 144)
-    found = round_trip(mixed.MixedCodec(torch.arange(144)[None] // 16, 0 * ones, ones, ones, None), block)
-    errors = (found - block).square().mean((0, 1, 3)).view(9, 16).mean(1)
+    restored = round_trip(mixed.MixedCodec(torch.arange(144)[None] // 16, 0 * ones, ones, ones, None), block)
+    errors = (restored - block).square().mean((0, 1, 3)).view(9, 16).mean(1)
     assert errors.tolist() == pytest.approx(mixed.ERRORS, rel=0.35)
     assert errors[:5].tolist() == pytest.approx(mixed.ERRORS[:5], rel=0.12)
 
@@ -229,11 +229,11 @@ def test_no_other_widths_of_that_size_are_better(importances, mean):
     def cost(widths):
         return sum(importance * mixed.ERRORS[bits] for importance, bits in zip(importances, widths, strict=True))
 
-    found = torch.cat(mixed.share_bits(list(torch.tensor(importances).double().split(2)), mean, 2)).tolist()
+    shared_bits = torch.cat(mixed.share_bits(list(torch.tensor(importances).double().split(2)), mean, 2)).tolist()
     allowed = (
         bits for bits in itertools.product(range(9), repeat=4) if sum(bits) == 4 * mean and sum(bits[:2]) % 2 == 0
     )
-    assert (sum(found), cost(found)) == (4 * mean, pytest.approx(min(map(cost, allowed))))
+    assert (sum(shared_bits), cost(shared_bits)) == (4 * mean, pytest.approx(min(map(cost, allowed))))
 
 
 def test_the_defaults_are_the_papers():

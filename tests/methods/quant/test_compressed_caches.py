@@ -30,8 +30,8 @@ def test_kernels_attend_to_what_the_pages_decode_to(recipe, kernel):
             for transform in cache.state.kv_config.grouping.layer_mappings[layer].transforms:
                 values = values @ transform.output
             stock.update(attended(cache, layer)[None], values[None], layer)
-        found, expected = (model(ids[:, 330 : 330 + count], cache=past).logits for past in (cache.fork(), stock))
-        torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+        logits, expected = (model(ids[:, 330 : 330 + count], cache=past).logits for past in (cache.fork(), stock))
+        torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
 
 
 NEARLY_EXACT = {
@@ -146,8 +146,11 @@ def test_an_engine_shares_swaps_and_recomputes_them(recipe):
 def test_a_shared_prefill_fills_a_cache_as_the_model_would(recipe):
     (model, calibration), ids = prepared(), tokens(1, 200)
     shared = SharedPrefill(model, None, None, calibration)
-    found, expected = shared.fill(Recipe.parse(recipe), shared.record(ids)), filled(model, recipe, ids, calibration)
-    assert kl(*(feed(model, cache, tokens(1, 8), [8]) for cache in (expected, found))) < 1e-3
+    shared_cache, expected = (
+        shared.fill(Recipe.parse(recipe), shared.record(ids)),
+        filled(model, recipe, ids, calibration),
+    )
+    assert kl(*(feed(model, cache, tokens(1, 8), [8]) for cache in (expected, shared_cache))) < 1e-3
 
 
 def test_cropping_decodes_a_page_unless_its_order_is_gone():
@@ -169,8 +172,8 @@ def test_bfloat16_models():
     model, calibration = prepared(dtype=torch.bfloat16)
     expected = feed(model, Cache(model), ids := tokens(1, 200), [190, 9, 1])
     for recipe in ("kvquant(bits=4)", "mixed(bits=5)", "zipcache", "smooth+rotate+q8", "mla(rank=48)"):
-        found = feed(model, Cache(model, recipe, calibration=calibration), ids, [190, 9, 1])
-        assert (found.dtype, kl(expected, found) < 0.5) == (torch.bfloat16, True)
+        logits = feed(model, Cache(model, recipe, calibration=calibration), ids, [190, 9, 1])
+        assert (logits.dtype, kl(expected, logits) < 0.5) == (torch.bfloat16, True)
 
 
 def test_hadamard_is_scipys():

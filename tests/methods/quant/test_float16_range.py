@@ -85,8 +85,8 @@ def test_keys_that_outgrow_the_frame_of_a_monotonous_beginning():
     model.model.layers[0].self_attn.k_proj.weight.data *= 50
     model.model.layers[0].self_attn.q_proj.weight.data /= 50
     ids = torch.cat([torch.full((1, 60), 5), tokens(1, 100)], dim=1)
-    found = feed(model, kvfold.Cache(model, "keydiff(budget=500)+q8"), ids, [60, 99, 1])
-    torch.testing.assert_close(found[:, -1], model(ids).logits[:, -1], atol=0.1, rtol=0)
+    logits = feed(model, kvfold.Cache(model, "keydiff(budget=500)+q8"), ids, [60, 99, 1])
+    torch.testing.assert_close(logits[:, -1], model(ids).logits[:, -1], atol=0.1, rtol=0)
 
 
 def test_one_tiny_channel_that_the_model_scales_up_is_refused():
@@ -149,10 +149,10 @@ def test_an_engine_fails_only_the_request_that_overflows(recipe, position):
 def test_padding_may_hold_anything():
     plain, trapped = build_model("llama"), trap(build_model("llama"), 0, 1e9)
     ids, mask = left_padded([150, 9])
-    found, expected = (
+    logits, expected = (
         generate(model, ids, mask, new=2, cache=kvfold.Cache(model, "f16")) for model in (trapped, plain)
     )
-    assert torch.equal(found.sequences, expected.sequences)
+    assert torch.equal(logits.sequences, expected.sequences)
 
 
 def test_the_input_that_xcache_stores_is_checked():
@@ -171,5 +171,5 @@ def test_auto_does_not_step_down_to_a_format_that_cannot_hold_its_tokens():
     with pytest.raises(kvfold.RecipeError, match="values of layer 1 reach"):
         cache.prefill(ids[:, 100:])
     assert (cache.stats().recipe, cache.get_seq_length()) == ("exact", 100)
-    found = feed(model, cache, ids[:, 100:101], 1)
-    torch.testing.assert_close(found, model(ids[:, :101]).logits[:, -1:], atol=1e-4, rtol=0)
+    logits = feed(model, cache, ids[:, 100:101], 1)
+    torch.testing.assert_close(logits, model(ids[:, :101]).logits[:, -1:], atol=1e-4, rtol=0)

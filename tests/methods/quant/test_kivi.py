@@ -27,10 +27,10 @@ def as_in_the_paper(keys, values, bits, group, residual):
 @pytest.mark.parametrize(("bits", "group", "residual"), [(2, 32, 128), (4, 32, 32), (4, 64, 128), (2, 16, 48)])
 def test_tokens_are_coded_or_exact_as_in_the_paper(count, bits, group, residual):
     keys, values = torch.randn(2, count, 64).half().float()
-    found = stored(f"kivi(bits={bits}, group={group}, residual={residual})", keys, values)
-    torch.testing.assert_close(found, as_in_the_paper(keys, values, bits, group, residual), atol=1e-6, rtol=0)
-    assert (found[0] == keys).all(1).sum() == count % residual
-    assert (found[1] == values).all(1).sum() == min(count, residual)
+    restored = stored(f"kivi(bits={bits}, group={group}, residual={residual})", keys, values)
+    torch.testing.assert_close(restored, as_in_the_paper(keys, values, bits, group, residual), atol=1e-6, rtol=0)
+    assert (restored[0] == keys).all(1).sum() == count % residual
+    assert (restored[1] == values).all(1).sum() == min(count, residual)
 
 
 def test_an_outlier_key_channel_or_value_token_touches_nothing_else():
@@ -47,7 +47,7 @@ def test_logits_match_a_stock_cache_that_simulates_kivi():
     # One layer, so that both see the same keys to the last bit, and round them the same way.
     model, stock = model_pair("llama", num_hidden_layers=1)
     ids, sizes = tokens(2, 140), [70, *[1] * 40, 30]
-    found = feed(model, kvfold.Cache(model, "kivi(group=16, residual=32)"), ids, sizes)
+    logits = feed(model, kvfold.Cache(model, "kivi(group=16, residual=32)"), ids, sizes)
     exact, expected = None, []
     for piece in ids.split(sizes, dim=1):
         simulated = None
@@ -56,8 +56,8 @@ def test_logits_match_a_stock_cache_that_simulates_kivi():
             simulated.update(*as_in_the_paper(exact.layers[0].keys, exact.layers[0].values, 2, 16, 32), 0)
         expected.append(stock(piece, cache=simulated).logits)
         exact = stock(piece, cache=exact).cache
-    torch.testing.assert_close(found, torch.cat(expected, dim=1), atol=1e-3, rtol=0)
-    assert (found - stock(ids).logits).abs().max() > 0.1
+    torch.testing.assert_close(logits, torch.cat(expected, dim=1), atol=1e-3, rtol=0)
+    assert (logits - stock(ids).logits).abs().max() > 0.1
 
 
 def test_a_group_that_does_not_divide_the_head_is_refused():

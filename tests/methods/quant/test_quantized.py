@@ -11,16 +11,16 @@ def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_b
     keys, values = torch.randn(2, 4 + 256 + 40, 128).half().float()
     group_cache = make_heads(recipe, (128, 128))
     append(group_cache, [keys], [values])
-    for found, given, bits, turn in (
+    for restored, given, bits, turn in (
         (group_cache.keys, keys, key_bits, torch.t),
         (group_cache.values, values, value_bits, torch.clone),
     ):
-        found = decoded(found)
-        assert torch.equal(found[:4], given[:4])
-        assert torch.equal(found[260:], given[260:])
-        found, given = (turn(side[4:260]).reshape(-1, group) for side in (found, given))
-        assert max(len(codes.unique()) for codes in found) <= 2**bits
-        errors, plain = ((rounded - given).square().sum(1) for rounded in (found, min_max(given, bits)))
+        restored = decoded(restored)
+        assert torch.equal(restored[:4], given[:4])
+        assert torch.equal(restored[260:], given[260:])
+        restored, given = (turn(side[4:260]).reshape(-1, group) for side in (restored, given))
+        assert max(len(codes.unique()) for codes in restored) <= 2**bits
+        errors, plain = ((rounded - given).square().sum(1) for rounded in (restored, min_max(given, bits)))
         assert (errors <= 1.01 * plain).all()
         assert errors.sum() <= (0.7 if bits == 2 else 1.0001) * plain.sum()
 

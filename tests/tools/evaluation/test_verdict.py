@@ -11,14 +11,14 @@ from kvfold.tools.evaluation.recall import Recall
 from kvfold.tools.evaluation.verdict import Row, verdict_on
 
 
-def keys(found, trials=15):
-    return proportion([True] * found + [False] * (trials - found))
+def keys(recalled, trials=15):
+    return proportion([True] * recalled + [False] * (trials - recalled))
 
 
-def row(recipe, ratio, kl=None, found=None, f1=None):
+def row(recipe, ratio, kl=None, recalled=None, f1=None):
     one = Estimate(1, None, None, 1)
     fidelity = None if kl is None else Fidelity(Estimate(kl, kl / 2, 2 * kl, 192), one, one)
-    recall = [] if found is None else [Recall("pass-key", "hidden", keys(found), {})]
+    recall = [] if recalled is None else [Recall("pass-key", "hidden", keys(recalled), {})]
     answers = None if f1 is None else Answers(Estimate(f1, f1 - 0.02, f1 + 0.02, 200), "hidden", 0)
     return Row(recipe, "", int(2**20 / ratio), 0, ratio, one, one, fidelity, recall, answers)
 

@@ -11,7 +11,7 @@ import xxhash
 
 from kvfold.cache.padding import PaddingMask
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.snapshot import export_state, import_state
+from kvfold.cache.serialization import export_state, import_state
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.indexing import Indices, ranges
 from kvfold.paging.layout import PAGE_TOKENS

@@ -12,7 +12,8 @@ import torch
 from kvfold.cache.cache import Cache
 from kvfold.cache.padding import PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.saving import unchanged_identity
+from kvfold.cache.provenance import TokenLog, are_ids
+from kvfold.cache.serialization import unchanged_identity
 from kvfold.cache.store.backend import StoreBackend
 from kvfold.cache.store.chains import AnchoredChain, Ids
 from kvfold.cache.store.disk import DiskTier
@@ -21,7 +22,6 @@ from kvfold.cache.store.loading import Match
 from kvfold.cache.store.remote import RedisTier
 from kvfold.cache.store.store_keys import InputIds, Salt, StoreKeys, checked_ids, digest_of
 from kvfold.cache.store.tier import RamTier, Tier, TierError
-from kvfold.cache.token_log import TokenLog, are_ids
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe

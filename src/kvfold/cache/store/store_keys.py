@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvfold.cache.limits import Limits
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.snapshot import describe_layouts
+from kvfold.cache.serialization import describe_layouts
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.chains import AnchoredChain, Chain, Ids, root_key
 from kvfold.models.hooks import placeholder_ids

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
-from kvfold.cache.headroom import check_comparison_fits
+from kvfold.cache.preflight import check_comparison_fits
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length

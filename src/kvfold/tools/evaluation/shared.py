@@ -14,9 +14,9 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
 from kvfold.cache.groups import LayerMapping
+from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import observe
 from kvfold.cache.replay import compress_by_replay, find_replay_prompt
-from kvfold.cache.tokens import LayerTokens
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.quant.transforms import LinearTransform
 from kvfold.methods.recipe import Recipe

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.cache.groups import LayerGrouping
-from kvfold.cache.tokens import LayerTokens
+from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.methods.context import KVCacheGroup
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import ModelSpec
@@ -41,7 +41,7 @@ class Ranges:
         self._amplifies: dict[int, bool] = {}
 
     def check(self, group: int, side: int, layers: Sequence[int], peaks: NDArray[np.float32]) -> None:
-        """Raises `RecipeError` unless these fit. `peaks` is [layers, n], the largest magnitude by head or channel."""
+        """Raise RecipeError unless the keys (`side` 0) or values (1) fit. `peaks` is [layers, heads or channels]."""
         limit = self.limits[group][side]
         if limit is None or (peaks.max() <= limit and peaks.min() >= SMALLEST_NORMAL):
             return
@@ -61,15 +61,18 @@ class Ranges:
                     f"magnitudes below {SMALLEST_NORMAL:.1e} precisely",
                 )
 
-    def _refusal(self, found: str, beyond: str) -> RecipeError:
+    def _refusal(self, problem: str, beyond: str) -> RecipeError:
         return RecipeError(
-            f"{found}, but {self._recipe} keeps float16 numbers and cannot hold {beyond}. Use the recipe exact (with "
+            f"{problem}, but {self._recipe} keeps float16 numbers and cannot hold {beyond}. Use the recipe exact (with "
             "offload if memory is short), or load the model in bfloat16 and use f16."
         )
 
     @torch.no_grad()
     def _has_amplifying_weights(self, layer: int) -> bool:
-        """Trained models have dead heads and unused tokens, whose tiny numbers may be rounded to zero at no cost."""
+        """Return whether the layer's attention has weights large enough to make underflow visible.
+
+        Trained models have dead heads and unused tokens, whose tiny numbers may be rounded to zero at no cost.
+        """
         if layer not in self._amplifies:
             weights = [
                 weight
@@ -89,6 +92,7 @@ class Ranges:
 
 
 def _limits(recipe: Recipe, group: KVCacheGroup, *, has_transforms: bool) -> tuple[float | None, float | None]:
+    """Return the largest key and value magnitudes that a group can store, with None for no limit."""
     if group.sides:
         return group.sides[0].codecs[0].largest, group.sides[1].codecs[0].largest
     head, body = group.shape.head, group.layouts[0].body
@@ -115,23 +119,23 @@ class RangeCheck:
 
         `peak_range` is the least and the greatest peak magnitude of any of their vectors, if that is known.
         """
-        for side, numbers in enumerate((tokens.keys, tokens.values)):
+        for side, tensor in enumerate((tokens.keys, tokens.values)):
             if (limit := self._ranges.limits[group][side]) is None:
                 continue
             is_by_vector = valid.shape[1] < _TOKENS_TO_JUDGE_A_CHANNEL
             if peak_range and is_by_vector and peak_range[0] >= SMALLEST_NORMAL and peak_range[1] <= limit:
                 continue
-            magnitudes = numbers.abs()
+            magnitudes = tensor.abs()
             if not valid.all():
-                magnitudes.masked_fill_(on_device(~valid[:, None, None, :, None], numbers.device), 0)
+                magnitudes.masked_fill_(on_device(~valid[:, None, None, :, None], tensor.device), 0)
             if not is_by_vector:
                 peaks = magnitudes.amax((0, 3))
             else:
                 peaks = magnitudes.unflatten(4, (self._ranges.vectors_per_row[group], -1)).amax((0, 3, 5))
-            self._peaks[numbers.device].append((group, side, layers, peaks.float()))
+            self._peaks[tensor.device].append((group, side, layers, peaks.float()))
 
     def verify(self) -> None:
-        """Raises `RecipeError` if anything that was added since the last call is out of range."""
+        """Raise RecipeError if anything that was added since the last call is out of range."""
         while self._peaks:
             device, entries = self._peaks.popitem()
             arrays = [peaks for *_, peaks in entries]

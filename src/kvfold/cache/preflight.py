@@ -14,10 +14,10 @@ from kvfold.utils.sizes import format_size
 
 
 def check_reply_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
-    """Raise CacheFullError, naming a recipe that would fit, unless the cache can hold a prompt and its reply."""
-    if cache.state.auto_recipe:  # auto steps down by itself, and refuses a prompt that its last stage cannot hold
+    """Raise CacheFullError, naming a recipe that would fit, unless the cache can hold a prompt and its output."""
+    if cache.state.auto_recipe:  # it downgrades by itself, and refuses a prompt that its last level cannot hold
         return
-    tokens = prompt_tokens + new_tokens - 1  # the last token of a reply is never read
+    tokens = prompt_tokens + new_tokens - 1  # the last output token is never fed back
     needed, free = predicted_bytes(cache, tokens), _free_bytes(cache) + cache.stats().bytes
     # A replay holds the whole prompt at first, and max_bytes applies only to what it keeps.
     cap = None if cache.recipe.needs_replay else cache.max_bytes
@@ -45,19 +45,16 @@ def check_comparison_fits(caches: Sequence[Cache], tokens: int, rows: int) -> No
 
 
 def predicted_bytes(cache: Cache, tokens: int, rows: int = 1) -> int:
-    """Return the size that the cache would have after a prompt of this length, as its own admission predicts it."""
-    limits, kv_cache, valid = (
-        Limits(cache.recipe, cache.max_bytes),
-        cache.state.empty(rows),
-        np.ones((rows, tokens), bool),
-    )
+    """Return the size that the cache would have after a prefill of `tokens`, as its admission check predicts it."""
+    limits, kv_cache = Limits(cache.recipe, cache.max_bytes), cache.state.empty(rows)
+    valid = np.ones((rows, tokens), bool)
     quota = limits.quota(kv_cache, np.full(rows, tokens), is_prompt=True)
     limits.place(kv_cache, valid, 0)
     return limits.bytes_after(kv_cache, valid, 0, quota)
 
 
 def _free_bytes(cache: Cache) -> int:
-    """Sum over the devices that hold layers. On a GPU, what PyTorch has reserved and does not use is free too."""
+    """Return the free memory of the devices that hold layers. On a GPU, PyTorch's unused reserve counts as free."""
     total = 0
     for device in set(cache.state.spec.devices):
         total += free_memory(str(device))

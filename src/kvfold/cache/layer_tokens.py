@@ -1,4 +1,4 @@
-"""A pass's tokens between attention and storage."""
+"""A forward pass's new keys and values, between attention and storage."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ _TOKEN_AXIS = 3
 
 @dataclass(frozen=True)
 class LayerTokens:
-    """Each is [rows, layers, heads, tokens, ...]. The queries are there only if something needs them."""
+    """New tokens' tensors, each [rows, layers, heads, tokens, ...]. Queries are kept only if a method needs them."""
 
     keys: Tensor
     values: Tensor
@@ -22,17 +22,17 @@ class LayerTokens:
     """float32, and multiplied by the model's scale."""
     log_sum_exp: Tensor | None = None
     routed: Tensor | None = None
-    """In a layer that some tokens pass by, with 1 for the heads: which did not. It is on the CPU."""
+    """For a layer that some tokens skip: a CPU mask of those that did not, with size 1 on the heads axis."""
 
-    def _tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self._tensors().values())
+        return sum(tensor.nbytes for tensor in self.tensors().values())
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "LayerTokens":
-        return LayerTokens(**{name: change(tensor) for name, tensor in self._tensors().items()})
+        return LayerTokens(**{name: change(tensor) for name, tensor in self.tensors().items()})
 
     def layer(self, place: int) -> "LayerTokens":
         return self.map(lambda tensor: tensor[:, place : place + 1])
@@ -42,7 +42,7 @@ class LayerTokens:
 
     @staticmethod
     def join(parts: Sequence["LayerTokens"], axis: int = _TOKEN_AXIS) -> "LayerTokens":
-        names = parts[0]._tensors()
+        names = parts[0].tensors()
         return LayerTokens(**{name: torch.cat([getattr(part, name) for part in parts], dim=axis) for name in names})
 
 
@@ -56,7 +56,7 @@ class Pending:
     is_prompt: bool
     recurrent: RecurrentPass
     dropped: int = 0
-    """The pass's last tokens that a crop has taken back."""
+    """How many of the pass's last tokens a crop has taken back."""
 
     @property
     def states(self) -> States:
@@ -67,6 +67,7 @@ class Pending:
         return sum(group.nbytes for group in self.groups) + self.recurrent.nbytes
 
     def first(self, count: int) -> "Pending":
+        """Return only the first `count` tokens, as after a crop."""
         groups, dropped = [group.part(slice(count)) for group in self.groups], self.valid.shape[1] - count
         return Pending(self.valid[:, :count], groups, self.is_prompt, self.recurrent, self.dropped + dropped)
 
