@@ -13,7 +13,7 @@ from kernel import CPU, seconds
 
 from kvfold import Recipe
 from kvfold.cli.output import note, print_table
-from kvfold.kernels.choice import choose_kernel
+from kvfold.kernels.choice import choose_backend
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.layout import HeadShape
 from kvfold.paging.pool import Pool
@@ -29,7 +29,7 @@ Reader = tuple[int, Callable[[], object]]
 
 
 def linear(rows: int) -> Reader:
-    multiply = choose_kernel(CPU).multiply
+    multiply = choose_backend(CPU).multiply
     pairs = [
         (torch.ones(rows, shape[1]), torch.ones(shape, dtype=torch.bfloat16)) for shape in [*MATRICES, (49152, 576)]
     ]
@@ -42,7 +42,7 @@ def attention(recipe: str) -> Reader:
     stored = torch.randn(2, KV_HEADS * TOKENS, HEAD_DIM)
     for layer in range(LAYERS):
         group_cache.append(group_cache.numbers(layer).ravel(), np.full(KV_HEADS, TOKENS), *stored)
-    attend = choose_kernel(CPU).prepare(group_cache.plan(np.array([[0, 0, 1]])))
+    attend = choose_backend(CPU).prepare(group_cache.plan(np.array([[0, 0, 1]])))
     new = torch.randn(1, KV_HEADS * GROUP, 1, HEAD_DIM), *torch.randn(2, 1, KV_HEADS, 1, HEAD_DIM)
     return group_cache.nbytes, lambda: [attend(layer, *new, scale=HEAD_DIM**-0.5) for layer in range(LAYERS)]
 

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import kvfold
 from kvfold.cli.output import print_table
-from kvfold.kernels.choice import choose_kernel
+from kvfold.kernels.choice import choose_backend
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.layout import HeadShape
 from kvfold.paging.pool import Pool
@@ -87,7 +87,7 @@ def peers(*inputs: torch.Tensor) -> dict[str, Callable[[], torch.Tensor]]:
 
 
 def measure(tokens: int, batch: int, device: torch.device, turns: int) -> list[dict]:
-    backend, rows = choose_kernel(device), []
+    backend, rows = choose_backend(device), []
     queries = torch.randn(batch, KV_HEADS * GROUP, 1, HEAD_DIM, dtype=DTYPE, device=device)
     keys, values = (torch.randn(batch, KV_HEADS, tokens, HEAD_DIM, dtype=DTYPE, device=device) for _ in range(2))
     theirs = peers(queries, keys, values)
@@ -131,7 +131,7 @@ def main() -> None:
     elif not arguments.peak_gb_s:
         parser.error("on a CPU, give --peak-gb-s")
     peak, table, notes = 1e9 * (arguments.peak_gb_s or 0) or peak_bandwidth(device), [], []
-    print(f"{describe_machine(device)}, kernel {choose_kernel(device).name}, {peak / 1e9:,.0f} GB/s at most\n")
+    print(f"{describe_machine(device)}, kernel {choose_backend(device).name}, {peak / 1e9:,.0f} GB/s at most\n")
     failure = None
     for case in itertools.product(arguments.tokens, arguments.batch):
         try:

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from kvfold.cli.output import note, print_table
 from kvfold.formats import Q4
-from kvfold.kernels.choice import available_kernels
+from kvfold.kernels.choice import available_backends
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.layout import HeadShape
 from kvfold.paging.pool import Pool
@@ -65,7 +65,7 @@ def measure(layers: int, kv_heads: int, group: int, head_dim: int, stored: int, 
     peers = pytorch_contenders(queries, plain)
     first_look = {name: min(seconds(run, 1) for _ in range(2)) for name, run in peers.items()}
     contenders = {name: peers[name] for name in peers if first_look[name] < 2 * min(first_look.values())}
-    backends = available_kernels(CPU)[:-1]
+    backends = available_backends(CPU)[:-1]
     for backend in backends:
         attend = backend.prepare(group_cache.plan(np.array([[0, 0, new]])))
         contenders[backend.name] = lambda attend=attend: [
@@ -85,5 +85,5 @@ def measure(layers: int, kv_heads: int, group: int, head_dim: int, stored: int, 
 if __name__ == "__main__":
     torch.manual_seed(0)
     note(describe_machine())
-    names = [kernel.name for kernel in available_kernels(CPU)[:-1]]
+    names = [kernel.name for kernel in available_backends(CPU)[:-1]]
     print_table(["Shape", "New tokens", "PyTorch, ms", *names], [measure(*shape) for shape in SHAPES])

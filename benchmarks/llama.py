@@ -25,7 +25,7 @@ import kvfold
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
 from kvfold.tools.evaluation import bench
-from kvfold.tools.evaluation.bench import stock_cache_bytes
+from kvfold.tools.evaluation.bench import baseline_cache_bytes
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import read_text, sample_text
@@ -94,7 +94,7 @@ class Ours:
             return bench.timed_pass(self._model, ids.expand(self._rows, -1), cache)[1], cache.stats().bytes
         seconds = bench.timed_pass(self._model, ids[None], cache)[1]
         cache.batch_repeat_interleave(self._rows)
-        return seconds, stock_cache_bytes(cache)
+        return seconds, baseline_cache_bytes(cache)
 
     def decode(self, ids: Tensor) -> tuple[Tensor, float]:
         passes = [bench.timed_pass(self._model, token.expand(self._rows, 1), self._cache) for token in ids]

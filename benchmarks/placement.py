@@ -20,7 +20,7 @@ from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.limits import unlimited
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
-from kvfold.tools.evaluation.bench import differences_between, passages, stock_cache_bytes
+from kvfold.tools.evaluation.bench import baseline_cache_bytes, differences_between, passages
 from kvfold.tools.evaluation.intervals import bootstrap
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.tools.evaluation.recall import measure_recall
@@ -114,7 +114,7 @@ class Benchmarks:
         for ids in passages(self.model, self.tokenizer, self.text, self.arguments.samples, CONTEXT + STEPS).split(1):
             caches = self.filled(ids[:, :CONTEXT], ["exact", *(self.arguments.recipe or RECIPES)])
             sizes = {name: cache.stats() for name, cache in caches.items() if isinstance(cache, Cache)}
-            baseline_bytes, used = stock_cache_bytes(caches["DynamicCache"]), defaultdict(Counter)
+            baseline_bytes, used = baseline_cache_bytes(caches["DynamicCache"]), defaultdict(Counter)
             for turn in ids[:, CONTEXT:].split(TURN, dim=1):
                 results = {}
                 for name, cache in caches.items():

@@ -100,7 +100,7 @@ def write_attention(directory):
         store.put(cache, ids)
 
 
-def stepped_down(model):
+def downgraded_cache(model):
     cache = kvfold.Cache(model, "auto", "16KiB")
     cache.prefill(SAMPLE_IDS[:, :50])
     cache.prefill(SAMPLE_IDS[:, 50:-5])
@@ -111,7 +111,7 @@ if __name__ == "__main__":
     directory, model = Path(sys.argv[1]), sample_model()
     write_coded(directory / "coded")
     write_attention(directory / "attention")
-    stepped_down(model).save(directory / "auto.safetensors")
+    downgraded_cache(model).save(directory / "auto.safetensors")
     with kvfold.Store(disk=directory / "store") as store:
         for name, recipe in SAMPLE_RECIPES.items():
             cache = kvfold.Cache(model, recipe)

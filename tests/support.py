@@ -11,7 +11,7 @@ import transformers
 
 import kvfold
 from kvfold import Recipe
-from kvfold.kernels.choice import available_kernels
+from kvfold.kernels.choice import available_backends
 from kvfold.paging.group_cache import GroupCache
 from kvfold.paging.layout import HeadShape
 from kvfold.paging.pool import Pool
@@ -20,7 +20,7 @@ from kvfold.utils.archive import Archive
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "tests/fixtures"
 CPU = torch.device("cpu")
-KERNELS = available_kernels(CPU)
+KERNELS = available_backends(CPU)
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCABULARY = 101
 STORED_RECIPES = [
@@ -133,7 +133,7 @@ def assert_same_generation(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
 
 
-def make_heads(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=None, **counts):
+def make_group_cache(recipe, widths=(32, 32), *, dtype="float32", movable=False, pool=None, **counts):
     layouts = Recipe.parse(recipe).format.layouts(HeadShape(*widths, dtype), movable=movable)
     return GroupCache(pool or Pool(CPU), layouts, **{"sequences": 1, "layers": 1, "kv_heads": 1, **counts})
 

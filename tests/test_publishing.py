@@ -81,7 +81,7 @@ def regions():
     return {match["commands"]: match["figures"] for match in publish.REGION.finditer(PAGE.read_text())}
 
 
-def test_every_published_table_is_in_a_region_of_its_own(regions):
+def test_every_published_table_is_in_a_separate_region(regions):
     outside, count = publish.REGION.subn("", PAGE.read_text())
     assert not re.findall(r"(?m)^(?:\||<!--).*", outside)
     assert count == len(regions)

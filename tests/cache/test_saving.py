@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors
 import torch
-from samples import CODED_RECIPES, SAMPLE_IDS, SAMPLE_RECIPES, sample_model, stepped_down
+from samples import CODED_RECIPES, SAMPLE_IDS, SAMPLE_RECIPES, downgraded_cache, sample_model
 from support import (
     FIXTURES,
     STORED_RECIPES,
@@ -204,7 +204,7 @@ def test_the_samples_of_version_1_still_open(name, tmp_path):
 
 def test_the_sample_of_auto_opens_at_its_level():
     model = sample_model()
-    cache, fresh = kvfold.Cache.load(model, SAMPLES / "auto.safetensors"), stepped_down(model)
+    cache, fresh = kvfold.Cache.load(model, SAMPLES / "auto.safetensors"), downgraded_cache(model)
     assert (str(cache.recipe), cache.stats().recipe, cache.max_bytes) == ("auto", "q8", 16384)
     torch.testing.assert_close(*(feed(model, kv, SAMPLE_IDS[:, -5:], 1) for kv in (cache, fresh)), atol=0.02, rtol=0)
 

@@ -46,7 +46,7 @@ def test_dtype_and_seed(run, model_folder):
     assert sampled(1)["text"] == sampled(1)["text"] != sampled(2)["text"]
 
 
-def test_the_models_own_generation_settings_do_not_get_in_the_way(run, model_folder, tmp_path):
+def test_the_models_generation_settings_do_not_get_in_the_way(run, model_folder, tmp_path):
     folder = shutil.copytree(model_folder, tmp_path / "model")
     settings = {"return_dict_in_generate": True, "do_sample": True, "num_return_sequences": 2, "stop_strings": ["zqx"]}
     (folder / "generation_config.json").write_text(json.dumps(settings))

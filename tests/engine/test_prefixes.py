@@ -37,7 +37,7 @@ def test_hits_change_no_exact_reply(family):
 
 
 @pytest.mark.parametrize("recipe", STORED_RECIPES[:-1])
-def test_a_repeated_prompt_gets_the_same_reply_and_a_later_turn_reads_only_its_own(recipe):
+def test_a_repeated_prompt_gets_the_same_reply_and_a_later_turn_prefills_only_its_new_tokens(recipe):
     prompt, question = prompts_of(230, 20)
     with Engine(model_pair("llama")[0], recipe, chunk_tokens=96) as engine:
         first, again = (ask(engine, prompt, logprobs=0) for _ in range(2))

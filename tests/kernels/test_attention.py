@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 import torch
-from support import KERNELS, append, attention64, decoded, make_heads
+from support import KERNELS, append, attention64, decoded, make_group_cache
 
 from kvfold.kernels.reference import merge
 from kvfold.paging.slab import Slab
@@ -22,7 +22,7 @@ def _unused_slots_hold_nan(monkeypatch):
 
 
 def filled(recipe, lengths, widths=(64, 64), dtype=torch.float32, **options):
-    group_cache = make_heads(recipe, widths, dtype=str(dtype).removeprefix("torch."), **options)
+    group_cache = make_group_cache(recipe, widths, dtype=str(dtype).removeprefix("torch."), **options)
     append(group_cache, *([torch.randn(length, width).to(dtype) for length in lengths] for width in widths))
     return group_cache
 
@@ -154,7 +154,7 @@ def test_results_merge_by_log_sum_exp(kernel):
     queries = torch.randn(1, 2, 1, 32)
 
     def over(part):
-        group_cache = make_heads("exact")
+        group_cache = make_group_cache("exact")
         append(group_cache, [keys[part][:-1]], [values[part][:-1]])
         last = keys[part][None, None, -1:], values[part][None, None, -1:]
         return kernel.prepare(group_cache.plan(ONE_TOKEN))(0, queries, *last, scale=0.3)
@@ -170,7 +170,7 @@ def test_fewer_queries_than_keys_are_the_last_ones(kernel):
     torch.testing.assert_close(last, [part[:, -5:] for part in whole], atol=1e-4, rtol=0)
 
 
-def test_nan_in_a_query_reaches_only_its_own_output(kernel):
+def test_nan_in_a_query_reaches_only_its_output(kernel):
     group_cache = filled("q4", [300])
     queries, keys, values = inputs(group_cache, 1, 1, 3)
     queries[0, 1, 0, 5] = torch.nan

@@ -167,7 +167,7 @@ def test_reading_keeps_the_16_bits(pair, tmp_path):
     assert_same(model, stock)
 
 
-def test_an_edit_is_saved_and_stays_in_its_own_copy(pair, originals, tmp_path):
+def test_an_edit_is_saved_and_stays_in_its_copy(pair, originals, tmp_path):
     for model in pair:
         model.model.layers[0].mlp.up_proj.weight.data.add_(1e-4)
     pair[0].save_pretrained(tmp_path)

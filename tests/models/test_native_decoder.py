@@ -264,7 +264,7 @@ def test_a_model_may_change_what_goes_from_layer_to_layer(pair, monkeypatch, bet
     assert_close(*actual)
 
 
-def test_a_change_of_a_layers_own_attribute_or_of_a_class_counts(tmp_path, monkeypatch):
+def test_a_change_of_a_layers_attribute_or_of_a_class_counts(tmp_path, monkeypatch):
     (model, stock), ids = loaded(tmp_path, "granite"), tokens(1, 4)
     changes = [
         lambda: [setattr(variant.model.layers[2], "residual_multiplier", 0.3) for variant in (model, stock)],
@@ -304,7 +304,7 @@ def test_threads_share_a_model(pair):
     assert_close(torch.cat([*actual]), stock(torch.cat(texts)).logits)
 
 
-def test_a_copy_has_its_own_weights_and_nothing_is_kept_alive(folder):
+def test_a_copy_has_separate_weights_and_nothing_is_kept_alive(folder):
     model, ids = kvfold.load_model(folder), tokens(1, 5)
     expected, other = feed(model, cache := kvfold.Cache(model), ids, 1), copy.deepcopy(model)
     references = weakref.ref(cache), weakref.ref(model.model.layers[1].mlp.up_proj.weight)

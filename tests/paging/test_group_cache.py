@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import CPU, append, decoded, make_heads
+from support import CPU, append, decoded, make_group_cache
 
 from kvfold.paging.pool import Pool
 
@@ -26,7 +26,7 @@ def check(group_cache, expected):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_random_operations_match_plain_lists(recipe, movable, window, seed):
     random = np.random.default_rng(seed)
-    group_cache = make_heads(recipe, movable=movable, sequences=2, kv_heads=2, window=window)
+    group_cache = make_group_cache(recipe, movable=movable, sequences=2, kv_heads=2, window=window)
     pool, everyone = group_cache.keys.pool, np.arange(4)
     expected, forks = [[] for _ in everyone], []
     for _ in range(30):
@@ -70,7 +70,7 @@ def test_random_operations_match_plain_lists(recipe, movable, window, seed):
 @pytest.mark.parametrize("recipe", ["exact", "q4", "q2", "kivi"])
 def test_what_is_stored_does_not_depend_on_how_it_arrived(recipe):
     keys, values = torch.randn(2, 400, 32)
-    whole, pieces = make_heads(recipe), make_heads(recipe)
+    whole, pieces = make_group_cache(recipe), make_group_cache(recipe)
     append(whole, [keys], [values])
     sizes = [1, 2, 90, *[1] * 150, 157]
     for some_keys, some_values in zip(keys.split(sizes), values.split(sizes), strict=True):
@@ -82,7 +82,7 @@ def test_what_is_stored_does_not_depend_on_how_it_arrived(recipe):
 
 @pytest.mark.parametrize("recipe", ["q8", "q4", "q2"])
 def test_movable_rows_survive_compaction_unchanged(recipe):
-    group_cache, random = make_heads(recipe, movable=True), np.random.default_rng(0)
+    group_cache, random = make_group_cache(recipe, movable=True), np.random.default_rng(0)
     append(group_cache, torch.randn(1, 600, 32), torch.randn(1, 600, 32))
     first = [decoded(page_table)[:400] for page_table in (group_cache.keys, group_cache.values)]
     for _ in range(40):
@@ -101,13 +101,13 @@ def test_the_frame_absorbs_outlier_channels():
     planted = ordinary.clone()
     planted[..., 3] += 300
     planted[..., 7] *= 20
-    group_cache = make_heads("q4", movable=True)
+    group_cache = make_group_cache("q4", movable=True)
     append(group_cache, planted, ordinary)
     assert (decoded(group_cache.keys) - planted[0]).std(0).median() < 0.1
 
 
 def test_evicting_one_head_frees_its_pages():
-    group_cache = make_heads("exact", kv_heads=2)
+    group_cache = make_group_cache("exact", kv_heads=2)
     append(group_cache, *torch.randn(2, 2, 6400, 32))
     before = group_cache.nbytes
     group_cache.keep(np.array([1]), np.array([64]), np.arange(0, 6400, 100))
@@ -116,7 +116,7 @@ def test_evicting_one_head_frees_its_pages():
 
 
 def test_sinks_share_the_residual_page():
-    with_sinks, without = make_heads("q4(sinks=4)"), make_heads("q4(sinks=0)")
+    with_sinks, without = make_group_cache("q4(sinks=4)"), make_group_cache("q4(sinks=0)")
     for group_cache in (with_sinks, without):
         append(group_cache, *torch.randn(2, 1, 300, 32))
     assert with_sinks.nbytes - without.nbytes == 2 * 4 * 32 * 2
@@ -125,8 +125,8 @@ def test_sinks_share_the_residual_page():
 @pytest.mark.parametrize("recipe", ["exact", "f16", "q4", "q2(sinks=0, recent=0)", "q8(sinks=9, recent=70)"])
 def test_the_cursor_stores_what_a_general_append_stores(recipe, kernel):
     random = np.random.default_rng(0)
-    fast = make_heads(recipe, kv_heads=3, pool=Pool(CPU, None, kernel.write_plain))
-    general, forks, fast_steps = make_heads(recipe, kv_heads=3), [], 0
+    fast = make_group_cache(recipe, kv_heads=3, pool=Pool(CPU, None, kernel.write_plain))
+    general, forks, fast_steps = make_group_cache(recipe, kv_heads=3), [], 0
     first = [torch.randn(length, 32) for length in (2, 40, 75)]
     append(fast, first, first)
     append(general, first, first)

@@ -78,7 +78,7 @@ def test_a_reader_that_stalls_holds_up_nobody(serving):
         assert served.client.completions.create(model="tiny", prompt="a", max_tokens=3).usage.completion_tokens == 3
 
 
-def test_a_failure_in_the_model_reaches_only_its_own_client(serving, loaded):
+def test_a_failure_in_the_model_reaches_only_its_client(serving, loaded):
     def trap(module, given):
         if (given[0] == 777).any():
             raise ValueError("secret")

@@ -26,11 +26,11 @@ from kvfold.utils.devices.memory import DeviceFullError
 from kvfold.utils.errors import InputError, RecipeError
 from kvfold.utils.stats import MODULES, NATIVE
 
-_FOREIGN = "This cache was built for another model. Build a new cache for this one."
+_OTHER_MODEL = "This cache was built for another model. Build a new cache for this one."
 
 
 @dataclass(frozen=True)
-class StandIn:
+class ForkedPass:
     """A forward pass that runs on a fork of `parent`, so that `parent` changes only if the pass succeeds."""
 
     parent: "CacheAdapter"
@@ -47,7 +47,7 @@ class CacheAdapter(TokenAwareCache):
     def __init__(self, state: CacheState, *, per_prompt: bool) -> None:
         super().__init__(state.spec.windows, may_be_latent=bool(state.spec.latents))
         self.state, self._per_prompt = state, per_prompt
-        self.stand_in: StandIn | None = None
+        self.forked_pass: ForkedPass | None = None
         self.replays_later = False
         """Whether this cache is a fork that gathers a prompt's chunks for a replay."""
         self._batch: ForwardBatch | None = None
@@ -63,7 +63,7 @@ class CacheAdapter(TokenAwareCache):
         forked = object.__new__(type(self))
         layers = [copy.copy(layer) for layer in self.layers]
         vars(forked).update(
-            vars(self), state=self.state.fork(), layers=layers, _batch=None, announced=None, stand_in=None
+            vars(self), state=self.state.fork(), layers=layers, _batch=None, announced=None, forked_pass=None
         )
         return forked
 
@@ -103,7 +103,7 @@ class CacheAdapter(TokenAwareCache):
         try:
             if self._batch is None or not self._batch.has_attended:
                 if call.module is not self.state.spec.first_attention():
-                    raise InputError(_FOREIGN)
+                    raise InputError(_OTHER_MODEL)
                 call.check()
             batch = self._batch or self._begin(call.positions)
             output = batch.attend(call)
@@ -148,7 +148,7 @@ class CacheAdapter(TokenAwareCache):
 
     def recurrent_pass(self) -> RecurrentPass:
         if self._batch is None and (self.announced is None or not self.state.spec.states):
-            raise InputError(_FOREIGN)
+            raise InputError(_OTHER_MODEL)
         return (self._batch or self._begin(self._positions)).recurrent
 
     def module_overrides(self) -> ModuleOverrides:
@@ -191,20 +191,20 @@ class CacheAdapter(TokenAwareCache):
         cache.state.token_keys = pass_keys
         if cache is self:
             return arguments
-        cache.stand_in = StandIn(self, keys.shape[1], replays)
+        cache.forked_pass = ForkedPass(self, keys.shape[1], replays)
         return {name: cache if value is self else value for name, value in arguments.items()}
 
     def after_forward(self, output: Any) -> Any:
         """If the pass ran on a fork, hand the fork's state to its parent, and trim the output to the new tokens."""
-        stand_in, self.stand_in = self.stand_in, None
-        if stand_in is None:
+        forked_pass, self.forked_pass = self.forked_pass, None
+        if forked_pass is None:
             return output
-        parent = stand_in.parent
-        if stand_in.replays:
+        parent = forked_pass.parent
+        if forked_pass.replays:
             compress_latest(self.state.model, self.state.kv_cache, parent.state.limits)
         parent.state.take_over(self.state)
         output = tree_map(lambda leaf: parent if leaf is self else leaf, output)
-        return last_tokens(output, self.state.length, stand_in.new_tokens)
+        return last_tokens(output, self.state.length, forked_pass.new_tokens)
 
     def _needs_restart(self, keys: Indices, arguments: Arguments) -> bool:
         """Return whether the pass changes the rotary frequencies, so that the whole text must be prefilled again."""
@@ -221,7 +221,7 @@ class CacheAdapter(TokenAwareCache):
         if not continues:
             return False
         if state.spec.needs_restart:
-            return state.uses_long_rope(past_length + count, positions) != state.kv_cache.origin.has_long_rope
+            return state.uses_long_rope(past_length + count, positions) != state.kv_cache.provenance.has_long_rope
         # With `dynamic` scaling, decode steps keep the earlier keys, as they do in transformers.
         end = past_length + count if positions is None else int(positions.max()) + 1
         return count > 1 and not state.is_speculative and state.spec.has_dynamic_rope(end)

@@ -52,8 +52,9 @@ def align(kv_cache: PagedKVCache, tokens: NewTokens, positions: Tensor | None) -
         mask = tokens.attention_mask.cpu().numpy()
         if mask.ndim != 2 or len(mask) != tokens.rows or mask.shape[1] < past_length + tokens.count:
             raise InputError(
-                f"The attention_mask is {tuple(mask.shape)}, but must cover {tokens.rows} rows of the {past_length} cached "
-                f"tokens and the {tokens.count} new ones. For a prompt that starts afresh, use a new cache or reset()."
+                f"The attention_mask is {tuple(mask.shape)}, but must cover {tokens.rows} rows of the {past_length} "
+                f"cached tokens and the {tokens.count} new ones. For a prompt that starts afresh, use a new cache or "
+                "reset()."
             )
         valid = mask[:, past_length : past_length + tokens.count].copy()
         kv_cache = _masked(kv_cache, mask[:, :past_length])
@@ -106,15 +107,15 @@ def _check_positions(kv_cache: PagedKVCache, valid: Mask, positions: Tensor) -> 
     past_lengths = kv_cache.padding_mask.live_counts
     for row in np.flatnonzero((first_positions < past_lengths) & valid.any(1)):
         raise InputError(
-            f"The input starts at position {first_positions[row]}, but the cache already holds {past_lengths[row]} tokens. Pass the "
-            "cached text and at least one more token. For another text, use a new cache or reset()."
+            f"The input starts at position {first_positions[row]}, but the cache already holds {past_lengths[row]} "
+            "tokens. Pass the cached text and at least one more token. For another text, use a new cache or reset()."
         )
 
 
 def match_prefix(kv_cache: PagedKVCache, token_keys: Indices, mask: Mask) -> tuple[Indices, int]:
     """Return the cached row that each row of the prompt continues, and how many columns all rows can reuse."""
     length, cached_rows = min(kv_cache.padding_mask.length, token_keys.shape[1]), kv_cache.padding_mask.rows
-    cached, marks = kv_cache.origin.token_keys(length), kv_cache.padding_mask.all_marks()[:, :length]
+    cached, marks = kv_cache.provenance.token_keys(length), kv_cache.padding_mask.all_marks()[:, :length]
     rows = np.arange(len(token_keys)) * cached_rows // len(token_keys)
 
     def match_lengths(row: int, candidates: Indices) -> Indices:
@@ -147,7 +148,7 @@ def cut_to_prefix(kv_cache: PagedKVCache, rows: Indices, length: int) -> PagedKV
         prefix.crop(kv_cache.padding_mask.length - length)
     except InputError:  # the older tokens have been evicted, have slid out, or are summed up in a state
         return None
-    return prefix if (prefix.origin.cacheable_prefix_len >= prefix.padding_mask.live_counts).all() else None
+    return prefix if (prefix.provenance.cacheable_prefix_len >= prefix.padding_mask.live_counts).all() else None
 
 
 def whole_text_arguments(kv_cache: PagedKVCache, token_keys: Indices, arguments: Arguments) -> Arguments:
@@ -160,7 +161,7 @@ def whole_text_arguments(kv_cache: PagedKVCache, token_keys: Indices, arguments:
         kv_cache.padding_mask.length,
         np.arange(len(token_keys)) * kv_cache.padding_mask.rows // len(token_keys),
     )
-    text = np.hstack([kv_cache.origin.token_keys(past_length)[rows], token_keys])
+    text = np.hstack([kv_cache.provenance.token_keys(past_length)[rows], token_keys])
     if not are_ids(text).all():
         raise InputError(
             f"This model changes its rotary frequencies at {kv_cache.kv_config.spec.rotary_limit:,} tokens, so the "

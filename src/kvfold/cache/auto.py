@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvfold.cache.config import KVCacheConfig
-from kvfold.cache.groups import check_suits
+from kvfold.cache.groups import check_model_support
 from kvfold.cache.limits import Limits
 from kvfold.cache.padding import LIVE
 from kvfold.cache.paged_kv_cache import PagedKVCache
@@ -49,7 +49,7 @@ class AutoRecipe(Generic[Level]):
         spec, suitable = describe(model), []
         for candidate in map(Recipe.parse, recipe.format.levels):
             with contextlib.suppress(RecipeError):
-                check_suits(candidate, spec)
+                check_model_support(candidate, spec)
                 suitable.append(candidate)
         return cls(recipe, [level for candidate in suitable if (level := make_level(candidate))])
 
@@ -82,7 +82,9 @@ def level_for_pass(
             held, added = PagedKVCache(level, len(valid)), np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid])
         aside = held.padding_mask.extended(added).nbytes + held.unpacked_bytes(drafts)
         try:
-            budget = limits.quota(held, held.padding_mask.live_counts + added.sum(1), is_prompt=True, set_aside=aside)
+            budget = limits.budget(
+                held, held.padding_mask.live_counts + added.sum(1), is_prefill=True, reserved_bytes=aside
+            )
         except CacheFullError:
             return aside + limits.least_bytes(held)
         limits.place(held, added, drafts)
@@ -107,9 +109,9 @@ def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> 
     if not kv_cache.padding_mask.length:
         return empty
     _check_ranges(kv_cache, empty)
-    empty.padding_mask, empty.origin = (
+    empty.padding_mask, empty.provenance = (
         kv_cache.padding_mask,
-        kv_cache.origin.cacheable_up_to(0),
+        kv_cache.provenance.cacheable_up_to(0),
     )  # a prefill would not give these pages, so none may be shared
     empty.states = kv_cache.states
     kv_cache.is_intact = bool(empty.kv_config.recipe.placement) or empty.kv_config.spec.is_on_gpu
@@ -121,14 +123,16 @@ def move_tokens(kv_cache: PagedKVCache, empty: PagedKVCache, limits: Limits) -> 
             page_table.clear(layer_heads, page_table.sinks[layer_heads])
     if empty.kv_config.recipe.scorer:
         empty.cut(
-            limits.quota(empty, empty.padding_mask.live_counts, is_prompt=True, set_aside=empty.padding_mask.nbytes)
+            limits.budget(
+                empty, empty.padding_mask.live_counts, is_prefill=True, reserved_bytes=empty.padding_mask.nbytes
+            )
         )
     return empty
 
 
 def _check_ranges(kv_cache: PagedKVCache, empty: PagedKVCache) -> None:
     """Raise if the new level stores in 16 bits what the old one did not, and the values are out of range."""
-    before, after = kv_cache.kv_config.ranges, empty.kv_config.ranges
+    before, after = kv_cache.kv_config.range_limits, empty.kv_config.range_limits
     for layer, group_cache, heads in kv_cache.layers():
         old_group, new_group = kv_cache.places[layer][0], empty.places[layer][0]
         for side, page_table in enumerate((group_cache.keys, group_cache.values)):

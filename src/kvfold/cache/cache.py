@@ -145,7 +145,7 @@ class Cache(CacheAdapter):
                 serialization.check_rows(state.kv_config, saved), saved.field("tokens", int, most=MAX_TOKENS)
             )
             serialization.import_state(kv_cache, saved)
-            kv_cache.origin = serialization.restored_origin(kv_cache, saved, identity)
+            kv_cache.provenance = serialization.restored_provenance(kv_cache, saved, identity)
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
         if state.auto_recipe and kv_cache.nbytes > (cache.max_bytes or 0):
@@ -207,7 +207,7 @@ class Cache(CacheAdapter):
         state, spec = self.state, self.state.spec
         kv_cache, _ = align(state.kv_cache, NewTokens(len(ids), ids.shape[1], None), None)
         past_lengths, past_length = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
-        if not state.kv_config.is_endless:
+        if not state.kv_config.has_unbounded_context:
             state.check_context(kv_cache, valid)
         mask = torch.from_numpy(np.hstack([kv_cache.padding_mask.all_marks() == LIVE, valid])).to(ids.device)
         positions = torch.from_numpy(np.maximum(past_lengths[:, None] + valid.cumsum(1) - 1, 0)).to(ids.device)
@@ -221,7 +221,7 @@ class Cache(CacheAdapter):
             while done < ids.shape[1]:
                 on_progress(done, ids.shape[1])
                 size, state.is_model_checked = chunk_size, done > 0
-                if state.kv_config.is_endless and spec.context_length:
+                if state.kv_config.has_unbounded_context and spec.context_length:
                     size = min(size, max(spec.context_length - state.kv_cache.longest_head, 2))
                 chunk = slice(done, done := min(ids.shape[1], max(done + size, first_chunk)))
                 inputs = {"attention_mask": mask[:, : past_length + done], "position_ids": positions[:, chunk]}
@@ -271,8 +271,8 @@ class Cache(CacheAdapter):
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
         # The output of beam search does not say which beam's tokens a row holds from here on.
-        origin = self.state.kv_cache.origin.cacheable_up_to(self.state.kv_cache.padding_mask.live_counts)
-        self.state.kv_cache.origin = dataclasses.replace(origin, has_beams=True)
+        provenance = self.state.kv_cache.provenance.cacheable_up_to(self.state.kv_cache.padding_mask.live_counts)
+        self.state.kv_cache.provenance = dataclasses.replace(provenance, has_beams=True)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(

@@ -8,11 +8,11 @@ from typing import Self
 import numpy as np
 import torch
 
-from kvfold.cache.groups import LayerGrouping, check_suits
-from kvfold.cache.range_check import Ranges
+from kvfold.cache.groups import LayerGrouping, check_model_support
+from kvfold.cache.range_check import RangeLimits
 from kvfold.cache.stored_inputs import input_layouts
 from kvfold.kernels.backend import AttentionBackend
-from kvfold.kernels.choice import available_kernels, choose_kernel, kernel_for
+from kvfold.kernels.choice import available_backends, backend_for, choose_backend
 from kvfold.kernels.offload.backend import OffloadBackend
 from kvfold.kernels.offload.worker_pool import check_workers
 from kvfold.kernels.reference import REFERENCE
@@ -41,15 +41,15 @@ class KVCacheConfig:
 
     spec: ModelSpec
     recipe: Recipe
-    kernels: dict[torch.device, AttentionBackend]
+    backends: dict[torch.device, AttentionBackend]
     rotaries: dict[int, Rotary]
     directories: list[Path]
     projections: dict[int, Projection]
     """For the layers that store their attention's input, and not keys and values."""
     grouping: LayerGrouping
     calibration: Calibration | None
-    ranges: Ranges
-    homes: Pools | None = None
+    range_limits: RangeLimits
+    pools: Pools | None = None
     """The pools that all caches of this config share. With None, each cache has pools that only its forks share."""
 
     @classmethod
@@ -61,10 +61,10 @@ class KVCacheConfig:
         calibration: Calibrated = None,
         spec: ModelSpec | None = None,
     ) -> Self:
-        """Apply a recipe to a model, or raise RecipeError. A `spec` may put the cache on other devices than the model."""
+        """Apply a recipe to a model, or raise RecipeError. A `spec` may put the cache on other devices."""
         spec = spec or describe(model)
-        kernels = {shape.device: choose_kernel(shape.device) for shape in spec.layers.values()}
-        check_suits(recipe, spec)
+        backends = {shape.device: choose_backend(shape.device) for shape in spec.layers.values()}
+        check_model_support(recipe, spec)
         fitted = calibration_for(model, recipe, calibration)
         directories = checked_directories(spill_dirs) if recipe.placement else []
         context = ModelContext(model, spec, recipe, fitted)
@@ -75,27 +75,27 @@ class KVCacheConfig:
             projection.listen()
         grouping = LayerGrouping.of(context, set(projections))
         rotaries = recipe.scorer.find_rotaries(context) | grouping.stored_rotaries() if recipe.scorer else {}
-        ranges = Ranges(model, spec, recipe, grouping)
-        kv_config = cls(spec, recipe, kernels, rotaries, directories, projections, grouping, fitted, ranges)
+        range_limits = RangeLimits(model, spec, recipe, grouping)
+        kv_config = cls(spec, recipe, backends, rotaries, directories, projections, grouping, fitted, range_limits)
         for group in grouping.groups:
-            kv_config.kernel_of(group)  # so that a slow backend is reported now
+            kv_config.backend_of(group)  # so that a slow backend is reported now
         if kv_config.native_kernel:
             install_native_forward(model, kv_config.native_kernel)
         return kv_config
 
-    def kernel_of(self, group: KVCacheGroup) -> AttentionBackend:
+    def backend_of(self, group: KVCacheGroup) -> AttentionBackend:
         if group.layers[0] in self.projections:
             return REFERENCE
         is_sparse = any(binding.method.is_sparse for binding in group.bindings)
-        return kernel_for(self.kernels[group.shape.device], group.layouts, self.recipe, is_sparse=is_sparse)
+        return backend_for(self.backends[group.shape.device], group.layouts, self.recipe, is_sparse=is_sparse)
 
     @functools.cached_property
-    def group_kernels(self) -> list[AttentionBackend]:
-        return [self.kernel_of(group) for group in self.grouping.groups]
+    def group_backends(self) -> list[AttentionBackend]:
+        return [self.backend_of(group) for group in self.grouping.groups]
 
     @functools.cached_property
     def kernel_name(self) -> str:
-        return "+".join(sorted({backend.name for backend in self.group_kernels}))
+        return "+".join(sorted({backend.name for backend in self.group_backends}))
 
     @functools.cached_property
     def native_kernel(self) -> str | None:
@@ -103,7 +103,7 @@ class KVCacheConfig:
         shapes = self.spec.layers.values()
         if self.recipe.overrides_modules or self.projections or any(shape.head.dtype != "float32" for shape in shapes):
             return None
-        backend, *others = self.kernels.values()
+        backend, *others = self.backends.values()
         return backend.name if backend.multiply and not others else None
 
     def is_for(self, first_attention: torch.nn.Module, layers: int) -> bool:
@@ -115,16 +115,18 @@ class KVCacheConfig:
         return self.calibration.digest(self.recipe) if self.calibration else ""
 
     @property
-    def runs_apart(self) -> bool:
+    def needs_separate_rows(self) -> bool:
         """Whether a forward pass needs a row for each sequence, so that sequences cannot be packed into one row."""
         return bool(self.spec.states or self.recipe.overrides_modules)
 
     @property
-    def is_endless(self) -> bool:
+    def has_unbounded_context(self) -> bool:
         """Whether a sequence may be longer than the model's context."""
         return bool(self.recipe.scorer and self.recipe.scorer.shifts_positions)
 
-    def make_heads(self, pool: Pool, offload_backend: OffloadBackend, group: KVCacheGroup, rows: int) -> GroupCache:
+    def make_group_cache(
+        self, pool: Pool, offload_backend: OffloadBackend, group: KVCacheGroup, rows: int
+    ) -> GroupCache:
         """Return an empty cache for one group of layers, of the class that the recipe's methods call for."""
         recipe, shape, layers = self.recipe, group.shape, group.layers
         projection = self.projections.get(layers[0])
@@ -140,7 +142,7 @@ class KVCacheConfig:
         if method_cache := next(filter(None, candidates), None):
             group_cache = method_cache
         elif recipe.scorer:
-            backend = self.kernel_of(group)
+            backend = self.backend_of(group)
             group_cache = EvictingGroupCache(
                 pool, recipe, shape, sequences=rows, model_layers=layers, backend=backend, rotaries=self.rotaries
             )
@@ -171,10 +173,10 @@ class KVCacheConfig:
         }
 
     def _pool(self, device: torch.device) -> Pool:
-        return Pool(device, self.kernels[device].write, self.kernels[device].write_plain)
+        return Pool(device, self.backends[device].write, self.backends[device].write_plain)
 
     def _offload_backend(self, device: torch.device, *, for_inputs: bool) -> OffloadBackend:
         uses_workers = self.recipe.placement and self.recipe.placement.uses_workers and not for_inputs
-        kernel_name = self.kernels[device].name
-        cpu_kernel = kernel_name if kernel_name.startswith("cpu") else available_kernels(torch.device("cpu"))[0].name
+        kernel_name = self.backends[device].name
+        cpu_kernel = kernel_name if kernel_name.startswith("cpu") else available_backends(torch.device("cpu"))[0].name
         return OffloadBackend(self.directories, device, cpu_kernel if uses_workers else None)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to_cache_basis
-from kvfold.cache.layer_tokens import LayerTokens, Observer, Pending
+from kvfold.cache.layer_tokens import LayerTokens, Observer, PendingTokens
 from kvfold.cache.padding import PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.range_check import RangeCheck
@@ -54,7 +54,7 @@ class ForwardBatch:
         self,
         kv_cache: PagedKVCache,
         valid: Mask,
-        quota: TokenBudget,
+        budget: TokenBudget,
         *,
         token_ids: Sequence[int] = (),
         prompt_lengths: Indices | None = None,
@@ -62,20 +62,20 @@ class ForwardBatch:
         drafts: int = 0,
         observer: Observer | None = None,
     ) -> None:
-        self.valid, self.quota, self.token_ids, self.prompt_lengths = valid, quota, token_ids, prompt_lengths
+        self.valid, self.budget, self.token_ids, self.prompt_lengths = valid, budget, token_ids, prompt_lengths
         self.rows, self.count = valid.shape
         if deferred is None:
             is_short = self.count <= SHORT_PASS_TOKENS or kv_cache.unpacked_bytes(self.count) <= _SHORT_PASS_BYTES
             deferred = self.count if is_short or observer else 0
         self._stored_early = self.count - deferred
         self.kv_cache = kv_cache.fork() if self._stored_early and not _works_in_place(kv_cache) else kv_cache
-        self.recurrent = kv_cache.recur(self.count, drafts)
+        self.recurrent = kv_cache.recurrent_pass(self.count, drafts)
         self.on_layer_stored: Callable[[PagedKVCache, int], None] | None = None
         """Called with the cache and the layer, after a long pass has stored that layer."""
         self._kv_config, self._observer = kv_cache.kv_config, observer
         self._past_lengths = kv_cache.padding_mask.live_counts
         self._keeps_queries = bool(observer) or self._kv_config.recipe.needs_queries
-        self._range_check = RangeCheck(self._kv_config.ranges)
+        self._range_check = RangeCheck(self._kv_config.range_limits)
         self._calls_left = dict(self._kv_config.spec.readers)
         self._attends: list[Attend] = []
         self._shared: dict[int, LayerTokens] = {}  # of layers whose keys and values later layers have yet to read
@@ -110,9 +110,13 @@ class ForwardBatch:
         kv_cache, recipe, prompt_lengths = self.kv_cache, self._kv_config.recipe, self.prompt_lengths
         if recipe.attention_methods and not self._observer:
             if recipe.splits_prompts:
-                kv_cache.origin = kv_cache.origin.up_to_context(recipe, self._past_lengths, self.valid, prompt_lengths)
+                kv_cache.provenance = kv_cache.provenance.up_to_context(
+                    recipe, self._past_lengths, self.valid, prompt_lengths
+                )
             if recipe.looks_ahead and prompt_lengths is not None and self.recurrent.drafts:
-                kv_cache.origin = kv_cache.origin.cacheable_up_to(0)  # its pages would show drafts that are dropped
+                kv_cache.provenance = kv_cache.provenance.cacheable_up_to(
+                    0
+                )  # its pages would show drafts that are dropped
         self._attends = [
             _plan_group(kv_cache, group, self.valid, prompt_lengths) for group in range(len(kv_cache.groups))
         ]
@@ -127,7 +131,7 @@ class ForwardBatch:
         if not is_direct or self._stored_early or self._observer or kv_cache.is_loading():
             return Segment(self.rows, self.count, attend=self.attend, positions=positions)
         kv_cache.wait_for(None)  # which raises if the load has failed
-        for attend, layers, shape in zip(attends, kv_cache.members, kv_cache.shapes, strict=True):
+        for attend, layers, shape in zip(attends, kv_cache.group_layers, kv_cache.shapes, strict=True):
             size = self.rows, len(layers), shape.kv_heads, self.count, shape.head.key_width
             group = LayerGroup(attend, layers, np.empty(size, np.float32), np.empty(size, np.float32), _NO_PEAKS.copy())
             if self._keeps_queries:
@@ -246,7 +250,7 @@ class ForwardBatch:
             if not self._kv_config.spec.is_on_gpu:
                 self._range_check.verify()
             kv_cache.is_intact = False
-            kv_cache.store(group, place, stored, valid, self.quota)
+            kv_cache.store(group, place, stored, valid, self.budget)
             if self.on_layer_stored:
                 self.on_layer_stored(kv_cache, layer)
             # Copies, as a view would keep the whole prompt's tensor alive.
@@ -260,24 +264,24 @@ class ForwardBatch:
         """
         kv_cache, pending = self.commit_later()
         if pending:
-            kv_cache.store_pending(pending, self.quota, after_layer)
+            kv_cache.store_pending(pending, self.budget, after_layer)
         return kv_cache
 
-    def commit_later(self) -> tuple[PagedKVCache, Pending | None]:
+    def commit_later(self) -> tuple[PagedKVCache, PendingTokens | None]:
         """Return the cache without the deferred tokens, and those tokens. Raise RecipeError if any is out of range."""
         kv_cache, early = self.kv_cache, self._stored_early
         groups, valid = [], self.valid[:, early:] if early else self.valid
-        for group, layers in enumerate(kv_cache.members if valid.size else ()):
+        for group, layers in enumerate(kv_cache.group_layers if valid.size else ()):
             groups.append(self._deferred_tokens(group, layers))
             peak_range = self._native_groups[group].peak_range.tolist() if self._native_groups else None
             self._range_check.add(group, layers, groups[-1], valid, peak_range)
         self._range_check.verify()
         if early:
-            kv_cache.advance(self.valid[:, :early], self.quota)
+            kv_cache.advance(self.valid[:, :early], self.budget)
         if not valid.size:
             kv_cache.states = self.recurrent.without(0)
             return kv_cache, None
-        return kv_cache, Pending(valid, groups, self.quota.is_prompt, self.recurrent)
+        return kv_cache, PendingTokens(valid, groups, self.budget.is_prefill, self.recurrent)
 
     def _deferred_tokens(self, group: int, layers: list[int]) -> LayerTokens:
         if not self._native_groups:

@@ -59,7 +59,7 @@ class LayerMapping:
         return LayerTokens(*(tensor.transpose(2, 3).reshape(rows, 1, 1, tokens, -1) for tensor in sides))
 
 
-def check_suits(recipe: Recipe, spec: ModelSpec) -> None:
+def check_model_support(recipe: Recipe, spec: ModelSpec) -> None:
     """Raise RecipeError unless every method of the recipe can run on this model."""
     shapes = spec.layers.values()
     has_mla, all_slide = any(shape.is_latent for shape in shapes), all(shape.window for shape in shapes)
@@ -78,7 +78,7 @@ class LayerGrouping:
 
     @classmethod
     def of(cls, model: ModelContext, input_layers: set[int]) -> Self:
-        """Group the model's layers. The `input_layers`, which store their input, never share a group with the others."""
+        """Group the model's layers. The `input_layers`, which store their input, get separate groups."""
         spec, recipe, calibration = model.spec, model.recipe, model.calibration
         cached = calibration.groupings.get(recipe) if calibration else None
         if cached and cached[0] is spec and isinstance(cached[1], cls):

@@ -47,13 +47,13 @@ class LayerTokens:
 
 
 @dataclass(frozen=True)
-class Pending:
+class PendingTokens:
     """Tokens that have been attended to, and are not yet in pages."""
 
     valid: Mask
     """[rows, tokens]"""
     groups: list[LayerTokens]
-    is_prompt: bool
+    is_prefill: bool
     recurrent: RecurrentPass
     dropped: int = 0
     """How many of the pass's last tokens a crop has taken back."""
@@ -66,10 +66,10 @@ class Pending:
     def nbytes(self) -> int:
         return sum(group.nbytes for group in self.groups) + self.recurrent.nbytes
 
-    def first(self, count: int) -> "Pending":
+    def first(self, count: int) -> "PendingTokens":
         """Return only the first `count` tokens, as after a crop."""
         groups, dropped = [group.part(slice(count)) for group in self.groups], self.valid.shape[1] - count
-        return Pending(self.valid[:, :count], groups, self.is_prompt, self.recurrent, self.dropped + dropped)
+        return PendingTokens(self.valid[:, :count], groups, self.is_prefill, self.recurrent, self.dropped + dropped)
 
 
 Observer = Callable[[int, LayerTokens], None]

@@ -29,8 +29,8 @@ class Limits:
     max_bytes: int | None
     is_per_row: bool = False
     """Whether each row has a placement's resident bytes to itself."""
-    _fitted: dict[tuple[int, ...], int] = field(default_factory=dict)
-    """The results of `_fit`."""
+    _fitted_budgets: dict[tuple[int, ...], int] = field(default_factory=dict)
+    """The results of `_fit_budget`."""
 
     @property
     def sets_budget(self) -> bool:
@@ -53,7 +53,7 @@ class Limits:
                     "or give the cache a max_bytes."
                 )
             try:
-                self._fit(scorer, kv_cache, 0, 0)
+                self._fit_budget(scorer, kv_cache, 0, 0)
             except CacheFullError as error:
                 raise RecipeError(str(error)) from None
 
@@ -63,54 +63,56 @@ class Limits:
             resident = min(self.recipe.placement.resident_bytes, self.max_bytes or math.inf)
             resident *= len(valid) if self.is_per_row else 1
             overhead = kv_cache.padding_mask.extended(valid).nbytes + kv_cache.unpacked_bytes(drafts) if resident else 0
-            kv_cache.fit_in(max(int(resident) - overhead, 0), valid.sum(1))
+            kv_cache.divide_resident_bytes(max(int(resident) - overhead, 0), valid.sum(1))
 
-    def place_loaded(self, kv_cache: PagedKVCache, tokens: int) -> None:
+    def place_for_load(self, kv_cache: PagedKVCache, tokens: int) -> None:
         """Do as `place` for an empty cache that will be loaded with `tokens` in each row, and perhaps with padding."""
         if self.recipe.placement:
             rows = kv_cache.padding_mask.rows
             resident = min(self.recipe.placement.resident_bytes, self.max_bytes or math.inf)
-            kv_cache.fit_in(max(int(resident) - rows * tokens, 0), np.full(rows, tokens))
+            kv_cache.divide_resident_bytes(max(int(resident) - rows * tokens, 0), np.full(rows, tokens))
 
-    def quota(self, kv_cache: PagedKVCache, lengths: Indices, *, is_prompt: bool, set_aside: int = 0) -> TokenBudget:
+    def budget(
+        self, kv_cache: PagedKVCache, lengths: Indices, *, is_prefill: bool, reserved_bytes: int = 0
+    ) -> TokenBudget:
         """Return the budget of a pass after which the rows have these `lengths`, or will at the end of their prefill.
 
         `reserved_bytes` of `max_bytes` are not available for tokens.
         """
         scorer = self.recipe.scorer
         if scorer is None or scorer.needs_replay:
-            return unlimited(len(lengths), is_prompt)
-        return self.scorer_quota(scorer, kv_cache, lengths, is_prompt=is_prompt, set_aside=set_aside)
+            return unlimited(len(lengths), is_prefill)
+        return self.scorer_budget(scorer, kv_cache, lengths, is_prefill=is_prefill, reserved_bytes=reserved_bytes)
 
-    def scorer_quota(
-        self, scorer: Scorer, kv_cache: PagedKVCache, lengths: Indices, *, is_prompt: bool, set_aside: int = 0
+    def scorer_budget(
+        self, scorer: Scorer, kv_cache: PagedKVCache, lengths: Indices, *, is_prefill: bool, reserved_bytes: int = 0
     ) -> TokenBudget:
         """Return `budget` as the scorer's options give it, even if the scorer evicts only after a replay."""
         if scorer.keep is None:
-            budget = scorer.budget or self._fit(scorer, kv_cache, set_aside, int(lengths.max()))
-            return TokenBudget(np.full(len(lengths), float(budget)), is_prompt)
-        if scorer.keep < 1 and is_prompt:
-            return TokenBudget(scorer.keep * lengths.astype(np.float64), is_prompt, is_share=True)
+            budget = scorer.budget or self._fit_budget(scorer, kv_cache, reserved_bytes, int(lengths.max()))
+            return TokenBudget(np.full(len(lengths), float(budget)), is_prefill)
+        if scorer.keep < 1 and is_prefill:
+            return TokenBudget(scorer.keep * lengths.astype(np.float64), is_prefill, is_share=True)
         if not scorer.continuous:
-            return unlimited(len(lengths), is_prompt)
-        return TokenBudget(np.maximum(kv_cache.shares, least_decode_budget(scorer)), is_prompt)
+            return unlimited(len(lengths), is_prefill)
+        return TokenBudget(np.maximum(kv_cache.shares, least_decode_budget(scorer)), is_prefill)
 
-    def _fit(self, scorer: Scorer, kv_cache: PagedKVCache, set_aside: int, length: int) -> int:
+    def _fit_budget(self, scorer: Scorer, kv_cache: PagedKVCache, reserved_bytes: int, length: int) -> int:
         """Return the largest budget that is sure to stay within `max_bytes`. Raise CacheFullError if there is none."""
         assert self.max_bytes is not None
         evicts_once = scorer.needs_replay
-        key = kv_cache.padding_mask.rows, set_aside, length if evicts_once else 0
-        if key not in self._fitted:
+        key = kv_cache.padding_mask.rows, reserved_bytes, length if evicts_once else 0
+        if key not in self._fitted_budgets:
 
             def size(budget: int) -> int:
                 if evicts_once:
-                    return set_aside + kv_cache.most_bytes(
+                    return reserved_bytes + kv_cache.most_bytes(
                         budget + _OUTPUT_TOKENS, max(length, budget) + _OUTPUT_TOKENS + 1
                     )
-                return set_aside + self.most_bytes(scorer, kv_cache, budget)
+                return reserved_bytes + self.most_bytes(scorer, kv_cache, budget)
 
             least = sum(scorer.protected(0)) + 1
-            context = kv_cache.kv_config.spec.context_length if kv_cache.kv_config.is_endless else None
+            context = kv_cache.kv_config.spec.context_length if kv_cache.kv_config.has_unbounded_context else None
             most = max(3 * context // 4, least) if context else MAX_TOKENS  # the next chunk needs positions too
             fitting = bisect.bisect_right(range(least, most + 1), self.max_bytes, key=size)
             if not fitting:
@@ -118,8 +120,8 @@ class Limits:
                     f"max_bytes ({self.max_bytes:,}) leaves {self.recipe} no room beyond its {least - 1} protected "
                     f"tokens. A batch of {key[0]} needs at least {size(least):,} bytes."
                 )
-            self._fitted[key] = least + fitting - 1
-        return self._fitted[key]
+            self._fitted_budgets[key] = least + fitting - 1
+        return self._fitted_budgets[key]
 
     def least_bytes(self, kv_cache: PagedKVCache) -> int:
         """Return `most_bytes` for the smallest budget that `max_bytes` could set."""
@@ -134,28 +136,30 @@ class Limits:
         return kv_cache.most_bytes(tokens, tokens * spread)
 
     def check_pass(
-        self, kv_cache: PagedKVCache, valid: Mask, drafts: int, quota: TokenBudget, following: int = 0
+        self, kv_cache: PagedKVCache, valid: Mask, drafts: int, budget: TokenBudget, following: int = 0
     ) -> None:
         """Raise CacheFullError unless the pass is sure to fit. The advice counts the prompt's `following` tokens."""
         if self.max_bytes is not None:
-            self.check_size(self.bytes_after(kv_cache, valid, drafts, quota), kv_cache, valid.shape[1] + following)
+            self.check_size(self.bytes_after(kv_cache, valid, drafts, budget), kv_cache, valid.shape[1] + following)
 
-    def bytes_after(self, kv_cache: PagedKVCache, valid: Mask, drafts: int, quota: TokenBudget) -> int:
+    def bytes_after(self, kv_cache: PagedKVCache, valid: Mask, drafts: int, budget: TokenBudget) -> int:
         """Return an upper bound on the cache's size after a pass whose last `drafts` tokens stay pending."""
         scorer = self.recipe.scorer
         if scorer is None:
             needed = kv_cache.bytes_after(valid, valid.shape[1] - drafts)
         else:
-            needed = kv_cache.most_bytes_uncut(valid.sum(1))
-            if np.isfinite(quota.budgets).all() and (valid.any(1).all() or not quota.is_share):
-                needed = min(needed, self.most_bytes(scorer, kv_cache, float(quota.budgets.max())))
+            needed = kv_cache.most_bytes_without_eviction(valid.sum(1))
+            if np.isfinite(budget.budgets).all() and (valid.any(1).all() or not budget.is_share):
+                needed = min(needed, self.most_bytes(scorer, kv_cache, float(budget.budgets.max())))
         return needed + kv_cache.padding_mask.extended(valid).nbytes + kv_cache.unpacked_bytes(drafts)
 
-    def make_room(self, kv_cache: PagedKVCache, extra: int, set_aside: int) -> PagedKVCache:
+    def make_room(self, kv_cache: PagedKVCache, extra: int, reserved_bytes: int) -> PagedKVCache:
         """Return a cache that fits with `extra` bytes beside it: `kv_cache`, or a fork evicted to a smaller budget."""
         if self.sets_budget and self.max_bytes and kv_cache.nbytes + extra > self.max_bytes:
             kv_cache = kv_cache.fork()
-            kv_cache.cut(self.quota(kv_cache, kv_cache.padding_mask.live_counts, is_prompt=True, set_aside=set_aside))
+            kv_cache.cut(
+                self.budget(kv_cache, kv_cache.padding_mask.live_counts, is_prefill=True, reserved_bytes=reserved_bytes)
+            )
         self.check_size(kv_cache.nbytes + extra, kv_cache)
         return kv_cache
 
@@ -171,6 +175,6 @@ class Limits:
 
 
 @functools.lru_cache(maxsize=256)
-def unlimited(rows: int, is_prompt: bool) -> TokenBudget:
+def unlimited(rows: int, is_prefill: bool) -> TokenBudget:
     """Return a budget that evicts nothing."""
-    return TokenBudget(np.full(rows, np.inf), is_prompt)
+    return TokenBudget(np.full(rows, np.inf), is_prefill)

@@ -55,7 +55,7 @@ class PackedCache(AttendingCache):
 
     def attend(self, call: AttentionCall) -> Tensor:
         call.check()
-        if self._kv_config.runs_apart or (
+        if self._kv_config.needs_separate_rows or (
             len(self._batches) == 1 and call.keys.shape[::2] == self._batches[0].valid.shape
         ):
             return self.attend_batch(self._batches[0], call)
@@ -117,7 +117,7 @@ class ModelRunner:
                 rope_length=rope_length,
             )
             return torch.from_numpy(logits)
-        if not self._kv_config.runs_apart:
+        if not self._kv_config.needs_separate_rows:
             return self._call_model(batches, logit_tokens, rope_length)
         parts, begin = [], 0
         for batch in batches:
@@ -135,7 +135,7 @@ class ModelRunner:
         # The model chooses its frequencies by the last position in the pass, so a filler lies there if no token does.
         if fillers := int(max(positions) < rope_length - 1):
             ids, positions = [*ids, ids[-1]], [*positions, rope_length - 1]
-        rows = batches[0].rows if self._kv_config.runs_apart else 1
+        rows = batches[0].rows if self._kv_config.needs_separate_rows else 1
         device = next(iter(self._kv_config.spec.layers.values())).device
         input_ids, position_ids = torch.tensor([ids, positions], device=device).view(2, rows, -1)
         cache = cache_type(batches, fillers=fillers)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from kvfold.cache.config import KVCacheConfig
-from kvfold.cache.layer_tokens import LayerTokens, Pending
+from kvfold.cache.layer_tokens import LayerTokens, PendingTokens
 from kvfold.cache.padding import HIDDEN, LIVE, PADDING, PaddingMask, RaggedPaddingMask
 from kvfold.cache.provenance import Provenance
 from kvfold.cache.stored_inputs import attend_to_inputs
@@ -32,21 +32,25 @@ class PagedKVCache:
 
     def __init__(self, kv_config: KVCacheConfig, rows: int) -> None:
         self.kv_config = kv_config
-        groups, pools = kv_config.grouping.groups, kv_config.homes or kv_config.make_pools()
+        groups, pools = kv_config.grouping.groups, kv_config.pools or kv_config.make_pools()
         storage = [pools[group.shape.device, group.layers[0] in kv_config.projections] for group in groups]
         self.shapes = [group.shape for group in groups]
         self._offload_backends = [offload_backend for _, offload_backend in storage]
-        self.members = [group.layers for group in groups]
+        self.group_layers = [group.layers for group in groups]
         self.places = {
-            layer: (group, place) for group, layers in enumerate(self.members) for place, layer in enumerate(layers)
+            layer: (group, place)
+            for group, layers in enumerate(self.group_layers)
+            for place, layer in enumerate(layers)
         }
         """Each layer's group, and its index within that group."""
-        self.groups = [kv_config.make_heads(*pair, group, rows) for pair, group in zip(storage, groups, strict=True)]
+        self.groups = [
+            kv_config.make_group_cache(*pair, group, rows) for pair, group in zip(storage, groups, strict=True)
+        ]
         self.padding_mask = PaddingMask(rows)
         self.states = {name: spec.zeros(rows) for name, spec in kv_config.spec.states.items()}
         self.shares = np.full(rows, np.inf)
         """The budgets that `keep` last gave the rows."""
-        self.origin = Provenance.of_rows(rows)
+        self.provenance = Provenance.of_rows(rows)
         self.wait_for: Callable[[int | None], None] = lambda layer: None
         """Blocks until a store has loaded this layer's pages, or with None all layers' pages."""
         self.is_loading: Callable[[], bool] = lambda: False
@@ -77,7 +81,7 @@ class PagedKVCache:
         """The part of `nbytes` that lies outside the pool's pages, such as page tables and scorer statistics."""
         return max(
             self.nbytes
-            - sum(page_table.page_bytes for group_cache in self.groups for page_table in group_cache.streams),
+            - sum(page_table.page_bytes for group_cache in self.groups for page_table in group_cache.page_tables),
             0,
         )
 
@@ -94,7 +98,7 @@ class PagedKVCache:
         """Return a new cache that shares the pages of these rows, which may repeat."""
         self.check_intact()
         selected = copy.copy(self)
-        selected.shares, selected.origin = self.shares[rows], self.origin.select(rows)
+        selected.shares, selected.provenance = self.shares[rows], self.provenance.select(rows)
         selected.groups = [group_cache.select(rows) for group_cache in self.groups]
         selected.padding_mask = self.padding_mask.select(rows)
         if self.states and not np.array_equal(rows, np.arange(self.padding_mask.rows)):
@@ -118,10 +122,12 @@ class PagedKVCache:
         )
         joined.states = {name: torch.cat([kv_cache.states[name] for kv_cache in kv_caches]) for name in self.states}
         joined.shares = np.concatenate([kv_cache.shares for kv_cache in kv_caches])
-        joined.origin = Provenance(np.concatenate([kv_cache.origin.cacheable_prefix_len for kv_cache in kv_caches]))
+        joined.provenance = Provenance(
+            np.concatenate([kv_cache.provenance.cacheable_prefix_len for kv_cache in kv_caches])
+        )
         return joined
 
-    def recur(self, count: int, drafts: int = 0) -> RecurrentPass:
+    def recurrent_pass(self, count: int, drafts: int = 0) -> RecurrentPass:
         """Return the recurrent layers' states for a pass of `count` tokens, whose last `drafts` may be cropped."""
         is_stepwise = self.kv_config.spec.scan_forgets and self.padding_mask.length > 0
         return RecurrentPass(self.states, count, drafts, is_stepwise=is_stepwise)
@@ -132,12 +138,12 @@ class PagedKVCache:
         `sequences` is [n, 3]: a row, the column of its first new token, and its number of new tokens. `prompt_lengths`
         is given in a prefill.
         """
-        kv_config, shape, layers = self.kv_config, self.shapes[group], self.members[group]
+        kv_config, shape, layers = self.kv_config, self.shapes[group], self.group_layers[group]
         metadata = self.groups[group].plan(sequences)
         if layers[0] in kv_config.projections:
             return attend_to_inputs(metadata, shape, [kv_config.projections[layer] for layer in layers])
         attend, worker_pool = (
-            kv_config.group_kernels[group].prepare(metadata),
+            kv_config.group_backends[group].prepare(metadata),
             self._offload_backends[group].worker_pool,
         )
         for binding in kv_config.grouping.groups[group].bindings:
@@ -146,11 +152,11 @@ class PagedKVCache:
             attend = binding.method.wrap(cast(SparseAttend, attend), step)
         return worker_pool.join(attend, metadata, group) if worker_pool else attend
 
-    def fit_in(self, resident: int, counts: Indices) -> None:
+    def divide_resident_bytes(self, resident: int, counts: Indices) -> None:
         """Divide `resident` bytes among the groups that offload, for when each row has `counts` more tokens."""
         if not resident:
             for spiller in filter(None, (group_cache.spiller for group_cache in self.groups)):
-                spiller.quota = 0
+                spiller.page_budget = 0
             return
         spillers, resident = [], resident - self.state_bytes
         for group_cache in self.groups:
@@ -158,7 +164,7 @@ class PagedKVCache:
             longest = min(
                 int((group_cache.stored + _for_heads(group_cache, counts)).max()), group_cache.window or MAX_TOKENS
             )
-            resident -= group_cache.most_bytes_spilled(longest, longest, 0)
+            resident -= group_cache.max_bytes_offloaded(longest, longest, 0)
             pages = longest // group_cache.spiller.block.keys.tokens + 1
             spillers.append(
                 (group_cache.spiller, pages, pages * len(group_cache.evicted) * group_cache.spiller.block.nbytes)
@@ -166,7 +172,7 @@ class PagedKVCache:
         # Every group keeps the same share of its pages.
         wanted = sum(size for *_, size in spillers)
         for spiller, pages, _ in spillers:
-            spiller.quota = min(pages * max(resident, 0) // wanted, MAX_TOKENS)
+            spiller.page_budget = min(pages * max(resident, 0) // wanted, MAX_TOKENS)
 
     def decodes_in_place(self) -> bool:
         """Return whether one more token in each row needs neither a new page nor a copy of a shared one."""
@@ -192,7 +198,7 @@ class PagedKVCache:
         """Return an upper bound on the size, for heads that hold `tokens` on average and at most `longest`."""
         return self.state_bytes + sum(_most_bytes(group_cache, tokens, longest) for group_cache in self.groups)
 
-    def most_bytes_uncut(self, counts: Indices) -> int:
+    def most_bytes_without_eviction(self, counts: Indices) -> int:
         """Return an upper bound on the size once each row has `counts` more tokens, if none is evicted."""
         after = [(group_cache, group_cache.stored + _for_heads(group_cache, counts)) for group_cache in self.groups]
         sizes = (_most_bytes(group_cache, math.ceil(stored.mean()), int(stored.max())) for group_cache, stored in after)
@@ -206,11 +212,11 @@ class PagedKVCache:
                 torch, shape.head.dtype
             ).itemsize
             if self.kv_config.recipe.needs_queries:
-                token_bytes += 4 * shape.group * (shape.query_width + 1)
+                token_bytes += 4 * shape.group * (shape.query_head_dim + 1)
             total += len(group_cache.evicted) * tokens * (token_bytes + group_cache.is_routed)
         return total
 
-    def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, quota: TokenBudget) -> None:
+    def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, budget: TokenBudget) -> None:
         """Add tokens to the layer at `place` in a group, or with None to all. Call `advance` after the last layer."""
         group_cache, keys, values = self.groups[group], tokens.keys, tokens.values
         if place is None and valid.shape[1] == 1 and is_full(valid) and (cursors := group_cache.cursors()):
@@ -243,18 +249,18 @@ class PagedKVCache:
             )
             queries = Queries(next(by_kv_head), next(by_kv_head), positions)
         with torch.autocast(keys.device.type, enabled=False):
-            group_cache.absorb(new, queries, quota)
+            group_cache.absorb(new, queries, budget)
 
-    def cut(self, quota: TokenBudget) -> None:
+    def cut(self, budget: TokenBudget) -> None:
         """Evict down to the budget, without adding tokens."""
         for group_cache in self.groups:
-            group_cache.cut(quota)
+            group_cache.cut(budget)
 
-    def advance(self, valid: Mask, quota: TokenBudget) -> None:
+    def advance(self, valid: Mask, budget: TokenBudget) -> None:
         """Record that every layer has stored the `valid` tokens, which makes the cache intact again."""
         self.padding_mask = self.padding_mask.extended(valid)
-        if quota.is_share:
-            self.shares = np.where(valid.any(1), quota.budgets, self.shares)
+        if budget.is_share:
+            self.shares = np.where(valid.any(1), budget.budgets, self.shares)
         self.is_intact = True
 
     def check_room(self, tokens: int) -> None:
@@ -270,7 +276,7 @@ class PagedKVCache:
                 raise DeviceFullError
 
     def store_pending(
-        self, pending: Pending, quota: TokenBudget, after_layer: Callable[[], None] | None = None
+        self, pending: PendingTokens, budget: TokenBudget, after_layer: Callable[[], None] | None = None
     ) -> None:
         """Store pending tokens. With `after_layer`, a layer at a time, which is slower and makes smaller copies."""
         states = pending.states
@@ -279,12 +285,12 @@ class PagedKVCache:
             self.is_intact = False
             for group, tokens in enumerate(pending.groups):
                 if not after_layer:
-                    self.store(group, None, tokens, pending.valid, quota)
+                    self.store(group, None, tokens, pending.valid, budget)
                     continue
                 for place in range(tokens.keys.shape[1]):
-                    self.store(group, place, tokens.layer(place), pending.valid, quota)
+                    self.store(group, place, tokens.layer(place), pending.valid, budget)
                     after_layer()
-            self.advance(pending.valid, quota)
+            self.advance(pending.valid, budget)
         self.states = states
 
     def crop(self, count: int) -> None:
@@ -299,7 +305,7 @@ class PagedKVCache:
             )
         self.padding_mask = PaddingMask.of(marks[:, :kept])
         may_lose_question = self.kv_config.recipe.splits_prompts
-        self.origin = self.origin.cropped(self.padding_mask.live_counts, resets_limit=may_lose_question)
+        self.provenance = self.provenance.cropped(self.padding_mask.live_counts, resets_limit=may_lose_question)
 
     def _rewind(self, counts: Indices) -> bool:
         """Remove each row's last `counts` tokens. Return False, and change nothing, if any layer cannot."""
@@ -312,16 +318,16 @@ class PagedKVCache:
                 group_cache.rewind(_for_heads(group_cache, counts))
             # A scorer's statistics, and a pattern that looks ahead, still reflect the removed tokens.
             if self.kv_config.recipe.needs_queries or self.kv_config.recipe.looks_ahead:
-                self.origin = self.origin.cacheable_up_to(np.where(counts > 0, 0, MAX_TOKENS))
+                self.provenance = self.provenance.cacheable_up_to(np.where(counts > 0, 0, MAX_TOKENS))
             if limit := self.kv_config.spec.rotary_limit:  # a row cropped below it keeps long-context keys
                 lengths = self.padding_mask.live_counts
-                self.origin = self.origin.cacheable_up_to(
+                self.provenance = self.provenance.cacheable_up_to(
                     np.where((lengths > limit) & (lengths - counts <= limit), 0, MAX_TOKENS)
                 )
         return possible
 
     def hide(self, hidden: Mask) -> None:
-        """Drop the stored tokens in the mask `hidden` [rows, columns], such as the filler after a row's output ended."""
+        """Drop the stored tokens in the mask `hidden` [rows, columns], such as the filler after a row's output."""
         marks = self.padding_mask.all_marks()
         stays = (marks != PADDING) & ~hidden
         self.wait_for(None)
@@ -335,7 +341,7 @@ class PagedKVCache:
             )
         else:
             before = ((marks != PADDING) & (hidden.cumsum(1) == 0)).sum(1)
-            self.origin = self.origin.cacheable_up_to(np.where(hidden.any(1), before, MAX_TOKENS))
+            self.provenance = self.provenance.cacheable_up_to(np.where(hidden.any(1), before, MAX_TOKENS))
             marks[hidden] = HIDDEN
             for row in np.flatnonzero(hidden.any(1)).tolist():
                 self._keep_positions(row, marks[row][marks[row] != PADDING] == LIVE)

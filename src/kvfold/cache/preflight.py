@@ -13,7 +13,7 @@ from kvfold.utils.errors import CacheFullError
 from kvfold.utils.sizes import format_size
 
 
-def check_reply_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
+def check_generation_fits(cache: Cache, prompt_tokens: int, new_tokens: int) -> None:
     """Raise CacheFullError, naming a recipe that would fit, unless the cache can hold a prompt and its output."""
     if cache.state.auto_recipe:  # it downgrades by itself, and refuses a prompt that its last level cannot hold
         return
@@ -48,9 +48,9 @@ def predicted_bytes(cache: Cache, tokens: int, rows: int = 1) -> int:
     """Return the size that the cache would have after a prefill of `tokens`, as its admission check predicts it."""
     limits, kv_cache = Limits(cache.recipe, cache.max_bytes), cache.state.empty(rows)
     valid = np.ones((rows, tokens), bool)
-    quota = limits.quota(kv_cache, np.full(rows, tokens), is_prompt=True)
+    budget = limits.budget(kv_cache, np.full(rows, tokens), is_prefill=True)
     limits.place(kv_cache, valid, 0)
-    return limits.bytes_after(kv_cache, valid, 0, quota)
+    return limits.bytes_after(kv_cache, valid, 0, budget)
 
 
 def _free_bytes(cache: Cache) -> int:

@@ -21,7 +21,7 @@ _MAX_RECENT = 256
 
 
 def are_ids(token_keys: Indices) -> Mask:
-    """Return whether each token key is a plain id, and not an embedding, an unknown token or an id with a token type."""
+    """Return whether each token key is a plain id: not an embedding, an unknown token or an id with a token type."""
     return np.asarray(token_keys >> ID_BITS == 0)
 
 

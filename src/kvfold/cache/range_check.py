@@ -25,7 +25,7 @@ _AMPLIFYING_WEIGHT = 256
 _TOKENS_TO_JUDGE_A_CHANNEL = 16  # over fewer, a channel can be tiny by chance
 
 
-class Ranges:
+class RangeLimits:
     """The magnitudes that each group of layers can store under one recipe."""
 
     def __init__(self, model: torch.nn.Module, spec: ModelSpec, recipe: Recipe, grouping: LayerGrouping) -> None:
@@ -108,8 +108,8 @@ def _limits(recipe: Recipe, group: KVCacheGroup, *, has_transforms: bool) -> tup
 class RangeCheck:
     """Collects the magnitudes of one pass's tokens on their devices, so that the host waits for a GPU only once."""
 
-    def __init__(self, ranges: Ranges) -> None:
-        self._ranges = ranges
+    def __init__(self, range_limits: RangeLimits) -> None:
+        self._range_limits = range_limits
         self._peaks: dict[torch.device, list[tuple[int, int, Sequence[int], Tensor]]] = defaultdict(list)
 
     def add(
@@ -120,7 +120,7 @@ class RangeCheck:
         `peak_range` is the least and the greatest peak magnitude of any of their vectors, if that is known.
         """
         for side, tensor in enumerate((tokens.keys, tokens.values)):
-            if (limit := self._ranges.limits[group][side]) is None:
+            if (limit := self._range_limits.limits[group][side]) is None:
                 continue
             is_by_vector = valid.shape[1] < _TOKENS_TO_JUDGE_A_CHANNEL
             if peak_range and is_by_vector and peak_range[0] >= SMALLEST_NORMAL and peak_range[1] <= limit:
@@ -131,7 +131,7 @@ class RangeCheck:
             if not is_by_vector:
                 peaks = magnitudes.amax((0, 3))
             else:
-                peaks = magnitudes.unflatten(4, (self._ranges.vectors_per_row[group], -1)).amax((0, 3, 5))
+                peaks = magnitudes.unflatten(4, (self._range_limits.vectors_per_row[group], -1)).amax((0, 3, 5))
             self._peaks[tensor.device].append((group, side, layers, peaks.float()))
 
     def verify(self) -> None:
@@ -143,4 +143,4 @@ class RangeCheck:
                 joined = torch.cat([peaks.flatten() for peaks in arrays]).cpu()
                 arrays = list(joined.split([peaks.numel() for peaks in arrays]))
             for (group, side, layers, peaks), array in zip(entries, arrays, strict=True):
-                self._ranges.check(group, side, layers, array.numpy().reshape(len(peaks), -1))
+                self._range_limits.check(group, side, layers, array.numpy().reshape(len(peaks), -1))

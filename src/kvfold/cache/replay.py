@@ -76,7 +76,7 @@ def compress_latest(model: torch.nn.Module, kv_cache: PagedKVCache, limits: Limi
     """Replay the tokens since the last replay and evict among them, in place. A question at their end is spared."""
     causal_lm = find_models(model)[0]
     token_keys, live = (
-        kv_cache.origin.token_keys(kv_cache.padding_mask.length),
+        kv_cache.provenance.token_keys(kv_cache.padding_mask.length),
         kv_cache.padding_mask.all_marks() == LIVE,
     )
     is_latest = live[:, ::-1].cumsum(1)[:, ::-1] <= unreplayed_tokens(kv_cache)[:, None]
@@ -104,16 +104,20 @@ def compress_by_replay(
     """
     scorer, lengths = kv_cache.kv_config.recipe.scorer, kv_cache.padding_mask.live_counts
     assert scorer is not None
-    quota = limits.scorer_quota(scorer, kv_cache, lengths, is_prompt=True, set_aside=kv_cache.padding_mask.nbytes)
+    budget = limits.scorer_budget(
+        scorer, kv_cache, lengths, is_prefill=True, reserved_bytes=kv_cache.padding_mask.nbytes
+    )
     # Earlier text has no scores left to compete with, so it stays, and the new text gets a separate share.
     added = valid.sum(1)
     earlier = (
         np.max([group_cache.stored.reshape(len(added), -1).mean(1) for group_cache in kv_cache.groups], axis=0) - added
     )
-    new_share = quota.budgets * added / np.maximum(lengths, 1)
+    new_share = budget.budgets * added / np.maximum(lengths, 1)
     with_share = np.maximum(earlier, 0) + new_share
-    quota = TokenBudget(with_share if quota.is_share else np.maximum(with_share, quota.budgets), True, quota.is_share)
-    for row in np.flatnonzero((quota.budgets < lengths) & valid.any(1)).tolist():
+    budget = TokenBudget(
+        with_share if budget.is_share else np.maximum(with_share, budget.budgets), True, budget.is_share
+    )
+    for row in np.flatnonzero((budget.budgets < lengths) & valid.any(1)).tolist():
         # The row's fork is freed before the eviction, so that no page has to be copied.
         scores = (replays or {}).get(row) or replay_scores(
             model, kv_cache.select(np.array([row])), ids[row, valid[row].tolist()], prompt
@@ -123,7 +127,7 @@ def compress_by_replay(
         for group_cache, group_scores in zip(_evicting(kv_cache), scores, strict=True):
             if spared := int(min(question_tokens, new_share[row] / 2)):
                 group_scores[:, -spared:] = PROTECTED_REPLAY_SCORE
-            group_cache.cut_by_replay(row, group_scores, quota)
+            group_cache.cut_by_replay(row, group_scores, budget)
 
 
 def replay_scores(

@@ -57,7 +57,7 @@ def export_common(kv_cache: PagedKVCache) -> dict[str, Array | DeferredArray]:
     padding_mask = kv_cache.padding_mask
     tensors: dict[str, Array | DeferredArray] = {
         "shares": kv_cache.shares,
-        "plain": kv_cache.origin.cacheable_prefix_len,
+        "plain": kv_cache.provenance.cacheable_prefix_len,
     }
     if padding_mask.marks is not None:
         tensors["marks"] = padding_mask.marks
@@ -113,7 +113,9 @@ def import_state(
     kv_cache.padding_mask = PaddingMask(rows, length, marks)
     kv_cache.shares = archive.read("shares", (rows,), "F64").copy()
     archive.require((kv_cache.shares >= 0).all(), "shares are out of range")
-    kv_cache.origin = kv_cache.origin.restored(archive.read("plain", (rows,), "I64"), archive.field("shifted", bool))
+    kv_cache.provenance = kv_cache.provenance.restored(
+        archive.read("plain", (rows,), "I64"), archive.field("shifted", bool)
+    )
     kv_cache.states = {
         name: from_bytes(archive.read(name, (rows, spec.nbytes)), spec.dtype, spec.device)
         .view(rows, *spec.shape)
@@ -165,7 +167,7 @@ def _import_records(group_cache: GroupCache, heads: Indices, layer: int, archive
 
 def unchanged_identity(model: torch.nn.Module, kv_cache: PagedKVCache) -> ModelIdentity:
     """Return the model's current identity. Raise InputError if other weights filled this cache."""
-    made_by, current = kv_cache.origin.model, identify(model)
+    made_by, current = kv_cache.provenance.model, identify(model)
     if made_by and kv_cache.padding_mask.length and made_by.content != current.content:
         raise InputError(
             "The model's weights, adapters or configuration have changed since this cache stored its first token, "
@@ -178,8 +180,8 @@ def save(
     model: torch.nn.Module, recipe: Recipe, kv_cache: PagedKVCache, max_bytes: int | None, salt: str, path: Path
 ) -> None:
     """Write the cache to `path` atomically. `recipe` is the user's, which for `auto` differs from the cache's level."""
-    identity, origin, level = unchanged_identity(model, kv_cache), kv_cache.origin, kv_cache.kv_config.recipe
-    made_by = origin.model or identity
+    identity, provenance, level = unchanged_identity(model, kv_cache), kv_cache.provenance, kv_cache.kv_config.recipe
+    made_by = provenance.model or identity
     about = {
         "recipe": recipe.resolved(),
         **({} if level == recipe else {"stage": level.resolved()}),
@@ -188,13 +190,13 @@ def save(
         "patches": made_by.patch_code,
         "layouts": describe_layouts(kv_cache),
         "tokens": kv_cache.padding_mask.length,
-        "shifted": origin.is_shifted,
-        "long_rope": origin.has_long_rope,
+        "shifted": provenance.is_shifted,
+        "long_rope": provenance.has_long_rope,
         "max_bytes": max_bytes or 0,
         "salt": salt,
         **({"calibration": digest} if (digest := kv_cache.kv_config.calibration_digest) else {}),
     }
-    tensors = {"ids": origin.token_keys(kv_cache.padding_mask.length), **export_state(kv_cache)}
+    tensors = {"ids": provenance.token_keys(kv_cache.padding_mask.length), **export_state(kv_cache)}
     with replacing(path) as file:
         archive.write(file, "cache", about, tensors, VERSION)
 
@@ -222,13 +224,13 @@ def open_saved(model: torch.nn.Module, identity: ModelIdentity, path: Path) -> A
     return saved
 
 
-def restored_origin(kv_cache: PagedKVCache, saved: Archive, identity: ModelIdentity) -> Provenance:
+def restored_provenance(kv_cache: PagedKVCache, saved: Archive, identity: ModelIdentity) -> Provenance:
     """Return the provenance of a cache whose state has just been imported from `saved`."""
-    origin, padding_mask = dataclasses.replace(kv_cache.origin, model=identity), kv_cache.padding_mask
+    provenance, padding_mask = dataclasses.replace(kv_cache.provenance, model=identity), kv_cache.padding_mask
     if saved.version == 1:  # without its ids, nothing shows which text it may be stored under
         is_long = kv_cache.kv_config.spec.has_long_rope(int(padding_mask.live_counts.max()))
-        return dataclasses.replace(origin.cacheable_up_to(0), has_long_rope=is_long)
+        return dataclasses.replace(provenance.cacheable_up_to(0), has_long_rope=is_long)
     if saved.about["fingerprint"].get("patches", "") != identity.patches:  # the same hooks, with other values
-        origin = origin.cacheable_up_to(0)
+        provenance = provenance.cacheable_up_to(0)
     tokens = TokenLog.of(saved.read("ids", (padding_mask.rows, padding_mask.length), "I64").copy())
-    return dataclasses.replace(origin, tokens=tokens, has_long_rope=saved.field("long_rope", bool))
+    return dataclasses.replace(provenance, tokens=tokens, has_long_rope=saved.field("long_rope", bool))

@@ -15,7 +15,7 @@ from kvfold.cache.alignment import align, cut_to_prefix, match_prefix, starts_ov
 from kvfold.cache.auto import AutoRecipe, level_for_pass, move_tokens
 from kvfold.cache.config import KVCacheConfig
 from kvfold.cache.forward_batch import SHORT_PASS_TOKENS, ForwardBatch
-from kvfold.cache.layer_tokens import LayerTokens, Pending
+from kvfold.cache.layer_tokens import LayerTokens, PendingTokens
 from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.provenance import UNKNOWN, Provenance
@@ -48,7 +48,7 @@ class CacheState:
         if self.auto_recipe and self.kv_config is not self.auto_recipe.levels[0]:
             self.set_level(self.auto_recipe.levels[0])
         self.kv_cache = PagedKVCache(self.kv_config, rows=1)
-        self.pending: Pending | None = None
+        self.pending: PendingTokens | None = None
         """The tokens of a speculative pass, which wait for its crop."""
         self.token_keys: Indices | None = None
         """The token keys (see `models/hooks.py`) of the pass that is about to begin."""
@@ -89,7 +89,7 @@ class CacheState:
     def empty(self, rows: int, tokens: int = 0) -> PagedKVCache:
         """Return an empty paged cache, set up to offload as it must once each row has `tokens`."""
         kv_cache = PagedKVCache(self.kv_config, rows)
-        self.limits.place_loaded(kv_cache, tokens)
+        self.limits.place_for_load(kv_cache, tokens)
         return kv_cache
 
     def replace(self, kv_cache: PagedKVCache) -> None:
@@ -140,7 +140,7 @@ class CacheState:
         if self.auto_recipe:
             kv_cache = self.downgraded(self.auto_recipe, kv_cache, valid)
         batch = self._admit(kv_cache, valid)
-        self._note_origin(batch.kv_cache, token_keys, valid, positions)
+        self._update_provenance(batch.kv_cache, token_keys, valid, positions)
         return batch
 
     def commit(self, batch: ForwardBatch) -> None:
@@ -149,21 +149,21 @@ class CacheState:
         self.kv_cache, self.pending = batch.commit_later()
         if not self.is_speculative and self.pending:
             try:
-                self.store_pending(batch.quota)
+                self.store_pending(batch.budget)
             except (SpillError, torch.OutOfMemoryError):
                 self.kv_cache, self.pending = before, None
                 raise
         else:
             self.peak_bytes = max(self.peak_bytes, self.nbytes)
 
-    def store_pending(self, quota: TokenBudget | None = None) -> None:
+    def store_pending(self, budget: TokenBudget | None = None) -> None:
         """Move any pending tokens into pages."""
         kv_cache, pending = self.kv_cache, self.pending
         kv_cache.check_intact()
         if pending:
             # In place, since a fork for each token would copy every residual page, unless a full disk could stop it.
             kv_cache = kv_cache.fork() if kv_cache.may_spill(pending.valid) else kv_cache
-            kv_cache.store_pending(pending, quota or self._quota(kv_cache, pending.valid, pending.is_prompt))
+            kv_cache.store_pending(pending, budget or self._budget(kv_cache, pending.valid, pending.is_prefill))
             self.replace(kv_cache)
 
     def fill(self, layers: dict[int, LayerTokens], states: States) -> None:
@@ -188,13 +188,13 @@ class CacheState:
         """
         self.store_pending()
         kv_cache, current = self.kv_cache, identify(self.model)
-        length, made_by = kv_cache.padding_mask.length, kv_cache.origin.model or current
+        length, made_by = kv_cache.padding_mask.length, kv_cache.provenance.model or current
         rows, shared = match_prefix(kv_cache, token_keys, mask)
         if token_keys.shape[1] <= length and 2 * shared < token_keys.shape[1] and not may_differ:
             raise InputError(
-                f"The cache holds {length:,} tokens of a text that this prompt of {token_keys.shape[1]:,} does not continue. "
-                "Pass the whole text, and not only its new tokens. For another text, use a new cache or reset(), and "
-                "in a pipeline Cache(model, recipe, per_prompt=True)."
+                f"The cache holds {length:,} tokens of a text that this prompt of {token_keys.shape[1]:,} does not "
+                "continue. Pass the whole text, and not only its new tokens. For another text, use a new cache or "
+                "reset(), and in a pipeline Cache(model, recipe, per_prompt=True)."
             )
         # A new hook may be meant for only the tokens from here on, but not for a prompt that is run again.
         if made_by.content != current.content or (made_by.patches != current.patches and shared < length):
@@ -226,7 +226,7 @@ class CacheState:
 
     def downgraded(self, auto_recipe: AutoRecipe[KVCacheConfig], kv_cache: PagedKVCache, valid: Mask) -> PagedKVCache:
         """Return the cache at a level with room for this pass, and for the rest of a chunked prefill."""
-        drafts, _ = self._classify(valid.shape[1], kv_cache.padding_mask.length)
+        drafts, _ = self._classify_pass(valid.shape[1], kv_cache.padding_mask.length)
         self.check_context(kv_cache, valid[:, : valid.shape[1] - drafts])
         if self.prompt_lengths is not None:
             later = self.prompt_lengths - kv_cache.padding_mask.live_counts - valid.sum(1)
@@ -235,7 +235,7 @@ class CacheState:
         if (level := level_for_pass(auto_recipe, kv_cache, valid, drafts, cap)) is kv_cache.kv_config:
             return kv_cache
         empty, limits = PagedKVCache(level, len(valid)), auto_recipe.limits(level, cap)
-        limits.place_loaded(empty, kv_cache.padding_mask.length)
+        limits.place_for_load(empty, kv_cache.padding_mask.length)
         self.kv_cache = kv_cache  # so that nothing else holds on to the pages
         moved = move_tokens(kv_cache, empty, limits)
         self.set_level(level)
@@ -248,7 +248,7 @@ class CacheState:
         # Decode may run past the limit, as with any cache: stopping it would lose what has been generated.
         if limit is None or prompt.shape[1] <= 1:
             return
-        if self.kv_config.is_endless:
+        if self.kv_config.has_unbounded_context:
             length = kv_cache.longest_head + int(prompt.sum(1).max())
             remedy = (
                 "The budget and one chunk must fit in it: lower the budget, or use prefill() or prefill_chunk_size."
@@ -269,60 +269,64 @@ class CacheState:
         """Refuse to add to tokens that other weights made. The check reads all the weights, so decode steps skip it."""
         hooks, is_checked, self.is_model_checked = RemovableHandle.next_id, self.is_model_checked, False
         is_due = not is_checked and (self.hooks_at_check != hooks or (count > 1 and not self.is_speculative))
-        if is_due and kv_cache.origin.model and kv_cache.padding_mask.length:
+        if is_due and kv_cache.provenance.model and kv_cache.padding_mask.length:
             self._accept_model(kv_cache, identify(self.model))
         self.hooks_at_check = hooks
 
     def _accept_model(self, kv_cache: PagedKVCache, current: ModelIdentity) -> None:
         """Raise InputError if other weights filled the cache. If only hooks changed, end its cacheable prefix here."""
-        made_by = kv_cache.origin.model
+        made_by = kv_cache.provenance.model
         if made_by and current.content != made_by.content:
             raise InputError(
                 "The model's weights, adapters or configuration have changed since this cache stored its first token. "
                 "Use a new cache, or call reset()."
             )
         if made_by and current.patches != made_by.patches:  # a hook may be meant for only the tokens from here on
-            kv_cache.origin = kv_cache.origin.cacheable_up_to(kv_cache.padding_mask.live_counts)
+            kv_cache.provenance = kv_cache.provenance.cacheable_up_to(kv_cache.padding_mask.live_counts)
         elif made_by:
-            kv_cache.origin = dataclasses.replace(kv_cache.origin, model=current)
+            kv_cache.provenance = dataclasses.replace(kv_cache.provenance, model=current)
 
-    def _note_origin(self, kv_cache: PagedKVCache, token_keys: Indices, valid: Mask, positions: Tensor | None) -> None:
+    def _update_provenance(
+        self, kv_cache: PagedKVCache, token_keys: Indices, valid: Mask, positions: Tensor | None
+    ) -> None:
         """Update the cache's provenance for a pass over these tokens."""
         past_lengths, past_length = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
-        origin = kv_cache.origin.with_tokens(past_length, token_keys, past_lengths, valid)
+        provenance = kv_cache.provenance.with_tokens(past_length, token_keys, past_lengths, valid)
         if self.spec.needs_restart and not past_length:
-            origin = dataclasses.replace(origin, has_long_rope=self.uses_long_rope(token_keys.shape[1], positions))
+            provenance = dataclasses.replace(
+                provenance, has_long_rope=self.uses_long_rope(token_keys.shape[1], positions)
+            )
         if len(valid) > 1 and self.limits.sets_budget:  # a row alone would get a larger budget
-            origin = origin.cacheable_up_to(0)
-        kv_cache.origin = origin.after_pass(self.spec, past_lengths, valid, positions)
+            provenance = provenance.cacheable_up_to(0)
+        kv_cache.provenance = provenance.after_pass(self.spec, past_lengths, valid, positions)
 
     def _admit(self, kv_cache: PagedKVCache, valid: Mask) -> ForwardBatch:
         """Work out the pass's budget and placement, check it against the context and `max_bytes`, and begin it."""
         count = valid.shape[1]
         if not kv_cache.padding_mask.length:
-            kv_cache.origin = dataclasses.replace(Provenance.of_rows(len(valid)), model=identify(self.model))
-        drafts, is_prompt = self._classify(count, kv_cache.padding_mask.length)
+            kv_cache.provenance = dataclasses.replace(Provenance.of_rows(len(valid)), model=identify(self.model))
+        drafts, is_prefill = self._classify_pass(count, kv_cache.padding_mask.length)
         self.check_context(kv_cache, valid[:, : count - drafts])
-        quota = self._quota(kv_cache, valid, is_prompt)
-        if drafts and quota.is_share:
-            quota = unlimited(len(valid), is_prompt)  # the prompt's length is known only after the crop
+        budget = self._budget(kv_cache, valid, is_prefill)
+        if drafts and budget.is_share:
+            budget = unlimited(len(valid), is_prefill)  # the prompt's length is known only after the crop
         self.limits.place(kv_cache, valid, drafts)
         revocable, prompt_lengths = min(drafts, (self.expected_drafts or SHORT_PASS_TOKENS) + 1), self.prompt_lengths
         following = 0
-        if is_prompt or prompt_lengths is not None:
+        if is_prefill or prompt_lengths is not None:
             lengths = kv_cache.padding_mask.live_counts + valid.sum(1)
             following = 0 if prompt_lengths is None else int((prompt_lengths - lengths).max())
             prompt_lengths = lengths - revocable if prompt_lengths is None else prompt_lengths
-        self.limits.check_pass(kv_cache, valid, drafts, quota, following)
+        self.limits.check_pass(kv_cache, valid, drafts, budget, following)
         if drafts == count:  # nothing is evicted until the crop
             kv_cache = self.limits.make_room(
-                kv_cache, kv_cache.unpacked_bytes(drafts), self._set_aside(kv_cache, valid)
+                kv_cache, kv_cache.unpacked_bytes(drafts), self._reserved_bytes(kv_cache, valid)
             )
         return ForwardBatch(
-            kv_cache, valid, quota, prompt_lengths=prompt_lengths, deferred=drafts or None, drafts=revocable
+            kv_cache, valid, budget, prompt_lengths=prompt_lengths, deferred=drafts or None, drafts=revocable
         )
 
-    def _classify(self, count: int, past_length: int) -> tuple[int, bool]:
+    def _classify_pass(self, count: int, past_length: int) -> tuple[int, bool]:
         """Return how many of a pass's last tokens wait for a crop, and whether it is a prefill."""
         if not self.is_speculative:
             return 0, count > 1 or not past_length or self.prompt_lengths is not None
@@ -334,16 +338,18 @@ class CacheState:
         self.expected_drafts = max(expected, count - 1)  # generate() drafts more while the drafts are good
         return count, False
 
-    def _quota(self, kv_cache: PagedKVCache, valid: Mask, is_prompt: bool) -> TokenBudget:
+    def _budget(self, kv_cache: PagedKVCache, valid: Mask, is_prefill: bool) -> TokenBudget:
         """Return the token budget of a pass over the `valid` tokens."""
         if self.kv_config.recipe.scorer is None:
-            return unlimited(len(valid), is_prompt)
+            return unlimited(len(valid), is_prefill)
         lengths = (
             kv_cache.padding_mask.live_counts + valid.sum(1) if self.prompt_lengths is None else self.prompt_lengths
         )
-        return self.limits.quota(kv_cache, lengths, is_prompt=is_prompt, set_aside=self._set_aside(kv_cache, valid))
+        return self.limits.budget(
+            kv_cache, lengths, is_prefill=is_prefill, reserved_bytes=self._reserved_bytes(kv_cache, valid)
+        )
 
-    def _set_aside(self, kv_cache: PagedKVCache, valid: Mask) -> int:
+    def _reserved_bytes(self, kv_cache: PagedKVCache, valid: Mask) -> int:
         """Return the part of `max_bytes` that tokens cannot have: the padding mask, and room for the next drafts."""
         drafts = (self.expected_drafts or SHORT_PASS_TOKENS) + 4 if self.is_speculative else 0
         return kv_cache.padding_mask.extended(valid).nbytes + kv_cache.unpacked_bytes(drafts)

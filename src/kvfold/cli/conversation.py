@@ -14,7 +14,7 @@ import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
-from kvfold.cache.preflight import check_reply_fits
+from kvfold.cache.preflight import check_generation_fits
 from kvfold.cache.replay import QUESTION_TOKENS
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.store import Store
@@ -66,7 +66,7 @@ class Conversation:
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
-        endless = isinstance(cache, Cache) and cache.state.kv_config.is_endless
+        endless = isinstance(cache, Cache) and cache.state.kv_config.has_unbounded_context
         self._context_length = None if endless else self._spec.context_length
         self._tokenizer = tokenizer
         self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
@@ -119,7 +119,7 @@ class Conversation:
         room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
         if isinstance(self.cache, Cache):
-            check_reply_fits(self.cache, len(prompt), longest)
+            check_generation_fits(self.cache, len(prompt), longest)
         content: list[str] = []
         reasoning: list[str] = []
 

@@ -23,7 +23,7 @@ def print_error(error: Exception) -> None:
     note(f"kvfold: error: {' '.join(str(error).split())}")
 
 
-def print_warning(message: Warning | str, *origin: object, **more: object) -> None:
+def print_warning(message: Warning | str, *source: object, **more: object) -> None:
     note(f"kvfold: warning: {message}")
 
 

@@ -72,20 +72,20 @@ class KVCacheManager:
             self.context_length = min(self.context_length, spec.rotary_limit)
         self.max_model_len = self.context_length
         """The most tokens of a prompt and its output together."""
-        if scorer and scorer.budget and self.kv_config.is_endless:
+        if scorer and scorer.budget and self.kv_config.has_unbounded_context:
             most_slots = scorer.budget + scorer.slack_for(scorer.budget) + chunk_tokens
             self.max_model_len = _ENDLESS_TOKENS if most_slots <= self.context_length else self.context_length
 
     def renew(self, pools: Pools | None = None) -> None:
         """Start new pools, spill files and workers, or use the given ones."""
         pools = pools or self.kv_config.make_pools()
-        self.kv_config = dataclasses.replace(self.kv_config, homes=pools)
+        self.kv_config = dataclasses.replace(self.kv_config, pools=pools)
         self.pools: list[Pool] = [pool for pool, _ in pools.values()]
 
     def empty(self, tokens: int = 0) -> PagedKVCache:
         """Return an empty cache of one row, set to offload as it must at this many tokens."""
         kv_cache = PagedKVCache(self.kv_config, rows=1)
-        self.limits.place_loaded(kv_cache, tokens)
+        self.limits.place_for_load(kv_cache, tokens)
         return kv_cache
 
     def begin(
@@ -118,7 +118,7 @@ class KVCacheManager:
         """Return the longest length up to `tokens` that a fork of the cache can be cropped to without requantising."""
         if self.recipe.splits_prompts:
             # The question must have seen everything: as the same question, or as the end of an earlier turn.
-            context, cacheable = self.recipe.context_len(prompt), kv_cache.origin.cacheable_prefix_len[0]
+            context, cacheable = self.recipe.context_len(prompt), kv_cache.provenance.cacheable_prefix_len[0]
             if cacheable != context and not cacheable < tokens == kv_cache.padding_mask.length:
                 tokens = min(tokens, context)
         excess = kv_cache.padding_mask.length - tokens
@@ -144,7 +144,7 @@ class KVCacheManager:
             return valid, unlimited(len(valid), prompt is not None)
         lengths = kv_cache.padding_mask.live_counts + count if prompt is None else np.array([prompt])
         self.limits.place(kv_cache, valid, 0)
-        return valid, self.limits.quota(kv_cache, lengths, is_prompt=prompt is not None)
+        return valid, self.limits.budget(kv_cache, lengths, is_prefill=prompt is not None)
 
     def growth(self, kv_cache: PagedKVCache, count: int, prompt: int | None = None, *, if_alone: bool = False) -> int:
         """Return the most bytes that `count` more tokens in each row can add. `if_alone` assumes no page is shared."""
@@ -162,7 +162,7 @@ class KVCacheManager:
         sizes = []
         for resident_pages in (0, MAX_TOKENS):
             for spiller in filter(None, (group_cache.spiller for group_cache in kv_cache.groups)):
-                spiller.quota = resident_pages
+                spiller.page_budget = resident_pages
             sizes.append(self._most_bytes(kv_cache, prompt, output))
         return min(max(sizes[0], placement.resident_bytes), sizes[1])
 
@@ -196,7 +196,7 @@ def level_within(model: torch.nn.Module, level: Recipe, capacity: int) -> Recipe
         return level
     limits, empty = Limits(level, int(capacity * _USABLE_SHARE)), PagedKVCache(KVCacheConfig.of(model, level), 1)
     try:
-        budget = int(limits.quota(empty, empty.padding_mask.live_counts, is_prompt=True).budgets[0])
+        budget = int(limits.budget(empty, empty.padding_mask.live_counts, is_prefill=True).budgets[0])
     except CacheFullError:
         return None
     return Recipe(level.format, dataclasses.replace(level.scorer, budget=budget))

@@ -30,7 +30,10 @@ from kvfold.utils.errors import Error
 
 def _pages_in(pool: Pool, kv_caches: list[PagedKVCache]) -> Indices:
     page_tables = [
-        page_table for kv_cache in kv_caches for group_cache in kv_cache.groups for page_table in group_cache.streams
+        page_table
+        for kv_cache in kv_caches
+        for group_cache in kv_cache.groups
+        for page_table in group_cache.page_tables
     ]
     return np.concatenate([page_table.pages for page_table in page_tables if page_table.pool is pool])
 
@@ -190,7 +193,11 @@ class PoolMemory:
 
     def first_pass_tokens(self, seq: Sequence) -> int:
         """Return how far the first forward pass must reach to get long frequencies, where no filler token can."""
-        return self.kv_manager.long_rope_from if seq in self.long_rope and self.kv_manager.kv_config.runs_apart else 0
+        return (
+            self.kv_manager.long_rope_from
+            if seq in self.long_rope and self.kv_manager.kv_config.needs_separate_rows
+            else 0
+        )
 
     def _would_outgrow(self, seq: Sequence, kv_cache: PagedKVCache) -> bool:
         """Whether the request could outgrow the pool if it resumed from this cache.

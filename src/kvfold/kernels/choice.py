@@ -14,18 +14,18 @@ from kvfold.utils.devices.threads import follow_cpu_limit
 from kvfold.utils.errors import InputError, SlowKernelWarning, suggest
 
 
-def available_kernels(device: torch.device) -> list[AttentionBackend]:
+def available_backends(device: torch.device) -> list[AttentionBackend]:
     """Return the backends that can run on this device, fastest first."""
-    return [*_fused_kernels(device)[0], REFERENCE]
+    return [*_fused_backends(device)[0], REFERENCE]
 
 
-def choose_kernel(device: torch.device) -> AttentionBackend:
+def choose_backend(device: torch.device) -> AttentionBackend:
     """Return the backend that `KVFOLD_KERNEL` names, or else the fastest, with a warning if that is slow."""
     follow_cpu_limit()
-    backends = available_kernels(device)
+    backends = available_backends(device)
     wanted = os.environ.get("KVFOLD_KERNEL", "").strip().lower()
     if wanted in ("", "auto"):
-        if problem := _fused_kernels(device)[1]:
+        if problem := _fused_backends(device)[1]:
             _warn_once(problem)
         return backends[0]
     if wanted == "triton":
@@ -41,7 +41,7 @@ def choose_kernel(device: torch.device) -> AttentionBackend:
     )
 
 
-def kernel_for(
+def backend_for(
     preferred: AttentionBackend, layouts: Layouts, recipe: object, *, is_sparse: bool = False
 ) -> AttentionBackend:
     """Return `preferred`, or the reference backend with a warning if `preferred` cannot run this recipe."""
@@ -57,7 +57,7 @@ def kernel_for(
     return REFERENCE
 
 
-def _fused_kernels(device: torch.device) -> tuple[list[AttentionBackend], str | None]:
+def _fused_backends(device: torch.device) -> tuple[list[AttentionBackend], str | None]:
     if device.type == "cpu":
         return _cpu_kernels()
     if device.type != "cuda":

@@ -36,9 +36,9 @@ class StatefulGroupCache(GroupCache):
     def nbytes(self) -> int:
         return super().nbytes + sum(state.nbytes for state in self.head_states().values())
 
-    def most_beside_pages(self, tokens: int, longest: int) -> int:
+    def max_overhead_bytes(self, tokens: int, longest: int) -> int:
         state_bytes = sum(state.most_bytes(longest) for state in self.head_states().values())
-        return super().most_beside_pages(tokens, longest) + state_bytes
+        return super().max_overhead_bytes(tokens, longest) + state_bytes
 
     @torch.inference_mode(False)
     def select(self, sequences: Indices) -> Self:
@@ -87,8 +87,8 @@ class BandGroupCache(StatefulGroupCache):
     def most_bytes(self, tokens: int, longest: int) -> int:
         return super().most_bytes(min(tokens, self._most_tokens), min(longest, self._most_tokens))
 
-    def most_bytes_spilled(self, tokens: int, longest: int, quota: int) -> int:
-        return super().most_bytes_spilled(min(tokens, self._most_tokens), min(longest, self._most_tokens), quota)
+    def max_bytes_offloaded(self, tokens: int, longest: int, page_budget: int) -> int:
+        return super().max_bytes_offloaded(min(tokens, self._most_tokens), min(longest, self._most_tokens), page_budget)
 
     def bytes_after(self, heads: Indices, counts: Indices, least: Indices) -> int:
         longest = int((self.seen[heads] + counts).max())

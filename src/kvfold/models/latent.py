@@ -10,7 +10,7 @@ _TOLERANCE = 0.03  # which leaves room for bfloat16
 
 
 @torch.no_grad()
-def up_projections(module: torch.nn.Module, rank: int, heads: int, plain_width: int) -> tuple[Tensor, Tensor]:
+def up_projections(module: torch.nn.Module, rank: int, heads: int, nope_head_dim: int) -> tuple[Tensor, Tensor]:
     """Return the key and value up-projections [heads, head_dim, rank]. For a plain layer they view its weight."""
     layer = module.get_submodule("kv_b_proj")
     if type(layer) is torch.nn.Linear and type(layer.weight.data) is Tensor and not layer.weight.is_meta:
@@ -18,7 +18,7 @@ def up_projections(module: torch.nn.Module, rank: int, heads: int, plain_width: 
     else:  # quantised, or with an adapter
         like = next(parameter for parameter in module.parameters() if parameter.is_floating_point())
         weight = layer(torch.eye(rank, dtype=like.dtype, device=like.device)).T.contiguous()
-    keys, values = weight.view(heads, -1, rank).tensor_split([plain_width], dim=1)
+    keys, values = weight.view(heads, -1, rank).tensor_split([nope_head_dim], dim=1)
     return keys, values
 
 

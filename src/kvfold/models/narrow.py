@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.kernels.choice import choose_kernel
+from kvfold.kernels.choice import choose_backend
 from kvfold.models.narrow_weight import NarrowWeight, fits_in, widen
 from kvfold.models.narrow_weight import stored as stored
 from kvfold.utils.errors import SlowKernelWarning
@@ -60,7 +60,7 @@ def narrow_weights(model: torch.nn.Module) -> None:
 
     The weights of linear layers and embeddings are held in 16 bits wherever that loses nothing.
     """
-    multiply = choose_kernel(torch.device("cpu")).multiply
+    multiply = choose_backend(torch.device("cpu")).multiply
     narrowable = narrowable_weights(model)
     for key, slots in _slots_of(model).items():
         weight = getattr(*slots[0])
@@ -101,7 +101,7 @@ def _widen_what_the_model_reads(model: torch.nn.Module) -> None:
 
 def narrowable_weights(model: torch.nn.Module) -> set[int]:
     """Return the ids of the parameters that can be held in 16 bits. The model may be on the meta device."""
-    if not choose_kernel(torch.device("cpu")).multiply:
+    if not choose_backend(torch.device("cpu")).multiply:
         return set()
     # Latent attention multiplies by the weight of kv_b_proj itself.
     excluded = {module for name, module in model.named_modules() if name.endswith("kv_b_proj")}

@@ -46,7 +46,7 @@ class LayerShape:
     """Whether this is MLA: the one KV head's key is only the rotary part, and its value is the latent."""
 
     @property
-    def query_width(self) -> int:
+    def query_head_dim(self) -> int:
         """A query's head_dim, padded as kernels take it."""
         return sum(self.head.padded_widths[: 1 + self.is_latent])
 

@@ -12,7 +12,7 @@ class TokenBudget:
 
     budgets: NDArray[np.float64]
     """The mean tokens per head, for each row. Infinity evicts nothing."""
-    is_prompt: bool
+    is_prefill: bool
     """A prefill ends by evicting down to the budget. While decoding, a head may first use up its slack."""
     is_share: bool = False
     """Whether the budgets come from `keep`, and are to be met exactly."""

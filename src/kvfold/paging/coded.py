@@ -177,8 +177,8 @@ class CodedGroupCache(GroupCache):
         return [page_table.headers for page_table in (self.keys, self.values) if page_table.headers]
 
     @property
-    def streams(self) -> list[PageTable]:
-        return super().streams + self._headers
+    def page_tables(self) -> list[PageTable]:
+        return super().page_tables + self._headers
 
     @property
     def nbytes(self) -> int:
@@ -188,9 +188,9 @@ class CodedGroupCache(GroupCache):
         headers = sum(page_table.header_bytes_after(heads, counts) for page_table in (self.keys, self.values))
         return super().bytes_after(heads, counts, least) + headers
 
-    def most_beside_pages(self, tokens: int, longest: int) -> int:
+    def max_overhead_bytes(self, tokens: int, longest: int) -> int:
         mean, most = (count // self.keys.layout.body.tokens for count in (tokens, longest))
-        return super().most_beside_pages(tokens, longest) + sum(
+        return super().max_overhead_bytes(tokens, longest) + sum(
             headers.most_bytes(mean, most, 0) for headers in self._headers
         )
 

@@ -57,7 +57,7 @@ class GroupCache:
     `window` is the sliding window, or 0 for none.
     """
 
-    window_counts_slots = False
+    window_counts_stored_tokens = False
     """Whether the sliding window is counted in stored tokens instead of positions."""
     evicts = False
     appends_plainly = True
@@ -95,14 +95,14 @@ class GroupCache:
         return self.keys.nbytes + self.values.nbytes + self._position_bytes + offload_state
 
     @property
-    def streams(self) -> list[PageTable]:
+    def page_tables(self) -> list[PageTable]:
         summaries = self.index.page_table if self.index else None
         return list(filter(None, (self.keys, self.values, self.written_positions, summaries)))
 
     def contested_bytes(self) -> int:
         """Return the bytes of the shared pages that an append may copy or release. Their other owners keep them."""
         if self.evicts or self.window:
-            pages = np.concatenate([page_table.pages for page_table in self.streams])
+            pages = np.concatenate([page_table.pages for page_table in self.page_tables])
         else:
             page_tables = self.keys, self.values
             pages = np.concatenate([table.pages if self.spiller else table.open_pages for table in page_tables])
@@ -244,7 +244,7 @@ class GroupCache:
     def index_at(self, heads: Indices, positions: Indices) -> Indices:
         """For positions [heads, n], return the index of the first token at or after each."""
         implicit = positions - self.evicted[heads, None]
-        if not self.written_positions or self.window_counts_slots:
+        if not self.written_positions or self.window_counts_stored_tokens:
             return np.asarray(np.maximum(implicit, 0))
         explicit = self.written_positions.length[heads]
         owners, indices = ranges(np.zeros_like(explicit), explicit)
@@ -301,23 +301,27 @@ class GroupCache:
         # Uneven heads each end in a part-filled page, and a sliding one also starts in one.
         spare = (longest > tokens) + (self.window > 0)
         pages = sum(page_table.most_bytes(tokens, longest, spare) for page_table in (self.keys, self.values))
-        resident = pages + self.most_beside_pages(tokens, longest)
-        return min(resident, self.most_bytes_spilled(tokens, longest, self.spiller.quota)) if self.spiller else resident
+        resident = pages + self.max_overhead_bytes(tokens, longest)
+        return (
+            min(resident, self.max_bytes_offloaded(tokens, longest, self.spiller.page_budget))
+            if self.spiller
+            else resident
+        )
 
-    def most_bytes_spilled(self, tokens: int, longest: int, quota: int) -> int:
-        """Return `most_bytes` for when each head keeps `quota` whole pages and offloads the others."""
+    def max_bytes_offloaded(self, tokens: int, longest: int, page_budget: int) -> int:
+        """Return `most_bytes` for when each head keeps `page_budget` whole pages and offloads the others."""
         assert self.spiller is not None
-        pages = self.spiller.most_bytes(self.keys, self.values, longest, quota)
-        return pages + self.most_beside_pages(tokens, longest)
+        pages = self.spiller.most_bytes(self.keys, self.values, longest, page_budget)
+        return pages + self.max_overhead_bytes(tokens, longest)
 
-    def most_beside_pages(self, tokens: int, longest: int) -> int:
+    def max_overhead_bytes(self, tokens: int, longest: int) -> int:
         """Return the part of `most_bytes` that is not keys or values: positions, summaries and buffers."""
         spare, total = (longest > tokens) + (self.window > 0), self.evicted.nbytes
         if self.written_positions or self.evicts:
             total += self._written().most_bytes(tokens, longest, spare)
         if self.index:
             total += self.index.most_bytes(tokens, longest, spare)
-        return total + (self.spiller.most_own_bytes if self.spiller else 0)
+        return total + (self.spiller.max_nbytes if self.spiller else 0)
 
     def working_bytes(self, tokens: int) -> int:
         """Return a generous bound on the new pages and temporary copies when every head gets `tokens` more."""

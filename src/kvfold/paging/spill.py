@@ -27,7 +27,7 @@ class SpillTarget(Protocol):
 
 
 class Spiller:
-    """Keeps each head's first `quota` whole pages resident, and offloads the other whole pages.
+    """Keeps each head's first `page_budget` whole pages resident, and offloads the other whole pages.
 
     A page is *whole* once both its keys and its values fill it. Keys and values are offloaded together, and a page that
     is not whole is never offloaded.
@@ -38,7 +38,7 @@ class Spiller:
         keys, values = (layout.body for layout in layouts)
         self._tier = tier
         self.block = Block(keys, values, not keys.is_packed or (by_token and not keys.by_channel))
-        self.quota = 0
+        self.page_budget = 0
         # For each head at its last update: its whole pages, and how many of them are resident and offloaded.
         self.counters = np.zeros((3, sequences * heads), np.int32)
         self._buffer_bytes = fetch_buffer_bytes(layouts, heads) if tier.is_fetched else 0
@@ -52,7 +52,7 @@ class Spiller:
         return self.counters.nbytes + self.buffer_bytes
 
     @property
-    def most_own_bytes(self) -> int:
+    def max_nbytes(self) -> int:
         """An upper bound on `nbytes`."""
         return self.counters.nbytes + self._buffer_bytes
 
@@ -74,14 +74,14 @@ class Spiller:
         return np.asarray(tokens // self.block.keys.tokens)
 
     def _due(self, heads: Indices, whole: Indices) -> Mask:
-        return np.asarray((whole != self.counters[0, heads]) | (self.counters[1, heads] > self.quota))
+        return np.asarray((whole != self.counters[0, heads]) | (self.counters[1, heads] > self.page_budget))
 
     def is_due(self, keys: PageTable, values: PageTable, added: Indices) -> bool:
         heads = np.arange(len(added))
         return bool(self._due(heads, self._whole(keys, values, heads, added)).any())
 
     def update(self, keys: PageTable, values: PageTable, heads: Indices) -> None:
-        """Offload the heads' whole pages beyond the quota, and bring back offloaded pages that are no longer whole."""
+        """Offload the heads' whole pages beyond `page_budget`, and bring back those that are no longer whole."""
         whole = self._whole(keys, values, heads)
         due = self._due(heads, whole)
         if not due.any():
@@ -98,7 +98,7 @@ class Spiller:
             owners, strays = np.nonzero(is_offloaded & ~paired)
             page_table.bring_back(heads[owners], strays)
         resident = is_whole & ~paired
-        leaving = resident & (resident.cumsum(1) > self.quota)
+        leaving = resident & (resident.cumsum(1) > self.page_budget)
         owners, cells = np.nonzero(leaving)
         for shard in range(self._tier.shards):
             in_shard = heads[owners] % self._tier.shards == shard
@@ -129,7 +129,7 @@ class Spiller:
         """
         heads, tokens = np.arange(len(added)), self.block.keys.tokens
         first = keys.first_page(heads, start)
-        leaving = np.maximum(self._whole(keys, values, heads, added) - first - self.quota, 0)
+        leaving = np.maximum(self._whole(keys, values, heads, added) - first - self.page_budget, 0)
         unshared = 0
         for page_table in (keys, values):
             pages = np.maximum(-(-page_table.body_tokens(heads, added) // tokens) - first, 0)
@@ -138,11 +138,11 @@ class Spiller:
                 page_table.most_bytes(0, columns * tokens, 0)
                 + int((pages - leaving).sum()) * page_table.layout.body.nbytes
             )
-        return min(unspilled, unshared) + (self.most_own_bytes if leaving.any() else self.nbytes)
+        return min(unspilled, unshared) + (self.max_nbytes if leaving.any() else self.nbytes)
 
-    def most_bytes(self, keys: PageTable, values: PageTable, longest: int, quota: int) -> int:
+    def most_bytes(self, keys: PageTable, values: PageTable, longest: int, page_budget: int) -> int:
         """Return an upper bound on the bytes of both page tables, if no head holds more than `longest` tokens."""
-        return len(keys.table) * most_resident_bytes((keys.layout, values.layout), longest, quota)
+        return len(keys.table) * most_resident_bytes((keys.layout, values.layout), longest, page_budget)
 
 
 def _padded(table: Indices, columns: int) -> Indices:

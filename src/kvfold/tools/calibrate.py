@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
-from kvfold.cache.groups import check_suits
+from kvfold.cache.groups import check_model_support
 from kvfold.engine.sampling_params import check_number
 from kvfold.methods.base import METHODS_BY_NAME, Method
 from kvfold.methods.calibration.context import CalibrationContext, Fit
@@ -60,7 +60,7 @@ def calibrate(
         raise RecipeError(f"Nothing in {', '.join(map(str, parsed))} needs calibration. These do: {names}.")
     spec, device = describe(model), find_models(model)[0].device
     for recipe in parsed:
-        check_suits(recipe, spec)
+        check_model_support(recipe, spec)
     limit = min(spec.context_length or context, spec.rotary_limit or context)
     ids = _passages(_token_ids(model, text, tokenizer, samples * context), samples, min(context, limit)).to(device)
     about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(wanted), "tokens": ids.numel()}

@@ -66,7 +66,7 @@ def check_size():
     )
 
 
-generator, half_written, found = random.Random(0), 0, 0
+generator, half_written, hits = random.Random(0), 0, 0
 for seed in range(int(sys.argv[2])):
     child = spawn(seed, 1000, reads=False)
     deadline = time.monotonic() + generator.uniform(0, 0.02) + seed % 2
@@ -78,11 +78,11 @@ for seed in range(int(sys.argv[2])):
     half_written += any(directory.rglob("*.part"))
     check_size()
     with kvfold.Store(disk=directory) as store:
-        found += is_hit(store, random.Random(seed).choices(range(len(texts)))[0])
+        hits += is_hit(store, random.Random(seed).choices(range(len(texts)))[0])
 
 for child in [spawn(seed, 40, reads=True) for seed in range(4)]:
     assert os.waitpid(child, 0)[1] == 0
 check_size()
 assert upkeep.verify(directory, lambda done, total: None) == (len(list(directory.rglob("*.safetensors"))), [])
 assert not any(directory.rglob("*.part"))
-print(half_written, found)
+print(half_written, hits)

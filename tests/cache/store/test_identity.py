@@ -82,7 +82,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_changed_model_misses_and_then_has_entries_of_its_own(store, change, monkeypatch):
+def test_a_changed_model_misses_and_then_has_separate_entries(store, change, monkeypatch):
     model = build_model("llama")
     put(store, model, A)
     before = generate(model, A)

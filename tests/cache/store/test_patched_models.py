@@ -204,7 +204,7 @@ def test_adapters_are_no_edit_and_hide_none(config):
     assert edits_of(model)
 
 
-def test_a_quantisers_classes_and_a_checkpoints_own_are_no_edit(monkeypatch):
+def test_a_quantisers_classes_and_a_checkpoints_classes_are_no_edit(monkeypatch):
     monkeypatch.setitem(sys.modules, name := "transformers_modules.org.modeling", remote := types.ModuleType(name))
     source = "from transformers import LlamaForCausalLM as Base\nclass Remote(Base):\n def forward(self): ..."
     exec(source, vars(remote))

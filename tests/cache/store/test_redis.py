@@ -46,7 +46,7 @@ def fill(store, number):
     put(store, model_pair("llama")[0], tokens(1, 192, seed=number))
 
 
-def found(store, number):
+def cached_tokens(store, number):
     return store.open(model_pair("llama")[0], "exact", tokens(1, 192, seed=number)).get_seq_length()
 
 
@@ -91,7 +91,7 @@ def test_a_store_keeps_the_newest_texts_under_maxmemory_and_names_that_limit(sta
     with kvfold.Store(redis=server.url) as store:
         for number in range(12):
             fill(store, number)
-        assert (found(store, 0), found(store, 11), store.stats().failures) == (0, 191, 0)
+        assert (cached_tokens(store, 0), cached_tokens(store, 11), store.stats().failures) == (0, 191, 0)
         with pytest.warns(kvfold.StoreWarning, match="does not fit under the maxmemory"):
             put(store, model_pair("llama")[0], tokens(1, 2000))
     assert server.client.set("theirs", "x")
@@ -116,7 +116,7 @@ def test_a_server_that_others_keep_full_and_that_evicts_by_itself_still_takes_te
     time.sleep(1.1)  # the server's clock of last use ticks in seconds
     with kvfold.Store(redis=server.url) as store:
         fill(store, 1)
-        assert found(store, 1) > 0
+        assert cached_tokens(store, 1) > 0
 
 
 def test_the_limit_is_learnt_where_an_acl_hides_it(start):
@@ -140,7 +140,7 @@ def test_any_node_of_a_cluster_will_do(start):
     buses = free_port(), free_port()
     empty, owner = (start("--cluster-enabled", "yes", "--cluster-port", bus) for bus in buses)
     with kvfold.Store(redis=empty.url) as store, pytest.warns(kvfold.StoreWarning, match="its cluster is down"):
-        assert found(store, 1) == 0
+        assert cached_tokens(store, 1) == 0
     owner.client.execute_command("CLUSTER", "ADDSLOTSRANGE", 0, 16383)
     empty.client.execute_command("CLUSTER", "MEET", "127.0.0.1", owner.port, buses[1])
     wait_until(lambda: all(b"state:ok" in node.client.execute_command("CLUSTER", "INFO") for node in (empty, owner)))
@@ -148,7 +148,7 @@ def test_any_node_of_a_cluster_will_do(start):
         fill(store, 1)
     for node in (empty, owner):
         with kvfold.Store(redis=node.url) as store:
-            assert found(store, 1) == 191
+            assert cached_tokens(store, 1) == 191
 
 
 @pytest.mark.parametrize("cause", ["read-only replica", "ACL forbids"])
@@ -164,12 +164,12 @@ def test_a_server_that_refuses_writes_gives_hits_and_says_why_a_put_is_lost(serv
         wait_until(lambda: replica.client.info()["master_link_status"] == "up")
         url = replica.url
     with kvfold.Store(redis=url) as store:
-        assert found(store, 1) == 191
+        assert cached_tokens(store, 1) == 191
         store.flush()
         assert store.stats().failures == 0
         with pytest.warns(kvfold.StoreWarning, match=f"Cannot write.*{cause}"):
             fill(store, 2)
-        assert found(store, 1) == 191
+        assert cached_tokens(store, 1) == 191
 
 
 @pytest.mark.parametrize("command", ["evalsha", "setrange", "expire", "strlen", "zadd", "hincrby", "rename"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import append, assert_same_generation, build_model, decoded, generate, left_padded, make_heads
+from support import append, assert_same_generation, build_model, decoded, generate, left_padded, make_group_cache
 
 import kvfold
 from kvfold.kernels.reference import REFERENCE
@@ -28,7 +28,7 @@ def _unused_slots_hold_nan(monkeypatch):
 
 
 def filled(recipe, lengths, widths=(64, 64), dtype=torch.float32, writer=None, seed=0, **options):
-    group_cache = make_heads(
+    group_cache = make_group_cache(
         recipe, widths, dtype=str(dtype).removeprefix("torch."), pool=Pool(DEVICE, writer), **options
     )
     torch.manual_seed(seed)
@@ -40,14 +40,14 @@ def check(
     group_cache, sequences, rows, tokens, group, dtype=torch.float32, *, layer=0, asked=None, atol=None, **options
 ):
     key_width, value_width = group_cache.keys.layout.body.width, group_cache.values.layout.body.width
-    query_width = key_width + value_width * group_cache.is_latent
+    query_head_dim = key_width + value_width * group_cache.is_latent
     shapes = (
-        (group_cache.kv_heads * group, query_width),
+        (group_cache.kv_heads * group, query_head_dim),
         (group_cache.kv_heads, key_width),
         (group_cache.kv_heads, value_width),
     )
     queries, *new = (torch.randn(rows, tokens, *shape).to(DEVICE, dtype).transpose(1, 2) for shape in shapes)
-    metadata, options = group_cache.plan(np.array(sequences)), {"scale": query_width**-0.5} | options
+    metadata, options = group_cache.plan(np.array(sequences)), {"scale": query_head_dim**-0.5} | options
     actual, expected = (
         backend.prepare(metadata)(layer, queries[:, :, -(asked or tokens) :], *new, **options)
         for backend in (TRITON, REFERENCE)
@@ -121,7 +121,7 @@ def test_scores_near_ten_thousand():
 
 
 def test_numbers_at_the_limit_of_float16_stay_finite():
-    group_cache = make_heads("q4", (64, 64), pool=Pool(DEVICE, TRITON.write))
+    group_cache = make_group_cache("q4", (64, 64), pool=Pool(DEVICE, TRITON.write))
     append(group_cache, *torch.randn(2, 1, 200, 64).sign().mul(7e4).to(DEVICE))
     inputs = torch.randn(3, 1, 1, 1, 64).to(DEVICE)
     assert all(
@@ -174,7 +174,7 @@ def test_fitted_packing_loses_no_more_than_the_codecs():
 )
 def test_eviction_scores(recipe, reduction, softcap, tokens, is_latent):
     group_cache = filled(recipe, [190, 20], kv_heads=2, movable=True)
-    later = make_heads("exact", (64, 64), pool=group_cache.keys.pool, kv_heads=2)
+    later = make_group_cache("exact", (64, 64), pool=group_cache.keys.pool, kv_heads=2)
     append(later, *torch.randn(2, 2, tokens, 64).to(DEVICE))
     keys, latents = (
         getattr(group_cache, name).tables().followed_by(getattr(later, name).tables()) for name in ("keys", "values")

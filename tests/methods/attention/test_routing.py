@@ -122,7 +122,7 @@ def test_less_arithmetic_is_done(recipe, pieces):
     assert counts[0] < 0.8 * counts[1]
 
 
-def test_they_act_only_under_their_own_cache():
+def test_they_act_only_under_their_cache():
     (model, stock, _), ids = fitted(), tokens(1, 30)
     for recipe in (DEJAVU, DEPTH):
         feed(model, cache_of(recipe), ids, [28, 1, 1])
@@ -164,7 +164,7 @@ def test_dejavu_leaves_a_pyramid_as_it_is():
     assert kept_positions(caches[0]) == kept_positions(caches[1])
 
 
-def test_dejavu_on_the_papers_own_family_and_under_autocast():
+def test_dejavu_on_the_papers_family_and_under_autocast():
     model, ids = build_model("opt", num_hidden_layers=4, ffn_dim=96, head_dim=None, init_std=0.1), tokens(1, 20)
     calibration, pieces = quickly_calibrated(model, "dejavu"), [16, 1, 1, 1, 1]
     expected = feed(model, Cache(model, "dejavu(heads=1, neurons=0.8)", calibration=calibration), ids, pieces)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from attention_support import cache_of, fitted, masked_logits
 from compression_support import attended
-from support import KERNELS, append, attention64, decoded, feed, generate, make_heads, put, tokens
+from support import KERNELS, append, attention64, decoded, feed, generate, make_group_cache, put, tokens
 
 import kvfold
 from kvfold.kernels.backend import Columns, Sparsity
@@ -21,7 +21,7 @@ def close(actual, expected, tolerance=2e-4):
 def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
     random, group = np.random.default_rng(seed), 3
     lengths, count = random.integers(0, 200, 2), int(random.choice([1, 70, 150]))
-    group_cache = make_heads(["exact", "q4", "q8"][seed % 3], kv_heads=2)
+    group_cache = make_group_cache(["exact", "q4", "q8"][seed % 3], kv_heads=2)
     append(group_cache, *([torch.randn(length, 32) for length in lengths] for _ in "kv"))
     queries, keys, values = (torch.randn(1, head_count, count, 32) for head_count in (2 * group, 2, 2))
     all_kv = [
@@ -56,7 +56,7 @@ def test_the_kernel_reads_what_the_pattern_lists(kernel, seed):
 def test_skipped_keys_are_never_read(kernel):
     queries, keys, values = (torch.randn(1, 1, 1100, 32) for _ in "qkv")
     first = np.where(np.arange(1100) < 1088, 0, 1088)[None, None]
-    attend = kernel.prepare(make_heads("exact").plan(np.array([[0, 0, 1100]])))
+    attend = kernel.prepare(make_group_cache("exact").plan(np.array([[0, 0, 1100]])))
     expected = attend(0, queries[:, :, -12:], keys, values, scale=1, sparsity=Sparsity(first, np.array([[4]])))[0]
     keys[:, :, 512:1024] = values[:, :, 512:1024] = torch.nan
     output = attend(0, queries[:, :, -12:], keys, values, scale=1, sparsity=Sparsity(first, np.array([[4]])))[0]
@@ -124,7 +124,7 @@ def test_drafts_do_not_push_the_question_into_the_context():
     model, ids, recipe = fitted()[0], (tokens(1, 9) % 5 + 2).repeat(1, 20), "star(block=32, query=4)"
     cache = cache_of(recipe)
     generate(model, ids, new=12, cache=cache, prompt_lookup_num_tokens=10)
-    assert cache.state.kv_cache.origin.cacheable_prefix_len[0] <= 180 - 4
+    assert cache.state.kv_cache.provenance.cacheable_prefix_len[0] <= 180 - 4
 
 
 @pytest.mark.parametrize("shared", [0, 10, 200])
@@ -171,9 +171,9 @@ def test_minference_finds_a_planted_block():
 @pytest.mark.parametrize("held", [0, 150])
 def test_minference_is_dense_attention_under_the_mask_that_it_finds(pattern, held):
     queries, keys, values = (torch.randn(1, head_count, 500, 32) for head_count in (2, 1, 1))
-    group_cache, sequences = make_heads("exact"), np.array([[0, 0, 500 - held]])
+    group_cache, sequences = make_group_cache("exact"), np.array([[0, 0, 500 - held]])
     append(group_cache, keys[0, :, :held], values[0, :, :held])
-    dense = kvfold.kernels.choice.choose_kernel(keys.device).prepare(group_cache.plan(sequences))
+    dense = kvfold.kernels.choice.choose_backend(keys.device).prepare(group_cache.plan(sequences))
     step = AttentionStep({0: [pattern] * 2}, group_cache, [0], sequences, np.array([500]))
     attend = minference.MInference(budget=128).wrap(dense, step)
     output, _ = attend(0, *(tensor[:, :, held:] for tensor in (queries, keys, values)), scale=0.3)

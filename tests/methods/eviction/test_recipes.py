@@ -104,7 +104,7 @@ def test_a_row_is_treated_the_same_alone_in_a_padded_batch_and_in_a_fork(recipe)
 
 
 @pytest.mark.parametrize("recipe", EVERY_PAIR)
-def test_a_beam_in_a_later_turn_has_the_score_of_its_own_tokens(recipe):
+def test_a_beam_in_a_later_turn_has_the_score_of_its_tokens(recipe):
     model, _ = model_pair("llama", num_hidden_layers=1)
     ids, options = tokens(1, 170), {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0.0}
     document = prefilled(model, recipe.format("budget=48"), ids[:, :150], chunk_size=64)
@@ -193,7 +193,7 @@ def test_a_full_cache_makes_room_for_drafts_rows_and_a_lower_cap(recipe, cap):
 
 
 @pytest.mark.parametrize("size", ["keep=0.3", "budget=90"])
-def test_kvzip_gives_later_text_a_share_of_its_own(size):
+def test_kvzip_gives_later_text_a_separate_share(size):
     cache = prefilled(model_pair("llama")[0], f"kvzip({size})", tokens(1, 300))
     before = kept_positions(cache)
     cache.prefill(tokens(1, 100))

@@ -39,7 +39,7 @@ def spied(model, ids, pieces):
 @pytest.mark.parametrize("pieces", [[140], [70, 62, 8], [100, *[1] * 40]], ids=len)
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss", "gpt2"])
 @torch.no_grad()
-def test_scorers_see_the_models_own_attention(family, pieces, kernel):
+def test_scorers_see_the_models_attention(family, pieces, kernel):
     model, stock = model_pair(family)
     ids = tokens(1, 140)
     output, seen = stock(ids, output_attentions=True), spied(model, ids, pieces)

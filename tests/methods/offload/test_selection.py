@@ -41,7 +41,7 @@ def one_head(recipe, kernel, directory, keys, group=3, window=0):
     kv_config = KVCacheConfig(None, kvfold.Recipe.parse(recipe), {CPU: kernel}, {}, [directory], {}, empty, None, None)
     shape = LayerShape(HeadShape(keys.shape[1], 1024, "float32"), 1, window, CPU, group, 0.0)
     layers = KVCacheGroup(shape, [5], kv_config.recipe.layouts(shape.head))
-    group_cache = kv_config.make_heads(Pool(CPU), kv_config._offload_backend(CPU, for_inputs=False), layers, 1)
+    group_cache = kv_config.make_group_cache(Pool(CPU), kv_config._offload_backend(CPU, for_inputs=False), layers, 1)
     append(group_cache, [keys], [torch.eye(1024)[: len(keys)]])
     return group_cache
 

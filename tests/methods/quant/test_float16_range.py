@@ -164,7 +164,7 @@ def test_the_input_that_xcache_stores_is_checked():
         feed(model, cache, tokens(1, 5), 5)
 
 
-def test_auto_does_not_step_down_to_a_format_that_cannot_hold_its_tokens():
+def test_auto_does_not_downgrade_to_a_format_that_cannot_hold_its_tokens():
     model, ids = rescale(build_model("llama"), "values", 1e5), tokens(1, 200)
     cache = kvfold.Cache(model, "auto", "150KiB")
     cache.prefill(ids[:, :100])

@@ -1,12 +1,12 @@
 import pytest
 import torch
-from support import append, build_model, decoded, feed, make_heads, min_max, model_pair, tokens
+from support import append, build_model, decoded, feed, make_group_cache, min_max, model_pair, tokens
 
 import kvfold
 
 
 def stored(recipe, keys, values):
-    group_cache = make_heads(recipe, (keys.shape[-1], values.shape[-1]))
+    group_cache = make_group_cache(recipe, (keys.shape[-1], values.shape[-1]))
     append(group_cache, [keys], [values])
     return decoded(group_cache.keys), decoded(group_cache.values)
 

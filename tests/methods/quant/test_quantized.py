@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import append, decoded, make_heads, min_max
+from support import append, decoded, make_group_cache, min_max
 
 
 @pytest.mark.parametrize(
@@ -9,7 +9,7 @@ from support import append, decoded, make_heads, min_max
 )
 def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_bits, value_bits, group):
     keys, values = torch.randn(2, 4 + 256 + 40, 128).half().float()
-    group_cache = make_heads(recipe, (128, 128))
+    group_cache = make_group_cache(recipe, (128, 128))
     append(group_cache, [keys], [values])
     for restored, given, bits, turn in (
         (group_cache.keys, keys, key_bits, torch.t),
@@ -27,7 +27,7 @@ def test_keys_go_by_channel_and_values_by_token_between_exact_ends(recipe, key_b
 
 @pytest.mark.parametrize(("recipe", "bits"), [("q8", 8.5), ("q4", 4.5), ("q2", 3), ("kivi", 3), ("exact", 32)])
 def test_a_number_costs_the_stated_bits(recipe, bits):
-    group_cache, sizes = make_heads(recipe, (64, 64)), []
+    group_cache, sizes = make_group_cache(recipe, (64, 64)), []
     for _ in range(2):
         append(group_cache, *torch.randn(2, 1, 1280, 64))
         sizes.append(group_cache.keys.pool.used_bytes)
@@ -35,7 +35,7 @@ def test_a_number_costs_the_stated_bits(recipe, bits):
 
 
 def test_numbers_beyond_float16_stay_finite():
-    group_cache = make_heads("q4")
+    group_cache = make_group_cache("q4")
     append(group_cache, *torch.randn(2, 1, 200, 32) * 1e6)
     assert decoded(group_cache.keys).isfinite().all()
     assert decoded(group_cache.values).isfinite().all()

@@ -91,7 +91,7 @@ def test_a_template_that_only_the_processor_has(model_folder, tokenizer, tmp_pat
     assert prompt_ids(folder, CHAT) == prompt_ids(folder, CHAT, tokenizer=bare) == stock_ids(tokenizer, CHAT)
 
 
-def test_mistrals_own_tokenizer(tmp_path):
+def test_mistrals_native_tokenizer(tmp_path):
     from mistral_common.protocol.instruct.request import ChatCompletionRequest
     from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 

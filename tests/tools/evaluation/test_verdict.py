@@ -37,7 +37,7 @@ Q4, SNAPKV = row("q4", 3, 0.008, 15), row("snapkv", 6, 0.01, 0)
         ([FULL, row("q8", 1.8, 1e-4, 13)], "f16", "lossy", "loses a little"),
         ([FULL, row("f16", 1, 3.0, 0)], "exact", "fails", "f16 fails"),
         ([FULL, row("exact", 0.5, 0, 15)], "f16", "passes", "16-bit"),
-        ([row("full", 0.5, found=1), row("q4", 3, found=1)], None, "unknown", "full cache itself fails pass-key"),
+        ([row("full", 0.5, recalled=1), row("q4", 3, recalled=1)], None, "unknown", "full cache itself fails pass-key"),
         ([row("full", 0.5, f1=0.6), row("q8", 2, f1=0.6), row("q2", 5, f1=0.4)], "q8", "passes fails", "F1 of 0.40"),
     ],
 )

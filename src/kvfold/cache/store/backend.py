@@ -69,7 +69,7 @@ class StoreBackend:
 
     def put_row(self, store_keys: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
         """Queue the writes of a cache that holds `length` tokens, beginning with `ids`. It takes over the cache."""
-        provenance, blocks = kv_cache.origin, Blocks(kv_cache)
+        provenance, blocks = kv_cache.provenance, Blocks(kv_cache)
         chain = store_keys.chain(ids[: provenance.cacheable_prefix_len[0]], length, dropped)
         keys = chain.blocks[: blocks.count] if blocks.are_enough or len(chain.ids) == length else []
         lengths = [chain.tokens_in(block + 1) for block in range(len(keys))]

@@ -106,7 +106,7 @@ class Blocks:
             yield archive.to_bytes("block", about, tensors)
 
     def export_end(self, about: dict[str, object]) -> bytes:
-        about = {**about, "blocks": self.count, "shifted": self.kv_cache.origin.is_shifted}
+        about = {**about, "blocks": self.count, "shifted": self.kv_cache.provenance.is_shifted}
         return archive.to_bytes(
             "end", about, export_state(self.kv_cache, dict.fromkeys(self.layers, self.count * self.step))
         )

@@ -178,11 +178,11 @@ class Store:
         if not kv_cache.padding_mask.length:
             return
         _check_ids(kv_cache, rows)
-        dropped_digest = digest_of(dropped, "dropped") if kv_cache.origin.is_shifted else ""
-        if kv_cache.origin.is_shifted and not dropped_digest:
+        dropped_digest = digest_of(dropped, "dropped") if kv_cache.provenance.is_shifted else ""
+        if kv_cache.provenance.is_shifted and not dropped_digest:
             raise InputError("A shifted cache still reflects the text that it has dropped. Pass that text as dropped.")
         identity = unchanged_identity(cache.state.model, kv_cache)
-        if identity != kv_cache.origin.model:
+        if identity != kv_cache.provenance.model:
             message = "The model's hooks, or the values they use, changed after this cache began. It is not stored."
             warnings.warn(message, StoreWarning, stacklevel=2)
             return
@@ -267,8 +267,8 @@ def _store_keys(cache: Cache, salt: str, identity: ModelIdentity | None = None) 
 def _adopt(cache: Cache, kv_cache: PagedKVCache, ids: Ids, identity: ModelIdentity, *, is_shifted: bool) -> None:
     """Put the loaded `kv_cache`, which holds a prefix of `ids`, into `cache`."""
     length = kv_cache.padding_mask.length
-    kv_cache.origin = dataclasses.replace(
-        kv_cache.origin,
+    kv_cache.provenance = dataclasses.replace(
+        kv_cache.provenance,
         tokens=TokenLog.of(ids[None, :length].copy()),
         model=identity,
         is_shifted=is_shifted,
@@ -278,18 +278,18 @@ def _adopt(cache: Cache, kv_cache: PagedKVCache, ids: Ids, identity: ModelIdenti
 
 
 def _check_ids(kv_cache: PagedKVCache, ids: Ids) -> None:
-    rows, length, has_beams = kv_cache.padding_mask.rows, kv_cache.padding_mask.length, kv_cache.origin.has_beams
+    rows, length, has_beams = kv_cache.padding_mask.rows, kv_cache.padding_mask.length, kv_cache.provenance.has_beams
     # The best beams may have ended before the search did.
     if (rows != len(ids) or ids.shape[1] < length) and not (has_beams and rows >= len(ids)):
         raise InputError(
             f"The cache has seen {rows} rows of {length} tokens, but the ids are {len(ids)} of {ids.shape[1]}. "
             "Pass all the tokens that it has seen, such as generate()'s output."
         )
-    seen = kv_cache.origin.token_keys(length)[:, : ids.shape[1]]
+    seen = kv_cache.provenance.token_keys(length)[:, : ids.shape[1]]
     is_token = kv_cache.padding_mask.all_marks()[:, : ids.shape[1]] != PADDING
     is_compared = is_token & are_ids(seen)
     if has_beams:  # past their common prompt, the best beams need not be in these rows
-        is_compared &= is_token.cumsum(1) <= kv_cache.origin.cacheable_prefix_len[:, None]
+        is_compared &= is_token.cumsum(1) <= kv_cache.provenance.cacheable_prefix_len[:, None]
     cached_rows = np.arange(len(ids)) * rows // len(ids)
     for row, column in np.argwhere(is_compared[cached_rows] & (seen[cached_rows] != ids[:, :length]))[:1]:
         raise InputError(

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvfold.kernels.backend import Attend
-from kvfold.kernels.choice import available_kernels
+from kvfold.kernels.choice import available_backends
 from kvfold.kernels.offload.wire import Arrays, Link, resized
 from kvfold.kernels.reference import merge
 from kvfold.paging.indexing import Indices
@@ -37,7 +37,7 @@ _PROGRAM = (
 
 
 def check_workers() -> None:
-    if len(available_kernels(torch.device("cpu"))) == 1:
+    if len(available_backends(torch.device("cpu"))) == 1:
         raise RecipeError("offload(near=true) needs kvfold's native kernel, which is not built. Leave out near.")
 
 

@@ -110,7 +110,7 @@ class Less(AttentionMethod[dict[int, Kernels]]):
         raise RecipeError("plan does not size less. Measure it with kvfold eval.")
 
     def _kernel_shapes(self, shape: LayerShape) -> dict[str, tuple[int, ...]]:
-        inner, outer = (shape.query_width, self.hidden), (self.hidden, self.rank)
+        inner, outer = (shape.query_head_dim, self.hidden), (self.hidden, self.rank)
         return {
             "query_inner": (shape.kv_heads, shape.group, *inner),
             "query_outer": (shape.kv_heads, shape.group, *outer),
@@ -132,7 +132,7 @@ class Less(AttentionMethod[dict[int, Kernels]]):
 
         def features(head: int, keys: Tensor) -> Tensor:
             place, kv_head = divmod(head % (len(group.layers) * shape.kv_heads), shape.kv_heads)
-            padded = functional.pad(keys, (0, shape.query_width - keys.shape[1]))
+            padded = functional.pad(keys, (0, shape.query_head_dim - keys.shape[1]))
             return state[group.layers[place]].of_keys(padded, kv_head)
 
         size = len(group_cache.evicted), self.rank, group_cache.values.layout.body.width + 1

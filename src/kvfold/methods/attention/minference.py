@@ -75,7 +75,7 @@ class MInference(AttentionMethod[HeadPatterns]):
 
     def calibrate(self, context: CalibrationContext) -> Fit:
         """Choose for each head the pattern whose output is nearest to that of dense attention."""
-        from kvfold.kernels.choice import choose_kernel, kernel_for
+        from kvfold.kernels.choice import backend_for, choose_backend
         from kvfold.paging.group_cache import GroupCache
         from kvfold.paging.pool import Pool
 
@@ -87,7 +87,7 @@ class MInference(AttentionMethod[HeadPatterns]):
                 shape = context.spec.layers[call.layer]
                 layouts = Exact().layouts(shape.head)
                 empty = GroupCache(Pool(shape.device), layouts, sequences=1, layers=1, kv_heads=shape.kv_heads)
-                kernel = kernel_for(choose_kernel(shape.device), layouts, context.recipe, is_sparse=True)
+                kernel = backend_for(choose_backend(shape.device), layouts, context.recipe, is_sparse=True)
                 attend = cast("SparseAttend", kernel.prepare(empty.plan(sequences)))
                 options: dict[str, Any] = {"scale": call.scale, "softcap": call.softcap}
                 options["sink_logits"] = call.sink_logits

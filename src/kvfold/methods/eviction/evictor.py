@@ -45,7 +45,7 @@ class EvictingGroupCache(StatefulGroupCache):
         assert recipe.scorer is not None
         self.recipe, self.scorer, self.shape = recipe, recipe.scorer, shape
         self.model_layers, self.backend, self.rotaries = model_layers, backend, rotaries
-        self.window_counts_slots = self.scorer.shifts_positions
+        self.window_counts_stored_tokens = self.scorer.shifts_positions
         keys, values = recipe.layouts(shape.head)
         super().__init__(
             pool,
@@ -60,7 +60,7 @@ class EvictingGroupCache(StatefulGroupCache):
         # These attributes' names are in saved files.
         self.totals = AttentionTotals(heads, device) if needs.total_attention else None
         self.recent = (
-            RecentQueries(heads, needs.last_queries, shape.group, shape.query_width, half, device)
+            RecentQueries(heads, needs.last_queries, shape.group, shape.query_head_dim, half, device)
             if needs.last_queries
             else None
         )
@@ -115,7 +115,7 @@ class EvictingGroupCache(StatefulGroupCache):
         with torch.autocast(self.shape.device.type, enabled=False):
             # A row that has only padding in this pass has no new share.
             active = (new.counts[:: self.kv_heads] > 0) | (not budget.is_share)
-            if self.totals and not budget.is_prompt:
+            if self.totals and not budget.is_prefill:
                 # Cheaper than staging the keys for the totals, and decoded tokens are stored exactly at first.
                 self._append(new)
                 new = self.no_new_tokens(new.heads)
@@ -139,7 +139,7 @@ class EvictingGroupCache(StatefulGroupCache):
         if self.recent:
             self.recent.remember(new.heads, queries)
         moments = {}
-        if self.moments and token_budget.is_prompt:
+        if self.moments and token_budget.is_prefill:
             for head, vectors, positions in zip(new.heads.tolist(), queries.vectors, queries.positions, strict=True):
                 counted = np.flatnonzero(positions >= self.scorer.sinks)
                 rotary = self.rotaries[self.layer_of(head)]
@@ -163,9 +163,9 @@ class EvictingGroupCache(StatefulGroupCache):
             if math.isinf(mean):
                 continue
             budget = self.recipe.layer_budget(place, self.layers, mean, tokens)
-            limit = budget if token_budget.is_prompt else budget + self.scorer.slack_for(int(mean))
+            limit = budget if token_budget.is_prefill else budget + self.scorer.slack_for(int(mean))
             # Shifted sinks must be rescued before they slide out; other scorers let the window do its work first.
-            over = count > min(limit, room) if self.window_counts_slots else min(count, room) > limit
+            over = count > min(limit, room) if self.window_counts_stored_tokens else min(count, room) > limit
             if over and budget < room:
                 budgets[index] = budget
                 targets[index] = budget if token_budget.is_share else self.scorer.cut_to(int(min(count, room)), budget)

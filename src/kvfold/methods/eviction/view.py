@@ -136,7 +136,7 @@ class HeadView:
         self.tokens_seen = int(candidates.seen[index])
         positions = candidates.positions[index]
         # What the next query cannot see in a sliding layer is no candidate.
-        slides = group_cache.window and not group_cache.window_counts_slots
+        slides = group_cache.window and not group_cache.window_counts_stored_tokens
         first = int(np.searchsorted(positions, self.tokens_seen + 1 - group_cache.window)) if slides else 0
         self.entries = slice(first, len(positions))
         self.host_positions = positions[self.entries]

@@ -147,7 +147,7 @@ def compare(
     bytes_16bit = next(cache.stats().bytes_16bit for cache in filled.values() if isinstance(cache, Cache))
     results = []
     for name, cache in filled.items():
-        size = cache.stats().bytes if isinstance(cache, Cache) else stock_cache_bytes(cache)
+        size = cache.stats().bytes if isinstance(cache, Cache) else baseline_cache_bytes(cache)
         kl, agreement, error = torch.cat(differences[name]).T
         results.append(
             Result(
@@ -200,7 +200,7 @@ def _median_ratio(numerators: list[float], denominators: list[float]) -> float:
     return statistics.median(above / below for above, below in zip(numerators, denominators, strict=True))
 
 
-def stock_cache_bytes(cache: transformers.Cache) -> int:
+def baseline_cache_bytes(cache: transformers.Cache) -> int:
     """Return the bytes of every tensor that a transformers cache holds, with the parts of quantised ones."""
     return sum(_bytes(vars(layer)) for layer in cache.layers)
 

@@ -44,7 +44,7 @@ def sizes_of(kv_manager: KVCacheManager, workload: Workload, model: StreamedMode
     )
     # Page tables and a scorer's state, which stay in memory wherever the pages are.
     beside = 2 * sum(
-        group_cache.most_beside_pages(tokens, tokens) + len(group_cache.evicted) * (tokens // 8 + 128)
+        group_cache.max_overhead_bytes(tokens, tokens) + len(group_cache.evicted) * (tokens // 8 + 128)
         for group_cache in empty.groups
     )
     unit = max((unit.nbytes for unit in units), default=0)

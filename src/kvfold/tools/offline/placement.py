@@ -173,14 +173,14 @@ class Program:
         rows = workload.sequences / blocks / shape.batches
         prefill_steps = math.ceil(rows * workload.prompt / shape.tokens)
         phases = []
-        for steps, tokens, is_prompt in (
+        for steps, tokens, is_prefill in (
             (prefill_steps, rows * workload.prompt / prefill_steps, True),
             (workload.output - 1, rows, False),
         ):
-            logits = shape.batches * (rows / prefill_steps if is_prompt else rows)
+            logits = shape.batches * (rows / prefill_steps if is_prefill else rows)
             busy = _ONE * (shape.batches * _at(speeds.layers, tokens) + _at(speeds.head, logits) * min(logits, 1))
             for tier, speed in speeds.cache.items():
-                busy += _on(1, tier) * (speed.step + tokens * (speed.prompt_token if is_prompt else speed.row))
+                busy += _on(1, tier) * (speed.step + tokens * (speed.prompt_token if is_prefill else speed.row))
             for tier, seconds in speeds.activation_transfer.items():
                 busy += _on(2, tier) * tokens * sizes.hidden * sizes.layers * seconds
             from_disk = _on(0, MemoryTier.disk) * unit

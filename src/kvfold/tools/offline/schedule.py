@@ -94,7 +94,7 @@ def run_layers(model: StreamedModel, storage: MicroBatchStorage, passes: list[Mi
 def check_schedule(model: StreamedModel, storage: MicroBatchStorage) -> None:
     """Raise UnsupportedModelError if calling the layers one by one, on packed sequences, changes the logits."""
     (text, expected), kv_manager = model.trial, KVCacheManager(model.model, Recipe(), 0, None)
-    texts = [text] if kv_manager.kv_config.runs_apart else [[8, 9, 2] * 3, text]
+    texts = [text] if kv_manager.kv_config.needs_separate_rows else [[8, 9, 2] * 3, text]
     forward_batches = [begin(kv_manager, kv_manager.empty(), ids, len(ids)) for ids in texts]
     trial = MicroBatchPass(
         kv_manager, forward_batches, [sum(map(len, texts)) - 1], ActivationBuffer(MemoryTier.device, [])
@@ -177,7 +177,7 @@ class BlockSchedule:
         passes, spans, total = [], {}, 0
         for micro_batch, planned in plans:
             for together in (
-                [[entry] for entry in planned] if micro_batch.kv_manager.kv_config.runs_apart else [planned]
+                [[entry] for entry in planned] if micro_batch.kv_manager.kv_config.needs_separate_rows else [planned]
             ):
                 wanted: list[int] = []
                 end = 0

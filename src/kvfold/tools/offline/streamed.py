@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfold.kernels.choice import choose_kernel
+from kvfold.kernels.choice import choose_backend
 from kvfold.models.module_overrides import hidden_states
 from kvfold.models.narrow import W16A32Linear, can_narrow
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
@@ -53,7 +53,7 @@ class StreamedModel:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
         self.model = model = build_skeleton(checkpoint.name, dtype)
         self._located, self._layers = bind(model, checkpoint), decoder_layers(model)
-        self._multiply = choose_kernel(device).multiply if is_narrow else None
+        self._multiply = choose_backend(device).multiply if is_narrow else None
         self.samplers = [
             (parameter.numel(), functools.partial(checkpoint.take, self._located[id(parameter)]))
             for parameter in model.parameters()

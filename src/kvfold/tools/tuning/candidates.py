@@ -73,7 +73,7 @@ class Fitter:
             needed = empty.most_bytes((recipe.scorer.budget or 0) + self._output, self._tokens + 1)
         else:
             limits.place(empty, valid, 0)
-            needed = limits.bytes_after(empty, valid, 0, limits.quota(empty, valid.sum(1), is_prompt=True))
+            needed = limits.bytes_after(empty, valid, 0, limits.budget(empty, valid.sum(1), is_prefill=True))
         if not self.smallest or needed < self.smallest[0]:
             self.smallest = needed, recipe
         return needed <= self._max_bytes

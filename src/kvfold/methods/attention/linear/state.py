@@ -47,7 +47,7 @@ class Maps:
 
     @staticmethod
     def shapes(method: Linear, shape: LayerShape) -> dict[str, tuple[int, ...]]:
-        kv_heads, inputs, outputs = shape.kv_heads, shape.query_width + 1, method.features // 2 + 1
+        kv_heads, inputs, outputs = shape.kv_heads, shape.query_head_dim + 1, method.features // 2 + 1
         return {
             "queries": (kv_heads, shape.group, inputs, outputs + _LEVELS * (method.kind == "log")),
             "keys": (kv_heads, inputs, outputs),
