@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "weights/format.hpp"
+
 namespace kvfold {
 
 constexpr int kCodeBlock = 16;      // codes are packed, and widths padded, in blocks of this many
@@ -247,6 +249,7 @@ struct Kernel {
     void (*widen)(Kind, const uint8_t* row, int count, float* result);
     void (*narrow)(const float* row, int count, uint16_t* result);
     bool (*are_intact)(const Records&);
+    const WeightKernel* weights; // which dispatch.cpp fills in
 };
 
 } // namespace kvfold

@@ -1,5 +1,7 @@
 #include "decoder/linear.hpp"
 
+#include <memory>
+
 #include "tasks.hpp"
 
 namespace kvfold {
@@ -13,51 +15,93 @@ constexpr int64_t kTaskWeights = 1 << 20;
 int64_t divide_up(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
 // A rectangle of one projection's result.
-struct Tile {
+struct Block {
     const Projection* projection;
     int64_t first_row, end_row, first_output, end_output;
 };
 
-void multiply_tile(const Kernel& kernel, const float* input, const Tile& tile) {
-    const Weights& weights = tile.projection->weights;
-    const Product product{.input = input + tile.first_row * weights.inputs,
-                          .weights = weights.row(tile.first_output),
-                          .kind = weights.kind,
-                          .rows = int(tile.end_row - tile.first_row),
-                          .inputs = weights.inputs,
-                          .outputs = int(tile.end_output - tile.first_output),
-                          .result = tile.projection->result + tile.first_row * weights.outputs + tile.first_output,
-                          .result_stride = weights.outputs};
-    kernel.multiply(product);
-    for (int64_t row = 0; weights.bias && row < product.rows; ++row)
-        for (int output = 0; output < product.outputs; ++output)
-            product.result[row * weights.outputs + output] += weights.bias[tile.first_output + output];
+// The input in 8 bits, made once for all the projections that need it in the same basis.
+class QuantizedInput {
+  public:
+    void prepare(const Kernel& kernel, const float* input, int64_t rows, const Weights& weights, int threads) {
+        auto& groups = groups_[weights.is_rotated];
+        if (groups) return;
+        const int64_t row_groups = weights.inputs / kGroupInputs;
+        groups.reset(new InputGroup[rows * row_groups]);
+        run_tasks(divide_up(rows, kTaskRows), rows > kTaskRows ? threads : 1, [&](int64_t task) {
+            const int64_t first = task * kTaskRows, count = std::min<int64_t>(kTaskRows, rows - first);
+            kernel.weights->quantize_input(input + first * weights.inputs, int(count * weights.inputs),
+                                           weights.is_rotated, &groups[first * row_groups]);
+        });
+    }
+
+    const InputGroup* row(const Weights& weights, int64_t index) const {
+        return &groups_[weights.is_rotated][index * (weights.inputs / kGroupInputs)];
+    }
+
+  private:
+    static constexpr int kTaskRows = 16;
+    std::unique_ptr<InputGroup[]> groups_[2];
+};
+
+void multiply_block(const Kernel& kernel, const float* input, const QuantizedInput& quantized, const Block& block) {
+    const Weights& weights = block.projection->weights;
+    const int rows = int(block.end_row - block.first_row), outputs = int(block.end_output - block.first_output);
+    float* result = block.projection->result + block.first_row * weights.outputs + block.first_output;
+    if (weights.format)
+        kernel.weights->multiply({.input = quantized.row(weights, block.first_row),
+                                  .tiles = weights.row(block.first_output),
+                                  .format = *weights.format,
+                                  .rows = rows,
+                                  .inputs = weights.inputs,
+                                  .outputs = outputs,
+                                  .result = result,
+                                  .result_stride = weights.outputs});
+    else
+        kernel.multiply({.input = input + block.first_row * weights.inputs,
+                         .weights = weights.row(block.first_output),
+                         .kind = weights.kind,
+                         .rows = rows,
+                         .inputs = weights.inputs,
+                         .outputs = outputs,
+                         .result = result,
+                         .result_stride = weights.outputs});
+    for (int64_t row = 0; weights.bias && row < rows; ++row)
+        for (int output = 0; output < outputs; ++output)
+            result[row * weights.outputs + output] += weights.bias[block.first_output + output];
 }
 
-void list_tiles(const Projection& projection, int64_t rows, int threads, std::vector<Tile>& tiles) {
-    const int inputs = projection.weights.inputs, outputs = projection.weights.outputs / kCodeBlock * kCodeBlock;
-    const int64_t blocks = divide_up(rows, std::clamp(kBlockElements / inputs, kLeastBlockRows, 192));
+void list_blocks(const Projection& projection, int64_t rows, int threads, std::vector<Block>& blocks) {
+    const Weights& weights = projection.weights;
+    const int outputs = weights.format ? weights.outputs : weights.outputs / kCodeBlock * kCodeBlock;
+    const int64_t row_blocks = divide_up(
+        rows, weights.format ? kMostProductRows : std::clamp(kBlockElements / weights.inputs, kLeastBlockRows, 192));
     // Long runs of weights, which the CPU prefetches best, and equally many for each thread.
     const int step = rows > kFewInputs && outputs >= 256 * threads ? 64 : kCodeBlock;
     const int64_t steps = divide_up(outputs, step);
-    const int64_t runs =
-        blocks >= 4 * threads ? 1 : threads * divide_up(int64_t{inputs} * outputs, kTaskWeights * threads);
-    for (int64_t block = 0; block < blocks; ++block)
+    const int64_t runs = threads * divide_up(int64_t{weights.inputs} * outputs, kTaskWeights * threads);
+    for (int64_t block = 0; block < row_blocks; ++block)
         for (int64_t run = 0; run < runs; ++run) {
             const int64_t first = steps * run / runs * step;
             const int64_t end = std::min<int64_t>(steps * (run + 1) / runs * step, outputs);
             if (first < end)
-                tiles.push_back({&projection, rows * block / blocks, rows * (block + 1) / blocks, first, end});
+                blocks.push_back({&projection, rows * block / row_blocks, rows * (block + 1) / row_blocks, first, end});
         }
 }
 
 } // namespace
 
+const uint8_t* Weights::row(int64_t output) const {
+    if (format) return data + output / kTileOutputs * tile_bytes(*format, inputs);
+    return data + output * inputs * (kind == Kind::float32 ? 4 : 2);
+}
+
 void Weights::check() const {
-    require(kind == Kind::float32 || kind == Kind::float16 || kind == Kind::bfloat16, "weights must be floats");
-    require(inputs > 0 && inputs % kCodeBlock == 0 && outputs >= kCodeBlock &&
-                std::max(inputs, outputs) <= kMaxFeatures,
-            "a linear layer needs a multiple of 16 inputs and at least 16 outputs, and at most 2^20 of each");
+    require(format || kind == Kind::float32 || kind == Kind::float16 || kind == Kind::bfloat16, "weights must be floats");
+    require(inputs > 0 && outputs > 0 && std::max(inputs, outputs) <= kMaxFeatures,
+            "a linear layer has at most 2^20 inputs and outputs");
+    require(inputs % (format ? kGroupInputs : kCodeBlock) == 0,
+            "a linear layer needs a multiple of 16 inputs, or of 32 if it is quantised");
 }
 
 void linear(const Kernel& kernel, const float* input, int rows, std::initializer_list<Projection> projections,
@@ -66,17 +110,22 @@ void linear(const Kernel& kernel, const float* input, int rows, std::initializer
     int64_t weight_count = 0;
     for (const Projection& projection : projections) {
         projection.weights.check();
+        require(projection.weights.format || projection.weights.outputs >= kCodeBlock, "a linear layer needs 16 outputs");
         weight_count += int64_t{projection.weights.inputs} * projection.weights.outputs;
     }
     if (rows == 0) return;
     if (weight_count * rows < kLeastSharedWeights) threads = 1;
-    std::vector<Tile> tiles;
-    for (const Projection& projection : projections) list_tiles(projection, rows, threads, tiles);
-    run_tasks(tiles.size(), threads, [&](size_t task) { multiply_tile(kernel, input, tiles[task]); });
-    // The kernel takes whole blocks of outputs, so the last block of an odd vocabulary overlaps the one before.
+    std::vector<Block> blocks;
+    QuantizedInput quantized;
+    for (const Projection& projection : projections) {
+        if (projection.weights.format) quantized.prepare(kernel, input, rows, projection.weights, threads);
+        list_blocks(projection, rows, threads, blocks);
+    }
+    run_tasks(blocks.size(), threads, [&](size_t task) { multiply_block(kernel, input, quantized, blocks[task]); });
+    // The float kernel takes 16 outputs at a time, so the last 16 of an odd vocabulary overlap those before.
     for (const Projection& projection : projections)
-        if (const int outputs = projection.weights.outputs; outputs % kCodeBlock)
-            multiply_tile(kernel, input, {&projection, 0, rows, outputs - kCodeBlock, outputs});
+        if (const int outputs = projection.weights.outputs; outputs % kCodeBlock && !projection.weights.format)
+            multiply_block(kernel, input, quantized, {&projection, 0, rows, outputs - kCodeBlock, outputs});
 }
 
 } // namespace kvfold

@@ -2,22 +2,25 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 
 #include "types.hpp"
 
 namespace kvfold {
 
-// A borrowed matrix [outputs, inputs] in float32, float16 or bfloat16.
+// A borrowed matrix [outputs, inputs]: rows of float32, float16 or bfloat16, or quantised tiles.
 struct Weights {
     const uint8_t* data;
     Kind kind;
     int32_t outputs, inputs;
     const float* bias = nullptr; // [outputs]
+    std::optional<WeightFormat> format;
+    bool is_rotated = false;
 
-    int64_t row_bytes() const { return int64_t{inputs} * (kind == Kind::float32 ? 4 : 2); }
-    const uint8_t* row(int64_t output) const { return data + output * row_bytes(); }
+    // Where the output's row begins, or the tile that holds it.
+    const uint8_t* row(int64_t output) const;
 
-    // Throws std::invalid_argument unless `inputs` is a multiple of 16 and there are at least 16 outputs.
+    // Throws std::invalid_argument unless the inputs are a multiple of 16, or of 32 in tiles.
     void check() const;
 };
 

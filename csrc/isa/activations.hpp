@@ -29,16 +29,8 @@ void apply_softcap(float cap, float* logits, int count) {
     __builtin_memcpy(logits + whole, rest, sizeof(float) * (count - whole));
 }
 
-// Rounds to the nearest float16, ties to even, and saturates.
 void narrow(const float* row, int count, uint16_t* result) {
-    for (int i = 0; i < count; i += kLanes) {
-        const Words bits = (Words)load(row + i);
-        Floats magnitude = (Floats)(bits & 0x7fffffff);
-        magnitude = magnitude < 65504.0f ? magnitude : splat(65504.0f);
-        const Words subnormal = (Words)(magnitude + 0.5f) - 0x3f000000; // the sum's last bit is worth 2^-24
-        const Words normal = ((Words)magnitude - (112 << 23) + 0xfff + ((Words)magnitude >> 13 & 1)) >> 13;
-        store_shorts(result + i, (magnitude < 0x1p-14f ? subnormal : normal) | (bits >> 16 & 0x8000));
-    }
+    for (int i = 0; i < count; i += kLanes) store_shorts(result + i, to_halves(load(row + i)));
 }
 
 template <class T> void widen_as(const uint8_t* row, int count, float* result) {

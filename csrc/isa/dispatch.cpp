@@ -4,9 +4,16 @@
 #include <stdexcept>
 #include <utility>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace kvfold {
 
 extern const Kernel kernel_avx512, kernel_avx512bw, kernel_avx2, kernel_neon, kernel_portable;
+extern const WeightKernel weights_avx512, weights_avx512bw, weights_avxvnni, weights_avx2, weights_sdot, weights_neon, weights_portable;
 
 namespace {
 
@@ -20,25 +27,44 @@ using Kernels = std::vector<std::pair<std::string, Kernel>>;
     return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
+
+[[maybe_unused]] bool has_avx_vnni() {
+    unsigned features = 0, unused;
+    return has_avx2() && __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+}
+#elif defined(__aarch64__) && defined(__linux__)
+[[maybe_unused]] bool has_sdot() { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#elif defined(__aarch64__)
+[[maybe_unused]] bool has_sdot() { return true; } // as every one of Apple's does
 #endif
 
 const Kernels& usable_kernels() {
     static const Kernels usable = [] {
         Kernels kernels;
+        const auto add = [&](const char* name, Kernel kernel, const WeightKernel& weights) {
+            kernel.weights = &weights;
+            kernels.emplace_back(name, kernel);
+        };
 #if defined(KVFOLD_HAS_avx512)
-        if (has_avx512() && __builtin_cpu_supports("avx512vnni")) kernels.emplace_back("cpu-avx512", kernel_avx512);
+        if (has_avx512() && __builtin_cpu_supports("avx512vnni")) add("cpu-avx512", kernel_avx512, weights_avx512);
 #endif
 #if defined(KVFOLD_HAS_avx512bw)
-        if (has_avx512()) kernels.emplace_back("cpu-avx512bw", kernel_avx512bw);
+        if (has_avx512()) add("cpu-avx512bw", kernel_avx512bw, weights_avx512bw);
+#endif
+#if defined(KVFOLD_HAS_avxvnni)
+        if (kernels.empty() && has_avx_vnni()) add("cpu-avx2-vnni", kernel_avx2, weights_avxvnni);
 #endif
 #if defined(KVFOLD_HAS_avx2)
-        if (has_avx2()) kernels.emplace_back("cpu-avx2", kernel_avx2);
+        if (has_avx2()) add("cpu-avx2", kernel_avx2, weights_avx2);
+#endif
+#if defined(KVFOLD_HAS_sdot)
+        if (has_sdot()) add("cpu-neon-sdot", kernel_neon, weights_sdot);
 #endif
 #if defined(KVFOLD_HAS_neon)
-        kernels.emplace_back("cpu-neon", kernel_neon);
+        add("cpu-neon", kernel_neon, weights_neon);
 #endif
 #if defined(KVFOLD_HAS_portable)
-        kernels.emplace_back("cpu-portable", kernel_portable);
+        add("cpu-portable", kernel_portable, weights_portable);
 #endif
         return kernels;
     }();

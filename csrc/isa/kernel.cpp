@@ -239,6 +239,7 @@ const Kernel KVFOLD_KERNEL{.attend = attend,
                            .apply_softcap = apply_softcap,
                            .widen = widen,
                            .narrow = narrow,
-                           .are_intact = are_intact};
+                           .are_intact = are_intact,
+.weights = nullptr};
 
 } // namespace kvfold

@@ -114,6 +114,15 @@ KVFOLD_INLINE Floats load(const Half* from) {
 #endif
 }
 
+// The bits of the nearest float16, with ties to even. It saturates.
+KVFOLD_INLINE Words to_halves(Floats x) {
+    Floats magnitude = (Floats)((Words)x & 0x7fffffff);
+    magnitude = magnitude < 65504.0f ? magnitude : splat(65504.0f);
+    const Words subnormal = (Words)(magnitude + 0.5f) - 0x3f000000; // the sum's last bit is worth 2^-24
+    const Words normal = ((Words)magnitude - (112 << 23) + 0xfff + ((Words)magnitude >> 13 & 1)) >> 13;
+    return (magnitude < 0x1p-14f ? subnormal : normal) | ((Words)x >> 16 & 0x8000);
+}
+
 // `Count` words, repeated until they fill the vector.
 template <int Count> KVFOLD_INLINE Words load_repeated(const uint8_t* from) {
     if constexpr (Count >= kLanes) return read<Words>(from);
