@@ -111,6 +111,7 @@ if(NOT Python_Development.Module_FOUND)
   return()
 endif()
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_native NOSTRIP csrc/python/bindings.cpp csrc/python/bind_attention.cpp csrc/python/bind_decoder.cpp)
+nanobind_add_module(_native NOSTRIP csrc/python/bindings.cpp csrc/python/bind_attention.cpp
+                    csrc/python/bind_decoder.cpp csrc/python/bind_weights.cpp)
 target_link_libraries(_native PRIVATE kvfold_core)
 install(TARGETS _native LIBRARY DESTINATION kvfold/kernels)

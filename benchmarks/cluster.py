@@ -22,7 +22,7 @@ import kvfold
 from kvfold.cli.output import note, print_table
 from kvfold.engine.sampling_params import SamplingParams
 from kvfold.engine.settings import EngineSettings
-from kvfold.models.loading import load_tokenizer
+from kvfold.models.loading import load_tokenizer, open_source
 from kvfold.server.app import Service
 from kvfold.server.cluster import wire
 from kvfold.server.cluster.launch import connected, deployed
@@ -96,7 +96,7 @@ def turns(arguments: argparse.Namespace) -> None:
     Between its turns a user waits for others. One who asks again at once finds its own replica's queue the shorter, by
     the request that has just left it, and so any router would seem to know of caches.
     """
-    tokenizer, lines, rows = load_tokenizer(MODEL), read_text(arguments.dialogues).splitlines(), []
+    tokenizer, lines, rows = load_tokenizer(open_source(MODEL)), read_text(arguments.dialogues).splitlines(), []
     dialogues = [[turn["user"] for turn in json.loads(line)["history"]] for line in lines[:: len(lines) // DIALOGUES]]
     system = {"role": "system", "content": sample_text()[:1000]}
 
@@ -120,7 +120,7 @@ def turns(arguments: argparse.Namespace) -> None:
 
 
 def _text_ids() -> list[int]:
-    return load_tokenizer(MODEL)(sample_text()[:100_000], verbose=False).input_ids
+    return load_tokenizer(open_source(MODEL))(sample_text()[:100_000], verbose=False).input_ids
 
 
 def latency(arguments: argparse.Namespace) -> None:

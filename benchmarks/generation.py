@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, QuantizedCache
 from kvfold import Recipe
 from kvfold.cli.bench import print_results
 from kvfold.cli.output import note
-from kvfold.models.loading import load_tokenizer
+from kvfold.models.loading import load_tokenizer, open_source
 from kvfold.tools.evaluation.bench import compare, contenders_for, passages
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.utils.text import read_text, sample_text
@@ -37,7 +37,7 @@ def main() -> None:
     arguments = parser.parse_args()
     text = read_text(arguments.text) if arguments.text else sample_text()
     model = AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")  # so that only the cache differs
-    tokenizer = load_tokenizer(arguments.model)
+    tokenizer = load_tokenizer(open_source(arguments.model))
     note(describe_machine())
     for name in arguments.cases or CASES:
         batch, context, steps, repeats, prefill_repeats, recipes = CASES[name]

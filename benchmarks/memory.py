@@ -9,7 +9,7 @@ from pathlib import Path
 
 import kvfold
 from kvfold.cli.output import print_table
-from kvfold.models.loading import load_tokenizer
+from kvfold.models.loading import load_tokenizer, open_source
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import sample_text
 
@@ -27,7 +27,7 @@ def measure(model: str, context: int, scenario: str) -> list[str]:
     choices = kvfold.plan(model, context, scenario=scenario).recipes
     least = next(choice for choice in choices if choice.recipe == "f16").needed_memory
     advised = kvfold.plan(model, context, memory=least, scenario=scenario).recommendation
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_tokenizer(open_source(model))
     document = tokenizer.decode(tokenizer.encode(sample_text()[: 8 * context])[: context - _TEMPLATE_AND_REPLY_TOKENS])
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "document.txt").write_text(document)

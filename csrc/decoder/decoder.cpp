@@ -4,6 +4,8 @@
 #include <cmath>
 #include <memory>
 
+#include "weights/convert.hpp"
+
 namespace kvfold {
 namespace {
 
@@ -114,7 +116,7 @@ class Decoder::Forward {
             } else {
                 const int64_t id = step_.token_ids[token];
                 if (id < 0 || id >= table.outputs) throw std::out_of_range("a token id is not in the vocabulary");
-                kernel_.widen(table.kind, table.row(id), width_, hidden_[token]);
+                widen_rows(kernel_, table, id, 1, hidden_[token]);
                 scale_by(embedding.lookup_scale, hidden_[token], width_);
             }
             scale_by(embedding.input_scale, hidden_[token], width_);

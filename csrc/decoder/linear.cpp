@@ -97,7 +97,8 @@ const uint8_t* Weights::row(int64_t output) const {
 }
 
 void Weights::check() const {
-    require(format || kind == Kind::float32 || kind == Kind::float16 || kind == Kind::bfloat16, "weights must be floats");
+    require(format || kind == Kind::float32 || kind == Kind::float16 || kind == Kind::bfloat16,
+            "weights must be floats");
     require(inputs > 0 && outputs > 0 && std::max(inputs, outputs) <= kMaxFeatures,
             "a linear layer has at most 2^20 inputs and outputs");
     require(inputs % (format ? kGroupInputs : kCodeBlock) == 0,
@@ -110,7 +111,8 @@ void linear(const Kernel& kernel, const float* input, int rows, std::initializer
     int64_t weight_count = 0;
     for (const Projection& projection : projections) {
         projection.weights.check();
-        require(projection.weights.format || projection.weights.outputs >= kCodeBlock, "a linear layer needs 16 outputs");
+        require(projection.weights.format || projection.weights.outputs >= kCodeBlock,
+                "a linear layer needs 16 outputs");
         weight_count += int64_t{projection.weights.inputs} * projection.weights.outputs;
     }
     if (rows == 0) return;

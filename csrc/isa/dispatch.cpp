@@ -13,7 +13,8 @@
 namespace kvfold {
 
 extern const Kernel kernel_avx512, kernel_avx512bw, kernel_avx2, kernel_neon, kernel_portable;
-extern const WeightKernel weights_avx512, weights_avx512bw, weights_avxvnni, weights_avx2, weights_sdot, weights_neon, weights_portable;
+extern const WeightKernel weights_avx512, weights_avx512bw, weights_avxvnni, weights_avx2, weights_sdot, weights_neon,
+    weights_portable;
 
 namespace {
 

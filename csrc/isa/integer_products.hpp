@@ -27,7 +27,7 @@ template <int Bits> struct QuadDots {
 #if defined(KVFOLD_VNNI)
         if (index == 0) total = Ints{};
         if constexpr (Bits == 8) weights ^= 0x80808080;
-            // With the intrinsic, GCC copies every accumulator twice in each round of the loop.
+        // With the intrinsic, GCC copies every accumulator twice in each round of the loop.
 #if defined(KVFOLD_AVX512)
         asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(inputs));
 #else
@@ -73,7 +73,8 @@ template <int Bits> struct QuadDots {
     static KVFOLD_INLINE Pairs multiply_signed(Words weights, Words inputs) {
 #if defined(KVFOLD_AVX512)
         const __m512i a = (__m512i)weights, b = (__m512i)inputs;
-        return multiply_pairs((Words)_mm512_abs_epi8(a), (Words)_mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b));
+        return multiply_pairs((Words)_mm512_abs_epi8(a),
+                              (Words)_mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b));
 #else
         const __m256i a = (__m256i)weights;
         return multiply_pairs((Words)_mm256_abs_epi8(a), (Words)_mm256_sign_epi8((__m256i)inputs, a));
@@ -107,7 +108,8 @@ template <int Bits, int Parts> struct WideGroup {
 
 // Adds one group's products to the sums of `Rows` tokens, whose activations lie `stride` groups apart.
 template <int Rows, class Group>
-KVFOLD_INLINE void add_group(const Group& group, const InputGroup* inputs, int64_t stride, Floats (*sums)[kTileVectors]) {
+KVFOLD_INLINE void add_group(const Group& group, const InputGroup* inputs, int64_t stride,
+                             Floats (*sums)[kTileVectors]) {
     constexpr int kPartQuads = kQuads / Group::kParts;
     KVFOLD_UNROLL
     for (int part = 0; part < Group::kParts; ++part) {
@@ -133,7 +135,8 @@ KVFOLD_INLINE void add_group(const Group& group, const InputGroup* inputs, int64
             for (int row = 0; row < Rows; ++row) {
                 const InputGroup& input = inputs[row * stride];
                 Floats sum = sums[row][v] + to_floats(dots[row][v].total) * (scale * input.scale);
-                if (Group::kBits < 8 || kSignedBias) sum -= offset * (Group::kParts == 1 ? input.sum : input.half_sums[part]);
+                if (Group::kBits < 8 || kSignedBias)
+                    sum -= offset * (Group::kParts == 1 ? input.sum : input.half_sums[part]);
                 sums[row][v] = sum;
             }
         }
@@ -149,7 +152,8 @@ constexpr int most_rows(int bits) {
 KVFOLD_INLINE void prefetch_bytes(const uint8_t* first, int count) {
     KVFOLD_UNROLL
     for (int line = 0; line < count; line += 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + line), 0, KVFOLD_LOCALITY);
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + line), 0,
+                           KVFOLD_LOCALITY);
 }
 
 KVFOLD_INLINE void store_sums(const IntegerProduct& product, int row, int output, const Floats (&sums)[kTileVectors]) {

@@ -240,6 +240,6 @@ const Kernel KVFOLD_KERNEL{.attend = attend,
                            .widen = widen,
                            .narrow = narrow,
                            .are_intact = are_intact,
-.weights = nullptr};
+                           .weights = nullptr};
 
 } // namespace kvfold

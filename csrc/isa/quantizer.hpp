@@ -58,7 +58,8 @@ Grid fit_with_offset(const Columns columns, int top) {
 // The same for codes from -half to half - 1, around zero. The scale may be negative.
 Floats fit_symmetric(const Columns columns, int half) {
     Floats extreme{}, best{}, most_explained{};
-    for (int i = 0; i < columns.count; ++i) extreme = columns[i] * columns[i] > extreme * extreme ? columns[i] : extreme;
+    for (int i = 0; i < columns.count; ++i)
+        extreme = columns[i] * columns[i] > extreme * extreme ? columns[i] : extreme;
     for (int step = -4; step <= 2; ++step) {
         const Floats inverse = inverse_or_zero(extreme) * -(half + 0.3f * step);
         Floats code_squares{}, products{};
@@ -114,7 +115,8 @@ class TileQuantizer {
             importance[i] = 1 / (spread * spread);
         }
         const Columns columns{source_.weights + first * kTileOutputs + vector * kLanes, importance, count};
-        return is_symmetric_ ? Grid{fit_symmetric(columns, 1 << (bits_ - 1)), Floats{}} : fit_with_offset(columns, (1 << bits_) - 1);
+        return is_symmetric_ ? Grid{fit_symmetric(columns, 1 << (bits_ - 1)), Floats{}}
+                             : fit_with_offset(columns, (1 << bits_) - 1);
     }
 
     void store_factors(int first_group, int count) {
@@ -136,7 +138,8 @@ class TileQuantizer {
 
     Grid store_grid(int group, int part, int vector) const {
         uint8_t* header = source_.tile + group_offset(format_, group);
-        if (!has_nested_scales(format_)) return {store_halves(header + 2 * vector * kLanes, fit(group, 0, vector).scale), Floats{}};
+        if (!has_nested_scales(format_))
+            return {store_halves(header + 2 * vector * kLanes, fit(group, 0, vector).scale), Floats{}};
         const Grid wanted = source_.feedback ? fit(group, part, vector) : fitted_[group % kSuperGroups][part][vector];
         const Floats scale =
             store_multiples(header + part * kTileOutputs + vector * kLanes, wanted.scale, factors_[vector].scale);

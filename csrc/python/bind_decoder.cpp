@@ -1,58 +1,13 @@
-// The linear layer and the decoder, for Python.
+// The decoder, for Python.
 #include "decoder/decoder.hpp"
 #include "python/bindings.hpp"
 
 namespace kvfold {
 namespace {
 
-using Vector = Array<const float, nb::ndim<1>>;
-using Matrix = Array<nb::ro, nb::ndim<2>>;
-using Int64s = Array<const int64_t, nb::ndim<1>>;
 using NewTokens = Array<float, nb::ndim<5>>;
 using HeadVectors = nb::ndarray<nb::numpy, float, nb::ndim<4>, nb::c_contig>;
 
-// A struct that borrows memory, with the Python objects that keep the memory alive.
-template <class T> struct Held {
-    T value;
-    std::vector<nb::object> owners;
-};
-
-template <class T> T borrow(const Held<T>& held, std::vector<nb::object>& owners) {
-    owners.insert(owners.end(), held.owners.begin(), held.owners.end());
-    return held.value;
-}
-
-template <class T> std::optional<T> borrow(const Held<T>* held, std::vector<nb::object>& owners) {
-    return held ? std::optional(borrow(*held, owners)) : std::nullopt;
-}
-
-template <class T> nb::object owner_of(T array) {
-    return nb::capsule(new T(std::move(array)), [](void* held) noexcept { delete static_cast<T*>(held); });
-}
-
-Weights weights_of(const Matrix& matrix, const Vector& bias) {
-    require(std::max(matrix.shape(0), matrix.shape(1)) <= kMaxFeatures, "a linear layer has at most 2^20 features");
-    require(!bias.is_valid() || bias.size() == matrix.shape(0), "a bias needs an entry for each output");
-    const Weights weights{.data = static_cast<const uint8_t*>(matrix.data()),
-                          .kind = kind_of(matrix.dtype()),
-                          .outputs = int(matrix.shape(0)),
-                          .inputs = int(matrix.shape(1)),
-                          .bias = bias.data()};
-    weights.check();
-    return weights;
-}
-
-void run_linear(const std::string& kernel, Array<const float> input, Matrix matrix, Array<float> result, int threads) {
-    const Weights weights = weights_of(matrix, {});
-    const size_t rows = input.size() / weights.inputs;
-    require(rows <= INT32_MAX && rows * weights.inputs == input.size() && rows * weights.outputs == result.size(),
-            "the input, the weights and the result differ in shape");
-    const Kernel chosen = find_kernel(kernel);
-    nb::gil_scoped_release unlocked;
-    linear(chosen, input.data(), int(rows), {{weights, result.data()}}, threads);
-}
-
-using HeldWeights = Held<Weights>;
 using HeldNorm = Held<RmsNorm>;
 
 void make_layer(Held<DecoderLayer>* self, const HeldNorm& attention_norm, const HeldWeights& query,
@@ -188,17 +143,10 @@ void run_decoder(const Held<Decoder>& self, const std::vector<SegmentArguments>&
     decoder.forward(step);
 }
 
-void bind_weights(nb::module_& module) {
+void bind_layers(nb::module_& module) {
     nb::enum_<Activation>(module, "Activation")
         .value("silu", Activation::silu)
         .value("gelu_tanh", Activation::gelu_tanh);
-    nb::class_<HeldWeights>(module, "Weights")
-        .def(
-            "__init__",
-            [](HeldWeights* self, Matrix matrix, Vector bias) {
-                new (self) HeldWeights{weights_of(matrix, bias), {owner_of(matrix), owner_of(bias)}};
-            },
-            "matrix"_a.noconvert(), "bias"_a.noconvert().none() = nb::none());
     nb::class_<HeldNorm>(module, "RmsNorm")
         .def(
             "__init__",
@@ -226,8 +174,7 @@ void bind_weights(nb::module_& module) {
 } // namespace
 
 void bind_decoder(nb::module_& module) {
-    module.def("linear", &run_linear, "kernel"_a, "input"_a, "weights"_a, "result"_a.noconvert(), "threads"_a);
-    bind_weights(module);
+    bind_layers(module);
     nb::class_<RopeArguments>(module, "Rope").def(nb::init<Vector, float>(), "inverse_frequencies"_a, "scale"_a);
     nb::class_<GroupArguments>(module, "LayerGroup")
         .def(nb::init<decltype(GroupArguments::metadata), std::vector<int>, NewTokens, NewTokens, NewTokens,

@@ -14,5 +14,6 @@ NB_MODULE(_native, module) {
 #endif
     });
     bind_attention(module);
+    bind_weights(module);
     bind_decoder(module);
 }

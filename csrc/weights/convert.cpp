@@ -10,7 +10,9 @@ namespace {
 
 constexpr float kLargestWeight = 32768; // so that every scale fits in float16, also after a rotation
 
-uint8_t* writable_tile(const Weights& weights, size_t tile) { return const_cast<uint8_t*>(weights.row(tile * kTileOutputs)); }
+uint8_t* writable_tile(const Weights& weights, size_t tile) {
+    return const_cast<uint8_t*>(weights.row(tile * kTileOutputs));
+}
 
 size_t tile_count(const Weights& weights) { return (weights.outputs + kTileOutputs - 1) / kTileOutputs; }
 
@@ -39,8 +41,9 @@ GgufGroup read_offset_block(WeightFormat format, const uint8_t* block, int index
     GgufGroup group{.factors = {block[0], block[1], block[2], block[3]}};
     const uint8_t *fields = block + 4, *fifth_bits = block + 16;
     for (int field = 0; field < 2; ++field)
-        group.header[field] = index < 4 ? fields[index + 4 * field] & 63
-                                        : (fields[index + 4] >> 4 * field & 15) | fields[index - 4 + 4 * field] >> 6 << 4;
+        group.header[field] = index < 4
+                                  ? fields[index + 4 * field] & 63
+                                  : (fields[index + 4] >> 4 * field & 15) | fields[index - 4 + 4 * field] >> 6 << 4;
     const bool has_fifth = format == WeightFormat::q5_k;
     const uint8_t* nibbles = block + (has_fifth ? 48 : 16) + index / 2 * 32;
     for (int i = 0; i < kGroupInputs; ++i)
@@ -80,7 +83,8 @@ void quantize(const Kernel& kernel, const Weights& source, const Weights& target
         for (const float weight : rows) are_in_range &= std::abs(weight) <= kLargestWeight;
         require(are_in_range, "a weight is not finite, or is above 32,768");
         for (int input = 0; input < inputs; ++input)
-            for (int row = 0; row < kTileOutputs; ++row) columns[input * kTileOutputs + row] = rows[row * inputs + input];
+            for (int row = 0; row < kTileOutputs; ++row)
+                columns[input * kTileOutputs + row] = rows[row * inputs + input];
         if (target.is_rotated) kernel.weights->rotate_tile(columns.data(), inputs);
         kernel.weights->quantize_tile({.weights = columns.data(),
                                        .inputs = inputs,
@@ -109,7 +113,8 @@ void repack_gguf(const uint8_t* rows, const Weights& target, int threads) {
             uint8_t* header = tile + group_offset(format, group);
             for (int output = 0; output < kTileOutputs; ++output) {
                 const int64_t row = index * kTileOutputs + output;
-                const GgufGroup read = row < target.outputs ? read_gguf_group(format, rows + row * row_bytes, group) : GgufGroup{};
+                const GgufGroup read =
+                    row < target.outputs ? read_gguf_group(format, rows + row * row_bytes, group) : GgufGroup{};
                 for (int quad = 0; quad < kQuads; ++quad) std::memcpy(&quads[quad][output], read.codes + 4 * quad, 4);
                 if (!has_nested_scales(format)) {
                     std::memcpy(header + 2 * output, read.header, 2);

@@ -10,7 +10,7 @@ namespace kvfold {
 
 constexpr int kTileOutputs = 16;
 constexpr int kGroupInputs = 32;
-constexpr int kQuads = kGroupInputs / 4;     // a quad is one output's codes for four inputs, in one 32-bit word
+constexpr int kQuads = kGroupInputs / 4;      // a quad is one output's codes for four inputs, in one 32-bit word
 constexpr int kPlaneBytes = 4 * kTileOutputs; // a word for each output
 constexpr int kHeaderBytes = 2 * kTileOutputs;
 constexpr int kSuperGroups = 8; // that share two float16 factors for each output, in a format with nested scales
@@ -42,7 +42,8 @@ constexpr int64_t factors_offset(WeightFormat format, int group) {
 }
 
 constexpr int64_t group_offset(WeightFormat format, int group) {
-    return group * group_bytes(format) + (has_nested_scales(format) ? (group / kSuperGroups + 1) * 2 * kHeaderBytes : 0);
+    return group * group_bytes(format) +
+           (has_nested_scales(format) ? (group / kSuperGroups + 1) * 2 * kHeaderBytes : 0);
 }
 
 constexpr int64_t tile_bytes(WeightFormat format, int inputs) {

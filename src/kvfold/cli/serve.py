@@ -169,7 +169,7 @@ def serve(
         read_calibration(calibration, [parsed], model)
         note(f"Loading {model}")
 
-        from kvfold.models.loading import checked_name
+        from kvfold.models.loading import open_source
         from kvfold.server import server
         from kvfold.server.app import Service
         from kvfold.server.cluster.launch import running
@@ -178,7 +178,7 @@ def serve(
         if not ray_address:  # before the server says that it is listening, or starts Ray
             chosen = choose_device(device)
             if cluster:
-                checked_name(model)
+                open_source(model)
                 cluster = dataclasses.replace(cluster, engine=dataclasses.replace(cluster.engine, device=chosen.type))
         if not api_key and not server.is_loopback(listener):
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=1)

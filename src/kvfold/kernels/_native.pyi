@@ -83,15 +83,35 @@ class Reduction(enum.Enum):
 
 def attention_scores(*, kernel: str, slabs: Sequence[Slab | None], keys: PageSpans, latents: PageSpans | None, queries: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C', device='cpu', writable=False)], log_sum_exp: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None), order='C', device='cpu', writable=False)], visible: Annotated[NDArray[numpy.int32], dict(shape=(None, None, 2), order='C', device='cpu', writable=False)], softcap: float, reduction: Reduction, output: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu')], threads: int) -> None: ...
 
-def linear(kernel: str, input: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], weights: Annotated[NDArray, dict(shape=(None, None), order='C', device='cpu', writable=False)], result: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], threads: int) -> None: ...
+class WeightFormat(enum.Enum):
+    q8_0 = 0
+
+    q4_0 = 1
+
+    q4_k = 2
+
+    q5_k = 3
+
+    q6_k = 4
+
+class Weights:
+    def __init__(self, matrix: Annotated[NDArray, dict(shape=(None, None), order='C', device='cpu', writable=False)], bias: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None) -> None: ...
+
+    @staticmethod
+    def tiled(tiles: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order='C', device='cpu', writable=False)], *, format: WeightFormat, is_rotated: bool, outputs: int, inputs: int, bias: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None) -> Weights: ...
+
+def linear(kernel: str, input: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], weights: Weights, result: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu')], threads: int) -> None: ...
+
+def quantize(kernel: str, *, source: Weights, target: Weights, feedback: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu', writable=False)] | None, threads: int) -> None: ...
+
+def repack_gguf(rows: Annotated[NDArray[numpy.uint8], dict(shape=(None, None), order='C', device='cpu', writable=False)], *, target: Weights, threads: int) -> None: ...
+
+def widen_rows(kernel: str, weights: Weights, row_ids: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], result: Annotated[NDArray[numpy.float32], dict(shape=(None, None), order='C', device='cpu')], threads: int) -> None: ...
 
 class Activation(enum.Enum):
     silu = 0
 
     gelu_tanh = 1
-
-class Weights:
-    def __init__(self, matrix: Annotated[NDArray, dict(shape=(None, None), order='C', device='cpu', writable=False)], bias: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None) -> None: ...
 
 class RmsNorm:
     def __init__(self, weight: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], *, epsilon: float, offset: float) -> None: ...

@@ -137,8 +137,8 @@ def _attention_scores(
 def _multiply(name: str, input: Tensor, weight: Tensor) -> Tensor:
     result = input.new_empty((*input.shape[:-1], weight.shape[0]))
     if result.numel():
-        arrays = export(input.contiguous()), export(weight.contiguous()), export(result)
-        _native.linear(name, *arrays, torch.get_num_threads())
+        weights = _native.Weights(export(weight.contiguous()))
+        _native.linear(name, export(input.contiguous()), weights, export(result), torch.get_num_threads())
     return result
 
 

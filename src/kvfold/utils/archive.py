@@ -52,7 +52,9 @@ class DeferredArray:
 Tensors = Mapping[str, Array | DeferredArray]
 
 
-def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tensors, version: int = 1) -> None:
+def write(
+    file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tensors, version: int = 1, alignment: int = 8
+) -> None:
     """Write an archive to a seekable file. `about` is JSON metadata, and `kind` says what the file holds."""
     places, end = {}, 0
     for name, tensor in tensors.items():
@@ -65,7 +67,7 @@ def write(file: BinaryIO, kind: str, about: Mapping[str, object], tensors: Tenso
         rest = json.dumps({"__metadata__": metadata, **places}, separators=(",", ":")).encode()[
             len(_OPENING) + _DIGITS :
         ]
-        rest += b" " * (-(len(_OPENING) + _DIGITS + len(rest)) % 8)
+        rest += b" " * (-(8 + len(_OPENING) + _DIGITS + len(rest)) % alignment)
         text = _OPENING + xxhash.xxh3_64_hexdigest(rest).encode() + rest
         return len(text).to_bytes(8, "little") + text
 

@@ -16,8 +16,8 @@ from kvfold.models.identity.digests import digest_in_place, digest_json, digest_
 from kvfold.models.identity.patches import describe_patches, edits_of
 from kvfold.models.narrow import narrowed_weights, stored
 from kvfold.models.probe import describe, find_models
-from kvfold.utils.errors import InputError, UnsupportedModelError
-from kvfold.utils.paths import cache_directory, replacing
+from kvfold.utils.errors import UnsupportedModelError
+from kvfold.utils.notes import remembered
 
 _NOTED_ON_DISK_BYTES = 1 << 30  # a smaller model's fingerprint takes a fraction of a second
 _THREADED_BYTES = 16 << 20
@@ -185,21 +185,15 @@ def _fingerprint_weights(model: torch.nn.Module, identity: ModelIdentity) -> str
             raise UnsupportedModelError(f"Cannot fingerprint a model whose weights are {state}, such as {name}.")
     dtypes = {id(tensor): torch.float32 if id(tensor) in narrowed else tensor.dtype for tensor in tensors.values()}
     slow = {name: tensor for name, tensor in tensors.items() if id(tensor) in narrowed or not tensor.is_cpu}
-    note = None
-    if sum(tensor.nbytes for tensor in slow.values()) > _NOTED_ON_DISK_BYTES:
-        note = cache_directory() / "fingerprints-v2" / digest_json([identity.content, sorted(slow)])
-        with contextlib.suppress(OSError, ValueError):
-            if len(known := note.read_text()) == 32:
-                return known
-    digests = {
-        **identity.tensor_digests,
-        **_digest_each(slow, lambda tensor: digest_tensor(tensor, dtypes[id(tensor)])),
-    }
-    described = {name: (dtypes[id(tensor)], tensor.shape, digests[name]) for name, tensor in tensors.items()}
-    result = weights_fingerprint(described, adapter_settings(model))
-    if note:
-        with contextlib.suppress(OSError, InputError):  # it only saves time
-            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(note) as file:
-                file.write(result.encode())
-    return result
+
+    def compute() -> str:
+        digests = {
+            **identity.tensor_digests,
+            **_digest_each(slow, lambda tensor: digest_tensor(tensor, dtypes[id(tensor)])),
+        }
+        described = {name: (dtypes[id(tensor)], tensor.shape, digests[name]) for name, tensor in tensors.items()}
+        return weights_fingerprint(described, adapter_settings(model))
+
+    if sum(tensor.nbytes for tensor in slow.values()) <= _NOTED_ON_DISK_BYTES:
+        return compute()
+    return remembered("fingerprints-v2", digest_json([identity.content, sorted(slow)]), compute)

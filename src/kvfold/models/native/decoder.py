@@ -20,6 +20,7 @@ from kvfold.models.native.weights import (
     convert_decoder,
     convert_head,
 )
+from kvfold.models.weights.quantized import is_quantized
 from kvfold.paging.indexing import Indices
 
 Floats = NDArray[np.float32]
@@ -27,6 +28,7 @@ Floats = NDArray[np.float32]
 _VARYING_ROPES = "dynamic", "longrope"
 _TRIAL_POSITIONS = 0, 3, 7
 _TRIAL_TOLERANCE = 1e-3
+_QUANTIZED_TOLERANCE = 0.05  # a last bit that differs can change how an activation is rounded to 8 bits
 
 
 class NativeDecoder:
@@ -48,6 +50,7 @@ class NativeDecoder:
         self._attentions = [layer.self_attn for layer in decoder.layers[: decoder.config.num_hidden_layers]]
         self._hidden_size = decoder.embed_tokens.weight.shape[1]
         self._has_varying_rope = any(name in str(self._rotary.rope_type) for name in _VARYING_ROPES)
+        self._tolerance = _QUANTIZED_TOLERANCE if is_quantized(decoder) else _TRIAL_TOLERANCE
         self.first_attention = self._attentions[0]
         self.layer_count = len(self._attentions)
 
@@ -126,7 +129,7 @@ class NativeDecoder:
         inputs = {"input_ids": torch.from_numpy(ids)[None], "position_ids": torch.from_numpy(positions)[None]}
         expected = run_modules(**inputs, cache=cache, use_cache=True)[0]
         actual = torch.from_numpy(self.forward([segment], ids, positions, head=head))
-        if actual.shape != expected.shape or not (actual - expected).norm() <= _TRIAL_TOLERANCE * expected.norm():
+        if actual.shape != expected.shape or not (actual - expected).norm() <= self._tolerance * expected.norm():
             raise NotNativeError("the native decoder gave another result in a trial")
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from kvfold.models.narrow_weight import NarrowWeight
+from kvfold.models.weights.quantized import QuantizedWeight
 
 _METHODS = "forward", "__call__", "_norm"
 _FUNCTIONS = "apply_rotary_pos_emb", "rotate_half"
@@ -59,7 +60,7 @@ class ModuleSnapshot:
         self._functions = [getattr(*method) for method in self._methods]
         weights = [weight for module in modules for weight in module.parameters(recurse=False)]
         self._conversions = NarrowWeight.conversions
-        self.plain_weights = [weight for weight in weights if not isinstance(weight, NarrowWeight)]
+        self.plain_weights = [weight for weight in weights if not isinstance(weight, NarrowWeight | QuantizedWeight)]
         self._addresses = self._read_addresses()
 
     def _read_addresses(self) -> list[int]:

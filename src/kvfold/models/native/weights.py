@@ -14,6 +14,7 @@ from kvfold.models.narrow import W16A32Linear
 from kvfold.models.narrow_weight import NarrowWeight, stored
 from kvfold.models.native.families import Family, NotNativeError
 from kvfold.models.native.snapshot import code_of, hook_tables
+from kvfold.models.weights.quantized import QuantizedWeight
 
 _ACTIVATIONS = {
     nn.SiLU: _native.Activation.silu,
@@ -61,7 +62,7 @@ def convert_decoder(decoder: Any, family: Family, kernel: str, rope_types: list[
         raise NotNativeError("its embedding has a max_norm")
     return _native.Decoder(
         kernel=kernel,
-        embedding=_native.Weights(export(_matrix(embedding))),
+        embedding=_split_matrix(embedding.weight, [len(embedding.weight)], [None])[0],
         lookup_scale=float(embedding.embed_scale) if family.scales_embeddings else 1.0,
         input_scale=decoder.embedding_multiplier if family.has_multipliers else 1.0,
         layers=[_convert_layer(layer, index, family, rope_types) for index, layer in enumerate(layers)],
@@ -132,8 +133,11 @@ def _borrowed(weight: Any, *, may_be_narrow: bool = False) -> Tensor:
     return tensor
 
 
-def _matrix(module: Any) -> Tensor:
-    return _borrowed(module.weight, may_be_narrow=True)
+def _split_matrix(weight: Tensor, sizes: list[int], biases: list[Any]) -> list[_native.Weights]:
+    if isinstance(weight, QuantizedWeight):
+        return [part.native(bias) for part, bias in zip(weight.split_rows(sizes), biases, strict=True)]
+    parts = _borrowed(weight, may_be_narrow=True).split(sizes)
+    return [_native.Weights(export(part), bias) for part, bias in zip(parts, biases, strict=True)]
 
 
 def _linear(module: Any) -> _native.Weights:
@@ -145,9 +149,7 @@ def _split(module: Any, sizes: list[int]) -> list[_native.Weights]:
     if type(module) not in (nn.Linear, W16A32Linear):
         raise NotNativeError(f"it has a {type(module).__name__} in place of a linear layer")
     biases = [None] * len(sizes) if module.bias is None else [*map(export, _borrowed(module.bias).split(sizes))]
-    return [
-        _native.Weights(export(rows), bias) for rows, bias in zip(_matrix(module).split(sizes), biases, strict=True)
-    ]
+    return _split_matrix(module.weight, sizes, biases)
 
 
 def _norm(module: Any, family: Family) -> _native.RmsNorm:

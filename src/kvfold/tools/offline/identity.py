@@ -1,29 +1,25 @@
 """Identifies the model, tokenizer and settings that decide a job's results, without loading the model."""
 
-import contextlib
 import functools
-import time
 
 import torch
 import xxhash
-from transformers import AutoConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from kvfold.engine.generation_config import APPLIED_SETTINGS
 from kvfold.models.identity.digests import digest_json, digest_tensor
 from kvfold.models.identity.fingerprint import configuration_of, weights_fingerprint
-from kvfold.models.loading import fetch
 from kvfold.models.tokenization.templates import ChatTemplate
 from kvfold.models.tokenization.vocabulary import special_tokens
+from kvfold.models.weights.source import ModelSource
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
 from kvfold.tools.offline.row_ids import JobIdentity, digest
-from kvfold.tools.offline.skeleton import build_skeleton, locate, read_generation_config
-from kvfold.utils.errors import InputError, UnsupportedModelError
-from kvfold.utils.paths import cache_directory, replacing
+from kvfold.tools.offline.skeleton import build_skeleton, locate
+from kvfold.utils.errors import UnsupportedModelError
+from kvfold.utils.notes import remembered, stamp_of
 
 # Encoding and decoding this text shows what the tokenizer adds to a prompt, and how it renders an output.
 _PROBE = " It's 12,345.6  Größe , 日本語\tnaïve 🙂 .\n\n7 8"
-# A write this soon after the last one may leave a file's times as they are.
-_SETTLED_SECONDS = 2.0
 
 _Source = Weight | str
 """Where a tensor's bytes lie, or their digest."""
@@ -60,7 +56,7 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _generation_digest(name: str) -> str:
-    generation, config = read_generation_config(name), fetch(AutoConfig, name, "configuration")
+    generation, config = (source := ModelSource(name)).generation_config(), source.config
     settings = {key: getattr(generation, key, None) for key in (*APPLIED_SETTINGS, "do_sample", "eos_token_id")}
     # The fingerprint leaves out the config's end tokens, since they shape no keys.
     endings = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config(decoder=True))]
@@ -80,7 +76,7 @@ def checkpoint_fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[s
         for name, tensor in model.state_dict().items():
             entries[name] = tensor.dtype, tuple(tensor.shape), located.get(name) or digest_tensor(tensor) or ""
     except UnsupportedModelError:
-        settings = fetch(AutoConfig, checkpoint.name, "configuration").to_diff_dict()
+        settings = ModelSource(checkpoint.name).config.to_diff_dict()
         configuration = digest_json({**settings, "transformers_version": None})
         entries = {
             f"{name}:{stored.dtype}": (torch.uint8, stored.shape, Weight((stored.as_bytes(),), (stored.nbytes,)))
@@ -91,32 +87,18 @@ def checkpoint_fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[s
 
 
 def _remembered_weights(checkpoint: Checkpoint, entries: _Entries) -> str:
-    """Hash the weights, or reuse the hash from a file in the cache directory.
-
-    The file's key has each shard's ctime, which any write changes and no program can set back, so it cannot go stale.
-    """
-    stamps = {
-        file: [status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        for file, status in checkpoint.stamps.items()
-    }
+    stamps = {file: stamp_of(status) for file, status in checkpoint.stamps.items()}
 
     def place(source: _Source) -> object:
         return source if isinstance(source, str) else [[stamps[part.file], part.offset] for part in source.parts]
 
+    def compute() -> str:
+        result = _hashed_weights(checkpoint, entries)
+        checkpoint.check_unchanged()
+        return result
+
     key = digest_json({name: [dtype, shape, place(source)] for name, (dtype, shape, source) in entries.items()})
-    note = cache_directory() / "checkpoint-fingerprints-v1" / key
-    with contextlib.suppress(OSError, ValueError):
-        if len(known := note.read_text()) == len(key):
-            return known
-    is_settled = all(time.time() - status.st_ctime >= _SETTLED_SECONDS for status in checkpoint.stamps.values())
-    result = _hashed_weights(checkpoint, entries)
-    checkpoint.check_unchanged()
-    if is_settled:
-        with contextlib.suppress(OSError, InputError):  # it only saves time
-            note.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with replacing(note) as file:
-                file.write(result.encode())
-    return result
+    return remembered("checkpoint-fingerprints-v1", key, compute, checkpoint.stamps.values())
 
 
 def _hashed_weights(checkpoint: Checkpoint, entries: _Entries) -> str:

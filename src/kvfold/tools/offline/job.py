@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.advice import advice
 from kvfold.engine.engine import Engine
@@ -27,6 +27,7 @@ from kvfold.methods.calibration.file import Calibrated, Calibration, opened, ske
 from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
+from kvfold.models.weights.source import ModelSource
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
 from kvfold.tools.offline import heap, machine, runner_choice
 from kvfold.tools.offline.checkpoint import Checkpoint
@@ -114,14 +115,14 @@ def run_batch(
         limits[MemoryTier.device] = _limit(device_memory, "device_memory", str(chosen))
     elif device_memory is not None:
         raise InputError("--device-memory is for a GPU. Give --device cuda too, or only --memory.")
-    name = loading.checked_name(os.fspath(model))
+    name = (source := loading.open_source(os.fspath(model))).name
     # The model's code counts as the interpreter's own memory, and all that follows as the job's.
-    AutoModelForCausalLM._model_mapping[type(loading.fetch(AutoConfig, name, "configuration"))]
+    AutoModelForCausalLM._model_mapping[type(source.config)]
     baseline = heap.anonymous_bytes()
     defaults = {option: value for option, value in given.items() if value is not None}
     requests = read_requests(source, defaults, ignore_columns)
     fitted = opened(calibration) if recipe.calibrated_as else None
-    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(name)
+    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(source)
     settings = loading.chosen_dtype(dtype, chosen), str(recipe), fitted.digest(recipe) if fitted else ""
     identify = functools.partial(identify_job, checkpoint, tokenizer, *settings)
     with Results(target, identify, requests, date=date, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
@@ -218,7 +219,9 @@ class _Job:
         return max(heap.anonymous_bytes() - self.baseline, 0)
 
     def _loaded(self, *, must_run: bool) -> Prepared | None:
-        model = loading.load_weights(self.checkpoint.name, self.dtype, self.device)
+        model = loading.load_weights(
+            ModelSource(self.checkpoint.name), loading.chosen_dtype(self.dtype, self.device), self.device
+        )
         kv_manager, feeder = self._survey(model, self.recipe)
         weights = sum(parameter.nbytes for parameter in model.parameters())
         used = weights if MemoryTier.device in self.limits else max(self._used_ram(), weights)

@@ -2,39 +2,28 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation, revert_weight_conversion
 
-from kvfold.models.loading import fetch
 from kvfold.models.probe import name_of
+from kvfold.models.weights.source import ModelSource
 from kvfold.tools.offline.checkpoint import DTYPES, Checkpoint, StoredTensor, Weight
-from kvfold.utils.errors import InputError, UnsupportedModelError
+from kvfold.utils.errors import UnsupportedModelError
 
 
 def refusal(name: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"The model '{name}' cannot be read a layer at a time: {reason}.")
 
 
-def read_generation_config(name: str) -> GenerationConfig:
-    """Load generation_config.json or, as `from_pretrained` does without that file, the settings in config.json."""
-    try:
-        return cast(GenerationConfig, fetch(GenerationConfig, name, "generation settings"))
-    except InputError as error:
-        if not isinstance(error.__cause__, OSError):
-            raise
-    options = {"config_file_name": "config.json", "_from_model_config": True}
-    return cast(GenerationConfig, fetch(GenerationConfig, name, "generation settings", **options))
-
-
 def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """Build the model with its parameters on the meta device, and real buffers."""
-    config = fetch(AutoConfig, name, "configuration")
+    config = (source := ModelSource(name)).config
     if getattr(config, "quantization_config", None):
         raise refusal(name, "its weights are quantised")
 
@@ -47,7 +36,7 @@ def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
 
     with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
-    model.generation_config = read_generation_config(name)
+    model.generation_config = source.generation_config()
     model.eval().requires_grad_(False)
     if kept_wide := model._get_dtype_plan(dtype):  # what from_pretrained keeps in float32 in a 16-bit model
         pattern = build_glob_alternation(list(kept_wide))[0]
