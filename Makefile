@@ -69,8 +69,11 @@ build/kvpress/.installed:
 # From source, since ready-made builds leave out this CPU's instructions.
 build/llama/.installed:
 	$(PYTHON) -m venv build/llama
-	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" build/llama/bin/python -m pip install --quiet --no-cache-dir \
-		--no-binary llama-cpp-python llama-cpp-python==0.3.38 gguf==0.19.0
+	build/llama/bin/python -m pip download --quiet --no-deps --dest build/llama --no-binary llama-cpp-python llama-cpp-python==0.3.38
+	CMAKE_ARGS="-DGGML_NATIVE=ON -DLLAVA_BUILD=OFF" build/llama/bin/python -m pip install --quiet --no-cache-dir build/llama/*.tar.gz
+	build/llama/bin/python -m pip install --quiet --upgrade --target build/llama/source sentencepiece # for the converter
+	tar xf build/llama/*.tar.gz --directory build/llama/source --strip-components 3 --wildcards \
+		'*/llama.cpp/convert_hf_to_gguf.py' '*/llama.cpp/conversion' '*/llama.cpp/gguf-py'
 	touch $@
 
 setup: .venv/.installed

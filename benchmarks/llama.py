@@ -11,11 +11,13 @@ import itertools
 import json
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub
 import numpy as np
 import torch
 import transformers
@@ -36,13 +38,13 @@ Setting = tuple[str, str, str, int]
 """The weights, the cache, the attention, and how many of a prompt's tokens it prefills at once."""
 PEER_CHUNK = 512  # its default
 SETTINGS = [
-    *itertools.product(["f16"], ["f16", "q8_0", "q4_0"], ["flash", "no flash"], [PEER_CHUNK]),
+    *itertools.product(["F16"], ["f16", "q8_0", "q4_0"], ["flash", "no flash"], [PEER_CHUNK]),
     # Without instructions for them, these are slower than f16.
     *itertools.product(
-        ["bf16"] * ("bf16" in Path("/proc/cpuinfo").read_text()), ["f16"], ["flash", "no flash"], [PEER_CHUNK]
+        ["BF16"] * ("bf16" in Path("/proc/cpuinfo").read_text()), ["f16"], ["flash", "no flash"], [PEER_CHUNK]
     ),
 ]
-PREFILL_SETTINGS = [*(setting for setting in SETTINGS if setting[1] == "f16"), ("f16", "f16", "flash", 1024)]
+PREFILL_SETTINGS = [*(setting for setting in SETTINGS if setting[1] == "f16"), ("F16", "f16", "flash", 1024)]
 SHAPES = {"short": (1, 128), "long": (1, 7680), "batch": (8, 2048)}
 STEPS, TURN_STEPS, PREFILL_TOKENS = 64, 8, 4096
 _MOST_PEER_LOSS = 1e-3
@@ -59,20 +61,44 @@ class Worker:
         return json.loads(self._process.stdout.readline())
 
 
+def gguf_file(worker: Worker, model: str, weights: str) -> Path:
+    """Return the model in a GGUF type such as F16 or Q4_K_M, as llama.cpp's own converter and quantiser write it."""
+    if not (path := PEER / f"{Path(model).name}-{weights}.gguf").exists():
+        unfinished = path.with_suffix(".part")
+        if weights in ("F16", "BF16"):
+            folder = huggingface_hub.snapshot_download(
+                model, allow_patterns=["*.json", "*.jinja", "model*.safetensors"]
+            )
+            options = "--outtype", weights.lower(), "--outfile", unfinished
+            subprocess.run([sys.executable, PEER / "source/convert_hf_to_gguf.py", folder, *options], check=True)
+        else:
+            worker("quantize", source=str(gguf_file(worker, model, "F16")), target=str(unfinished), kind=weights)
+        unfinished.rename(path)
+    return path
+
+
 class Theirs:
     def __init__(self, worker: Worker, model: str, setting: Setting, rows: int, tokens: int) -> None:
         weights, cache, attention, chunk = setting
         quantised = "cache" if cache == "f16" or attention == "flash" else "keys"  # it then refuses such values
         self.name, self._worker = f"llama.cpp, {weights} weights, {cache} {quantised}, {attention}", worker
         self.name += f", {chunk} at once" * (chunk != PEER_CHUNK)
-        if not (path := PEER / f"{Path(model).name}-{weights}.gguf").exists():
-            folder = Path(transformers.utils.cached_file(model, "model.safetensors")).parent
-            subprocess.run([PEER / "bin/python", SCRIPTS / "convert.py", folder, weights, path], check=True)
+        self.path = gguf_file(worker, model, weights)
         sizes = {"rows": rows, "tokens": tokens, "threads": torch.get_num_threads(), "chunk": chunk}
-        worker("create", name=self.name, path=str(path), cache=cache, flash=attention == "flash", **sizes)
+        worker("create", name=self.name, path=str(self.path), cache=cache, flash=attention == "flash", **sizes)
 
     def prefill(self, ids: Tensor) -> tuple[float, int]:
         return self._worker("prefill", name=self.name, ids=ids.tolist())
+
+    def fill(self, ids: Tensor, tokens: int) -> None:
+        self._worker("fill", name=self.name, ids=ids.tolist(), tokens=tokens)
+
+    def extend(self, ids: Tensor) -> float:
+        return self._worker("extend", name=self.name, ids=ids.tolist())
+
+    def logits(self, ids: Tensor) -> Tensor:
+        self._worker("all_logits", name=self.name, ids=ids.tolist(), path=str(PEER / "logits.npy"))
+        return torch.from_numpy(np.load(PEER / "logits.npy"))
 
     def decode(self, ids: Tensor) -> tuple[Tensor, float]:
         seconds = self._worker("decode", name=self.name, ids=ids.tolist(), path=str(PEER / "logits.npy"))

@@ -154,6 +154,8 @@ class TileQuantizer {
         const Floats inverse = inverse_or_zero(grid.scale);
         const int least = is_symmetric_ ? -(1 << (bits_ - 1)) : 0, count = kGroupInputs / parts_;
         float* const weights = source_.weights + vector * kLanes;
+        const int first = group * kGroupInputs + part * count;
+        Floats errors[kGroupInputs];
         for (int i = part * count; i < (part + 1) * count; ++i) {
             const int input = group * kGroupInputs + i;
             const Floats weight = load(weights + input * kTileOutputs);
@@ -161,17 +163,30 @@ class TileQuantizer {
             const Words byte = (Words)(__builtin_convertvector(code, Ints) - (bits_ == 8 ? 0 : least)) & 0xff;
             uint32_t* quad = quads[i / 4] + vector * kLanes;
             store(quad, read<Words>(quad) | byte << i % 4 * 8);
-            if (source_.feedback) spread_error(weights, input, weight - (code * grid.scale - grid.offset));
+            if (!source_.feedback) continue;
+            const Floats error = weight - (code * grid.scale - grid.offset);
+            errors[input - first] = error / feedback_row(input)[input % source_.block];
+            for (int later = input + 1; later < first + count; ++later)
+                spread_errors<1>(weights, errors + (input - first), input, 1, later);
         }
+        if (!source_.feedback) return;
+        const int block_end = smaller((first / source_.block + 1) * source_.block, source_.inputs);
+        for (int later = first + count; later < block_end; later += 8)
+            spread_errors<8>(weights, errors, first, count, later);
     }
 
-    // GPTQ (arXiv 2210.17323): the inputs that are not yet rounded make up for this one's error.
-    void spread_error(float* weights, int input, Floats error) const {
-        const int first = input / source_.block * source_.block, end = smaller(first + source_.block, source_.inputs);
-        const float* row = feedback_row(input);
-        error /= row[input - first];
-        for (int later = input + 1; later < end; ++later)
-            store(weights + later * kTileOutputs, load(weights + later * kTileOutputs) - error * row[later - first]);
+    // GPTQ (arXiv 2210.17323): `Width` inputs from `later` on make up for the errors of `count` from `first` on.
+    template <int Width>
+    KVFOLD_INLINE void spread_errors(float* weights, const Floats* errors, int first, int count, int later) const {
+        Floats sums[Width] = {};
+        const float* row = feedback_row(first) + later % source_.block;
+        for (int i = 0; i < count; ++i, row += source_.block) {
+            KVFOLD_UNROLL
+            for (int j = 0; j < Width; ++j) sums[j] += errors[i] * row[j];
+        }
+        weights += later * kTileOutputs;
+        KVFOLD_UNROLL
+        for (int j = 0; j < Width; ++j) store(weights + j * kTileOutputs, load(weights + j * kTileOutputs) - sums[j]);
     }
 
     const TileSource source_;
