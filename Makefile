@@ -57,8 +57,9 @@ bench: setup build/kvpress/.installed build/llama/.installed
 	$(BIN)/python benchmarks/publish.py $(ONLY) $(if $(TEXT),--text "$(TEXT)") $(if $(DIALOGUES),--dialogues "$(DIALOGUES)") \
 		$(if $(TRACE),--trace "$(TRACE)") $(if $(AZURE),--azure "$(AZURE)")
 
-fixtures: build/kvpress/.installed
+fixtures: setup build/kvpress/.installed build/llama/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py
+	$(BIN)/python benchmarks/llama_peer/record_fixtures.py
 
 # kvpress needs an older transformers, and patches it on import.
 build/kvpress/.installed:

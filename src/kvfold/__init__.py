@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from kvfold.cache.store.store import Store
     from kvfold.engine.engine import Engine
     from kvfold.methods.calibration.file import Calibration
-    from kvfold.models.loading import load_model
+    from kvfold.models.loading import load_model, load_tokenizer
     from kvfold.tools.calibrate import calibrate
     from kvfold.tools.offline.job import BatchReport, run_batch
     from kvfold.tools.planning.planner import Plan, plan
@@ -67,6 +67,7 @@ __all__ = [
     "eviction",
     "formats",
     "load_model",
+    "load_tokenizer",
     "placement",
     "plan",
     "run_batch",
@@ -84,6 +85,7 @@ _LAZY = {
     "Store": "cache.store.store",
     "calibrate": "tools.calibrate",
     "load_model": "models.loading",
+    "load_tokenizer": "models.loading",
     "Plan": "tools.planning.planner",
     "plan": "tools.planning.planner",
     "Tuning": "tools.tuning.results",

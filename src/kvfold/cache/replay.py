@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.limits import Limits
@@ -22,10 +22,12 @@ from kvfold.cache.provenance import are_ids
 from kvfold.methods.eviction.base import PROTECTED_REPLAY_SCORE, Replay, ReplayPrompt
 from kvfold.methods.eviction.evictor import EvictingGroupCache
 from kvfold.methods.recipe import Recipe
+from kvfold.models.loading import load_tokenizer
 from kvfold.models.probe import find_models
 from kvfold.models.tokenization.templates import ChatTemplate
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Indices, Mask
+from kvfold.utils.errors import Error
 
 # A replay is meant for documents. It spares a prompt's last tokens, and lets short turns gather.
 QUESTION_TOKENS = 64
@@ -57,8 +59,8 @@ def _tokenised(texts: tuple[str, ...], tokenizer: PreTrainedTokenizerBase) -> Re
 @functools.cache
 def _tokenised_by_name(texts: tuple[str, ...], name: str) -> ReplayPrompt | None:
     try:
-        prompt = _tokenised(texts, AutoTokenizer.from_pretrained(name, trust_remote_code=False)) if name else None
-    except (OSError, ValueError):
+        prompt = _tokenised(texts, load_tokenizer(name)) if name else None
+    except Error:
         return None
     return prompt if prompt and prompt.requests[0] else None  # a folder without a tokenizer can give an empty one
 

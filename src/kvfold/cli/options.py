@@ -44,7 +44,9 @@ class Dtype(enum.StrEnum):
     bfloat16 = "bfloat16"
 
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a GGUF file: a path or repo:Q4_K_M.")
+]
 DtypeOption = Annotated[
     Dtype,
     typer.Option(case_sensitive=False, help="The model's arithmetic; auto is float32 on a CPU, 16 bits on a GPU."),

@@ -13,7 +13,7 @@ from kvfold.utils.sizes import format_size, parse_count, parse_size, size_above
 
 
 def plan(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder or a config.json.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, a folder, a GGUF file or a config.json.")],
     context: ContextOption,
     users: Annotated[str, typer.Option(metavar="N", help="Texts that are held at once.")] = "1",
     memory: Annotated[

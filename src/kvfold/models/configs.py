@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from kvfold.models.weights.gguf_files import GgufFiles, check_not_only_gguf, find_gguf
 from kvfold.utils.errors import InputError, summarize
 from kvfold.utils.text import read_text
 
@@ -60,8 +61,10 @@ OPTIONAL: dict[str, dict[str, Any]] = {
 class Config:
     """A decoder's settings under their usual names. A setting that is null counts as missing."""
 
-    def __init__(self, source: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, source: str, settings: Mapping[str, Any], packed_bytes: int = 0) -> None:
         self.source, self.settings = source, settings
+        self.packed_bytes = packed_bytes
+        """The memory that the weights take on a CPU if they are stored in a `WeightFormat`, or else 0."""
         self.family = str(settings.get("model_type", ""))
 
     def get(self, name: str, default: Any = None) -> Any:
@@ -90,7 +93,7 @@ class Config:
         return Config(self.source, inner)
 
     def updated(self, settings: Mapping[str, Any]) -> "Config":
-        return Config(self.source, {**self.settings, **settings})
+        return Config(self.source, {**self.settings, **settings}, self.packed_bytes)
 
     def error(self, cause: str) -> InputError:
         return InputError(f"In the configuration of {self.source}, {cause}.")
@@ -121,7 +124,9 @@ def scaled_length(length: object, settings: Mapping[str, Any]) -> int | None:
 
 
 def read_config(name: str) -> Config:
-    """Read the decoder's configuration from a file, a folder or a hub id."""
+    """Read the decoder's configuration from a file, a folder, a hub id or a GGUF file's header."""
+    if files := find_gguf(name):
+        return _read_gguf(files)
     path = Path(name).expanduser()
     if path.is_dir():
         if not (path := path / "config.json").is_file():
@@ -138,6 +143,13 @@ def read_config(name: str) -> Config:
     except (RecursionError, ValueError):
         raise InputError(f"{path} is nested too deeply, or has a number that is too long.") from None
     return decoder_config(name, settings)
+
+
+def _read_gguf(files: GgufFiles) -> Config:
+    from kvfold.models.weights import gguf_config, gguf_header, gguf_types  # the gguf package is slow to import
+
+    header = gguf_header.read_header(files)
+    return Config(files.name, gguf_config.model_settings(header), gguf_types.packed_bytes(header))
 
 
 def defaults_of(family: str, *, is_nested: bool) -> dict[str, Any]:
@@ -169,6 +181,7 @@ def decoder_config(source: str, settings: object) -> Config:
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download
 
+    check_not_only_gguf(name)
     try:
         return Path(hf_hub_download(name, "config.json"))
     except Exception as error:  # the hub client's and its HTTP library's share no narrower base

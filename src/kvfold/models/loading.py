@@ -1,5 +1,6 @@
 """`kvfold.load_model`, and the loading of a model with its tokenizer for the commands."""
 
+import copy
 import os
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,20 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.quantizers import AutoHfQuantizer
 
 from kvfold.models.generation import adopt_eos_tokens
 from kvfold.models.identity.fingerprint import seal
 from kvfold.models.narrow import narrow_weights
 from kvfold.models.tokenization.templates import adopt_chat_template
 from kvfold.models.weights.formats import WeightScheme, WeightsOption, parse_weights
+from kvfold.models.weights.gguf_files import check_not_only_gguf, find_gguf
 from kvfold.models.weights.reader import ModelReader, check_complete
 from kvfold.models.weights.source import ModelSource
 from kvfold.models.weights.weights_file import load_cached, read_weights
 from kvfold.utils.archive import Archive
 from kvfold.utils.devices.choice import choose_device
-from kvfold.utils.errors import InputError, UnsupportedModelError
+from kvfold.utils.errors import InputError, UnsupportedModelError, summarize
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -34,7 +37,7 @@ def load_model(
     """Load a transformers model for inference. It runs no code from the repository, and reads no pickled weights.
 
     Args:
-        name: A hub id or a folder.
+        name: A hub id, a folder, or a GGUF file: its path, `repo:file.gguf` or `repo:Q4_K_M`.
         weights: "q8" or "q4" quantises them, as does the path of a file from `kvfold calibrate`. By default, nothing
             is rounded.
         revision: A branch, a tag or a commit on the hub.
@@ -43,14 +46,14 @@ def load_model(
         device: "cpu", "cuda", "cuda:N" or "auto".
     """
     if not isinstance(name, str | os.PathLike):
-        raise InputError(f"load_model takes a hub id or a folder, not {type(name).__name__}.")
+        raise InputError(f"load_model takes a hub id or a path, not {type(name).__name__}.")
     wanted, chosen_device = parse_weights(weights), choose_device(str(device), runs_kernels=False)
     source, dtype_name = open_source(os.fspath(name), revision), str(dtype).removeprefix("torch.")
     if dtype_name in _DTYPES:
         chosen = _DTYPES[dtype_name]
     elif dtype not in (None, "auto"):
         raise InputError(f"The dtype must be float32, bfloat16, float16 or auto, not {dtype!r}.")
-    elif wanted or (dtype is None and chosen_device.type == "cpu"):
+    elif wanted or (chosen_device.type == "cpu" and (dtype is None or source.packed_bytes)):
         chosen = torch.float32
     else:
         chosen = _DTYPES.get(str(source.config.dtype).removeprefix("torch."), torch.float32)
@@ -68,6 +71,7 @@ def load(
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model and its tokenizer for a command, with transformers' own messages turned off."""
     wanted, chosen_device = parse_weights(weights), choose_device(device)
+    silence_transformers()
     tokenizer = load_tokenizer(source := open_source(name, revision))
     model = load_weights(source, chosen_dtype(dtype, chosen_device), chosen_device, wanted)
     adopt_eos_tokens(model, tokenizer)
@@ -86,6 +90,18 @@ def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def open_source(name: str, revision: str | None = None) -> ModelSource:
     """Find a model and read its configuration. Raises unless it is a decoder-only language model."""
+    config = (source := find_source(name, revision)).config
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UnsupportedModelError(f"{name} is a {config.model_type} model. kvfold runs decoder-only language models.")
+    return source
+
+
+def find_source(name: str, revision: str | None = None) -> ModelSource:
+    """Return the source that a name means, without reading it."""
+    if files := find_gguf(name, revision):
+        from kvfold.models.weights.gguf_source import GgufSource  # the gguf package is slow to import
+
+        return GgufSource(files)
     folder = Path(name).expanduser()
     if folder.exists():
         name = str(folder)
@@ -95,15 +111,23 @@ def open_source(name: str, revision: str | None = None) -> ModelSource:
             raise InputError(f"A revision is for a model on the hub, and {name} is a folder.")
     elif not name.strip() or name.startswith(("/", ".", "~")) or name.count("/") > 1:
         raise InputError(f"There is no model folder '{name}'.")
-    config = (source := ModelSource(name, revision)).config
-    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UnsupportedModelError(f"{name} is a {config.model_type} model. kvfold runs decoder-only language models.")
-    return source
+    else:
+        check_not_only_gguf(name, revision)
+    return ModelSource(name, revision)
 
 
-def load_tokenizer(source: ModelSource) -> PreTrainedTokenizerBase:
+def silence_transformers() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+def load_tokenizer(
+    name: str | os.PathLike[str] | ModelSource, *, revision: str | None = None
+) -> PreTrainedTokenizerBase:
+    """Load the tokenizer and the chat template of whatever `load_model` takes, GGUF files included."""
+    if not isinstance(name, str | os.PathLike | ModelSource):
+        raise InputError(f"load_tokenizer takes a hub id or a path, not {type(name).__name__}.")
+    source = name if isinstance(name, ModelSource) else find_source(os.fspath(name), revision)
     tokenizer = source.tokenizer()
     if not tokenizer("text", add_special_tokens=False).input_ids:
         raise InputError(f"The model '{source.name}' has no tokenizer files. Save its tokenizer beside its weights.")
@@ -120,6 +144,7 @@ def load_weights(
         if weights or source.is_plain():
             model = _read(ModelReader(source, dtype, is_for_cpu=device.type == "cpu"), weights)
         else:
+            check_quantizer(source)
             options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}
             model, report = source.fetch(AutoModelForCausalLM, "weights", **options)
             check_complete(source, report)
@@ -144,6 +169,25 @@ def check_quantizable(source: ModelSource, dtype: torch.dtype, device: torch.dev
         raise InputError(
             f"'{source.name}' is already quantised, or is an adapter. Load it as it is, or name the original model."
         )
+
+
+def check_quantizer(source: ModelSource) -> None:
+    """Raise UnsupportedModelError for a checkpoint that another library quantised, unless that library can run here."""
+    parts = source.config, source.config.get_text_config()
+    if not (settings := next(filter(None, (getattr(part, "quantization_config", None) for part in parts)), None)):
+        return
+    method = settings.get("quant_method") or ("bitsandbytes" if "load_in_8bit" in settings else "an unnamed method")
+    try:
+        # transformers would load a method that it does not know as if nothing were quantised.
+        if not AutoHfQuantizer.supports_quant_method(settings):
+            raise ValueError("transformers does not know that method")
+        quantizer = AutoHfQuantizer.from_config(copy.deepcopy(settings), pre_quantized=True)
+        quantizer.validate_environment(device_map=None, weights_only=True)
+    except Exception as error:  # the quantisers and their libraries share no narrower base
+        raise UnsupportedModelError(
+            f"'{source.name}' is quantised with {method!s:.40}, which cannot run here: {summarize(error)}. Name a GGUF "
+            "file of the model, or the original model with --weights q4."
+        ) from error
 
 
 def _read(reader: ModelReader, weights: WeightScheme | Path | None) -> PreTrainedModel:

@@ -2,7 +2,8 @@
 
 import copy
 import threading
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -18,10 +19,11 @@ from kvfold.models.weights.formats import SCHEMES, WeightFormat, WeightScheme, f
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.source import ModelSource, StoredTensor
 from kvfold.utils.devices.host import free_memory
-from kvfold.utils.errors import InputError, UnsupportedModelError
+from kvfold.utils.errors import InputError, SlowKernelWarning, UnsupportedModelError
 from kvfold.utils.sizes import format_size
 
 _LEAST_QUANTIZED_SHARE = 0.5
+_NOTICEABLE_SHARE = 0.2
 
 
 class ModelReader:
@@ -48,8 +50,7 @@ class ModelReader:
                 f"Cannot quantise '{self.source.name}': most of its weights are not in linear layers with a multiple "
                 "of 32 inputs. Load it with its own weights."
             )
-        if not self.source.is_quantized:
-            self._check_bytes(self._expected_bytes(scheme))
+        self._check_bytes(self.source.packed_bytes if self.source.is_quantized else self._expected_bytes(scheme))
 
     def read(self, scheme: WeightScheme | None = None, feedback: Mapping[str, Tensor] | None = None) -> PreTrainedModel:
         """Read the source's tensors. With a scheme, quantise them, using GPTQ's `feedback` for the names in it."""
@@ -70,6 +71,7 @@ class ModelReader:
             jobs[key] = _Conversion(key, tensor, held, (feedback or {}).get(owner), self._dtype)
         tied = [jobs[key].nbytes for key in self._skeleton.all_tied_weights_keys if key in jobs]
         self._check_bytes(sum(job.nbytes for job in jobs.values()) - sum(tied))
+        _warn_of_widening(self.source, jobs.values())
         total, title = sum(tensor.shape.numel() for tensor in tensors.values()), "Quantising" if scheme else "Loading"
         with tqdm(total=total, desc=f"{title} weights", unit="", unit_scale=True, leave=False, disable=None) as bar:
             lock = threading.Lock()
@@ -132,9 +134,11 @@ class ModelReader:
         sizes = {} if self.source.is_quantized else {name: self._expected_bytes(SCHEMES[name]) for name in SCHEMES}
         remedies = [f"use --weights {name} ({format_size(size)})" for name, size in sizes.items() if size <= free][:1]
         remedies += ["choose a smaller model"]
+        remedies += ["use kvfold batch, which reads a layer at a time"] * self.source.can_stream
+        *others, last = "Free some", *remedies
         raise InputError(
             f"The weights of '{self.source.name}' take {format_size(needed)}, and only {format_size(free)} of memory "
-            f"is free. Free some, {', '.join(remedies)}, or use kvfold batch, which reads a layer at a time."
+            f"is free. {', '.join(others)}, or {last}."
         )
 
 
@@ -143,6 +147,17 @@ def check_complete(source: ModelSource, report: Mapping[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The checkpoint of '{source.name}' lacks {len(missing)} of the model's weights, such as {missing[0]}."
+        )
+
+
+def _warn_of_widening(source: ModelSource, jobs: Collection["_Conversion"]) -> None:
+    widened = sum(job.nbytes for job in jobs if isinstance(job.tensor.dtype, WeightFormat) and job.held is None)
+    if widened > _NOTICEABLE_SHARE * sum(job.nbytes for job in jobs):
+        warnings.warn(
+            f"Quantised weights of '{source.name}' are widened to floats, and take {format_size(widened)}. They stay "
+            "packed only on a CPU, in float32.",
+            SlowKernelWarning,
+            stacklevel=2,
         )
 
 

@@ -69,12 +69,14 @@ class FileTensor:
         return state.hexdigest()
 
 
-@dataclass(frozen=True)
 class ModelSource:
-    """A folder or a hub repository in transformers' layout."""
+    """A folder or a hub repository in transformers' layout. A subclass reads another layout."""
 
-    name: str
-    revision: str | None = None
+    can_stream = True
+    """Whether `kvfold batch` can read its files a layer at a time."""
+
+    def __init__(self, name: str, revision: str | None = None) -> None:
+        self.name, self.revision = name, revision
 
     def fetch(self, loader: Any, what: str, **options: Any) -> Any:
         """Call `loader.from_pretrained`. Raises InputError, which says that `what` could not be loaded."""
@@ -112,6 +114,11 @@ class ModelSource:
     @property
     def is_quantized(self) -> bool:
         return any(getattr(part, "quantization_config", None) for part in (self.config, self.config.get_text_config()))
+
+    @property
+    def packed_bytes(self) -> int:
+        """The memory that the weights take if they are stored in a `WeightFormat`, or else 0. It downloads nothing."""
+        return 0
 
     def is_plain(self) -> bool:
         """Whether `open_tensors` gives the model. transformers opens an adapter or a quantised checkpoint itself."""

@@ -20,7 +20,7 @@ from kvfold.cache.store.store_keys import digest_of
 from kvfold.engine.request import Request
 from kvfold.engine.sampling_params import SamplingParams
 from kvfold.engine.waves import Waves
-from kvfold.models.loading import load_tokenizer, open_source
+from kvfold.models.loading import load_tokenizer, open_source, silence_transformers
 from kvfold.models.tokenization.prompts import Prompts
 from kvfold.server.cluster import wire
 from kvfold.server.cluster.links import Link
@@ -67,6 +67,7 @@ class Gateway:
     failure: BaseException | None = None
 
     def __init__(self, settings: ClusterSettings, handles: list[DeploymentHandle[Any]]) -> None:
+        silence_transformers()
         self._settings, self.tokenizer = settings, load_tokenizer(open_source(settings.engine.model))
         local_store_bytes = disk.DEFAULT_CAP * (settings.engine.store is not None)
         self._links = [

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 from transformers.utils.hub import cached_file
 
+from kvfold.models.weights.gguf_files import GgufFiles, find_gguf
 from kvfold.utils.errors import InputError, summarize
 
 DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16, "I64": torch.int64, "U8": torch.uint8}
@@ -70,6 +71,11 @@ class Checkpoint:
         self.tensors: dict[str, StoredTensor] = {}
         self.stamps: dict[int, os.stat_result] = {}
         """By descriptor, each file's status when it was opened."""
+        self.packed_bytes = 0
+        """As in `ModelSource`."""
+        if files := find_gguf(name):
+            self._open_gguf(files)
+            return
         try:
             for path in files_of(name):
                 self._open(path)
@@ -89,6 +95,21 @@ class Checkpoint:
                 self.tensors[name] = StoredTensor(
                     file, 8 + size + begin, end - begin, header["dtype"], tuple(header["shape"])
                 )
+
+    def _open_gguf(self, files: GgufFiles) -> None:
+        """Its tensors only identify and size the model, which is then loaded whole."""
+        from kvfold.models.weights.gguf_source import GgufSource  # the gguf package is slow to import
+
+        source, descriptors = GgufSource(files), {}
+        self.packed_bytes = source.packed_bytes
+        with source.explaining("weights"):
+            for part in files.parts:
+                descriptors[part] = file = os.open(files.path(part), os.O_RDONLY)
+                weakref.finalize(self, os.close, file)
+                self.stamps[file] = os.fstat(file)
+        for name, info in source.header.tensors.items():
+            file = descriptors[info.part]
+            self.tensors[name] = StoredTensor(file, info.offset, info.nbytes, info.type.name, info.shape)
 
     @property
     def nbytes(self) -> int:

@@ -9,9 +9,9 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.engine.generation_config import APPLIED_SETTINGS
 from kvfold.models.identity.digests import digest_json, digest_tensor
 from kvfold.models.identity.fingerprint import configuration_of, weights_fingerprint
+from kvfold.models.loading import find_source
 from kvfold.models.tokenization.templates import ChatTemplate
 from kvfold.models.tokenization.vocabulary import special_tokens
-from kvfold.models.weights.source import ModelSource
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
 from kvfold.tools.offline.row_ids import JobIdentity, digest
 from kvfold.tools.offline.skeleton import build_skeleton, locate
@@ -56,7 +56,7 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
 
 
 def _generation_digest(name: str) -> str:
-    generation, config = (source := ModelSource(name)).generation_config(), source.config
+    generation, config = (source := find_source(name)).generation_config(), source.config
     settings = {key: getattr(generation, key, None) for key in (*APPLIED_SETTINGS, "do_sample", "eos_token_id")}
     # The fingerprint leaves out the config's end tokens, since they shape no keys.
     endings = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config(decoder=True))]
@@ -76,7 +76,7 @@ def checkpoint_fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[s
         for name, tensor in model.state_dict().items():
             entries[name] = tensor.dtype, tuple(tensor.shape), located.get(name) or digest_tensor(tensor) or ""
     except UnsupportedModelError:
-        settings = ModelSource(checkpoint.name).config.to_diff_dict()
+        settings = find_source(checkpoint.name).config.to_diff_dict()
         configuration = digest_json({**settings, "transformers_version": None})
         entries = {
             f"{name}:{stored.dtype}": (torch.uint8, stored.shape, Weight((stored.as_bytes(),), (stored.nbytes,)))

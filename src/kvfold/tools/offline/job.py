@@ -27,7 +27,7 @@ from kvfold.methods.calibration.file import Calibrated, Calibration, opened, ske
 from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
-from kvfold.models.weights.source import ModelSource
+from kvfold.models.narrow import distinct_weights
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
 from kvfold.tools.offline import heap, machine, runner_choice
 from kvfold.tools.offline.checkpoint import Checkpoint
@@ -115,14 +115,15 @@ def run_batch(
         limits[MemoryTier.device] = _limit(device_memory, "device_memory", str(chosen))
     elif device_memory is not None:
         raise InputError("--device-memory is for a GPU. Give --device cuda too, or only --memory.")
-    name = (source := loading.open_source(os.fspath(model))).name
+    loading.silence_transformers()
+    name = (origin := loading.open_source(os.fspath(model))).name
     # The model's code counts as the interpreter's own memory, and all that follows as the job's.
-    AutoModelForCausalLM._model_mapping[type(source.config)]
+    AutoModelForCausalLM._model_mapping[type(origin.config)]
     baseline = heap.anonymous_bytes()
     defaults = {option: value for option, value in given.items() if value is not None}
     requests = read_requests(source, defaults, ignore_columns)
     fitted = opened(calibration) if recipe.calibrated_as else None
-    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(source)
+    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(origin)
     settings = loading.chosen_dtype(dtype, chosen), str(recipe), fitted.digest(recipe) if fitted else ""
     identify = functools.partial(identify_job, checkpoint, tokenizer, *settings)
     with Results(target, identify, requests, date=date, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
@@ -186,10 +187,10 @@ class _Job:
         dtype, is_forced = loading.chosen_dtype(self.dtype, self.device), bool(rows or batches)
         elements = sum(torch.Size(tensor.shape).numel() for tensor in self.checkpoint.tensors.values())
         # Loading in the usual way holds the weights in the model's dtype, and for a moment in 16 bits too.
-        peak = elements * (dtype.itemsize + 2)
-        can_load = (
-            not is_forced and peak <= self.limits[MemoryTier.ram] and elements * dtype.itemsize <= self._compute_limit
-        )
+        held, peak = elements * dtype.itemsize, elements * (dtype.itemsize + 2)
+        if self.checkpoint.packed_bytes and dtype == torch.float32 and self.device.type == "cpu":
+            held = peak = self.checkpoint.packed_bytes
+        can_load = not is_forced and peak <= self.limits[MemoryTier.ram] and held <= self._compute_limit
         if can_load and 2 * peak <= self.limits[MemoryTier.ram] and (prepared := self._loaded(must_run=False)):
             return prepared
         try:
@@ -220,10 +221,10 @@ class _Job:
 
     def _loaded(self, *, must_run: bool) -> Prepared | None:
         model = loading.load_weights(
-            ModelSource(self.checkpoint.name), loading.chosen_dtype(self.dtype, self.device), self.device
+            loading.find_source(self.checkpoint.name), loading.chosen_dtype(self.dtype, self.device), self.device
         )
         kv_manager, feeder = self._survey(model, self.recipe)
-        weights = sum(parameter.nbytes for parameter in model.parameters())
+        weights = sum(weight.nbytes for weight in distinct_weights(model))
         used = weights if MemoryTier.device in self.limits else max(self._used_ram(), weights)
         sizes = machine.sizes_of(kv_manager, feeder.workload, None, 0)
         free, needs_engine = self._compute_limit - used, bool(runner_choice.unschedulable_reason(self.recipe))

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import build_glob_alternation, revert_weight_conversion
 
+from kvfold.models.loading import find_source
 from kvfold.models.probe import name_of
-from kvfold.models.weights.source import ModelSource
 from kvfold.tools.offline.checkpoint import DTYPES, Checkpoint, StoredTensor, Weight
 from kvfold.utils.errors import UnsupportedModelError
 
@@ -23,7 +23,9 @@ def refusal(name: str, reason: str) -> UnsupportedModelError:
 
 def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
     """Build the model with its parameters on the meta device, and real buffers."""
-    config = (source := ModelSource(name)).config
+    config = (source := find_source(name)).config
+    if not source.can_stream:
+        raise refusal(name, "that needs safetensors files")
     if getattr(config, "quantization_config", None):
         raise refusal(name, "its weights are quantised")
 

@@ -24,6 +24,8 @@ def count_weights(config: Config, layers: list[Layer], itemsize: int, *, narrow:
     mixers = attention + sum(layer.recurrence.weights for layer in layers if layer.recurrence)
     feed_forward = sum(_feed_forward(config, index, layer.kind) for index, layer in enumerate(layers))
     total, quantisation = embeddings + mixers + feed_forward, config.within("quantization_config")
+    if narrow and config.packed_bytes:
+        return total, config.packed_bytes
     if bits := _quantised_bits(quantisation):
         packed = feed_forward + mixers * (quantisation.get("quant_method") != "mxfp4")
         return total, int((total - packed) * itemsize + packed * (bits + _SCALE_BITS * (bits < 8)) / 8)
