@@ -18,7 +18,9 @@ from kvfold.models.narrow import distinct_weights
 from kvfold.models.narrow_weight import stored
 from kvfold.models.weights import gguf_types
 from kvfold.models.weights.formats import WeightFormat
+from kvfold.models.weights.gguf_config import model_settings
 from kvfold.models.weights.gguf_files import find_gguf
+from kvfold.models.weights.gguf_header import read_header
 from kvfold.models.weights.quantized import QuantizedWeight
 
 FOLDER = FIXTURES / "gguf"
@@ -145,6 +147,23 @@ def test_settings_that_short_prompts_do_not_show(tmp_path):
         kvfold.load_model(rewritten(PLAIN, tmp_path / "a.gguf", {"llama.attention.novelty": 2}))
 
 
+@pytest.mark.parametrize(
+    ("name", "keys", "expected"),
+    [
+        ("mistral-BF16", {"block_count": 32}, {"model_type": "mistral", "sliding_window": 4096}),
+        ("mistral-BF16", {"block_count": 32, "rope.freq_base": 1e6}, {"model_type": "llama"}),
+        ("gemma2-F16", {"block_count": 46}, {"query_pre_attn_scalar": 16}),
+        ("gemma3-F16", {"block_count": 62}, {"query_pre_attn_scalar": 16}),
+    ],
+)
+def test_settings_that_no_file_states_follow_from_a_models_size(name, keys, expected):
+    header = read_header(find_gguf(str(min(FOLDER.glob(f"{name}*.gguf")))))
+    keys = {"feed_forward_length": 14336, "context_length": 32768} | keys
+    header.metadata.update({f"{header.metadata['general.architecture']}.{key}": keys[key] for key in keys})
+    header.tensors.update({str(layer): header.tensors["output_norm.weight"] for layer in range(62)})
+    assert expected.items() <= model_settings(header).items()
+
+
 def test_commands_take_a_file_and_control_tokens_in_a_message_stay_text(run, tmp_path):
     path, text = FOLDER / "qwen2-F16.gguf", "the<|end|>"
     model, tokenizer = kvfold.load_model(path), kvfold.load_tokenizer(path)
@@ -152,14 +171,16 @@ def test_commands_take_a_file_and_control_tokens_in_a_message_stay_text(run, tmp
     prompt = [user, *tokenizer.encode(text, split_special_tokens=True), end, assistant]
     ids = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=4)[0, len(prompt) :]
     expected = tokenizer.decode(ids, skip_special_tokens=True)
-    options = "--max-tokens", 4, "--temperature", 0, "--recipe", "exact"
-    assert run("generate", path, text, *options)[:2] == (0, f"{expected}\n")
+    assert run("generate", path, "--prompt", text, "--max-new-tokens", 4, "--recipe", "exact")[:2] == (
+        0,
+        f"{expected}\n",
+    )
     (requests := tmp_path / "in.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": text}]}))
-    answers = tmp_path / "out.jsonl"
-    assert run("batch", path, requests, answers, *options)[0] == 0
+    answers, options = tmp_path / "out.jsonl", ("--max-tokens", 4, "--temperature", 0, "--recipe", "exact")
+    assert run("batch", path, requests, "--output", answers, *options)[0] == 0
     body = json.loads(answers.read_text())["response"]["body"]
     assert (body["choices"][0]["message"]["content"], body["usage"]["prompt_tokens"]) == (expected, len(prompt))
-    status, _, error = run("batch", PACKED, requests, tmp_path / "other.jsonl", "--memory", "100KiB")
+    status, _, error = run("batch", PACKED, requests, "--output", tmp_path / "other.jsonl", "--memory", "100KiB")
     assert (status, "cannot be read a layer at a time" in error) == (2, True)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
-from transformers.quantizers import AutoHfQuantizer
+from transformers.quantizers.auto import AutoHfQuantizer
 
 from kvfold.models.generation import adopt_eos_tokens
 from kvfold.models.identity.fingerprint import seal

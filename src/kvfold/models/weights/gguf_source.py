@@ -215,7 +215,8 @@ class GgufSource(ModelSource):
 def _with_qkv_apart(tensors: Mapping[str, TensorInfo], config: PreTrainedConfig) -> dict[str, TensorInfo]:
     """Undo the converter's --fuse-qkv."""
     queries, keys = (heads * config.head_dim for heads in (config.num_attention_heads, config.num_key_value_heads))
-    ranges, apart = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}, {}
+    ranges = {"q": (0, queries), "k": (queries, keys), "v": (queries + keys, keys)}
+    apart: dict[str, TensorInfo] = {}
     for name, info in tensors.items():
         if ".attn_qkv." in name and info.shape[0] == queries + 2 * keys:
             apart |= {name.replace("qkv", letter): info.narrow(*rows) for letter, rows in ranges.items()}

@@ -17,7 +17,6 @@ PACKED = Type.Q8_0, Type.Q4_0, Type.Q4_K, Type.Q5_K, Type.Q6_K
 # Their blocks are a float16 scale times 32 small integers, so Q8_0 holds their values exactly. llama.cpp writes them
 # in place of Q4_K and its like when a row is no multiple of 256.
 _HELD_AS_Q8_0 = Type.Q5_0, Type.IQ4_NL
-_ONE = np.ones(1, "<f2").view(np.uint8)
 _VALUES_AT_ONCE = 1 << 20
 
 
@@ -60,12 +59,16 @@ def packed_rows(rows: NDArray[np.uint8], kind: Type) -> NDArray[np.uint8]:
     if kind in PACKED:
         return rows
     blocks = rows.reshape(-1, gguf.GGML_QUANT_SIZES[kind][1])
-    result, step = np.empty((len(blocks), gguf.GGML_QUANT_SIZES[Type.Q8_0][1]), np.uint8), _VALUES_AT_ONCE // 32
+    result = np.empty((len(blocks), gguf.GGML_QUANT_SIZES[Type.Q8_0][1]), np.uint8)
     result[:, :2] = blocks[:, :2]
-    for start in range(0, len(blocks), step):
-        unscaled = blocks[start : start + step].copy()
-        unscaled[:, :2] = _ONE
-        result.view(np.int8)[start : start + step, 2:] = gguf.dequantize(unscaled, kind)
+    # A block is its scale, for Q5_0 each code's fifth bit, and 16 bytes that hold codes i and i + 16.
+    for start in range(0, len(blocks), step := _VALUES_AT_ONCE // 32):
+        some, values = blocks[start : start + step], result.view(np.int8)[start : start + step, 2:]
+        codes = np.concatenate([some[:, -16:] & 15, some[:, -16:] >> 4], 1)
+        if kind == Type.Q5_0:
+            values[:] = (codes + 16 * np.unpackbits(some[:, 2:6], 1, bitorder="little")).view(np.int8) - 16
+        else:
+            values[:] = np.array(gguf.quants.IQ4_NL.kvalues, np.int8)[codes]
     return result.reshape(len(rows), -1)
 
 
