@@ -143,7 +143,37 @@ KVFOLD_INLINE void fold_weights(const Matrix weights, const Half* scales, const 
 // then has the v-th quarter of every block, which is put right once, on the sums.
 template <int Bits, int Vectors> constexpr bool kLoadsWhole = kLanes == 16 && Bits == 4 && Vectors == 4;
 
-#if defined(KVFOLD_INTEGER_DOTS)
+// AVX2 loads two blocks whole, and splits each byte into its low code and the byte itself, which needs no shift. The
+// high code's sum is then the difference of their sums.
+template <int Bits, int Vectors> constexpr bool kLoadsBytes = kLanes == 8 && Bits == 4 && Vectors % 4 == 0;
+
+#if defined(KVFOLD_AVX2)
+// Vectors v and v + 1, with two 16-bit codes in each lane.
+template <int Bits, int Vectors> KVFOLD_INLINE void load_two_vectors(const uint8_t* pair, int v, Words (&codes)[2]) {
+    constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
+    if constexpr (kLoadsBytes<Bits, Vectors>) {
+        const __m256i words = read<__m256i>(pair + v / 4 * sizeof(Words));
+        codes[1] = v % 4 ? (Words)_mm256_srli_epi16(words, 8) : (Words)words & 0x00ff00ff;
+        codes[0] = codes[1] & kMask;
+    } else {
+        KVFOLD_UNROLL
+        for (int i = 0; i < 2; ++i) codes[i] = load_codes<Bits>(pair, v + i) >> code_shifts<Bits>(v + i) & kMask;
+    }
+}
+
+template <int Vectors> KVFOLD_INLINE void split_byte_sums(Ints (&sums)[Vectors]) {
+    KVFOLD_UNROLL
+    for (int v = 0; v < Vectors; v += 4) {
+        const Ints quarters[4] = {sums[v], (sums[v + 1] - sums[v]) >> 4, sums[v + 2], (sums[v + 3] - sums[v + 2]) >> 4};
+        KVFOLD_UNROLL
+        for (int half = 0; half < 2; ++half) {
+            const __m256i first = (__m256i)quarters[2 * half], second = (__m256i)quarters[2 * half + 1];
+            sums[v + half] = (Ints)_mm256_permute2x128_si256(first, second, 0x20);
+            sums[v + 2 + half] = (Ints)_mm256_permute2x128_si256(first, second, 0x31);
+        }
+    }
+}
+#elif defined(KVFOLD_INTEGER_DOTS)
 // Two 16-bit codes in each lane.
 template <int Bits, int Vectors> KVFOLD_INLINE void load_code_pairs(const uint8_t* pair, Words (&codes)[Vectors]) {
     constexpr uint32_t kMask = ((1 << Bits) - 1) * 0x10001;
@@ -162,8 +192,8 @@ template <int Bits, int Vectors> KVFOLD_INLINE void load_code_pairs(const uint8_
 #endif
 
 template <int Bits, int Queries, int Vectors>
-void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint8_t* pair, intptr_t pair_bytes,
-                      intptr_t ahead, const Matrix out, bool add) {
+__attribute__((noinline)) void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint8_t* pair,
+                                                intptr_t pair_bytes, intptr_t ahead, const Matrix out, bool add) {
 #if defined(KVFOLD_INTEGER_DOTS)
     Ints sums[Queries][Vectors] = {};
 #else
@@ -173,7 +203,24 @@ void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint
     _Pragma("GCC unroll 2") for (intptr_t r = 0; r < rows; r += 2, pair += pair_bytes) {
         KVFOLD_UNROLL
         for (int line = 0; line < Vectors * kLanes * Bits / 4; line += 64) prefetch(pair + line, ahead);
-#if defined(KVFOLD_INTEGER_DOTS)
+#if defined(KVFOLD_AVX2)
+        // In just this order, sixteen registers are enough. The compiler's own order spills sums to memory.
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; v += 2) {
+            Words codes[2];
+            load_two_vectors<Bits, Vectors>(pair, v, codes);
+            KVFOLD_UNROLL
+            for (int q = 0; q < Queries; ++q) {
+                const Words weight = Words{} + read<uint32_t>(folded.weights[q] + r);
+                KVFOLD_UNROLL
+                for (int i = 0; i < 2; ++i) {
+                    sums[q][v + i] = add_pair_dots(sums[q][v + i], codes[i], weight);
+                    asm volatile("" : "+x"(sums[q][v + i]));
+                }
+            }
+            if (Queries > 2) asm volatile("" ::: "memory"); // so that the weights are loaded again, and not kept
+        }
+#elif defined(KVFOLD_INTEGER_DOTS)
         Words codes[Vectors];
         load_code_pairs<Bits>(pair, codes);
         KVFOLD_UNROLL
@@ -199,6 +246,9 @@ void mix_packed_strip(const FoldedWeights<Queries>& folded, int rows, const uint
 #if defined(KVFOLD_INTEGER_DOTS)
         const Floats unit = splat(folded.unit[q]);
         if constexpr (kLoadsWhole<Bits, Vectors>) transpose_quarters(sums[q]);
+#endif
+#if defined(KVFOLD_AVX2)
+        if constexpr (kLoadsBytes<Bits, Vectors>) split_byte_sums(sums[q]);
 #endif
         KVFOLD_UNROLL
         for (int v = 0; v < Vectors; ++v) {

@@ -11,7 +11,10 @@ constexpr int kBlockVectors = kCodeBlock / kLanes;
 constexpr int kMostQueries = 6; // that one pass over a page serves
 
 // How many blocks of columns fit in registers beside each other, for this many queries.
-constexpr int most_blocks(int queries) { return larger(1, smaller(4, kAccumulators / (queries * kBlockVectors))); }
+constexpr int most_blocks(int queries) {
+    const int blocks = kAccumulators / (queries * kBlockVectors);
+    return blocks >= 4 ? 4 : blocks >= 2 ? 2 : 1;
+}
 
 // A row of floats for each query.
 struct Matrix {
@@ -47,8 +50,10 @@ KVFOLD_INLINE void cap_scores(float cap, float* scores, int count) {
     }
 }
 
+// Inlined among its many siblings, a strip would keep its sums in memory.
 template <int Queries, int Vectors, bool Prefetch, class T>
-void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column, const Matrix out, bool add) {
+__attribute__((noinline)) void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column,
+                                               const Matrix out, bool add) {
     Floats sums[Queries][Vectors] = {}; // not from `out`, beside which small terms would be rounded away
     int r = 0;
     do {
