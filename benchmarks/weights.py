@@ -125,7 +125,7 @@ class Comparison:
             trial = functools.cache(functools.partial(self._trial_step, rows=rows, context=context))
             cache = min(PEER_CACHES, key=functools.partial(trial, "Q4_0"))
             for weights, model in self._models.items():
-                best = min(PEER_WEIGHTS[weights], key=lambda kind: trial(kind, cache))  # noqa: B023
+                best = min(PEER_WEIGHTS[weights], key=lambda kind: trial(kind, cache))
                 ours, theirs = FilledCache(weights, model, rows), self._filled_peer(best, cache, rows, context)
                 ours.fill(self._ids[:FILLING_TOKENS], context)
                 ours.decode(self._ids[:1])
