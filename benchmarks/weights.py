@@ -22,8 +22,8 @@ from llama import PEER, PEER_CHUNK, SHAPES, Ours, Theirs, Worker
 from torch import Tensor
 
 import kvfold
+from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import observe
-from kvfold.cache.tokens import LayerTokens
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
 from kvfold.models.narrow import distinct_weights

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from kvfold.kernels.choice import available_kernels, choose_kernel
+from kvfold.kernels.choice import available_backends, choose_backend
 from kvfold.models.weights.formats import TILE_OUTPUTS, WeightFormat
 from kvfold.utils.errors import InputError, UnsupportedModelError
 
@@ -166,13 +166,13 @@ class QuantizedWeight(Tensor):
 
 def integer_kernel() -> str:
     """Return the name of the C++ kernel to use. Raises UnsupportedModelError if none was built."""
-    chosen = choose_kernel(_CPU).name
+    chosen = choose_backend(_CPU).name
     return chosen if chosen.startswith("cpu-") else _fastest_kernel()
 
 
 @functools.cache
 def _fastest_kernel() -> str:
-    if not (name := available_kernels(_CPU)[0].name).startswith("cpu-"):
+    if not (name := available_backends(_CPU)[0].name).startswith("cpu-"):
         raise UnsupportedModelError("Quantised weights need kvfold's native kernel, which this installation lacks.")
     return name
 
