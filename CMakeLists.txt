@@ -42,7 +42,7 @@ endif()
 
 add_library(kvfold_core STATIC csrc/attention/attention.cpp csrc/attention/coding.cpp csrc/isa/dispatch.cpp csrc/offload/fetch.cpp csrc/offload/files.cpp
                                csrc/decoder/linear.cpp csrc/attention/selection.cpp csrc/attention/sparse.cpp csrc/attention/tables.cpp csrc/attention/scores.cpp
-                               csrc/decoder/decoder.cpp csrc/weights/convert.cpp)
+                               csrc/decoder/decoder.cpp csrc/decoder/experts.cpp csrc/decoder/mlp.cpp csrc/weights/convert.cpp)
 target_include_directories(kvfold_core PUBLIC csrc)
 target_compile_options(kvfold_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 find_package(OpenMP COMPONENTS CXX)
@@ -100,7 +100,8 @@ endif()
 if(NOT SKBUILD)
   # Outside a Python build, the product is the test program that runs under sanitizers and emulators.
   add_executable(kernel_test tests/native/coded_test.cpp tests/native/kernel_test.cpp tests/native/linear_test.cpp
-                             tests/native/offload_test.cpp tests/native/decoder_test.cpp)
+                             tests/native/offload_test.cpp tests/native/decoder_test.cpp
+                             tests/native/weights_test.cpp tests/native/balance_test.cpp)
   target_link_libraries(kernel_test PRIVATE kvfold_core)
   return()
 endif()

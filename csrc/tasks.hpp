@@ -14,6 +14,7 @@ namespace kvfold {
 
 constexpr int kTaskQueries = 192;          // enough to pay for copying a tile; their scores still fit in L2
 constexpr int64_t kLeastSharedCost = 1024; // less work than this is done before a second thread wakes
+constexpr int kTasksPerThread = 4;         // enough for the others to make up for a thread that is late
 constexpr size_t kPrefetchPieces = 2;
 
 // Floats on a cache-line boundary, kept from call to call.
@@ -85,7 +86,7 @@ class Team {
     // The leader takes tasks too, so it never waits for a thread that the system has not scheduled.
     void share(size_t count, const std::function<void(size_t)>& task) {
         task_ = &task, count_ = count, finished_ = 0;
-        unclaimed_ = count;
+        unclaimed_ = int64_t(count);
         run_unclaimed();
         spin_until([&] { return finished_ == count; });
     }
@@ -94,22 +95,26 @@ class Team {
 
   private:
     template <class Condition> static void spin_until(Condition&& is_met) {
-        for (unsigned spins = 1; !is_met(); ++spins)
-            if (spins % 4096 == 0) std::this_thread::yield();
+        for (unsigned spins = 1; !is_met(); ++spins) {
+#if defined(__x86_64__)
+            __builtin_ia32_pause(); // which leaves the core to its other hardware thread
+#elif defined(__aarch64__)
+            asm volatile("isb");
+#endif
+            if (spins % 256 == 0) std::this_thread::yield();
+        }
     }
 
+    // A claim never has to be tried again, however many threads make one at once. Late ones take the count below zero.
     void run_unclaimed() {
-        for (size_t left = unclaimed_; left > 0;)
-            if (unclaimed_.compare_exchange_weak(left, left - 1)) {
-                (*task_)(count_ - left);
-                ++finished_;
-                left = unclaimed_;
-            }
+        size_t finished = 0;
+        for (int64_t left; unclaimed_ > 0 && (left = unclaimed_--) > 0; ++finished) (*task_)(count_ - left);
+        if (finished) finished_ += finished;
     }
 
     const std::function<void(size_t)>* task_ = nullptr;
     size_t count_ = 0;
-    std::atomic<size_t> unclaimed_{0};
+    std::atomic<int64_t> unclaimed_{0};
     std::atomic<bool> is_dismissed_{false};
     alignas(64) std::atomic<size_t> finished_{0};
 };
@@ -135,6 +140,24 @@ template <class Body> void run_tasks(size_t count, int threads, Body&& body) {
         for (size_t i = 0; i < count; ++i) run_task(i);
     }
     if (failure) std::rethrow_exception(failure);
+}
+
+// A team's threads are awake already, so it pays to share far less work with them.
+inline int64_t least_shared(int64_t without_team) { return Team::current ? without_team / 8 : without_team; }
+
+// Calls body(first, end) on ranges that cover `count` items, each of which is elementwise work on `floats` numbers.
+template <class Body> void run_ranges(int64_t count, int64_t floats, int threads, Body&& body) {
+    int64_t tasks = std::min({count, count * floats / least_shared(32768), int64_t{kTasksPerThread} * threads});
+    if (tasks <= 1 || threads == 1) return body(int64_t{0}, count);
+    if (tasks > threads && tasks < count) tasks -= tasks % threads;
+    run_tasks(tasks, threads, [&](int64_t task) { body(count * task / tasks, count * (task + 1) / tasks); });
+}
+
+// The same, with a call of body(item) for each.
+template <class Body> void run_each(int64_t count, int64_t floats, int threads, Body&& body) {
+    run_ranges(count, floats, threads, [&](int64_t first, int64_t end) {
+        for (int64_t item = first; item < end; ++item) body(item);
+    });
 }
 
 // Memory that the caller lends.

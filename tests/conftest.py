@@ -1,5 +1,6 @@
 import gc
 import io
+import itertools
 import os
 import sys
 
@@ -19,6 +20,8 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+_TEST_NUMBERS = itertools.count()
 
 
 def pytest_addoption(parser):
@@ -44,6 +47,14 @@ def _repeatable(monkeypatch, tmp_path_factory):
     # So that the tiny models' prompts are stored layer by layer, as those of real models are.
     monkeypatch.setattr("kvfold.cache.forward_batch._SHORT_PASS_BYTES", 64 << 10)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def cache_home(monkeypatch, tmp_path_factory):
+    """Where this test's quantised weights are kept, in place of the user's cache directory. It does not exist yet."""
+    path = tmp_path_factory.getbasetemp() / f"cache-{next(_TEST_NUMBERS)}" / "kvfold"
+    monkeypatch.setattr("kvfold.models.weights.weights_file.cache_directory", lambda: path)
+    return path
 
 
 @pytest.fixture(params=KERNELS, ids=lambda kernel: kernel.name)

@@ -67,7 +67,7 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
     const int step = std::max(1, kTaskQueries / group);
     const int without_query = int(call.keys.shape[2] - call.queries.shape[2]);
     std::vector<Work> whole;
-    int64_t cost = 0;
+    int64_t cost = 0, all_keys = 0;
     for (size_t s = 0; s < sequences_.size(); ++s) {
         if (selects(call, s)) continue;
         const Sequence& sequence = sequences_[s];
@@ -89,13 +89,15 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
                                  .begin = begin,
                                  .end = end,
                                  .parts = 1});
-                cost += whole.back().cost();
+                cost += whole.back().cost(), all_keys += end - begin;
             }
         }
     }
-    threads = int(std::clamp<int64_t>(cost / kLeastSharedCost, 1, call.threads));
+    threads = int(std::clamp<int64_t>(cost / least_shared(kLeastSharedCost), 1, call.threads));
     if (threads == 1) return whole;
 
+    // Few heads on many threads are cut finer, but not below a page, so that no part is empty.
+    const int least = int(std::clamp<int64_t>(all_keys / (kTasksPerThread * threads), kMaxPageTokens, kLeastSplitKeys));
     std::vector<Work> works;
     for (Work rest : whole) {
         // Each part is a share of what is left, so the threads end together even if one of them is slowed down.
@@ -103,9 +105,10 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
         while (rest.begin < rest.end) {
             const int keys = rest.end - rest.begin;
             const double share = double(keys) * cost / rest.cost() / (1.5 * threads);
-            const int wanted = int(std::clamp<double>(share, std::min(keys, kLeastSplitKeys), keys));
+            const int wanted = int(std::clamp<double>(share, std::min(keys, least), keys));
             Work part = rest;
-            if (keys - wanted >= kLeastSplitKeys) part.end = keys_.page_start(rest.head, rest.begin + wanted);
+            part.part = int(works.size() - first);
+            if (keys - wanted >= least) part.end = keys_.page_start(rest.head, rest.begin + wanted);
             works.push_back(part);
             cost = std::max(cost - part.cost(), int64_t{1});
             rest.begin = part.end;
@@ -258,18 +261,23 @@ void AttentionMetadata::run_dense(const Call& call) const {
         memory += Partial::floats(queries, width);
     }
 
+    // The thread that ends a work's last part merges them all.
+    std::vector<std::atomic<int>> ended_parts(works.size());
+    const auto attend_part = [&](size_t i, Bytes buffer) {
+        attend(call, works[i], buffer, partials[i]);
+        const size_t first = i - works[i].part;
+        if (++ended_parts[first] == works[i].parts) finish(call, works[first], &partials[first]);
+    };
     const size_t least = Fetcher::least_bytes(keys_);
     run_sharing(works.size(), threads > 1 ? call.threads : 1, fetch_options_.buffer, least,
                 [&](size_t i, Bytes buffer) {
                     const Work& work = works[i];
-                    if (work.parts > 1) return attend(call, work, buffer, partials[i]);
+                    if (work.parts > 1) return attend_part(i, buffer);
                     const Partial result(thread_scratch().result.reserve(Partial::floats(work.queries, width)),
                                          work.queries, width);
                     attend(call, work, buffer, result);
                     finish(call, work, &result);
                 });
-    for (size_t i = 0; i < works.size(); i += works[i].parts)
-        if (works[i].parts > 1) finish(call, works[i], &partials[i]);
 }
 
 bool AttentionMetadata::selects(const Call& call, size_t sequence) const {

@@ -30,6 +30,7 @@ struct AttentionMetadata::Work {
     int queries;
     int begin, end;        // of the keys
     int parts;             // how many consecutive works share these queries
+    int part = 0;          // which of those it is
     int skipped_heads = 0; // of the KV head's group, before those whose queries these are
     int dilation = 1;
 

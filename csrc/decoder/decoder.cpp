@@ -2,7 +2,7 @@
 
 #include <bit>
 #include <cmath>
-#include <memory>
+#include <mutex>
 
 #include "weights/convert.hpp"
 
@@ -11,20 +11,6 @@ namespace {
 
 constexpr int kMlpTokens = 768; // at a time, which bounds the largest activations of a long prompt
 constexpr int64_t kLeastTeamWeights = 1 << 15;
-constexpr int kTaskTokens = 16; // for elementwise work
-
-// Not initialised, so that its pages cost nothing until they are used.
-class Activations {
-  public:
-    Activations(int64_t tokens, int64_t width) : floats_(new float[tokens * width + 16]), width_(width) {}
-    float* operator[](int64_t token) const {
-        return floats_.get() + -reinterpret_cast<uintptr_t>(floats_.get()) % 64 / sizeof(float) + token * width_;
-    }
-
-  private:
-    std::unique_ptr<float[]> floats_;
-    int64_t width_;
-};
 
 void normalise(const RmsNorm& norm, const float* input, float* result) {
     float sums[kCodeBlock] = {}, squares = 0;
@@ -55,11 +41,6 @@ void scale_by(float factor, float* elements, int64_t count) {
     for (int64_t i = 0; factor != 1 && i < count; ++i) elements[i] *= factor;
 }
 
-void require_shape(const Weights& weights, int outputs, int inputs) {
-    weights.check();
-    require(weights.outputs == outputs && weights.inputs == inputs, "a linear layer does not fit its neighbours");
-}
-
 void require_size(const std::optional<RmsNorm>& norm, int size) {
     require(!norm || norm->size == size, "a norm does not fit its input");
 }
@@ -74,9 +55,7 @@ class Decoder::Forward {
           head_dim_(decoder.head_dim_), query_heads_(decoder.query_heads()), kv_heads_(decoder.kv_heads()),
           hidden_(tokens, width_), normed_(tokens, width_), queries_(tokens, query_heads_ * head_dim_),
           keys_(tokens, kv_heads_ * head_dim_), values_(tokens, kv_heads_ * head_dim_),
-          attended_(tokens, query_heads_ * head_dim_), log_sum_exp_(tokens, query_heads_),
-          gate_(std::min(tokens, kMlpTokens), decoder.layers_[0].gate.outputs),
-          up_(std::min(tokens, kMlpTokens), decoder.layers_[0].gate.outputs) {}
+          attended_(tokens, query_heads_ * head_dim_), log_sum_exp_(tokens, query_heads_) {}
 
     void run() {
         embed();
@@ -99,12 +78,7 @@ class Decoder::Forward {
 
   private:
     template <class Body> void for_tokens(int count, Body&& body) const {
-        const auto run_task = [&](size_t task) {
-            for (int token = task * kTaskTokens; token < std::min<int>(count, (task + 1) * kTaskTokens); ++token)
-                body(token);
-        };
-        if (count <= kTaskTokens) run_task(0);
-        else run_tasks((count + kTaskTokens - 1) / kTaskTokens, step_.threads, run_task);
+        run_each(count, width_, step_.threads, body);
     }
 
     void embed() {
@@ -173,10 +147,11 @@ class Decoder::Forward {
 
     void attend_in_group(const Segment& segment, const LayerGroup& group, int place, int first) {
         const DecoderLayer& layer = decoder_.layers_[group.layers[place]];
-        const int64_t query_count = int64_t{segment.rows} * segment.tokens * query_heads_;
         // Attention leaves padding as it finds it.
-        std::fill_n(attended_[first], query_count * head_dim_, 0.0f);
-        std::fill_n(log_sum_exp_[first], query_count, -INFINITY);
+        for_tokens(segment.rows * segment.tokens, [&](int token) {
+            std::fill_n(attended_[first + token], query_heads_ * head_dim_, 0.0f);
+            std::fill_n(log_sum_exp_[first + token], query_heads_, -INFINITY);
+        });
         group.metadata->run({.layer = place,
                              .queries = tensor_of(segment, queries_[first], query_heads_),
                              .keys = tensor_of(segment, keys_[first], kv_heads_),
@@ -186,27 +161,39 @@ class Decoder::Forward {
                              .output = attended_[first],
                              .log_sum_exp = log_sum_exp_[first],
                              .threads = step_.threads});
+        hand_over(segment, group, place, first);
+    }
 
+    // Copies to the group's arrays what its cache will store, and what scores the tokens.
+    void hand_over(const Segment& segment, const LayerGroup& group, int place, int first) {
         // From [rows, tokens, heads, width] to this layer's part of [rows, layers, heads, tokens, width].
-        const auto keep = [&](const float* source, int heads, int width, float* kept) {
-            for (int64_t row = 0; kept && row < segment.rows; ++row)
-                for (int token = 0; token < segment.tokens; ++token)
-                    for (int head = 0; head < heads; ++head, source += width) {
-                        const int64_t kept_head = (row * int64_t(group.layers.size()) + place) * heads + head;
-                        std::copy_n(source, width, kept + (kept_head * segment.tokens + token) * width);
-                    }
+        const auto keep = [&](const Activations& source, int64_t token, int heads, int width, float* kept) {
+            const int64_t first_head = (token / segment.tokens * int64_t(group.layers.size()) + place) * heads;
+            for (int head = 0; kept && head < heads; ++head)
+                std::copy_n(source[first + token] + head * width, width,
+                            kept + ((first_head + head) * segment.tokens + token % segment.tokens) * width);
         };
-        if (group.queries) scale_by(layer.attention_scale, queries_[first], query_count * head_dim_);
-        for (const float* vectors : {keys_[first], values_[first]})
-            for (int64_t i = 0; i < int64_t{segment.rows} * segment.tokens * kv_heads_; ++i) {
-                const float peak = largest_magnitude(vectors + i * head_dim_, head_dim_);
-                group.peak_range[0] = std::min(group.peak_range[0], peak);
-                group.peak_range[1] = std::max(group.peak_range[1], peak);
+        const float scale = decoder_.layers_[group.layers[place]].attention_scale;
+        std::mutex peak_lock;
+        const auto keep_range = [&](int64_t begin, int64_t end) {
+            float least = INFINITY, greatest = 0;
+            for (int64_t token = begin; token < end; ++token) {
+                if (group.queries) scale_by(scale, queries_[first + token], query_heads_ * head_dim_);
+                for (const float* vectors : {keys_[first + token], values_[first + token]})
+                    for (int head = 0; head < kv_heads_; ++head) {
+                        const float peak = largest_magnitude(vectors + head * head_dim_, head_dim_);
+                        least = std::min(least, peak), greatest = std::max(greatest, peak);
+                    }
+                keep(keys_, token, kv_heads_, head_dim_, group.keys);
+                keep(values_, token, kv_heads_, head_dim_, group.values);
+                keep(queries_, token, query_heads_, head_dim_, group.queries);
+                keep(log_sum_exp_, token, query_heads_, 1, group.log_sum_exp);
             }
-        keep(keys_[first], kv_heads_, head_dim_, group.keys);
-        keep(values_[first], kv_heads_, head_dim_, group.values);
-        keep(queries_[first], query_heads_, head_dim_, group.queries);
-        keep(log_sum_exp_[first], query_heads_, 1, group.log_sum_exp);
+            const std::lock_guard locked(peak_lock);
+            group.peak_range[0] = std::min(group.peak_range[0], least);
+            group.peak_range[1] = std::max(group.peak_range[1], greatest);
+        };
+        run_ranges(segment.rows * segment.tokens, 2 * kv_heads_ * head_dim_, step_.threads, keep_range);
     }
 
     void keep_only(const std::vector<int64_t>& tokens) {
@@ -231,11 +218,7 @@ class Decoder::Forward {
             add_to_residual(layer.attention_output_norm, token);
             normalise(layer.mlp_norm, hidden_[first + token], normed_[token]);
         });
-        linear(kernel_, normed_[0], count, {{layer.gate, gate_[0]}, {layer.up, up_[0]}}, step_.threads);
-        for_tokens(count, [&](int token) {
-            kernel_.apply_gate(layer.activation, gate_[token], up_[token], layer.up.outputs);
-        });
-        linear(kernel_, gate_[0], count, {{layer.down, normed_[0]}}, step_.threads);
+        std::visit([&](auto& mlp) { mlp.run(kernel_, normed_[0], count, mlp_buffers_, step_.threads); }, layer.mlp);
         for_tokens(count, [&](int token) { add_to_residual(layer.mlp_output_norm, token); });
     }
 
@@ -248,10 +231,10 @@ class Decoder::Forward {
         const LmHead& head = *step_.head;
         linear(kernel_, normed, tokens_, {{head.weights, step_.output}}, step_.threads);
         if (head.divisor == 1 && head.softcap == 0) return;
-        for_tokens(tokens_, [&](int token) {
-            float* logits = step_.output + int64_t{token} * head.weights.outputs;
-            for (int i = 0; i < head.weights.outputs; ++i) logits[i] /= head.divisor;
-            if (head.softcap) kernel_.apply_softcap(head.softcap, logits, head.weights.outputs);
+        run_ranges(int64_t{tokens_} * head.weights.outputs, 1, step_.threads, [&](int64_t first, int64_t end) {
+            for (int64_t i = first; i < end; ++i) step_.output[i] /= head.divisor;
+            for (; head.softcap && first < end; first += kMaxFeatures)
+                kernel_.apply_softcap(head.softcap, step_.output + first, std::min<int64_t>(end - first, kMaxFeatures));
         });
     }
 
@@ -260,7 +243,8 @@ class Decoder::Forward {
     const DecoderStep& step_;
     int tokens_;
     const int width_, head_dim_, query_heads_, kv_heads_;
-    const Activations hidden_, normed_, queries_, keys_, values_, attended_, log_sum_exp_, gate_, up_;
+    const Activations hidden_, normed_, queries_, keys_, values_, attended_, log_sum_exp_;
+    MlpBuffers mlp_buffers_;
     std::vector<Activations> rotations_; // for each rope: a token's cosines, and then its sines
 };
 
@@ -270,16 +254,14 @@ Decoder::Decoder(Kernel kernel, Embedding embedding, std::vector<DecoderLayer> l
             "a decoder needs layers, and heads of a multiple of 16 channels");
     require(kv_heads() > 0 && query_heads() % kv_heads() == 0, "the query heads are not a multiple of the KV heads");
     embedding_.table.check();
-    const int width = hidden_size(), mlp_width = layers_[0].gate.outputs;
+    const int width = hidden_size();
     require_size(final_norm_, width);
     for (const DecoderLayer& layer : layers_) {
-        require_shape(layer.query, query_heads() * head_dim, width);
-        require_shape(layer.key, kv_heads() * head_dim, width);
-        require_shape(layer.value, kv_heads() * head_dim, width);
-        require_shape(layer.output, width, query_heads() * head_dim);
-        require_shape(layer.gate, mlp_width, width);
-        require_shape(layer.up, mlp_width, width);
-        require_shape(layer.down, width, mlp_width);
+        layer.query.check(query_heads() * head_dim, width);
+        layer.key.check(kv_heads() * head_dim, width);
+        layer.value.check(kv_heads() * head_dim, width);
+        layer.output.check(width, query_heads() * head_dim);
+        std::visit([width](auto& mlp) { mlp.check(width); }, layer.mlp);
         require_size(layer.attention_norm, width), require_size(layer.attention_output_norm, width);
         require_size(layer.mlp_norm, width), require_size(layer.mlp_output_norm, width);
         require_size(layer.query_norm, head_dim), require_size(layer.key_norm, head_dim);
@@ -296,7 +278,7 @@ void Decoder::forward(const DecoderStep& step) const {
     require(step.threads > 0 && !step.token_ids != !step.embeddings, "a step needs threads, and ids or embeddings");
     for (const Rope& rope : step.ropes) require(rope.count >= 0 && rope.count <= head_dim_ / 2, "a rope is too wide");
     for (const DecoderLayer& layer : layers_) require(layer.rope < int(step.ropes.size()), "a layer's rope is missing");
-    if (step.head) require_shape(step.head->weights, step.head->weights.outputs, hidden_size());
+    if (step.head) step.head->weights.check(step.head->weights.outputs, hidden_size());
     int64_t previous = -1;
     for (size_t i = 0; step.output_tokens && i < step.output_tokens->size(); previous = (*step.output_tokens)[i++])
         require(previous < (*step.output_tokens)[i] && (*step.output_tokens)[i] < tokens,
@@ -305,7 +287,8 @@ void Decoder::forward(const DecoderStep& step) const {
     // A callback runs PyTorch, which needs the threads for itself, and a tiny model is done before they would wake.
     const bool calls_back =
         std::any_of(step.segments.begin(), step.segments.end(), [](auto& segment) { return bool(segment.attend); });
-    if (calls_back || int64_t{hidden_size()} * layers_[0].gate.outputs < kLeastTeamWeights) forward.run();
+    const int64_t mlp_width = std::visit([](auto& mlp) { return mlp.active_width(); }, layers_[0].mlp);
+    if (calls_back || hidden_size() * mlp_width < kLeastTeamWeights) forward.run();
     else Team::run(step.threads, [&] { forward.run(); });
 }
 

@@ -4,10 +4,11 @@
 
 #include <functional>
 #include <optional>
+#include <variant>
 #include <vector>
 
 #include "attention/attention.hpp"
-#include "decoder/linear.hpp"
+#include "decoder/experts.hpp"
 
 namespace kvfold {
 
@@ -19,6 +20,8 @@ struct RmsNorm {
     float offset = 0;
 };
 
+using FeedForward = std::variant<Mlp, Experts>;
+
 struct DecoderLayer {
     RmsNorm attention_norm;
     Weights query, key, value, output;
@@ -29,8 +32,7 @@ struct DecoderLayer {
     std::optional<RmsNorm> attention_output_norm;
 
     RmsNorm mlp_norm;
-    Weights gate, up, down;
-    Activation activation;
+    FeedForward mlp;
     std::optional<RmsNorm> mlp_output_norm;
 
     float residual_scale = 1; // of what attention and the MLP add

@@ -1,5 +1,6 @@
 #include "decoder/linear.hpp"
 
+#include <bit>
 #include <memory>
 
 #include "tasks.hpp"
@@ -28,10 +29,9 @@ class QuantizedInput {
         if (groups) return;
         const int64_t row_groups = weights.inputs / kGroupInputs;
         groups.reset(new InputGroup[rows * row_groups]);
-        run_tasks(divide_up(rows, kTaskRows), rows > kTaskRows ? threads : 1, [&](int64_t task) {
-            const int64_t first = task * kTaskRows, count = std::min<int64_t>(kTaskRows, rows - first);
-            kernel.weights->quantize_input(input + first * weights.inputs, int(count * weights.inputs),
-                                           weights.is_rotated, &groups[first * row_groups]);
+        run_ranges(rows * row_groups, kGroupInputs, threads, [&](int64_t first, int64_t end) {
+            kernel.weights->quantize_input(input + first * kGroupInputs, (end - first) * kGroupInputs,
+                                           weights.is_rotated, &groups[first]);
         });
     }
 
@@ -40,7 +40,6 @@ class QuantizedInput {
     }
 
   private:
-    static constexpr int kTaskRows = 16;
     std::unique_ptr<InputGroup[]> groups_[2];
 };
 
@@ -71,8 +70,10 @@ void multiply_block(const Kernel& kernel, const float* input, const QuantizedInp
             result[row * weights.outputs + output] += weights.bias[block.first_output + output];
 }
 
-void list_blocks(const Projection& projection, int64_t rows, int threads, std::vector<Block>& blocks) {
+// `threads` are those that the projection is to keep busy.
+void list_blocks(const Projection& projection, RowRange range, int threads, std::vector<Block>& blocks) {
     const Weights& weights = projection.weights;
+    const int64_t rows = range.end - range.begin;
     const int outputs = weights.format ? weights.outputs : weights.outputs / kCodeBlock * kCodeBlock;
     const int64_t row_blocks = divide_up(
         rows, weights.format ? kMostProductRows : std::clamp(kBlockElements / weights.inputs, kLeastBlockRows, 192));
@@ -85,7 +86,8 @@ void list_blocks(const Projection& projection, int64_t rows, int threads, std::v
             const int64_t first = steps * run / runs * step;
             const int64_t end = std::min<int64_t>(steps * (run + 1) / runs * step, outputs);
             if (first < end)
-                blocks.push_back({&projection, rows * block / row_blocks, rows * (block + 1) / row_blocks, first, end});
+                blocks.push_back({&projection, range.begin + rows * block / row_blocks,
+                                  range.begin + rows * (block + 1) / row_blocks, first, end});
         }
 }
 
@@ -105,29 +107,48 @@ void Weights::check() const {
             "a linear layer needs a multiple of 16 inputs, or of 32 if it is quantised");
 }
 
-void linear(const Kernel& kernel, const float* input, int rows, std::initializer_list<Projection> projections,
-            int threads) {
+void Weights::check(int expected_outputs, int expected_inputs) const {
+    check();
+    require(outputs == expected_outputs && inputs == expected_inputs, "a linear layer does not fit its neighbours");
+}
+
+Weights Weights::slice(int first, int count) const {
+    Weights part = *this;
+    part.data = row(first), part.outputs = count, part.bias = bias ? bias + first : nullptr;
+    return part;
+}
+
+void linear(const Kernel& kernel, const float* input, int rows, std::span<const Projection> projections, int threads) {
     require(threads > 0 && rows >= 0, "the number of rows or threads is out of range");
-    int64_t weight_count = 0;
+    const auto rows_of = [rows](const Projection& projection) { return projection.rows.value_or(RowRange{0, rows}); };
+    const auto products_of = [&](const Projection& projection) {
+        const auto [begin, end] = rows_of(projection);
+        return int64_t{end - begin} * projection.weights.inputs * projection.weights.outputs;
+    };
+    int64_t products = 0;
     for (const Projection& projection : projections) {
         projection.weights.check();
         require(projection.weights.format || projection.weights.outputs >= kCodeBlock,
                 "a linear layer needs 16 outputs");
-        weight_count += int64_t{projection.weights.inputs} * projection.weights.outputs;
+        products += products_of(projection);
     }
-    if (rows == 0) return;
-    if (weight_count * rows < kLeastSharedWeights) threads = 1;
+    if (products == 0) return;
+    if (products < kLeastSharedWeights) threads = 1;
     std::vector<Block> blocks;
     QuantizedInput quantized;
     for (const Projection& projection : projections) {
         if (projection.weights.format) quantized.prepare(kernel, input, rows, projection.weights, threads);
-        list_blocks(projection, rows, threads, blocks);
+        // One of many experts need not be cut into a piece for every thread.
+        const uint64_t pieces = divide_up(products_of(projection) * kTasksPerThread * threads, products);
+        list_blocks(projection, rows_of(projection), std::min<int>(std::bit_ceil(pieces), threads), blocks);
     }
     run_tasks(blocks.size(), threads, [&](size_t task) { multiply_block(kernel, input, quantized, blocks[task]); });
     // The float kernel takes 16 outputs at a time, so the last 16 of an odd vocabulary overlap those before.
     for (const Projection& projection : projections)
         if (const int outputs = projection.weights.outputs; outputs % kCodeBlock && !projection.weights.format)
-            multiply_block(kernel, input, quantized, {&projection, 0, rows, outputs - kCodeBlock, outputs});
+            multiply_block(
+                kernel, input, quantized,
+                {&projection, rows_of(projection).begin, rows_of(projection).end, outputs - kCodeBlock, outputs});
 }
 
 } // namespace kvfold

@@ -248,7 +248,7 @@ template <int Distance = 1> KVFOLD_INLINE void rotate_group(Floats (&group)[kGro
 KVFOLD_INLINE Floats round_nearest(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
 // A group with a value that is not finite gets such a scale, which then shows in the result.
-void quantize_input(const float* input, int count, bool rotate, InputGroup* groups) {
+void quantize_input(const float* input, int64_t count, bool rotate, InputGroup* groups) {
     using Chars = int8_t __attribute__((vector_size(kLanes)));
     for (InputGroup* group = groups; group < groups + count / kGroupInputs; ++group, input += kGroupInputs) {
         Floats values[kGroupVectors], peak{}, not_finite{}, half_sums[2] = {};

@@ -10,12 +10,32 @@ using HeadVectors = nb::ndarray<nb::numpy, float, nb::ndim<4>, nb::c_contig>;
 
 using HeldNorm = Held<RmsNorm>;
 
+using HeldMlp = Held<FeedForward>;
+
+HeldMlp make_mlp(const HeldWeights& gate, const HeldWeights& up, const HeldWeights& down, Activation activation) {
+    std::vector<nb::object> owners;
+    const Mlp mlp{
+        .gate = borrow(gate, owners), .up = borrow(up, owners), .down = borrow(down, owners), .activation = activation};
+    return {mlp, std::move(owners)};
+}
+
+HeldMlp make_experts(const HeldWeights& router, const HeldWeights& gate_up, const HeldWeights& down,
+                     Activation activation, int top_k, bool renormalises) {
+    std::vector<nb::object> owners;
+    const Experts experts{.router = borrow(router, owners),
+                          .gate_up = borrow(gate_up, owners),
+                          .down = borrow(down, owners),
+                          .activation = activation,
+                          .top_k = top_k,
+                          .renormalises = renormalises};
+    return {experts, std::move(owners)};
+}
+
 void make_layer(Held<DecoderLayer>* self, const HeldNorm& attention_norm, const HeldWeights& query,
                 const HeldWeights& key, const HeldWeights& value, const HeldWeights& output, const HeldNorm* query_norm,
                 const HeldNorm* key_norm, std::optional<int> rope, float attention_scale, float attention_softcap,
-                const HeldNorm* attention_output_norm, const HeldNorm& mlp_norm, const HeldWeights& gate,
-                const HeldWeights& up, const HeldWeights& down, Activation activation, const HeldNorm* mlp_output_norm,
-                float residual_scale) {
+                const HeldNorm* attention_output_norm, const HeldNorm& mlp_norm, const HeldMlp& mlp,
+                const HeldNorm* mlp_output_norm, float residual_scale) {
     std::vector<nb::object> owners;
     const DecoderLayer layer{.attention_norm = borrow(attention_norm, owners),
                              .query = borrow(query, owners),
@@ -29,10 +49,7 @@ void make_layer(Held<DecoderLayer>* self, const HeldNorm& attention_norm, const 
                              .attention_softcap = attention_softcap,
                              .attention_output_norm = borrow(attention_output_norm, owners),
                              .mlp_norm = borrow(mlp_norm, owners),
-                             .gate = borrow(gate, owners),
-                             .up = borrow(up, owners),
-                             .down = borrow(down, owners),
-                             .activation = activation,
+                             .mlp = borrow(mlp, owners),
                              .mlp_output_norm = borrow(mlp_output_norm, owners),
                              .residual_scale = residual_scale};
     new (self) Held<DecoderLayer>{layer, std::move(owners)};
@@ -164,11 +181,14 @@ void bind_layers(nb::module_& module) {
                     Held<LmHead>{{.weights = weights.value, .divisor = divisor, .softcap = softcap}, weights.owners};
             },
             "weights"_a, nb::kw_only(), "divisor"_a, "softcap"_a);
+    nb::class_<HeldMlp>(module, "FeedForward")
+        .def_static("mlp", &make_mlp, nb::kw_only(), "gate"_a, "up"_a, "down"_a, "activation"_a)
+        .def_static("experts", &make_experts, nb::kw_only(), "router"_a, "gate_up"_a, "down"_a, "activation"_a,
+                    "top_k"_a, "renormalises"_a);
     nb::class_<Held<DecoderLayer>>(module, "DecoderLayer")
         .def("__init__", &make_layer, nb::kw_only(), "attention_norm"_a, "query"_a, "key"_a, "value"_a, "output"_a,
              "query_norm"_a.none(), "key_norm"_a.none(), "rope"_a.none(), "attention_scale"_a, "attention_softcap"_a,
-             "attention_output_norm"_a.none(), "mlp_norm"_a, "gate"_a, "up"_a, "down"_a, "activation"_a,
-             "mlp_output_norm"_a.none(), "residual_scale"_a);
+             "attention_output_norm"_a.none(), "mlp_norm"_a, "mlp"_a, "mlp_output_norm"_a.none(), "residual_scale"_a);
 }
 
 } // namespace

@@ -104,7 +104,7 @@ struct TileSource {
 // Weights may be *rotated*: each group of each output is multiplied by the orthonormal Hadamard matrix before it is
 // quantised, and so is each group of activations. That changes no product, and spreads an outlier over its group.
 struct WeightKernel {
-    void (*quantize_input)(const float* input, int count, bool rotate, InputGroup* groups);
+    void (*quantize_input)(const float* input, int64_t count, bool rotate, InputGroup* groups);
     void (*multiply)(const IntegerProduct&);
     void (*quantize_tile)(const TileSource&);
     void (*widen_tile)(WeightFormat, const uint8_t* tile, int inputs, float* weights); // to [inputs, 16]

@@ -19,6 +19,7 @@ from support import (
     tokens,
 )
 from transformers import AutoModelForCausalLM
+from weights_support import EXPERTS
 
 import kvfold
 from kvfold.models.native import families
@@ -40,6 +41,7 @@ VARIANTS = [
     ("gemma3_text", {}),
     ("granite", GRANITE),
     ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
+    *EXPERTS.items(),
     ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN, "tie_word_embeddings": True}),
     ("phi3", {"partial_rotary_factor": 0.75, "sliding_window": 20}),
 ]
@@ -118,7 +120,7 @@ def test_each_family_gives_the_stock_logits(tmp_path, family, settings):
     assert decoder == "native"
 
 
-@pytest.mark.parametrize(("family", "settings"), VARIANTS[:9], ids=[family for family, _ in VARIANTS[:9]])
+@pytest.mark.parametrize(("family", "settings"), VARIANTS[:11], ids=[family for family, _ in VARIANTS[:11]])
 def test_each_family_does_with_q4_what_the_stock_modules_do(tmp_path, family, settings):
     (model, stock), ids = loaded(tmp_path, family, **settings), tokens(1, 340)
     with on_modules(stock):
@@ -302,6 +304,19 @@ def test_threads_share_a_model(pair):
     with ThreadPoolExecutor(3) as threads:
         actual = threads.map(lambda cache, ids: feed(model, cache, ids, 1), [kvfold.Cache(model) for _ in texts], texts)
     assert_close(torch.cat([*actual]), stock(torch.cat(texts)).logits)
+
+
+def test_16_threads_give_the_stock_logits(tmp_path):
+    model, stock = loaded(tmp_path, "gemma2", hidden_size=128, intermediate_size=512, final_logit_softcapping=2.0)
+    ids, before = tokens(2, 403), torch.get_num_threads()
+    expected = stock(ids).logits
+    torch.set_num_threads(16)
+    try:
+        actual = feed(model, cache := kvfold.Cache(model), ids, [400, 2, 1])
+    finally:
+        torch.set_num_threads(before)
+    assert_close(actual, expected)
+    assert cache.stats().decoder == "native"
 
 
 def test_a_copy_has_separate_weights_and_nothing_is_kept_alive(folder):

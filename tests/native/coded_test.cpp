@@ -167,7 +167,7 @@ void check(const std::string& what, const PageSpans& keys, const PageSpans& valu
     const Input new_key(Kind::float32, 1, 1, 1, keys.width()), new_value(Kind::float32, 1, 1, 1, width);
     k.push_back(new_key.at(0, 0, 0)), v.push_back(new_value.at(0, 0, 0));
     for (size_t t = 0; is_latent && t < k.size(); ++t) k[t].insert(k[t].end(), v[t].begin(), v[t].end());
-    for (const std::string& kernel : kernel_names()) {
+    for (const std::string& kernel : float_kernel_names()) {
         std::vector<float> output(group * width);
         AttentionMetadata(find_kernel(kernel), keys, values, {{0, 0, 1}}, 1, 1, 0, {}, {}, is_latent)
             .run({.layer = 0,

@@ -34,6 +34,19 @@ struct Model {
     RmsNorm norm(int size) { return {vector(size), size, 1e-5f, float(between(0, 1))}; }
     std::optional<RmsNorm> maybe_norm(int size) { return between(0, 1) ? std::optional(norm(size)) : std::nullopt; }
 
+    FeedForward mlp() {
+        const Activation activation{between(0, 1)};
+        const int experts = one_of({0, 0, 3, 18});
+        if (!experts)
+            return Mlp{weights(kMlpWidth, kWidth), weights(kMlpWidth, kWidth), weights(kWidth, kMlpWidth), activation};
+        return Experts{.router = weights(experts, kWidth),
+                       .gate_up = weights(experts * 2 * kMlpWidth, kWidth),
+                       .down = weights(experts * kWidth, kMlpWidth),
+                       .activation = activation,
+                       .top_k = between(1, 3),
+                       .renormalises = between(0, 1) == 1};
+    }
+
     DecoderLayer layer() {
         return {.attention_norm = norm(kWidth),
                 .query = weights(kQueryHeads * kHeadDim, kWidth, between(0, 1)),
@@ -46,17 +59,15 @@ struct Model {
                 .attention_scale = 1,
                 .attention_output_norm = maybe_norm(kWidth),
                 .mlp_norm = norm(kWidth),
-                .gate = weights(kMlpWidth, kWidth),
-                .up = weights(kMlpWidth, kWidth),
-                .down = weights(kWidth, kMlpWidth),
-                .activation = Activation{between(0, 1)},
+                .mlp = mlp(),
                 .mlp_output_norm = maybe_norm(kWidth),
                 .residual_scale = 0.5f};
     }
 
-    Vector times(const Weights& weights, const Vector& input) const {
+    // With a count, only that many outputs from `first` on.
+    Vector times(const Weights& weights, const Vector& input, int first = 0, std::optional<int> count = {}) const {
         Vector result;
-        for (int output = 0; output < weights.outputs; ++output)
+        for (int output = first; output < first + count.value_or(weights.outputs); ++output)
             result.push_back(std::inner_product(input.begin(), input.end(),
                                                 &values.at(weights.data)[output * weights.inputs],
                                                 weights.bias ? double{weights.bias[output]} : 0.0));
@@ -89,6 +100,37 @@ template <class T> void mix(const T* queries, const T* keys, const T* values, T*
     for (int i = 0; i < kQueryHeads * kHeadDim; ++i) output[i] = queries[i] - keys[i % kHeadDim] + values[i % kHeadDim];
 }
 
+Vector gated(Activation activation, const Vector& gate, Vector up) {
+    for (int i = 0; const double x : gate)
+        up[i++] *= activation == Activation::silu
+                       ? x / (1 + std::exp(-x))
+                       : x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    return up;
+}
+
+Vector run_mlp(const Model& model, const Mlp& mlp, const Vector& input) {
+    return model.times(mlp.down, gated(mlp.activation, model.times(mlp.gate, input), model.times(mlp.up, input)));
+}
+
+Vector run_mlp(const Model& model, const Experts& experts, const Vector& input) {
+    std::vector<std::pair<double, int>> ranked;
+    for (const double logit : model.times(experts.router, input)) ranked.emplace_back(std::exp(logit), ranked.size());
+    std::sort(ranked.rbegin(), ranked.rend());
+    if (experts.renormalises) ranked.resize(experts.top_k);
+    double total = 0;
+    for (const auto& entry : ranked) total += entry.first;
+    Vector sum(kWidth);
+    for (const auto& [weight, expert] : std::span(ranked).first(experts.top_k)) {
+        const auto half = [&, first = 2 * expert](int index) {
+            return model.times(experts.gate_up, input, (first + index) * kMlpWidth, kMlpWidth);
+        };
+        const Vector output =
+            model.times(experts.down, gated(experts.activation, half(0), half(1)), expert * kWidth, kWidth);
+        for (int i = 0; i < kWidth; ++i) sum[i] += weight / total * output[i];
+    }
+    return sum;
+}
+
 Vector run_layer(const Model& model, const DecoderLayer& layer, const Rope& rope, int64_t position, Vector hidden) {
     const auto add = [&](const Vector& update) {
         for (int i = 0; i < kWidth; ++i) hidden[i] += update[i] * layer.residual_scale;
@@ -100,12 +142,8 @@ Vector run_layer(const Model& model, const DecoderLayer& layer, const Rope& rope
     mix(queries.data(), keys.data(), model.times(layer.value, input).data(), queries.data());
     add(normalised(layer.attention_output_norm, model.times(layer.output, queries)));
     input = normalised(layer.mlp_norm, hidden);
-    Vector gated = model.times(layer.up, input);
-    for (int i = 0; const double x : model.times(layer.gate, input))
-        gated[i++] *= layer.activation == Activation::silu
-                          ? x / (1 + std::exp(-x))
-                          : x / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
-    add(normalised(layer.mlp_output_norm, model.times(layer.down, gated)));
+    add(normalised(layer.mlp_output_norm,
+                   std::visit([&](auto& mlp) { return run_mlp(model, mlp, input); }, layer.mlp)));
     return hidden;
 }
 
@@ -144,7 +182,7 @@ void check_decoder(int seed) {
         };
         return Segment{.rows = rows, .tokens = tokens, .attend = attend};
     };
-    for (const std::string& kernel : kernel_names()) {
+    for (const std::string& kernel : float_kernel_names()) {
         std::vector<float> logits(expected.size(), NAN);
         Decoder(find_kernel(kernel), embedding, layers, final_norm, kHeadDim)
             .forward({.segments = {segment(rows, 1), segment(1, chunk)},
@@ -154,7 +192,7 @@ void check_decoder(int seed) {
                       .output_tokens = output_tokens,
                       .head = &head,
                       .output = logits.data(),
-                      .threads = 1 + seed % 3});
+                      .threads = seed % 4 ? seed % 4 : 16});
         const auto is_close = [](float actual, double wanted) { return std::abs(actual - wanted) < 2e-4; };
         record(std::equal(logits.begin(), logits.end(), expected.begin(), is_close),
                "a decoder with seed " + std::to_string(seed) + " on " + kernel);

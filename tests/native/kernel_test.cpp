@@ -128,8 +128,8 @@ void check_against_float64(int seed) {
     Case test;
     if (seed % 4 == 3) test.make_sparse();
     const auto answers = test.expected();
-    for (const std::string& kernel : kernel_names()) {
-        test.run(kernel, 1 + seed % 3);
+    for (const std::string& kernel : float_kernel_names()) {
+        test.run(kernel, seed % 8 ? 1 + seed % 3 : 16);
         bool close = true;
         for (const auto& [place, answer] : answers) {
             close &= std::abs(test.log_sum_exp[place] - answer.back()) < 5e-4;
@@ -171,7 +171,7 @@ void check_attention_scores(int seed) {
             }
         }
     }
-    for (const std::string& kernel : kernel_names()) {
+    for (const std::string& kernel : float_kernel_names()) {
         std::vector<float> output(heads * columns);
         attention_scores(find_kernel(kernel), keys.tables(),
                          {.heads = size_t(heads),
@@ -206,15 +206,11 @@ void check_refusal(const std::string& what, const std::function<void(Case&, Span
     }
 }
 
-} // namespace
-
-int main() {
+void check_attention() {
     for (int seed = 0; seed < 120; ++seed) check_against_float64(seed);
     for (int seed = 0; seed < 30; ++seed) check_attention_scores(seed);
     for (int seed = 0; seed < 90; ++seed) check_files_and_selection(seed);
     for (int seed = 0; seed < 40; ++seed) check_coded_and_latent(seed);
-    for (int seed = 0; seed < 24; ++seed) check_linear(seed);
-    for (int seed = 0; seed < 16; ++seed) check_decoder(seed);
     check_refusal("a negative page", [](Case& c, Span&) { c.keys.table[0] = -1; });
     check_refusal("a slot past its slab", [](Case& c, Span&) { c.keys.table[0] += 1; });
     check_refusal("a slab past the pool", [](Case& c, Span&) { c.keys.table[0] = 2000 << kSlotBits; });
@@ -229,7 +225,25 @@ int main() {
     check_refusal("a row outside the batch", [](Case& c, Span&) { c.sequences[0].row = c.rows; });
     check_refusal("tokens outside the batch", [](Case& c, Span&) { c.sequences[0].count = c.tokens + 1; });
     check_refusal("queries of another width", [](Case& c, Span&) { c.queries.tensor.shape[3] += 16; });
+}
+
+void check_weights() {
+    for (int seed = 0; seed < 24; ++seed) check_linear(seed);
+    for (int seed = 0; seed < 20; ++seed) check_gguf_blocks(seed);
+    for (int seed = 0; seed < 20; ++seed) check_quantizer(seed);
+    for (int seed = 0; seed < 7; ++seed) check_experts(seed);
+    for (int seed = 0; seed < 16; ++seed) check_decoder(seed);
+}
+
+} // namespace
+
+// An argument names the only part to run.
+int main(int count, char** arguments) {
+    const std::pair<std::string, void (*)()> parts[] = {
+        {"attention", check_attention}, {"weights", check_weights}, {"balance", check_balance}};
+    for (const auto& [name, check] : parts)
+        if (count == 1 || name == arguments[1]) check();
     for (const std::string& kernel : kernel_names()) std::printf("tested %s\n", kernel.c_str());
     std::printf("native: %d passed, %d failed\n", passed, failed);
-    return failed > 0;
+    return failed > 0 || passed == 0;
 }

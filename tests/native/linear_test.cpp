@@ -17,7 +17,7 @@ void check_linear(int seed) {
         const float* row = &numbers[i / outputs * inputs];
         expected.push_back(std::inner_product(row, row + inputs, &matrix[i % outputs * inputs], 0.0));
     }
-    for (const std::string& kernel : kernel_names()) {
+    for (const std::string& kernel : float_kernel_names()) {
         std::vector<float> result(rows * outputs, NAN);
         const Weights layer{.data = weights.data(), .kind = kind, .outputs = outputs, .inputs = inputs};
         linear(find_kernel(kernel), numbers.data(), rows, {{layer, result.data()}}, 1 + seed / 3 % 3);

@@ -237,7 +237,7 @@ void check_files_and_selection(int seed) {
     auto head = std::make_unique<Head>(Reading{seed % 3});
     while (head->reading == Reading::by_sketch && !head->keys.slabs[1].segment.by_token)
         head = std::make_unique<Head>(head->reading);
-    for (const std::string& kernel : kernel_names())
+    for (const std::string& kernel : float_kernel_names())
         record(is_right(*head, kernel, between(1, 3)), "files on " + kernel + " with seed " + std::to_string(seed));
     if (head->reading != Reading::whole) return;
     const int file = fileno(head->file.get()), place = head->stored_bytes + between(0, head->stored_bytes - 1);
@@ -245,7 +245,8 @@ void check_files_and_selection(int seed) {
     if (pread(file, &byte, 1, place) != 1) std::abort();
     byte ^= 1 << between(0, 7);
     if (pwrite(file, &byte, 1, place) != 1) std::abort();
-    for (const std::string& kernel : kernel_names()) record(is_refused(*head, kernel), "a flipped bit on " + kernel);
+    for (const std::string& kernel : float_kernel_names())
+        record(is_refused(*head, kernel), "a flipped bit on " + kernel);
     if (ftruncate(file, head->stored_bytes + 8)) return;
     record(is_refused(*head, kernel_names()[0]), "a file that was cut short");
 }

@@ -135,6 +135,14 @@ struct Input {
     }
 };
 
+// Those of `kernel_names` that differ in more than how they multiply integers.
+inline std::vector<std::string> float_kernel_names() {
+    std::vector<std::string> names;
+    for (const std::string& name : kernel_names())
+        if (names.empty() || find_kernel(name).attend != find_kernel(names.back()).attend) names.push_back(name);
+    return names;
+}
+
 inline int passed = 0, failed = 0;
 
 inline void record(bool ok, const std::string& what) {
@@ -146,4 +154,8 @@ inline void record(bool ok, const std::string& what) {
 void check_coded_and_latent(int seed);
 void check_linear(int seed);
 void check_decoder(int seed);
+void check_gguf_blocks(int seed);
+void check_quantizer(int seed);
+void check_experts(int seed);
+void check_balance();
 void check_files_and_selection(int seed);

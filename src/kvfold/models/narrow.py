@@ -2,20 +2,20 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvfold.kernels.choice import choose_backend
-from kvfold.models.narrow_weight import NarrowWeight, fits_in, widen
+from kvfold.models.experts import expert_stacks, run_experts_one_by_one
+from kvfold.models.narrow_weight import HALVES as HALVES
+from kvfold.models.narrow_weight import NarrowWeight, fits_in, is_native_product, widen
+from kvfold.models.narrow_weight import can_narrow as can_narrow
 from kvfold.models.narrow_weight import stored as stored
 from kvfold.utils.errors import SlowKernelWarning
 
-HALVES = torch.bfloat16, torch.float16
-_BLOCK = 16
-_MOST_FEATURES = 1 << 20
 _NOTICEABLE_SHARE = 0.1  # of the weights
 
 Slot = tuple[torch.nn.Module, str]
@@ -31,15 +31,7 @@ class W16A32Linear(torch.nn.Linear):
             weight, bias = stored(self._parameters["weight"]), self._parameters["bias"]  # type: ignore[arg-type]
         except KeyError:  # attributes are slower, and pruning makes one of a parameter
             weight, bias = self.weight, self.bias
-        is_native = (
-            input.dtype is torch.float32
-            and weight.dtype in HALVES
-            and input.is_cpu
-            and input.shape[-1] == weight.shape[1]
-            and not (torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad))
-            and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or torch._C._is_tracing())
-        )
-        if not is_native:
+        if not is_native_product(input, weight):
             return functional.linear(input, weight.to(input.dtype), bias)
         output = self.multiply(input, weight)
         return output if bias is None else output.add_(bias)
@@ -50,7 +42,7 @@ def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
     is_native = (
         isinstance(layer, W16A32Linear) and numbers.is_cpu and numbers.dtype == torch.float32 and part.dtype in HALVES
     )
-    if is_native and not numbers.requires_grad and all(size % _BLOCK == 0 for size in part.shape):
+    if is_native and not numbers.requires_grad and can_narrow(part.shape, part.dtype):
         return vars(layer)["multiply"](numbers, part)  # type: ignore[no-any-return]
     return functional.linear(numbers, part.to(numbers.dtype))
 
@@ -58,7 +50,7 @@ def product(layer: torch.nn.Linear, numbers: Tensor, part: Tensor) -> Tensor:
 def narrow_weights(model: torch.nn.Module) -> None:
     """Make a float32 model of one whose tensors are in float32 or still in a checkpoint's 16 bits.
 
-    The weights of linear layers and embeddings are held in 16 bits wherever that loses nothing.
+    The weights of linear layers, experts and embeddings are held in 16 bits wherever that loses nothing.
     """
     multiply = choose_backend(torch.device("cpu")).multiply
     narrowable = narrowable_weights(model)
@@ -79,6 +71,7 @@ def narrow_weights(model: torch.nn.Module) -> None:
             if type(module) is torch.nn.Linear:
                 module.__class__ = W16A32Linear
                 vars(module)["multiply"] = multiply
+    run_experts_one_by_one(model)
     _widen_what_the_model_reads(model)
 
 
@@ -108,7 +101,7 @@ def narrowable_weights(model: torch.nn.Module) -> set[int]:
     return {
         key
         for key, slots in _slots_of(model).items()
-        if all(name == "weight" and module not in excluded and _is_narrowable(module) for module, name in slots)
+        if all(module not in excluded and _is_narrowable(module, name) for module, name in slots)
     }
 
 
@@ -121,17 +114,14 @@ def _slots_of(model: torch.nn.Module) -> dict[int, list[Slot]]:
     return slots
 
 
-def _is_narrowable(module: torch.nn.Module) -> bool:
-    weight = module.weight
+def _is_narrowable(module: torch.nn.Module, name: str) -> bool:
+    weight = module._parameters[name]
     if type(weight) is not torch.nn.Parameter or weight.dtype not in (torch.float32, *HALVES):
         return False
     if isinstance(module, torch.nn.Embedding):
-        return module.max_norm is None
-    return type(module) is torch.nn.Linear and can_narrow(weight.shape, HALVES[0])
-
-
-def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
-    return dtype in HALVES and all(0 < size <= _MOST_FEATURES and size % _BLOCK == 0 for size in shape)
+        return name == "weight" and module.max_norm is None
+    is_matrix = name == "weight" if type(module) is torch.nn.Linear else name in expert_stacks(module)
+    return is_matrix and can_narrow(weight.shape[-2:], HALVES[0])
 
 
 def narrowed_weights(model: torch.nn.Module) -> set[int]:

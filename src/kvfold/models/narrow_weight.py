@@ -1,13 +1,19 @@
 """A float32 weight that is stored in 16 bits for as long as that loses nothing."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kvfold.kernels.choice import choose_backend
+
+HALVES = torch.bfloat16, torch.float16
+_BLOCK = 16
+_MOST_FEATURES = 1 << 20
 
 # These read no element.
 _METADATA = {"__len__", "_has_compatible_shallow_copy_type", "dim", "element_size", "get_device", "is_complex"}
@@ -106,6 +112,8 @@ class NarrowWeight(Tensor):
         kwargs = kwargs or {}
         if func is functional.embedding and not kwargs.get("max_norm"):
             return func(args[0], args[1].stored, *args[2:], **kwargs).float()
+        if func is functional.linear and len(args) == 2 and not kwargs and (product := _multiply(*args)) is not None:
+            return product
         name, first = getattr(func, "__name__", ""), args[0] if args else None
         if name in ("__get__", "__set__"):
             attribute = func.__self__.__name__  # type: ignore[attr-defined]
@@ -186,6 +194,32 @@ def fits_in(dtype: torch.dtype, tensor: Any) -> bool:
         return False
     parts = () if tensor.dtype == dtype else tensor.detach().split(256)
     return all(torch.equal(part.to(dtype).to(part.dtype), part) for part in parts)
+
+
+def can_narrow(shape: Sequence[int], dtype: torch.dtype) -> bool:
+    """Return whether the kernel can multiply by such a matrix."""
+    return dtype in HALVES and all(0 < size <= _MOST_FEATURES and size % _BLOCK == 0 for size in shape)
+
+
+def is_native_product(input: Tensor, weight: Tensor) -> bool:
+    """Return whether the kernel may stand in for `linear(input, weight)`, for a `stored` matrix that it can read."""
+    return (
+        input.dtype is torch.float32
+        and weight.dtype in HALVES
+        and input.is_cpu
+        and input.shape[-1] == weight.shape[1]
+        and not (torch.is_grad_enabled() and (input.requires_grad or weight.requires_grad))
+        and not (torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or torch._C._is_tracing())
+    )
+
+
+def _multiply(input: Tensor, weight: Tensor) -> Tensor | None:
+    """Return `linear(input, weight)` with no float32 copy of a matrix, such as one expert's, or else None."""
+    matrix = stored(weight)
+    is_plain = type(input) is Tensor and input.ndim > 0 and matrix.ndim == 2 and can_narrow(matrix.shape, matrix.dtype)
+    if is_plain and is_native_product(input, matrix) and (multiply := choose_backend(input.device).multiply):
+        return multiply(input, matrix)
+    return None
 
 
 def _share_storage(first: Tensor, second: Tensor) -> bool:

@@ -29,6 +29,8 @@ _VARYING_ROPES = "dynamic", "longrope"
 _TRIAL_POSITIONS = 0, 3, 7
 _TRIAL_TOLERANCE = 1e-3
 _QUANTIZED_TOLERANCE = 0.05  # a last bit that differs can change how an activation is rounded to 8 bits
+_ROUTED_TOLERANCE = 0.2  # and that can change which experts a token chooses
+_TRIALS = 3  # since in any one, two experts may be all but tied
 
 
 class NativeDecoder:
@@ -36,7 +38,7 @@ class NativeDecoder:
 
     def __init__(self, decoder: Any, kernel: str) -> None:
         """Raise NotNativeError unless the modules are those of a known family, as transformers made them."""
-        self._family = family = FAMILIES[decoder.config.model_type]
+        self.family = family = FAMILIES[decoder.config.model_type]
         if not is_routed(decoder):
             raise NotNativeError("its attention implementation has been changed")
         check_stock_class(type(decoder))
@@ -50,7 +52,9 @@ class NativeDecoder:
         self._attentions = [layer.self_attn for layer in decoder.layers[: decoder.config.num_hidden_layers]]
         self._hidden_size = decoder.embed_tokens.weight.shape[1]
         self._has_varying_rope = any(name in str(self._rotary.rope_type) for name in _VARYING_ROPES)
-        self._tolerance = _QUANTIZED_TOLERANCE if is_quantized(decoder) else _TRIAL_TOLERANCE
+        self._tolerance = _TRIAL_TOLERANCE
+        if is_quantized(decoder):
+            self._tolerance = _ROUTED_TOLERANCE if family.has_experts else _QUANTIZED_TOLERANCE
         self.first_attention = self._attentions[0]
         self.layer_count = len(self._attentions)
 
@@ -117,7 +121,7 @@ class NativeDecoder:
     ) -> Floats:
         module = self._attentions[layer]
         queries, keys, values = (torch.from_numpy(array).transpose(1, 2) for array in arrays)
-        softcap = attention_softcap(module, self._family)
+        softcap = attention_softcap(module, self.family)
         options = {"scaling": module.scaling, "softcap": softcap, "position_ids": positions}
         return attend(AttentionCall(layer, module, queries, keys, values, None, options)).contiguous().numpy()
 
@@ -125,12 +129,14 @@ class NativeDecoder:
     def check_against(self, run_modules: Callable[..., Tensor], head: "NativeHead | None" = None) -> None:
         """Raise NotNativeError unless a few tokens give the modules' result. transformers may change a family."""
         cache, positions = _TrialCache([0] * self.layer_count), np.array(_TRIAL_POSITIONS)
-        ids, segment = np.arange(1, 1 + len(positions)), Segment(1, len(positions), attend=cache.attend)
-        inputs = {"input_ids": torch.from_numpy(ids)[None], "position_ids": torch.from_numpy(positions)[None]}
-        expected = run_modules(**inputs, cache=cache, use_cache=True)[0]
-        actual = torch.from_numpy(self.forward([segment], ids, positions, head=head))
-        if actual.shape != expected.shape or not (actual - expected).norm() <= self._tolerance * expected.norm():
-            raise NotNativeError("the native decoder gave another result in a trial")
+        segment = Segment(1, len(positions), attend=cache.attend)
+        for ids in np.arange(1, 1 + _TRIALS * len(positions)).reshape(_TRIALS, -1):
+            inputs = {"input_ids": torch.from_numpy(ids)[None], "position_ids": torch.from_numpy(positions)[None]}
+            expected = run_modules(**inputs, cache=cache, use_cache=True)[0]
+            actual = torch.from_numpy(self.forward([segment], ids, positions, head=head))
+            if actual.shape == expected.shape and (actual - expected).norm() <= self._tolerance * expected.norm():
+                return
+        raise NotNativeError("the native decoder gave another result in a trial")
 
 
 class NativeHead:

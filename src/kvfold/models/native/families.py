@@ -21,6 +21,10 @@ class Family:
     has_nope_layers: bool = False
     has_multipliers: bool = False
     """Whether the embeddings, the residual branches and the logits are scaled, as in Granite."""
+    has_experts: bool = False
+    """Whether some or all of its MLPs are mixtures of experts."""
+    may_skip_renormalising: bool = False
+    """Whether a router's `norm_topk_prob` says if the chosen experts' weights are scaled to a sum of 1."""
 
 
 _GEMMA = Family(has_output_norms=True, norm_offset=1.0, scales_embeddings=True, has_logit_softcap=True)
@@ -35,6 +39,8 @@ FAMILIES = {
     "gemma3_text": replace(_GEMMA, has_qk_norm=True, has_rope_per_layer_type=True),
     "granite": Family(has_multipliers=True),
     "smollm3": Family(has_nope_layers=True),
+    "mixtral": Family(has_experts=True),
+    "qwen3_moe": Family(has_qk_norm=True, has_experts=True, may_skip_renormalising=True),
 }
 """By `config.model_type`."""
 

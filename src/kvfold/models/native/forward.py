@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
-from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
+from transformers.utils.generic import ModelOutput
 
 from kvfold.models.hf_attention import MASK_DTYPE, AttendingCache, NewTokens
 from kvfold.models.module_overrides import PassiveForward
@@ -89,7 +90,7 @@ class NativeForward(PassiveForward):
             return None
         return native
 
-    def _run_natively(self, cache: AttendingCache, arguments: dict[str, Any]) -> BaseModelOutputWithPast | None:
+    def _run_natively(self, cache: AttendingCache, arguments: dict[str, Any]) -> ModelOutput | None:
         ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")
         inputs = ids if embeddings is None else embeddings
         if not cache.native_kernel or is_intercepted() or not self._is_plain_call(arguments, ids, embeddings):
@@ -113,14 +114,18 @@ class NativeForward(PassiveForward):
         if (hidden := cache.run_natively(native.first_attention, native.layer_count, positions, run)) is None:
             return None
         last_hidden_state: Any = torch.from_numpy(hidden.reshape(rows, count, -1))
-        return BaseModelOutputWithPast(last_hidden_state=last_hidden_state, cache=cache)
+        kind: Any = MoeModelOutputWithPast if native.family.has_experts else BaseModelOutputWithPast
+        output: ModelOutput = kind(last_hidden_state=last_hidden_state, cache=cache)
+        return output
 
     def _is_plain_call(self, arguments: dict[str, Any], ids: Any, embeddings: Any) -> bool:
         """Whether the native decoder handles these arguments. transformers takes all others, and raises its errors."""
         decoder: Any = self._decoder()
         others = (arguments[name] for name in arguments.keys() - _KNOWN_ARGUMENTS - {"return_dict"})
         config, mask = vars(decoder.config), arguments.get("attention_mask")
-        if any(value is not None and value is not False for value in others) or config.get("output_hidden_states"):
+        if any(value is not None and value is not False for value in others):
+            return False
+        if config.get("output_hidden_states") or config.get("output_router_logits"):
             return False
         if not (arguments.get("return_dict", True) and config.get("return_dict", True)):
             return False

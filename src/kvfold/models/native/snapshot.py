@@ -12,7 +12,9 @@ from torch.utils.hooks import RemovableHandle
 from kvfold.models.narrow_weight import NarrowWeight
 from kvfold.models.weights.quantized import QuantizedWeight
 
-_METHODS = "forward", "__call__", "_norm"
+_METHODS = "forward", "__call__", "_norm", "_apply_gate"
+_SETTINGS = "use_rope", "forward", "top_k", "norm_topk_prob", "jitter_noise"
+_NOISES = "attention_dropout", "jitter_noise"
 _FUNCTIONS = "apply_rotary_pos_emb", "rotate_half"
 
 
@@ -46,11 +48,9 @@ class ModuleSnapshot:
         watched += [table for module in modules for table in (module._modules, module._parameters)]
         entries = [(table, name) for table in watched for name in table]
         for module in modules:
-            read = (
-                name for name, value in vars(module).items() if type(value) is float or name in ("use_rope", "forward")
-            )
+            read = (name for name, value in vars(module).items() if type(value) is float or name in _SETTINGS)
             entries += [(vars(module), name) for name in read]
-            if hasattr(module, "attention_dropout") or isinstance(module, torch.nn.Dropout):
+            if any(name in vars(module) for name in _NOISES) or isinstance(module, torch.nn.Dropout):
                 entries.append((vars(module), "training"))
         self._tables: list[dict[Any, Any]] = [table for table, _ in entries]
         self._names = [name for _, name in entries]

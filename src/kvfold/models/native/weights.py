@@ -22,6 +22,7 @@ _ACTIVATIONS = {
     activations.GELUTanh: _native.Activation.gelu_tanh,
     activations.NewGELUActivation: _native.Activation.gelu_tanh,
 }
+_EXPERTS_IMPLEMENTATIONS = "eager", "auto", "grouped_mm", "batched_mm"
 _LIBRARIES = "torch", "transformers", "kernels", "kvfold"
 # transformers' hooks stay for good once a call has asked for hidden states. Neither kind changes a result.
 _PASSIVE_HOOKS = "transformers.utils.output_capturing", "kvfold."
@@ -38,6 +39,8 @@ def check_stock(modules: Iterable[nn.Module]) -> None:
             raise NotNativeError(f"a {name} has its own forward")
         if module.training and (vars(module).get("attention_dropout") or vars(module).get("p")):
             raise NotNativeError("it is in training mode, with dropout")
+        if module.training and vars(module).get("jitter_noise"):
+            raise NotNativeError("it is in training mode, with router noise")
         check_stock_class(type(module))
 
 
@@ -62,7 +65,7 @@ def convert_decoder(decoder: Any, family: Family, kernel: str, rope_types: list[
         raise NotNativeError("its embedding has a max_norm")
     return _native.Decoder(
         kernel=kernel,
-        embedding=_split_matrix(embedding.weight, [len(embedding.weight)], [None])[0],
+        embedding=_matrix(embedding.weight),
         lookup_scale=float(embedding.embed_scale) if family.scales_embeddings else 1.0,
         input_scale=decoder.embedding_multiplier if family.has_multipliers else 1.0,
         layers=[_convert_layer(layer, index, family, rope_types) for index, layer in enumerate(layers)],
@@ -85,20 +88,15 @@ def attention_softcap(attention: Any, family: Family) -> float:
 
 
 def _convert_layer(layer: Any, index: int, family: Family, rope_types: list[str | None]) -> _native.DecoderLayer:
-    attention, mlp = layer.self_attn, layer.mlp
+    attention = layer.self_attn
     if attention.layer_idx != index:
         raise NotNativeError("its layers have been rearranged")
     if family.has_fused_projections:
         query_width = attention.o_proj.in_features
         kv_width = (attention.qkv_proj.out_features - query_width) // 2
         query, key, value = _split(attention.qkv_proj, [query_width, kv_width, kv_width])
-        gate, up = _split(mlp.gate_up_proj, [mlp.down_proj.in_features] * 2)
-        activation = type(mlp.activation_fn)
     else:
         query, key, value = map(_linear, (attention.q_proj, attention.k_proj, attention.v_proj))
-        gate, up, activation = _linear(mlp.gate_proj), _linear(mlp.up_proj), type(mlp.act_fn)
-    if activation not in _ACTIVATIONS:
-        raise NotNativeError(f"its activation is {activation.__name__}")
     rope = rope_types.index(attention.layer_type if family.has_rope_per_layer_type else None)
     after_attention = _norm(layer.post_attention_layernorm, family)
     return _native.DecoderLayer(
@@ -114,13 +112,39 @@ def _convert_layer(layer: Any, index: int, family: Family, rope_types: list[str 
         attention_softcap=attention_softcap(attention, family),
         attention_output_norm=after_attention if family.has_output_norms else None,
         mlp_norm=_norm(layer.pre_feedforward_layernorm, family) if family.has_output_norms else after_attention,
-        gate=gate,
-        up=up,
-        down=_linear(mlp.down_proj),
-        activation=_ACTIVATIONS[activation],
+        mlp=_convert_mlp(layer.mlp, family),
         mlp_output_norm=_norm(layer.post_feedforward_layernorm, family) if family.has_output_norms else None,
         residual_scale=layer.residual_multiplier if family.has_multipliers else 1.0,
     )
+
+
+def _convert_mlp(mlp: Any, family: Family) -> _native.FeedForward:
+    if family.has_experts and hasattr(mlp, "experts"):
+        return _convert_experts(mlp.gate, mlp.experts, family)
+    if family.has_fused_projections:
+        (gate, up), activation = _split(mlp.gate_up_proj, [mlp.down_proj.in_features] * 2), mlp.activation_fn
+    else:
+        gate, up, activation = _linear(mlp.gate_proj), _linear(mlp.up_proj), mlp.act_fn
+    return _native.FeedForward.mlp(gate=gate, up=up, down=_linear(mlp.down_proj), activation=_activation(activation))
+
+
+def _convert_experts(router: Any, experts: Any, family: Family) -> _native.FeedForward:
+    if (implementation := experts.config._experts_implementation) not in _EXPERTS_IMPLEMENTATIONS:
+        raise NotNativeError(f"its experts implementation is {implementation}")
+    return _native.FeedForward.experts(
+        router=_matrix(router.weight),
+        gate_up=_matrix(experts.gate_up_proj),
+        down=_matrix(experts.down_proj),
+        activation=_activation(experts.act_fn),
+        top_k=router.top_k,
+        renormalises=bool(router.norm_topk_prob) if family.may_skip_renormalising else True,
+    )
+
+
+def _activation(module: nn.Module) -> _native.Activation:
+    if type(module) not in _ACTIVATIONS:
+        raise NotNativeError(f"its activation is {type(module).__name__}")
+    return _ACTIVATIONS[type(module)]
 
 
 def _borrowed(weight: Any, *, may_be_narrow: bool = False) -> Tensor:
@@ -131,6 +155,14 @@ def _borrowed(weight: Any, *, may_be_narrow: bool = False) -> Tensor:
     if not tensor.is_contiguous():
         raise NotNativeError("a weight is not contiguous")
     return tensor
+
+
+def _matrix(weight: Tensor) -> _native.Weights:
+    """A stack of experts becomes one matrix, with the outputs of one expert after those of another."""
+    if isinstance(weight, QuantizedWeight):
+        shape = weight.shape[:-1].numel(), weight.shape[-1]
+        return QuantizedWeight(weight.stored.view(-1, weight.stored.shape[-1]), weight.format, shape).native()
+    return _native.Weights(export(_borrowed(weight, may_be_narrow=True).flatten(0, -2)))
 
 
 def _split_matrix(weight: Tensor, sizes: list[int], biases: list[Any]) -> list[_native.Weights]:

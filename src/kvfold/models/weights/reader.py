@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging as transformers_logging
 
+from kvfold.models.experts import expert_stacks
 from kvfold.models.narrow import HALVES, narrowable_weights
-from kvfold.models.weights.formats import SCHEMES, WeightFormat, WeightScheme, fits_tiles
+from kvfold.models.weights.formats import SCHEMES, TILE_OUTPUTS, WeightFormat, WeightScheme, fits_tiles
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.source import ModelSource, StoredTensor
 from kvfold.utils.devices.host import free_memory
@@ -24,6 +25,7 @@ from kvfold.utils.sizes import format_size
 
 _LEAST_QUANTIZED_SHARE = 0.5
 _NOTICEABLE_SHARE = 0.2
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 class ModelReader:
@@ -167,10 +169,14 @@ def quantizable_weights(model: PreTrainedModel) -> dict[str, str]:
     for path, module in model.named_modules():
         role = "vocabulary" if module in vocabulary else path.rpartition(".")[2]
         # Latent attention multiplies by kv_b_proj's weight itself, and a router's small errors change its choice.
-        is_linear = type(module) is torch.nn.Linear and role not in ("kv_b_proj", "gate", "router")
+        is_linear = type(module) is torch.nn.Linear and role != "kv_b_proj" and _ROUTERS.isdisjoint(path.split("."))
         is_table = module in vocabulary and isinstance(module, torch.nn.Embedding) and module.max_norm is None
         if (is_linear or is_table) and fits_tiles(*module.weight.shape):
             roles[f"{path}.weight"] = role
+        for name, stack in expert_stacks(module).items():
+            # A checkpoint holds the gate apart from the up projection, and only whole tiles can be joined.
+            if fits_tiles(*stack.shape[1:]) and stack.shape[1] % (2 * TILE_OUTPUTS) == 0:
+                roles[f"{path}.{name}"] = name
     return roles
 
 

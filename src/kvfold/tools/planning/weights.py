@@ -6,6 +6,7 @@ from kvfold.models.configs import Config
 _UNGATED = {"bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "nemotron", "nemotron_h", "opt"}
 _UNGATED |= {"persimmon", "phi", "starcoder2"}
 _LEARNED_POSITIONS = {"gpt2", "gpt_bigcode", "opt"}
+_TRANSPOSED_EXPERTS = {"aria_text", "ergo", "gpt_oss", "llama4_text"}  # which stay in float32
 _NARROW_BLOCK = 16
 _SCALE_BITS = 0.25  # for each quantised weight
 
@@ -32,7 +33,7 @@ def count_weights(config: Config, layers: list[Layer], itemsize: int, *, narrow:
     narrowed = 0
     if narrow and hidden % _NARROW_BLOCK == 0 and config.family != "gpt2":  # which has no linear layers
         narrowed = attention + embeddings * (vocabulary % _NARROW_BLOCK == 0)
-        narrowed += feed_forward * (config.count("num_experts", 0) < 2)
+        narrowed += feed_forward * (config.family not in _TRANSPOSED_EXPERTS)
     return total, (total - narrowed) * itemsize + 2 * narrowed
 
 
