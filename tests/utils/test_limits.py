@@ -10,8 +10,8 @@ import torch
 from support import model_pair
 
 import kvfold
-from kvfold.utils.devices.host import free_memory, total_memory, usable_cpus
-from kvfold.utils.devices.threads import follow_cpu_limit
+from kvfold.utils.devices.host import free_memory, total_memory, usable_cores, usable_cpus
+from kvfold.utils.devices.threads import follow_cpu_limit, set_threads
 
 MIB = 1 << 20
 CORES = 64
@@ -102,21 +102,60 @@ def test_usable_cpus_follow_nested_quotas_and_affinity(cgroups, monkeypatch):
     assert usable_cpus() == 1
 
 
+@pytest.fixture
+def threads(cgroups, tmp_path, monkeypatch):
+    """Pairs CPUs n and n + 32 into cores, and stands in for PyTorch's thread count, which is the list's last entry."""
+    for cpu in range(CORES):
+        (folder := tmp_path / f"cpu{cpu}/topology").mkdir(parents=True)
+        (folder / "thread_siblings_list").write_text(f"{cpu % 32},{cpu % 32 + 32}\n")
+    monkeypatch.setattr("kvfold.utils.devices.host._CPU_DIRECTORY", tmp_path)
+    counts = [CORES]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: counts[-1])
+    monkeypatch.setattr(torch, "set_num_threads", counts.append)
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: CORES if logical else CORES // 2)
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    follow_cpu_limit.cache_clear()
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("allowed", "quota", "cores"),
+    [(range(CORES), None, 32), (range(8), None, 8), ([0, 1, 2, 32, 33], None, 3), (range(CORES), 12.5, 12)],
+)
+def test_the_default_is_the_physical_cores_that_may_be_used(cgroups, threads, monkeypatch, allowed, quota, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(allowed))
+    cgroups("pod", cpus=quota)
+    set_threads(None)
+    assert usable_cores() == threads[-1] == cores
+
+
+def test_without_a_topology_each_cpu_is_a_core(cgroups, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfold.utils.devices.host._CPU_DIRECTORY", tmp_path)
+    assert usable_cores() == CORES
+
+
+def test_a_chosen_count_is_checked_and_kept(threads):
+    for count in (0, -1, 1025, 2.0, True, "4"):
+        with pytest.raises(kvfold.InputError, match="whole number from 1 to 1024"):
+            set_threads(count)
+    set_threads(CORES)
+    follow_cpu_limit()
+    assert threads[-1] == CORES
+    with pytest.warns(kvfold.SlowKernelWarning, match="only 64 CPUs"):
+        set_threads(65)
+    assert threads[-1] == 65
+
+
 @pytest.mark.parametrize(
     ("before", "variable", "after"),
     [(CORES, None, 3), (CORES // 2, None, 3), (2, None, 2), (7, None, 7), (CORES, "OMP_NUM_THREADS", CORES)],
 )
-def test_a_quota_lowers_the_default_threads_and_not_chosen_ones(cgroups, before, variable, after, monkeypatch):
-    threads = [before]
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
-    monkeypatch.setattr(torch, "set_num_threads", threads.append)
-    monkeypatch.setattr(psutil, "cpu_count", lambda logical=True: CORES if logical else CORES // 2)
-    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
-        monkeypatch.delenv(name, raising=False)
+def test_a_quota_lowers_the_default_threads_and_not_chosen_ones(cgroups, threads, before, variable, after, monkeypatch):
+    threads.append(before)
     if variable:
         monkeypatch.setenv(variable, str(before))
     cgroups("pod", cpus=3)
-    follow_cpu_limit.cache_clear()
     follow_cpu_limit()
     assert threads[-1] == after
     threads.append(CORES)  # the program's own later call

@@ -3,11 +3,14 @@
 import os
 import re
 import resource
+from pathlib import Path
 
 import proclimits
 import psutil
 
 from kvfold.utils.errors import InputError
+
+_CPU_DIRECTORY = Path("/sys/devices/system/cpu")
 
 
 def checked_device(name: object) -> str:
@@ -42,7 +45,23 @@ def _memory_limits() -> list[tuple[int, int]]:
 
 
 def usable_cpus() -> int:
-    """Return how many cores this process can keep busy, within its affinity and the CPU quotas of its cgroups."""
+    """Return how many hardware threads this process can keep busy, within its affinity and its cgroups' quotas."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Rounded down, because threads that wait for each other all stall when one of them is throttled.
     return max(int(min(allowed, proclimits.get_cpu_limit() or allowed)), 1)
+
+
+def physical_cores() -> int:
+    """Return how many cores the CPUs in this process's affinity belong to."""
+    if not hasattr(os, "sched_getaffinity"):
+        return psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    allowed = os.sched_getaffinity(0)
+    try:
+        return len({(_CPU_DIRECTORY / f"cpu{cpu}/topology/thread_siblings_list").read_text() for cpu in allowed})
+    except OSError:  # some sandboxes show no topology
+        return len(allowed)
+
+
+def usable_cores() -> int:
+    """As `usable_cpus`, counting each physical core once. A core's second hardware thread adds no vector unit."""
+    return min(usable_cpus(), physical_cores())
