@@ -13,6 +13,7 @@ from kvfold.models.forward_context import forward_context
 from kvfold.models.inputs import listening
 from kvfold.models.narrow import W16A32Linear
 from kvfold.models.probe import LayerShape, describe, find_models, watch
+from kvfold.models.weights.quantized import is_quantized
 from kvfold.utils.errors import RecipeError
 
 _HEADS = (("q_proj", "o_proj"), ("q_proj", "out_proj"), ("q_proj", "dense"))
@@ -45,6 +46,7 @@ class DecoderLayer:
             not queries
             or not neurons
             or spans_heads
+            or is_quantized(self.whole)
             or any("sub_norm" in name for name, _ in self.whole.named_modules())
         ):
             raise RecipeError(

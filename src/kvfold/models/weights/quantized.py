@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _CPU = torch.device("cpu")
 _MEMORY_ACCESS = {"__setitem__", "__array__", "__dlpack__", "numpy", "data_ptr", "storage", "untyped_storage"}
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "pow"))}
 _aten = torch.ops.aten
 
 
@@ -143,7 +144,7 @@ class QuantizedWeight(Tensor):
             if name == "__getitem__" and weight.ndim == 3 and _is_one_index(args[1]):
                 return cls(weight.stored[int(args[1])], weight.format, weight.shape[1:])
         with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **kwargs)
+            return _protect_views(func(*args, **kwargs))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -162,6 +163,26 @@ class QuantizedWeight(Tensor):
                 raise _read_only()
         args, kwargs = tree_map_only(cls, cls.widened, (args, kwargs))
         return func(*args, **kwargs)
+
+
+class _ReadOnlyView(Tensor):
+    """A view of a quantised weight. It holds a float32 copy, in which a write would be lost without a word."""
+
+    @classmethod
+    def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_write = name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+        if any(isinstance(leaf, cls) for leaf in tree_leaves([args[:1] if is_write else (), kwargs.get("out")])):
+            raise _read_only()
+        with torch._C.DisableTorchFunctionSubclass():
+            return _protect_views(func(*args, **kwargs))
+
+
+def _protect_views(result: Any) -> Any:
+    if type(result) in (tuple, list):
+        return type(result)(map(_protect_views, result))
+    is_view = type(result) is Tensor and isinstance(result._base, QuantizedWeight)
+    return result.as_subclass(_ReadOnlyView) if is_view else result
 
 
 def integer_kernel() -> str:
