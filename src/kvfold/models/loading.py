@@ -151,7 +151,7 @@ def load_weights(
     model.eval().requires_grad_(False)
     if device.type != "cpu":
         try:
-            model.to(device)  # type: ignore[arg-type]
+            model.to(device)
         except torch.OutOfMemoryError:
             raise InputError(
                 f"The weights of '{source.name}' do not fit in the free memory of {device}. Use a 16-bit --dtype, or "

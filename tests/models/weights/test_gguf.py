@@ -100,7 +100,7 @@ def test_any_blocks_are_held_exactly_and_multiplied_by(kind, kernel_name, monkey
     for count in (1, 3, 40):
         inputs = rng.integers(-127, 128, size=(count, 512)).astype(np.float32)
         inputs[:, ::32] = 127  # so that rounding them to 8 bits changes nothing
-        assert distance(weight.multiply(torch.from_numpy(inputs)), inputs @ np.float64(expected).T) < 1e-5
+        assert distance(weight.linear(torch.from_numpy(inputs)), inputs @ np.float64(expected).T) < 1e-5
 
 
 def test_weights_stay_as_they_are_stored_and_plan_counts_them():

@@ -109,7 +109,7 @@ class QuantizedWeight(Tensor):
         rows = [matrix.rows(torch.arange(self.shape[-2], device=_CPU)) for matrix in self.matrices()]
         return rows[0] if self.ndim == 2 else torch.stack(rows).view(self.shape)
 
-    def multiply(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
+    def linear(self, input: Tensor, bias: Tensor | None = None) -> Tensor:
         """Return `linear(input, self, bias)`, with the input rounded to 8 bits in groups of 32."""
         from kvfold.kernels import _native
 
@@ -119,7 +119,7 @@ class QuantizedWeight(Tensor):
             _native.linear(integer_kernel(), rows, self.native(), result.numpy(), torch.get_num_threads())
         return result if bias is None else result + bias
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"QuantizedWeight({self.format.name}, shape={list(self.shape)})"
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
@@ -131,7 +131,7 @@ class QuantizedWeight(Tensor):
     def __torch_function__(cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is functional.linear and len(args) > 1 and _is_plain_product(*args[:2]):
-            return args[1].multiply(args[0], *args[2:], **kwargs)
+            return args[1].linear(args[0], *args[2:], **kwargs)
         if func is functional.embedding and isinstance(args[1], cls) and not kwargs.get("max_norm"):
             return args[1].rows(args[0])
         if args and isinstance(weight := args[0], cls):

@@ -91,7 +91,8 @@ class ModelReader:
 
     def _parameter_names(self) -> dict[str, str]:
         """Map each name that a checkpoint may have for a quantisable weight, or a part of one, to the parameter's."""
-        names, prefix = {}, f"{self._skeleton.base_model_prefix}."
+        names: dict[str, str] = {}
+        prefix = f"{self._skeleton.base_model_prefix}."
         for name in self._roles:
             stand_in = torch.empty(self._skeleton.get_parameter(name).shape, device="meta")
             for key in (name, *revert_weight_conversion(self._skeleton, {name: stand_in})):
