@@ -6,11 +6,6 @@
 namespace kvfold {
 namespace {
 
-#ifndef KVFOLD_STREAMS
-#define KVFOLD_STREAMS 2
-#define KVFOLD_AHEAD 1024
-#define KVFOLD_LOCALITY 2
-#endif
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define KVFOLD_VNNI
 constexpr int kSignedBias = 128; // VNNI takes only unsigned weights, so 8-bit codes are moved up by this
@@ -152,8 +147,7 @@ constexpr int most_rows(int bits) {
 KVFOLD_INLINE void prefetch_bytes(const uint8_t* first, int count) {
     KVFOLD_UNROLL
     for (int line = 0; line < count; line += 64)
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + line), 0,
-                           KVFOLD_LOCALITY);
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(first) + line), 0, 3);
 }
 
 KVFOLD_INLINE void store_sums(const IntegerProduct& product, int row, int output, const Floats (&sums)[kTileVectors]) {
@@ -162,7 +156,7 @@ KVFOLD_INLINE void store_sums(const IntegerProduct& product, int row, int output
     else __builtin_memcpy(result, sums, sizeof(float) * (product.outputs - output));
 }
 
-constexpr int kAheadBytes = KVFOLD_AHEAD;
+constexpr int kAheadBytes = 1024;
 
 // One token, which is bound by memory. The CPU fetches fastest from several streams that lie far apart.
 template <WeightFormat Format, int Streams> void multiply_streams(const IntegerProduct& product, int first, int gap) {
@@ -220,9 +214,9 @@ template <WeightFormat Format> void multiply_rows(const IntegerProduct& product)
 }
 
 void multiply_integers(const IntegerProduct& product) {
-    constexpr int kStreams = KVFOLD_STREAMS;
     with_format(product.format, [&](auto tag) {
         if (product.rows > 1) return multiply_rows<tag.value>(product);
+        constexpr int kStreams = code_bits(tag.value) == 8 ? 2 : 4;
         const int tiles = (product.outputs + kTileOutputs - 1) / kTileOutputs, gap = tiles / kStreams;
         for (int tile = 0; tile < gap; ++tile) multiply_streams<tag.value, kStreams>(product, tile, gap);
         for (int tile = gap * kStreams; tile < tiles; ++tile) multiply_streams<tag.value, 1>(product, tile, 0);
