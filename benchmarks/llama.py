@@ -9,6 +9,7 @@ import functools
 import gc
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -54,7 +55,9 @@ _SETTLING_SECONDS = 0.05  # for the other process's threads to stop spinning
 class Worker:
     def __init__(self) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen([PEER / "bin/python", SCRIPTS / "worker.py"], text=True, **pipes)
+        # Unless they are pinned, its spinning threads at times share a core, and take ten times as long.
+        environment = os.environ | {"OMP_PROC_BIND": "true"}
+        self._process = subprocess.Popen([PEER / "bin/python", SCRIPTS / "worker.py"], text=True, env=environment, **pipes)
 
     def __call__(self, function: str, **options: object) -> Any:
         print(json.dumps([function, options]), file=self._process.stdin, flush=True)

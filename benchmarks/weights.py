@@ -9,7 +9,6 @@ import functools
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from kernel import seconds as seconds_of
 from llama import PEER, PEER_CHUNK, SHAPES, Ours, Theirs, Worker
 from torch import Tensor
 
@@ -36,7 +36,7 @@ from kvfold.utils.text import read_text, sample_text
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PEER_WEIGHTS = {"q8": ["Q8_0"], "q4": ["Q4_0", "Q4_K_M"]}
 PEER_CACHES = [*itertools.product(["f16", "q8_0", "q4_0"], ["flash", "no flash"])]
-STEPS, TURN_STEPS, TRIAL_STEPS = 128, 8, 4
+STEPS, TURN_STEPS, TRIAL_STEPS = 128, 8, 3
 FILLING_TOKENS = 64
 PREFILL_TOKENS, TRIAL_TOKENS = 4096, 512
 LOSS_PASSAGES, LOSS_TOKENS = 8, 256
@@ -77,19 +77,6 @@ def weight_bytes(model: torch.nn.Module) -> int:
     return sum(weight.nbytes for weight in distinct_weights(model))
 
 
-def memory_bandwidth() -> float:
-    """Return the bytes a second of the faster of PyTorch's two plain reads of 1 GiB."""
-    numbers = torch.ones(1 << 17, 1 << 11)
-
-    def seconds(read: object) -> float:
-        began = time.perf_counter()
-        read()
-        return time.perf_counter() - began
-
-    reads = numbers.sum, lambda: numbers @ numbers[0]
-    return numbers.nbytes / min(statistics.median(seconds(read) for _ in range(9)) for read in reads)
-
-
 class Comparison:
     def __init__(self, arguments: argparse.Namespace) -> None:
         self._name, self._worker, self._arguments = arguments.model, Worker(), arguments
@@ -113,14 +100,17 @@ class Comparison:
 
     def _trial_step(self, weights: str, cache: tuple[str, str], rows: int, context: int) -> float:
         peer = self._filled_peer(weights, cache, rows, context)
-        seconds = statistics.median(peer.decode(token)[1] for token in self._ids[:TRIAL_STEPS, None])
+        seconds = min(peer.decode(token)[1] for token in self._ids[:TRIAL_STEPS, None])
         peer.close()
         note(f"{peer.name}: {1000 * seconds:.1f} ms")
         return seconds
 
     def decode(self) -> None:
-        """Short trials find llama.cpp's best cache, and then its best weights. The two sides then take turns."""
-        table = []
+        """Short trials find llama.cpp's best cache, and then its best weights. The two sides then take turns.
+
+        Between the turns, the faster of two plain reads of 1 GiB measures the memory's bandwidth.
+        """
+        table, numbers = [], torch.ones(1 << 17, 1 << 11)
         for rows, context in (SHAPES[shape] for shape in self._arguments.shape or SHAPES):
             trial = functools.cache(functools.partial(self._trial_step, rows=rows, context=context))
             cache = min(PEER_CACHES, key=functools.partial(trial, "Q4_0"))
@@ -129,13 +119,13 @@ class Comparison:
                 ours, theirs = FilledCache(weights, model, rows), self._filled_peer(best, cache, rows, context)
                 ours.fill(self._ids[:FILLING_TOKENS], context)
                 ours.decode(self._ids[:1])
-                turns = [
-                    [time.sleep(_SETTLING_SECONDS) or racer.decode(turn)[1] for racer in (ours, theirs)]
-                    for turn in self._ids[FILLING_TOKENS:][:STEPS].split(TURN_STEPS)
-                ]
-                our_step, their_step = np.sum(turns, 0) / STEPS
+                turns, reads = [], []
+                for turn in self._ids[FILLING_TOKENS:][:STEPS].split(TURN_STEPS):
+                    turns.append([time.sleep(_SETTLING_SECONDS) or racer.decode(turn)[1] for racer in (theirs, ours)])
+                    reads.append(min(seconds_of(read, 1) for read in (numbers.sum, lambda: numbers @ numbers[0])))
+                their_step, our_step = np.sum(turns, 0) / STEPS
                 times = f"{1000 * our_step:.1f}", f"{1000 * their_step:.1f}", f"{their_step / our_step:.2f}x"
-                share = f"{ours.bytes_read / our_step / memory_bandwidth():.0%}"
+                share = f"{ours.bytes_read / our_step / (numbers.nbytes / np.median(reads)):.0%}"
                 table.append([f"{rows} x {context:,} tokens, `{weights}`", *times, share, _setting_of(theirs)])
                 note(str(table[-1]))
                 ours.close(), theirs.close()

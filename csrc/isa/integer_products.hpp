@@ -8,7 +8,10 @@ namespace {
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 #define KVFOLD_VNNI
-constexpr int kSignedBias = 128; // VNNI takes only unsigned weights, so 8-bit codes are moved up by this
+#endif
+
+#if defined(KVFOLD_INTEGER_DOTS)
+constexpr int kSignedBias = 128; // x86 takes only unsigned weights, so 8-bit codes are moved up by this
 #else
 constexpr int kSignedBias = 0;
 #endif
@@ -17,11 +20,10 @@ constexpr int kSignedBias = 0;
 template <int Bits> struct QuadDots {
     Ints total;
 
-    // `index` counts the calls from 0, and must be a constant. They come in multiples of four.
+    // `index` counts the calls from 0, and must be a constant. They cover one part of a group.
     KVFOLD_INLINE void add(int index, Words weights, Words inputs) {
 #if defined(KVFOLD_VNNI)
         if (index == 0) total = Ints{};
-        if constexpr (Bits == 8) weights ^= 0x80808080;
         // With the intrinsic, GCC copies every accumulator twice in each round of the loop.
 #if defined(KVFOLD_AVX512)
         asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(weights), "v"(inputs));
@@ -30,8 +32,8 @@ template <int Bits> struct QuadDots {
 #endif
 #elif defined(KVFOLD_INTEGER_DOTS)
         // Sums of pairs stay in 16 bits for as many quads as cannot overflow them.
-        constexpr int kDepth = Bits == 8 ? 1 : 128 >> Bits;
-        const Pairs pairs = Bits == 8 ? multiply_signed(weights, inputs) : multiply_pairs(weights, inputs);
+        constexpr int kDepth = smaller(kQuads, 256 >> Bits);
+        const Pairs pairs = multiply_pairs(weights, inputs);
         partial = index % kDepth ? partial + pairs : pairs;
         asm("" : "+v"(partial)); // or GCC reorders the sums, and runs out of registers
         if (index % kDepth < kDepth - 1) return;
@@ -63,20 +65,14 @@ template <int Bits> struct QuadDots {
         return (Pairs)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)bytes);
 #endif
     }
-
-    // The weights' signs move to the activations.
-    static KVFOLD_INLINE Pairs multiply_signed(Words weights, Words inputs) {
-#if defined(KVFOLD_AVX512)
-        const __m512i a = (__m512i)weights, b = (__m512i)inputs;
-        return multiply_pairs((Words)_mm512_abs_epi8(a),
-                              (Words)_mm512_mask_sub_epi8(b, _mm512_movepi8_mask(a), __m512i{}, b));
-#else
-        const __m256i a = (__m256i)weights;
-        return multiply_pairs((Words)_mm256_abs_epi8(a), (Words)_mm256_sign_epi8((__m256i)inputs, a));
-#endif
-    }
 #endif
 };
+
+// A quad as QuadDots takes it.
+template <WeightFormat Format>
+KVFOLD_INLINE Words biased_quad(const PackedGroup<Format>& group, int index, int vector) {
+    return group.quad(index, vector) ^ (code_bits(Format) == 8 ? kSignedBias * 0x01010101u : 0);
+}
 
 // A group that has been unpacked once, for all the tokens of a prefill.
 template <int Bits, int Parts> struct WideGroup {
@@ -89,14 +85,16 @@ template <int Bits, int Parts> struct WideGroup {
         KVFOLD_UNROLL
         for (int v = 0; v < kTileVectors; ++v) {
             KVFOLD_UNROLL
-            for (int index = 0; index < kQuads; ++index) quads[index][v] = group.quad(index, v);
+            for (int index = 0; index < kQuads; ++index) quads[index][v] = biased_quad(group, index, v);
             KVFOLD_UNROLL
             for (int part = 0; part < Parts; ++part)
                 scales[part][v] = group.scale(part, v), offsets[part][v] = group.offset(part, v);
         }
     }
 
-    KVFOLD_INLINE Words quad(int index, int vector) const { return quads[index][vector]; }
+    friend KVFOLD_INLINE Words biased_quad(const WideGroup& group, int index, int vector) {
+        return group.quads[index][vector];
+    }
     KVFOLD_INLINE Floats scale(int part, int vector) const { return scales[part][vector]; }
     KVFOLD_INLINE Floats offset(int part, int vector) const { return offsets[part][vector]; }
 };
@@ -114,7 +112,7 @@ KVFOLD_INLINE void add_group(const Group& group, const InputGroup* inputs, int64
             const int quad = part * kPartQuads + index;
             Words weights[kTileVectors];
             KVFOLD_UNROLL
-            for (int v = 0; v < kTileVectors; ++v) weights[v] = group.quad(quad, v);
+            for (int v = 0; v < kTileVectors; ++v) weights[v] = biased_quad(group, quad, v);
             KVFOLD_UNROLL
             for (int row = 0; row < Rows; ++row) {
                 const Words input = Words{} + read<uint32_t>(inputs[row * stride].codes + 4 * quad);
@@ -139,10 +137,7 @@ KVFOLD_INLINE void add_group(const Group& group, const InputGroup* inputs, int64
 }
 
 // The tokens that one pass over a group serves, as far as the registers go.
-constexpr int most_rows(int bits) {
-    const bool has_partials = kAccumulators == 12 && bits > 4 && bits < 8;
-    return kTileVectors == 1 ? 8 : has_partials ? 2 : kTileVectors == 2 || kAccumulators > 12 ? 4 : 2;
-}
+constexpr int kPassRows = kTileVectors == 1 ? 8 : kTileVectors == 2 || kAccumulators > 12 ? 4 : 2;
 
 KVFOLD_INLINE void prefetch_bytes(const uint8_t* first, int count) {
     KVFOLD_UNROLL
@@ -189,8 +184,8 @@ void multiply_panel(const Group* panel, int groups, const InputGroup* inputs, in
 // Several tokens. While they go over one panel, the next is fetched.
 template <WeightFormat Format> void multiply_rows(const IntegerProduct& product) {
     using Packed = PackedGroup<Format>;
-    constexpr int kRows = most_rows(Packed::kBits), kLines = (group_bytes(Format) + 8 + 63) / 64;
-    const int groups = product.inputs / kGroupInputs, passes = (product.rows + kRows - 1) / kRows;
+    constexpr int kLines = (group_bytes(Format) + 8 + 63) / 64;
+    const int groups = product.inputs / kGroupInputs, passes = (product.rows + kPassRows - 1) / kPassRows;
     const int ahead_lines = (kLines + passes - 1) / passes;
     WideGroup<Packed::kBits, Packed::kParts> panel[kPanelGroups];
     Floats sums[kMostProductRows][kTileVectors];
@@ -202,7 +197,7 @@ template <WeightFormat Format> void multiply_rows(const IntegerProduct& product)
             for (int group = 0; group < count; ++group) panel[group].fill(Packed(tile, first + group));
             const uint8_t* next = Packed(tile, first + count - 1).header + group_bytes(Format);
             int fetched = 0;
-            for_runs<kRows>(product.rows, [&](auto rows, int row) {
+            for_runs<kPassRows>(product.rows, [&](auto rows, int row) {
                 const int lines = smaller(ahead_lines, kLines - fetched);
                 multiply_panel<rows.value>(panel, count, product.input + int64_t{row} * groups + first, groups,
                                            next + 64 * count * fetched, lines, sums + row);
@@ -241,14 +236,19 @@ template <int Distance = 1> KVFOLD_INLINE void rotate_group(Floats (&group)[kGro
 
 KVFOLD_INLINE Floats round_nearest(Floats x) { return x + 0x1.8p23f - 0x1.8p23f; }
 
-// A group with a value that is not finite gets such a scale, which then shows in the result.
+// The scale also keeps the sum of each pair of codes within 128. Times any unsigned byte, the pair then fits the 16
+// bits of AVX2's multiplication, which spares 8-bit weights a fourth of their instructions for a third of a bit. A
+// group with a value that is not finite gets such a scale, which then shows in the result.
 void quantize_input(const float* input, int64_t count, bool rotate, InputGroup* groups) {
     using Chars = int8_t __attribute__((vector_size(kLanes)));
     for (InputGroup* group = groups; group < groups + count / kGroupInputs; ++group, input += kGroupInputs) {
         Floats values[kGroupVectors], peak{}, not_finite{}, half_sums[2] = {};
         for (int v = 0; v < kGroupVectors; ++v) values[v] = load(input + v * kLanes);
         if (rotate) rotate_group(values);
-        for (const Floats vector : values) peak = max_magnitude(peak, vector), not_finite += vector * 0.0f;
+        for (const Floats vector : values) {
+            peak = max_magnitude(max_magnitude(peak, vector), vector + swap_lanes<1>(vector, Lanes{}));
+            not_finite += vector * 0.0f;
+        }
         const float largest = reduce<Max>(peak)[0], inverse = largest > 1e-30f ? 127 / largest : 0;
         for (int v = 0; v < kGroupVectors; ++v) {
             const Floats shifted = values[v] * inverse + 0x1.8p23f; // its low bits hold the rounded value
