@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from kvfold.methods.calibration.file import Calibration
     from kvfold.models.loading import load_model, load_tokenizer
     from kvfold.tools.calibrate import calibrate
+    from kvfold.tools.calibrate_weights import calibrate_weights
     from kvfold.tools.offline.job import BatchReport, run_batch
     from kvfold.tools.planning.planner import Plan, plan
     from kvfold.tools.tuning.results import Tuning
@@ -64,6 +65,7 @@ __all__ = [
     "UnsupportedModelError",
     "attention",
     "calibrate",
+    "calibrate_weights",
     "eviction",
     "formats",
     "load_model",
@@ -84,6 +86,7 @@ _LAZY = {
     "Engine": "engine.engine",
     "Store": "cache.store.store",
     "calibrate": "tools.calibrate",
+    "calibrate_weights": "tools.calibrate_weights",
     "load_model": "models.loading",
     "load_tokenizer": "models.loading",
     "Plan": "tools.planning.planner",

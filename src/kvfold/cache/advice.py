@@ -81,10 +81,10 @@ def size_model_of(model: Any) -> SizeModel:
     return SizeModel.of_spec(model)
 
 
-def config_of(model: Any) -> Config:
+def config_of(model: Any, revision: str | None = None) -> Config:
     """Return the decoder's configuration of a model, a transformers configuration, a folder or a hub id."""
     if isinstance(model, str | os.PathLike):
-        return read_config(os.fspath(model))
+        return read_config(os.fspath(model), revision)
     if not hasattr(config := getattr(model, "config", model), "to_json_string"):
         raise InputError(f"plan takes a model, its configuration, a hub id or a path, not {type(model).__name__}.")
     settings = json.loads(config.to_json_string(use_diff=False))

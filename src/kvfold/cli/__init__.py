@@ -1,5 +1,6 @@
 """The `kvfold` command: arguments and printing only. Commands import torch only once their arguments are sound."""
 
+import logging
 import os
 import sys
 import warnings
@@ -16,7 +17,7 @@ from kvfold.cli.chat import chat, generate
 from kvfold.cli.evaluate import evaluate
 from kvfold.cli.methods import methods
 from kvfold.cli.options import CommandGroup
-from kvfold.cli.output import print_error, print_warning
+from kvfold.cli.output import NoteHandler, print_error, print_warning
 from kvfold.cli.plan import plan
 from kvfold.cli.serve import serve
 from kvfold.cli.simulate import simulate
@@ -50,6 +51,9 @@ def _root(
 
 def main() -> None:
     warnings.showwarning = print_warning
+    log = logging.getLogger("kvfold.weights")
+    log.handlers, log.propagate = [NoteHandler()], False
+    log.setLevel(logging.INFO)
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

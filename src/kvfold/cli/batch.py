@@ -9,13 +9,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
     JsonOption,
-    ModelArgument,
     RecipeOption,
     SpillOption,
     read_calibration,
@@ -32,8 +29,9 @@ if TYPE_CHECKING:
 _LOG_SECONDS = 30
 
 
+@takes_model
 def batch(
-    model: ModelArgument,
+    model: ModelOptions,
     input: Annotated[Path, typer.Argument(metavar="INPUT", help="JSON Lines, a CSV file, or a prompt a line.")],
     output: Annotated[
         Path, typer.Option(metavar="FILE", help="JSON Lines. If it has some of the answers, the job goes on.")
@@ -71,8 +69,6 @@ def batch(
     device_memory: Annotated[str | None, typer.Option(metavar="SIZE", help="As --memory, for a GPU.")] = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
     """Answer a file of requests, even if the model does not fit in memory."""
@@ -81,12 +77,12 @@ def batch(
         None if size is None else parse_size(size, name)
         for size, name in ((memory, "--memory"), (device_memory, "--device-memory"))
     ]
-    check_writable(output, inputs=[input, calibration])
+    check_writable(output, inputs=[model.weights_file, input, calibration])
     for package in ("scipy", "starlette"):
         if not importlib.util.find_spec(package):
             raise InputError(f"This needs the package {package}. Install kvfold with its extra: kvfold[batch].")
-    fitted = read_calibration(calibration, [parsed], model)
-    note(f"Loading {model}")
+    fitted = read_calibration(calibration, [parsed], model.name)
+    model.start()
 
     from kvfold.tools.offline.job import run_batch
 
@@ -99,7 +95,7 @@ def batch(
 
     try:
         report = run_batch(
-            model,
+            model.name,
             input,
             output,
             recipe=parsed,
@@ -113,8 +109,10 @@ def batch(
             micro_batches=micro_batches,
             drop_pages=drop_pages,
             dry_run=dry_run,
-            dtype=dtype.value,
-            device=device,
+            weights=model.weights,
+            revision=model.revision,
+            dtype=model.dtype.value,
+            device=model.device,
             spill_dirs=spill_dir,
             calibration=fitted,
             on_plan=show_plan,

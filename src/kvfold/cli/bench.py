@@ -7,19 +7,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
     JsonOption,
-    ModelArgument,
     SpillOption,
     parse_context,
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.models.weights.formats import describe_weights
 from kvfold.utils.sizes import format_sizes
 from kvfold.utils.text import read_text, sample_text
 
@@ -29,8 +27,9 @@ if TYPE_CHECKING:
 _DEFAULT_CONTEXT = 4096
 
 
+@takes_model
 def bench(
-    model: ModelArgument,
+    model: ModelOptions,
     recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: f16]")] = None,
     context: Annotated[
         str | None, typer.Option(metavar="N", help="Tokens to prefill.  [default: 4k, or what the model allows]")
@@ -46,8 +45,6 @@ def bench(
     ] = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
     """Compare recipes with the stock cache: size, speed and fidelity."""
@@ -55,31 +52,43 @@ def bench(
     wanted = parse_context(context)
     corpus = read_text(text) if text else sample_text()
     if profile_out:
-        check_writable(profile_out, inputs=[calibration, text])
-    fitted = read_calibration(calibration, recipes, model)
-    note(f"Loading {model}")
+        check_writable(profile_out, inputs=[model.weights_file, calibration, text])
+    fitted = read_calibration(calibration, recipes, model.name)
+    loader = model.open()
 
-    from kvfold.models.loading import load
-    from kvfold.tools.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passages
+    from kvfold.tools.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passage_ids
     from kvfold.tools.evaluation.machine import describe_machine
+    from kvfold.tools.preflight import check_comparison_fits
 
-    network, tokenizer = load(model, dtype.value, device)
-    contenders = contenders_for(network, recipes, spill_dir, fitted)
-    tokens = wanted or fitting_context(network, _DEFAULT_CONTEXT, steps)
+    config, tokenizer = loader.source.config, loader.tokenizer
+    tokens = wanted or fitting_context(config, _DEFAULT_CONTEXT, steps)
+    check_comparison_fits(loader, recipes, tokens + steps, batch)
     if not text:
         corpus *= 1 + 8 * batch * (tokens + steps) // len(corpus)
-    ids = passages(network, tokenizer, corpus, batch, tokens + steps)
+    ids = passage_ids(config, tokenizer, corpus, batch, tokens + steps).to(loader.device)
+    network = loader.load()
+    contenders = contenders_for(network, recipes, spill_dir, fitted)
     check_memory(contenders, network, ids)
     with ProgressBar("Measuring") as progress:
         results = compare(network, contenders, ids, steps=steps, repeats=repeats, on_progress=progress)
 
     dtype_name = str(network.dtype).removeprefix("torch.")
     if as_json:
-        settings = {"model": model, "dtype": dtype_name, "context": tokens, "batch": batch, "steps": steps}
+        settings = {
+            "model": model.name,
+            "weights": model.weights_name,
+            "dtype": dtype_name,
+            "context": tokens,
+            "batch": batch,
+            "steps": steps,
+        }
         rows = [dataclasses.asdict(result) for result in results]
         print_json({**settings, "repeats": repeats, "machine": describe_machine(network.device), "results": rows})
     else:
-        print(f"{model} in {dtype_name}, {batch} x {tokens:,} tokens, {steps} steps, median of {repeats}")
+        print(
+            f"{model.name} in {dtype_name} with {describe_weights(model.weights_name)}, "
+            f"{batch} x {tokens:,} tokens, {steps} steps, median of {repeats}"
+        )
         print(f"{describe_machine(network.device)}, kernel {results[-1].kernel}\n")
         print_results(results)
     if profile_out:

@@ -14,13 +14,10 @@ import typer
 
 from kvfold.cli.documents import is_standard_input, read_files, read_piped, to_attach
 from kvfold.cli.history import Document, History, HistoryFile
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
     JsonOption,
-    ModelArgument,
     RecipeOption,
     SpillOption,
     StoreOption,
@@ -54,8 +51,9 @@ Enter sends a turn, Alt-Enter starts a new line, and pasted lines are one turn. 
 To send a text that looks like a command, put a space before it."""
 
 
+@takes_model
 def generate(
-    model: ModelArgument,
+    model: ModelOptions,
     prompt: Annotated[str, typer.Option(help="The question or instruction.")] = "",
     file: FileOption = None,
     recipe: RecipeOption = DEFAULT_RECIPE,
@@ -68,24 +66,11 @@ def generate(
     store: StoreOption = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
     """Answer one prompt, optionally about documents. What is piped in is a document too."""
     settings = ChatConfig(
-        model,
-        recipe,
-        max_new_tokens,
-        temperature,
-        seed,
-        max_bytes,
-        store,
-        calibration,
-        spill_dir,
-        dtype,
-        device,
-        as_json,
+        model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json
     )
     history, question = _new_history(system, parse_date(date, "--date")), prompt.strip("\n") if prompt.strip() else ""
     documents = read_files(file)
@@ -93,14 +78,15 @@ def generate(
         documents += read_piped(is_only_input=not (question or documents))
     if not (question or documents):
         raise InputError("Give a --prompt, a --file, or a text on standard input.")
-    session = ChatSession(settings, history)
+    session = ChatSession(settings, history, to_attach(documents), question)
     if date is None:
         session.explain_date()
     session.answer(question, to_attach(documents))
 
 
+@takes_model
 def chat(
-    model: ModelArgument,
+    model: ModelOptions,
     file: FileOption = None,
     history: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the messages here, and go on from them.")
@@ -115,24 +101,11 @@ def chat(
     store: StoreOption = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
     """Talk to a model. In a terminal, type /help; piped input is a turn for each line."""
     settings = ChatConfig(
-        model,
-        recipe,
-        max_new_tokens,
-        temperature,
-        seed,
-        max_bytes,
-        store,
-        calibration,
-        spill_dir,
-        dtype,
-        device,
-        as_json,
+        model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json
     )
     if sys.stdin is None:
         raise InputError("chat reads its turns from standard input, which is closed.")
@@ -152,7 +125,8 @@ def chat(
 
             asked = [message["content"] for message in start.turns if message["role"] == "user"]
             turns = stack.enter_context(terminal_turns([*asked, *filter(None, [start.unanswered])]))
-        session = ChatSession(settings, dataclasses.replace(start, date=pinned or start.date))
+        start = dataclasses.replace(start, date=pinned or start.date)
+        session = ChatSession(settings, start, to_attach(documents, start.documents))
         if not (pinned or saved):
             session.explain_date()
         _Chat(session, documents, saved, pinned).run(turns)
@@ -169,7 +143,6 @@ class _Chat:
         self._unsaved: History | None = None
 
     def run(self, turns: Iterator[str]) -> None:
-        self._conversation.check_documents(self._new_documents())
         if self._file and self._conversation.history.unanswered:
             note(f"The last turn got no reply. The up arrow recalls it, and {self._file.path} has it as unanswered.")
         note("Type a message, or /help. /exit or Ctrl-D ends.")

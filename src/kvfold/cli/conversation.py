@@ -89,12 +89,6 @@ class Conversation:
         self.resume(History(self.history.opening, date=date))
         self._empty_cache()
 
-    def check_documents(self, documents: Sequence[Document]) -> None:
-        """Raise ContextLengthError if `documents` and the history's documents leave no room for any turn."""
-        history = self.history.with_turn("?", documents)
-        if history.opening or history.documents:
-            self._shortest_prompt(history)
-
     def ask(
         self,
         text: str,
@@ -114,7 +108,7 @@ class Conversation:
         `should_stop` ends a reply after the current token, and a prefill with KeyboardInterrupt.
         """
         began, asked = time.perf_counter(), self.history.with_turn(text, documents)
-        whole = self._encode(asked)
+        whole = _encode(self._prompts, asked)
         history, prompt = self._make_room(asked, whole, sampling)
         room = (self._context_length or len(prompt) + sampling.max_new_tokens) - len(prompt)
         longest = min(sampling.max_new_tokens, room)
@@ -175,34 +169,22 @@ class Conversation:
         self._cached = []
         self.cache.reset()
 
-    def _encode(self, history: History, dropped: int | None = None) -> list[int]:
-        self._prompts.date = history.date
-        kept = history if dropped is None else dataclasses.replace(history, dropped=dropped)
-        return self._prompts.encode(kept.in_context)
-
-    def _shortest_prompt(self, history: History) -> list[int]:
-        """Return the ids of what is never dropped: the system message, the documents and the last turn."""
-        try:
-            return self._prompts.checked(self._encode(history, len(history.turns) - 1))
-        except ContextLengthError as error:
-            if not (history.opening or history.documents):
-                raise
-            raise ContextLengthError(
-                f"{error} That counts no earlier turns, but the system message and the documents, which always stay."
-            ) from None
-
     def _make_room(self, history: History, whole: list[int], sampling: Sampling) -> tuple[History, list[int]]:
         """If the context overflows, drop the oldest turns until half of the room for turns is free."""
         limit, turns = self._context_length, history.turns
         starts = [place for place in range(history.dropped + 1, len(turns)) if turns[place]["role"] == "user"]
         if not limit or not starts or len(whole) <= (most := limit - min(sampling.max_new_tokens, limit // 4)):
             return history, self._prompts.checked(whole)
-        self._shortest_prompt(history)
-        pinned = len(self._encode(History(history.opening, date=history.date).with_turn("?", history.documents)))
+        _shortest_prompt(self._prompts, history)
+        pinned = len(
+            _encode(self._prompts, History(history.opening, date=history.date).with_turn("?", history.documents))
+        )
         most = min(most, (limit + pinned) // 2)
-        enough = bisect.bisect_left(starts[:-1], True, key=lambda start: len(self._encode(history, start)) <= most)
+        enough = bisect.bisect_left(
+            starts[:-1], True, key=lambda start: len(_encode(self._prompts, history, start)) <= most
+        )
         history = dataclasses.replace(history, dropped=starts[enough])
-        return history, self._prompts.checked(self._encode(history))
+        return history, self._prompts.checked(_encode(self._prompts, history))
 
     def _shift(self, whole: list[int], kept: list[int]) -> None:
         """Cut the dropped messages' tokens out of the cache. If the cache cannot shift, the rest is prefilled again."""
@@ -281,6 +263,30 @@ class Conversation:
             with torch.no_grad():
                 ids = torch.tensor([prompt[document:end]], device=self._model.device)
                 self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+
+
+def count_prompt_tokens(prompts: Prompts, history: History) -> int:
+    """Return about how many tokens the last turn's prompt has. Raises ContextLengthError if it can never fit."""
+    length = len(_encode(prompts, history))
+    return length if not prompts.limit or length < prompts.limit else len(_shortest_prompt(prompts, history))
+
+
+def _encode(prompts: Prompts, history: History, dropped: int | None = None) -> list[int]:
+    prompts.date = history.date
+    kept = history if dropped is None else dataclasses.replace(history, dropped=dropped)
+    return prompts.encode(kept.in_context)
+
+
+def _shortest_prompt(prompts: Prompts, history: History) -> list[int]:
+    """Return the ids of what is never dropped: the system message, the documents and the last turn."""
+    try:
+        return prompts.checked(_encode(prompts, history, len(history.turns) - 1))
+    except ContextLengthError as error:
+        if not (history.opening or history.documents):
+            raise
+        raise ContextLengthError(
+            f"{error} That counts no earlier turns, but the system message and the documents, which always stay."
+        ) from None
 
 
 def _collecting(pieces: list[str], report: Callable[[str], None]) -> Callable[[str], None]:

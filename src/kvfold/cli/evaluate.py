@@ -7,21 +7,19 @@ from typing import Annotated
 
 import typer
 
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
     HtmlOption,
     JsonOption,
-    ModelArgument,
     QaTruncateOption,
     SpillOption,
     parse_context,
     read_calibration,
 )
-from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
+from kvfold.cli.output import ProgressBar, check_writable, print_json, print_tables, write_page
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.models.weights.formats import describe_weights
 from kvfold.tools.evaluation.questions import read_questions
 from kvfold.utils.errors import InputError
 from kvfold.utils.text import read_text, sample_text
@@ -35,8 +33,9 @@ class Task(enum.StrEnum):
     qa = "qa"
 
 
+@takes_model
 def evaluate(
-    model: ModelArgument,
+    model: ModelOptions,
     recipe: Annotated[list[str] | None, typer.Option(help="A recipe to compare; repeat it.  [default: f16]")] = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Natural text.  [default: Python's language reference]")
@@ -59,11 +58,9 @@ def evaluate(
     html: HtmlOption = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
-    """Measure what recipes cost in quality, beside the full cache."""
+    """Measure what recipes and quantised weights cost in quality."""
     recipes = [Recipe.parse(name) for name in recipe or [DEFAULT_RECIPE]]
     wanted = parse_context(context)
     tasks = set(task or [Task.fidelity, Task.recall]) | ({Task.qa} if qa else set())
@@ -75,22 +72,24 @@ def evaluate(
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
-        check_writable(html, inputs=[calibration, text, qa])
-    fitted = read_calibration(calibration, recipes, model)
-    note(f"Loading {model}")
+        check_writable(html, inputs=[model.weights_file, calibration, text, qa])
+    fitted = read_calibration(calibration, recipes, model.name)
+    loader = model.open()
 
-    from kvfold.models.loading import load
     from kvfold.tools.evaluation import report, suite
     from kvfold.tools.evaluation.bench import fitting_context
 
-    network, tokenizer = load(model, dtype.value, device)
     settings = suite.EvaluationConfig(
-        wanted or fitting_context(network, _DEFAULT_CONTEXT, steps + 1), steps, samples, seed, qa_visible, qa_truncate
+        wanted or fitting_context(loader.source.config, _DEFAULT_CONTEXT, steps + 1),
+        steps,
+        samples,
+        seed,
+        qa_visible,
+        qa_truncate,
     )
     with ProgressBar("Evaluating") as progress:
         evaluation = suite.evaluate(
-            network,
-            tokenizer,
+            loader,
             recipes,
             text=corpus,
             questions=questions,
@@ -103,7 +102,8 @@ def evaluate(
     if as_json:
         print_json(dataclasses.asdict(evaluation))
     else:
-        print(f"{evaluation.model} in {evaluation.dtype}\n{evaluation.machine}")
+        print(f"{evaluation.model} in {evaluation.dtype} with {describe_weights(evaluation.weights)}")
+        print(evaluation.machine)
         print_tables(report.tables(evaluation))
         print("", *(f"- {finding.text}" for finding in evaluation.verdict.findings), sep="\n")
         print(f"\nVerdict: {evaluation.verdict.text}", flush=True)

@@ -45,8 +45,10 @@ class Dtype(enum.StrEnum):
 
 
 ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A hub id, a folder, or a GGUF file: a path or repo:Q4_K_M.")
+    str,
+    typer.Argument(metavar="MODEL", help="A hub id, a folder, or a GGUF file: path.gguf, repo:file or repo:Q4_K_M."),
 ]
+RevisionOption = Annotated[str | None, typer.Option(metavar="NAME", help="A branch, a tag or a commit on the hub.")]
 DtypeOption = Annotated[
     Dtype,
     typer.Option(case_sensitive=False, help="The model's arithmetic; auto is float32 on a CPU, 16 bits on a GPU."),

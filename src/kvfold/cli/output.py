@@ -1,6 +1,7 @@
 """Printing. Results go to standard output; progress, warnings and errors to standard error."""
 
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
@@ -17,6 +18,13 @@ if TYPE_CHECKING:
 
 def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+
+
+class NoteHandler(logging.Handler):
+    """Prints what the library logs as notes."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
 
 
 def print_error(error: Exception) -> None:

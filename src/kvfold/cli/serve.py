@@ -11,22 +11,19 @@ from typing import Annotated, Any
 
 import typer
 
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
-    ModelArgument,
     RecipeOption,
     SpillOption,
     StoreOption,
     read_calibration,
 )
-from kvfold.cli.output import note
 from kvfold.engine.policies.settings import DEFAULT_POLICY, OPTIONS, checked_policy
 from kvfold.engine.sampling_params import checked_sampling
 from kvfold.engine.settings import SIZE_OPTIONS, SWAP_BYTES, EngineSettings, imported_predictor
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
+from kvfold.models.weights.formats import SCHEMES
 from kvfold.server.cluster.settings import MOST_REPLICAS, ClusterSettings
 from kvfold.server.router import ROUTINGS
 from kvfold.utils.dates import parse_date
@@ -55,9 +52,10 @@ def _default() -> Any:
     return typer.Option(metavar="N", help="For requests that leave it out.  [default: the model's]")
 
 
+@takes_model
 def serve(
     context: typer.Context,
-    model: ModelArgument,
+    model: ModelOptions,
     recipe: RecipeOption = DEFAULT_RECIPE,
     kv_memory: Annotated[
         str | None,
@@ -128,8 +126,6 @@ def serve(
     ] = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
 ) -> None:
     """Serve a model over OpenAI's HTTP API."""
     parsed, most_body = Recipe.parse(recipe), parse_size(max_body, "--max-body")
@@ -140,13 +136,13 @@ def serve(
     checked_policy(policy, imported_predictor(predictor))
     if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("--api-key is empty. Give a key, or leave the option out to serve without one.")
-    settings = _engine_settings(context.params)
+    settings = _engine_settings(context.params, model)
     checked_sampling(settings.sampling)
     cluster, numbers = None, (max_ttft, max_tbt, replica_cpus)
     if replicas or prefill_replicas or decode_replicas or ray_address or routing != "global" or numbers != (None,) * 3:
-        folder = Path(model).expanduser()
+        folder = Path(model.name).expanduser()
         cluster = ClusterSettings(
-            engine=dataclasses.replace(settings, model=str(folder.absolute())) if folder.is_dir() else settings,
+            engine=dataclasses.replace(settings, model=str(folder.absolute())) if folder.exists() else settings,
             replicas=replicas,
             prefill_replicas=prefill_replicas,
             decode_replicas=decode_replicas,
@@ -166,26 +162,28 @@ def serve(
     with _listen(host, port) as listener:
         # The name that the server was told to listen on is an allowed host too.
         hosts += [host.encode("idna").decode()] * (bool(host) and ":" not in host)
-        read_calibration(calibration, [parsed], model)
-        note(f"Loading {model}")
+        read_calibration(calibration, [parsed], model.name)
+        model.start()
 
-        from kvfold.models.loading import open_source
+        from kvfold.models.loading import load, open_source
         from kvfold.server import server
         from kvfold.server.app import Service
         from kvfold.server.cluster.launch import running
         from kvfold.utils.devices.choice import choose_device
 
         if not ray_address:  # before the server says that it is listening, or starts Ray
-            chosen = choose_device(device)
+            chosen = choose_device(model.device)
             if cluster:
-                open_source(model)
+                open_source(model.name, model.revision)
+                if settings.weights in SCHEMES:  # here it has all cores and a log, and the replicas then map the file
+                    load(model.name, weights=settings.weights, revision=model.revision)
                 cluster = dataclasses.replace(cluster, engine=dataclasses.replace(cluster.engine, device=chosen.type))
         if not api_key and not server.is_loopback(listener):
             warnings.warn(f"Anyone who can reach {host} can use this server. Set --api-key.", stacklevel=1)
         _log_to_standard_error()
         starting = running(cluster, ray_address) if cluster else settings.engine()
         service = Service(
-            served_name or model,
+            served_name or model.name,
             api_key,
             most_body,
             allow_host=hosts,
@@ -195,8 +193,10 @@ def serve(
         server.serve(service, listener, starting, drain_seconds)
 
 
-def _engine_settings(options: dict[str, Any]) -> EngineSettings:
+def _engine_settings(options: dict[str, Any], model: ModelOptions) -> EngineSettings:
     """Take the engine's settings from the command's options. Paths become absolute, as a replica runs elsewhere."""
+    weights = _absolute(model.weights_file) if model.weights_file else model.weights_name
+    options = options | {"model": model.name, "weights": weights}
     names = (field.name for field in dataclasses.fields(EngineSettings))
     given = {name: options[name] for name in names if options[name] is not None}
     given |= {name: parse_size(given[name], f"--{name.replace('_', '-')}") for name in SIZE_OPTIONS if name in given}

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from kvfold.cli.history import Document, History
-from kvfold.cli.options import Dtype, read_calibration
+from kvfold.cli.model_options import ModelOptions
+from kvfold.cli.options import read_calibration
 from kvfold.cli.output import ProgressBar, note, print_json
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import InputError
@@ -20,13 +21,14 @@ from kvfold.utils.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from kvfold.cli.conversation import TurnOutput
+    from kvfold.models.loading import ModelLoader
 
 
 @dataclass(frozen=True)
 class ChatConfig:
     """The options of `generate` and `chat`, which are checked before any input is waited for."""
 
-    model: str
+    model: ModelOptions
     recipe: str
     max_new_tokens: int | None
     temperature: float
@@ -35,8 +37,6 @@ class ChatConfig:
     store: Path | None
     calibration: Path | None
     spill_dirs: list[Path] | None
-    dtype: Dtype
-    device: str
     as_json: bool
 
     def __post_init__(self) -> None:
@@ -52,10 +52,13 @@ class ChatConfig:
 
 
 class ChatSession:
-    def __init__(self, settings: ChatConfig, history: History) -> None:
+    def __init__(
+        self, settings: ChatConfig, history: History, documents: list[Document], question: str | None = None
+    ) -> None:
+        """`documents` come with the first turn. `question` is its text, if that is known already."""
         recipe = Recipe.parse(settings.recipe)
-        calibration = read_calibration(settings.calibration, [recipe], settings.model)
-        note(f"Loading {settings.model}")
+        calibration = read_calibration(settings.calibration, [recipe], settings.model.name)
+        loader = settings.model.open()
 
         import torch
 
@@ -63,10 +66,13 @@ class ChatSession:
         from kvfold.cache.store.store import Store
         from kvfold.cli.conversation import Conversation, Sampling
         from kvfold.engine.generation_config import GenerationSettings
-        from kvfold.models.loading import load
 
         self._store = Store(disk=settings.store) if settings.store else None
-        model, tokenizer = load(settings.model, settings.dtype.value, settings.device)
+        is_blank = question is None and not (history.opening or history.documents or documents)
+        _check_first_turn(
+            loader, settings, None if is_blank else history.with_turn("?" if question is None else question, documents)
+        )
+        model, tokenizer = loader.load(), loader.tokenizer
         cache = Cache(model, recipe, settings.cap, spill_dirs=settings.spill_dirs, calibration=calibration)
         self.conversation = Conversation(model, tokenizer, cache, store=self._store)
         self.conversation.resume(history)
@@ -74,7 +80,12 @@ class ChatSession:
         self._sampling = Sampling(longest or Sampling.max_new_tokens, settings.temperature)
         self._as_json = settings.as_json
         dtype = str(model.dtype).removeprefix("torch.")
-        self._about = {"model": settings.model, "recipe": str(recipe), "dtype": dtype}
+        self._about = {
+            "model": settings.model.name,
+            "weights": settings.model.weights_name,
+            "recipe": str(recipe),
+            "dtype": dtype,
+        }
         self._open_line: TextIO | None = None
         torch.seed() if settings.seed is None else torch.manual_seed(settings.seed)
 
@@ -138,6 +149,21 @@ class ChatSession:
         if stream := self._open_line:
             self._open_line = None
             print(file=stream, flush=True)
+
+
+def _check_first_turn(loader: "ModelLoader", settings: ChatConfig, history: History | None) -> None:
+    """Refuse a prompt that the context or the memory cannot hold, before the weights are read."""
+    from kvfold.cli.conversation import Sampling, count_prompt_tokens
+    from kvfold.models.probe import context_length
+    from kvfold.models.tokenization.prompts import Prompts
+    from kvfold.tools.preflight import check_generation_fits
+
+    recipe = Recipe.parse(settings.recipe)
+    limit = None if recipe.scorer and recipe.scorer.shifts_positions else context_length(loader.source.config)
+    # Only the loaded embedding says which ids exist.
+    tokens = count_prompt_tokens(Prompts(sys.maxsize, loader.tokenizer, limit), history) if history else 0
+    tokens += settings.max_new_tokens or Sampling.max_new_tokens
+    check_generation_fits(loader, recipe, min(tokens, limit or tokens), settings.cap)
 
 
 def _note_overflow(count: int) -> None:

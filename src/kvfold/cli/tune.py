@@ -7,31 +7,36 @@ from typing import Annotated
 
 import typer
 
+from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
     ContextOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
     HtmlOption,
     JsonOption,
-    ModelArgument,
     QaTruncateOption,
     SpillOption,
     read_calibration,
 )
-from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_tables, write_page
+from kvfold.cli.output import ProgressBar, check_writable, print_json, print_tables, write_page
 from kvfold.methods.recipe import Recipe
+from kvfold.models.weights.formats import LOSSLESS
 from kvfold.tools.evaluation.questions import read_questions
 from kvfold.tools.tuning.demands import Demands
 from kvfold.utils.errors import InputError
 from kvfold.utils.text import read_text
 
 
+@takes_model
 def tune(
-    model: ModelArgument,
+    model: ModelOptions,
     context: ContextOption,
-    max_bytes: Annotated[str, typer.Option(metavar="SIZE", help="What the cache of one text may take, such as 64MiB.")],
+    max_bytes: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="What the cache of one text may take, such as 64MiB.")
+    ] = None,
+    memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="For the whole process. Without --weights, it searches those too."),
+    ] = None,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Text like your own.  [default: Python's language reference]")
     ] = None,
@@ -44,36 +49,43 @@ def tune(
     html: HtmlOption = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    device: DeviceOption = "cpu",
     as_json: JsonOption = False,
 ) -> None:
-    """Find the recipe that loses the least within a size, by measuring on your model and text."""
-    demands = Demands.of(context, max_bytes, max_kl, min_speed, disk, minutes)
+    """Find the recipe and weights that lose the least within a size, by measuring on your model and text."""
+    demands = Demands.of(context, max_bytes, max_kl, min_speed, disk, minutes, memory)
     if qa_truncate and not qa:
         raise InputError("--qa-truncate needs --qa FILE.")
     corpus, questions = read_text(text) if text else None, read_questions(qa) if qa else []
     if html:
-        check_writable(html, inputs=[calibration, text, qa])
-    fitted = read_calibration(calibration, [], model)
-    note(f"Loading {model}")
+        check_writable(html, inputs=[model.weights_file, calibration, text, qa])
+    fitted = read_calibration(calibration, [], model.name)
+    loader = model.open()
 
-    from kvfold.models.loading import load
-    from kvfold.tools.evaluation.shared import SharedPrefill
     from kvfold.tools.tuning import report, tuner
 
-    shared = SharedPrefill(*load(model, dtype.value, device), spill_dir, fitted)
     with ProgressBar("Searching") as progress:
-        tuning = tuner.run(shared, demands, corpus, questions, progress, qa_truncate=qa_truncate)
+        tuning = tuner.run_by_name(
+            loader,
+            demands,
+            corpus,
+            questions,
+            progress,
+            is_pinned=model.weights is not None,
+            qa_truncate=qa_truncate,
+            spill_dirs=spill_dir,
+            calibration=fitted,
+        )
     if as_json:
         print_json(dataclasses.asdict(tuning))
     else:
         print(f"{tuning.model} in {tuning.dtype}, searched for {tuning.seconds:.0f} s\n{tuning.machine}")
-        print_tables([report.frontier(tuning)])
+        print_tables([*report.weights_tables(tuning), report.frontier(tuning)])
         print("", *report.verdict(tuning), sep="\n", flush=True)
         if tuning.recipe:
-            words = ["kvfold", "chat", model, "--recipe", tuning.recipe, "--dtype", tuning.dtype]
-            words += ["--device", device] * (device != "cpu")
+            words = ["kvfold", "chat", model.name, "--recipe", tuning.recipe, "--dtype", tuning.dtype]
+            words += ["--weights", tuning.weights] * (tuning.weights != LOSSLESS)
+            words += ["--revision", model.revision] if model.revision else []
+            words += ["--device", model.device] * (model.device != "cpu")
             words += ["--calibration", str(calibration)] * bool(Recipe.parse(tuning.recipe).calibrated_as)
             print(f"\n  {shlex.join(words)}")
     if html:

@@ -36,6 +36,7 @@ from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.models.loading import load
 from kvfold.models.probe import find_models
+from kvfold.models.weights.formats import WeightsOption, check_no_load_options
 from kvfold.paging.spill_dirs import SpillDirs
 from kvfold.utils.dates import parse_date
 from kvfold.utils.errors import InputError, SpillError, suggest
@@ -55,6 +56,7 @@ class Engine:
     Args:
         model: A transformers decoder, or a hub id or folder to load it and its tokenizer from.
         recipe: How every request's tokens are stored.
+        weights, revision: As in `load_model`, for a model that is given by its name.
         tokenizer: Without one, prompts are token ids and outputs have no text.
         kv_memory: The size of the pool. By default, a share of the memory that is free.
         store: A store in which prefixes are also looked up and saved. Close it after the engine.
@@ -82,6 +84,8 @@ class Engine:
         model: torch.nn.Module | str | os.PathLike[str],
         recipe: str | Method | Recipe = "exact",
         *,
+        weights: WeightsOption = None,
+        revision: str | None = None,
         tokenizer: PreTrainedTokenizerBase | None = None,
         kv_memory: int | str | None = None,
         store: Store | None = None,
@@ -120,8 +124,10 @@ class Engine:
         if settings.name != "paced":
             settings = settings.with_defaults(max_wait=_MAX_WAIT_S)
         if isinstance(model, str | os.PathLike):
-            model, loaded_tokenizer = load(os.fspath(model))
+            model, loaded_tokenizer = load(os.fspath(model), weights=weights, revision=revision)
             tokenizer, _is_model_private = loaded_tokenizer if tokenizer is None else tokenizer, True
+        else:
+            check_no_load_options(weights=weights, revision=revision)
         module, causal_lm, engine_ref = model, find_models(model)[0], weakref.ref(self)
         self.tokenizer, self.max_waiting = tokenizer, max_waiting
         self._recipe = recipe

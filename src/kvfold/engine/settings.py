@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from kvfold.engine.policies.settings import DEFAULT_POLICY
 from kvfold.engine.sampling_params import DEFAULTABLE_OPTIONS
 from kvfold.methods.recipe import DEFAULT_RECIPE
+from kvfold.models.weights.formats import LOSSLESS
 from kvfold.utils.errors import InputError
 
 if TYPE_CHECKING:
@@ -40,6 +41,9 @@ class EngineSettings:
     max_waiting: int = 256
     calibration: str | None = None
     spill_dir: tuple[str, ...] = ()
+    weights: str = LOSSLESS
+    revision: str | None = None
+    threads: int | None = None
     dtype: str = "auto"
     device: str = "cpu"
     date: str | None = None
@@ -60,12 +64,14 @@ class EngineSettings:
         from kvfold.engine.engine import Engine
         from kvfold.engine.warmup import default_capacity
         from kvfold.models.loading import load
+        from kvfold.utils.devices.threads import set_threads
 
+        set_threads(self.threads)
         tiers: dict[str, Any] = {name: getattr(self, name) for name in ("disk_bytes", "redis", "redis_bytes")}
         has_store = self.store is not None or self.redis is not None
         with Store(disk=self.store, **tiers) if has_store else contextlib.nullcontext() as store:
-            model, tokenizer = load(self.model, self.dtype, self.device)
-            parameters = inspect.signature(Engine).parameters
+            model, tokenizer = load(self.model, self.dtype, self.device, weights=self.weights, revision=self.revision)
+            parameters = inspect.signature(Engine).parameters.keys() - {"weights", "revision"}
             options: dict[str, Any] = {name: value for name, value in vars(self).items() if name in parameters}
             options |= {
                 "model": model,

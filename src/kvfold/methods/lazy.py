@@ -8,7 +8,18 @@ import functools
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["backend", "codec", "functional", "indexing", "module_overrides", "narrow", "np", "programs", "torch"]
+__all__ = [
+    "backend",
+    "codec",
+    "functional",
+    "indexing",
+    "module_overrides",
+    "narrow",
+    "np",
+    "programs",
+    "quantized",
+    "torch",
+]
 
 _import_module = functools.cache(importlib.import_module)
 
@@ -30,6 +41,7 @@ if TYPE_CHECKING:
 
     from kvfold.kernels import backend
     from kvfold.models import module_overrides, narrow
+    from kvfold.models.weights import quantized
     from kvfold.paging import codec, indexing, programs
 else:
     np = _LazyModule("numpy")
@@ -38,6 +50,7 @@ else:
     backend = _LazyModule("kvfold.kernels.backend")
     module_overrides = _LazyModule("kvfold.models.module_overrides")
     narrow = _LazyModule("kvfold.models.narrow")
+    quantized = _LazyModule("kvfold.models.weights.quantized")
     codec = _LazyModule("kvfold.paging.codec")
     indexing = _LazyModule("kvfold.paging.indexing")
     programs = _LazyModule("kvfold.paging.programs")

@@ -123,18 +123,20 @@ def scaled_length(length: object, settings: Mapping[str, Any]) -> int | None:
     return int(max([length, *(factor * original for factor, original in usable)]))
 
 
-def read_config(name: str) -> Config:
+def read_config(name: str, revision: str | None = None) -> Config:
     """Read the decoder's configuration from a file, a folder, a hub id or a GGUF file's header."""
-    if files := find_gguf(name):
+    if files := find_gguf(name, revision):
         return _read_gguf(files)
     path = Path(name).expanduser()
+    if revision is not None and path.exists():
+        raise InputError(f"A revision is for a model on the hub, and {name} is on this machine.")
     if path.is_dir():
         if not (path := path / "config.json").is_file():
             raise InputError(f"{name} is not a model folder: it has no config.json in it.")
     elif not path.exists():
         if not name.strip() or name.startswith(("/", ".", "~")) or name.count("/") > 1 or name.endswith(".json"):
             raise InputError(f"There is no model folder or configuration '{name}'.")
-        path = _download(name)
+        path = _download(name, revision)
     text = read_text(path, limit=_MOST_BYTES)
     try:
         settings = json.loads(text)
@@ -178,12 +180,12 @@ def decoder_config(source: str, settings: object) -> Config:
     )
 
 
-def _download(name: str) -> Path:
+def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
-    check_not_only_gguf(name)
+    check_not_only_gguf(name, revision)
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, "config.json", revision=revision))
     except Exception as error:  # the hub client's and its HTTP library's share no narrower base
         cause = summarize(error)
         raise InputError(

@@ -2,8 +2,9 @@
 
 import copy
 import os
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -14,7 +15,7 @@ from kvfold.models.generation import adopt_eos_tokens
 from kvfold.models.identity.fingerprint import seal
 from kvfold.models.narrow import narrow_weights
 from kvfold.models.tokenization.templates import adopt_chat_template
-from kvfold.models.weights.formats import WeightScheme, WeightsOption, parse_weights
+from kvfold.models.weights.formats import SCHEMES, WeightScheme, WeightsOption, parse_weights, scheme_of
 from kvfold.models.weights.gguf_files import check_not_only_gguf, find_gguf
 from kvfold.models.weights.reader import ModelReader, check_complete
 from kvfold.models.weights.source import ModelSource
@@ -70,13 +71,61 @@ def load(
     name: str, dtype: str = "auto", device: str = "cpu", *, weights: WeightsOption = None, revision: str | None = None
 ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """Load a model and its tokenizer for a command, with transformers' own messages turned off."""
-    wanted, chosen_device = parse_weights(weights), choose_device(device)
-    silence_transformers()
-    tokenizer = load_tokenizer(source := open_source(name, revision))
-    model = load_weights(source, chosen_dtype(dtype, chosen_device), chosen_device, wanted)
-    adopt_eos_tokens(model, tokenizer)
-    seal(model)
-    return model, tokenizer
+    loader = ModelLoader.open(name, dtype, device, weights=weights, revision=revision)
+    return loader.load(), loader.tokenizer
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """`load` in two steps, so that a command can refuse its input before any weights are read."""
+
+    source: ModelSource
+    tokenizer: PreTrainedTokenizerBase
+    dtype: torch.dtype
+    device: torch.device
+    weights: WeightScheme | Path | None
+    reader: ModelReader | None
+    """None for an adapter or another library's quantisation, which transformers loads."""
+
+    @classmethod
+    def open(
+        cls,
+        name: str,
+        dtype: str = "auto",
+        device: str = "cpu",
+        *,
+        weights: WeightsOption = None,
+        revision: str | None = None,
+    ) -> Self:
+        """Read the configuration and the tokenizer."""
+        wanted, chosen_device = parse_weights(weights), choose_device(device)
+        silence_transformers()
+        source, chosen = open_source(name, revision), chosen_dtype(dtype, chosen_device)
+        tokenizer = load_tokenizer(source)
+        if wanted:
+            check_quantizable(source, chosen, chosen_device)
+        with source.explaining("weights"):
+            reader = ModelReader(source, chosen, is_for_cpu=chosen_device.type == "cpu") if source.is_plain() else None
+        return cls(source, tokenizer, chosen, chosen_device, wanted, reader)
+
+    def with_weights(self, weights: WeightScheme | Path | None) -> Self:
+        return replace(self, weights=weights)
+
+    def alternatives(self) -> list[Self]:
+        """Return a loader for the lossless weights and for each scheme that suits the model, the largest first."""
+        schemes = SCHEMES.values() if self.reader and self.reader.can_quantize else ()
+        return [self.with_weights(weights) for weights in (None, *schemes)]
+
+    @property
+    def weights_bytes(self) -> int:
+        """The least memory that the weights take, or 0 if that is not known."""
+        return self.reader.least_bytes(scheme_of(self.weights)) if self.reader else 0
+
+    def load(self) -> PreTrainedModel:
+        model = load_weights(self.source, self.dtype, self.device, self.weights, self.reader)
+        adopt_eos_tokens(model, self.tokenizer)
+        seal(model)
+        return model
 
 
 def chosen_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -136,13 +185,17 @@ def load_tokenizer(
 
 
 def load_weights(
-    source: ModelSource, dtype: torch.dtype, device: torch.device, weights: WeightScheme | Path | None = None
+    source: ModelSource,
+    dtype: torch.dtype,
+    device: torch.device,
+    weights: WeightScheme | Path | None = None,
+    reader: ModelReader | None = None,
 ) -> PreTrainedModel:
     if weights:
         check_quantizable(source, dtype, device)
     with source.explaining("weights"):
         if weights or source.is_plain():
-            model = _read(ModelReader(source, dtype, is_for_cpu=device.type == "cpu"), weights)
+            model = _read(reader or ModelReader(source, dtype, is_for_cpu=device.type == "cpu"), weights)
         else:
             check_quantizer(source)
             options: dict[str, Any] = {"dtype": dtype, "use_safetensors": True, "output_loading_info": True}

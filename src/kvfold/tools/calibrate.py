@@ -25,7 +25,7 @@ from kvfold.utils.errors import InputError, RecipeError, UnsupportedModelError
 from kvfold.utils.text import sample_text
 
 LEAST_TOKENS = 2048
-_LEAST_CONTEXT = 128
+LEAST_CONTEXT = 128
 _MOST_CHARACTERS = 64  # for each token that is wanted; tokenising more would only take time
 
 
@@ -47,7 +47,7 @@ def calibrate(
     is_one = isinstance(recipes, str) or not isinstance(recipes, Iterable)
     parsed = [Recipe.parse(recipe) for recipe in ([recipes] if is_one else recipes)]  # type: ignore[arg-type, union-attr]
     check_number("samples", samples, 1)
-    check_number("context", context, _LEAST_CONTEXT)
+    check_number("context", context, LEAST_CONTEXT)
     check_number("seed", seed, 0, 2**63 - 1)
     wanted = {
         method.calibration_key(recipe): (recipe, method)
@@ -62,7 +62,7 @@ def calibrate(
     for recipe in parsed:
         check_model_support(recipe, spec)
     limit = min(spec.context_length or context, spec.rotary_limit or context)
-    ids = _passages(_token_ids(model, text, tokenizer, samples * context), samples, min(context, limit)).to(device)
+    ids = passages_of(text, tokenizer, vocabulary_of(find_models(model)[0]), samples, min(context, limit)).to(device)
     about = {"model": name_of(model), "fingerprint": fingerprint(model), "parts": list(wanted), "tokens": ids.numel()}
     costs = [method.calibration_cost for _, method in wanted.values()]
 
@@ -116,8 +116,14 @@ def _as_arrays(key: str, fit: Fit) -> dict[str, Array]:
     return {name: tensor.detach().float().cpu().contiguous().numpy() for name, tensor in named.items()}
 
 
-def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
-    vocabulary = vocabulary_of(find_models(model)[0])
+def passages_of(
+    text: object, tokenizer: PreTrainedTokenizerBase | None, vocabulary: int, samples: int, context: int
+) -> Tensor:
+    """Return the ids of up to `samples` passages of a text, of token ids, or of the default text."""
+    return _passages(_token_ids(vocabulary, text, tokenizer, samples * context), samples, context)
+
+
+def _token_ids(vocabulary: int, text: object, tokenizer: PreTrainedTokenizerBase | None, wanted: int) -> Tensor:
     if text is None or isinstance(text, str):
         if tokenizer is None:
             raise InputError("To calibrate on a text, give the model's tokenizer. Without one, give token ids.")
@@ -134,8 +140,8 @@ def _token_ids(model: torch.nn.Module, text: object, tokenizer: PreTrainedTokeni
 
 def _passages(ids: Tensor, samples: int, context: int) -> Tensor:
     """Return passages from all over the text. Each begins with the text's first token, which may be a BOS token."""
-    if context < _LEAST_CONTEXT:
-        raise InputError(f"Calibration needs a model with a context of at least {_LEAST_CONTEXT} tokens.")
+    if context < LEAST_CONTEXT:
+        raise InputError(f"Calibration needs a model with a context of at least {LEAST_CONTEXT} tokens.")
     if len(ids) < LEAST_TOKENS:
         raise InputError(f"The calibration text has {len(ids):,} tokens, and at least {LEAST_TOKENS:,} are needed.")
     context = min(context, len(ids))

@@ -26,6 +26,10 @@ class ContextLengthError(InputError):
     """A prompt is longer than the model's context."""
 
 
+class WeightsTooLargeError(InputError):
+    """A model's weights do not fit in the free memory."""
+
+
 class DamagedError(InputError):
     """Stored data does not match its checksums, or is not what it claims to be."""
 

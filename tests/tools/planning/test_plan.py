@@ -3,6 +3,7 @@ import shlex
 import subprocess
 import sys
 
+import huggingface_hub.constants
 import pytest
 import torch
 import transformers
@@ -179,7 +180,7 @@ def test_the_limits_are_where_it_stops_fitting(config):
     folder = config(LLAMA_3_8B)
 
     def choice(recipe, context, users):
-        planned = kvfold.plan(folder, context, users=users, memory="22g")
+        planned = kvfold.plan(folder, context, users=users, memory="22g", weights="lossless")
         return next(row for row in planned.recipes if row.recipe == recipe)
 
     for recipe in ("f16", "q4", "recall"):
@@ -194,7 +195,7 @@ def test_the_limits_are_where_it_stops_fitting(config):
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_smallest_budget_that_it_names_works(run, config, scenario):
     arguments = "plan", config(LLAMA_3_8B), "--context", "128k", "--scenario", scenario.upper(), "--memory"
-    status, _, error = run(*arguments, "8GB")
+    status, _, error = run(*arguments, "4GB")
     assert status == 2
     status, output, _ = run(*arguments, error.partition("--memory ")[2].partition(",")[0])
     assert status == 0
@@ -203,7 +204,8 @@ def test_the_smallest_budget_that_it_names_works(run, config, scenario):
 
 def test_advice_follows_the_scenario_and_the_room(config):
     def advice(scenario, memory):
-        return kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario).recommendation.recipe
+        planned = kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario, weights="lossless")
+        return planned.recommendation.recipe
 
     assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "offload+f16"]
     assert [advice("drop-in", size)[:6] for size in ("40g", "26g", "22g", "18g")] == ["f16", "q8", "q4", "snapkv"]
@@ -222,7 +224,7 @@ def test_a_cpu_computes_in_16_bits_only_if_the_weights_do_not_fit_otherwise(conf
         return words[words.index("--dtype") + 1]
 
     assert dtype_of("float16", memory="16GiB") == dtype_of("float32", memory="32GiB") == "float32"
-    assert dtype_of("float32", memory="16GiB") == "bfloat16"
+    assert dtype_of("float32", memory="16GiB", weights="lossless") == "bfloat16"
     assert dtype_of("float16", memory="32GiB", device="cuda") == "float16"
 
 
@@ -235,10 +237,39 @@ def test_the_weights_are_no_larger_than_planned(family, tmp_path):
     assert 0.99 * held <= kvfold.plan(tmp_path, 100).weights_bytes <= 1.25 * held
 
 
-def test_its_command_stays_within_the_memory(tmp_path):
-    """On the real model, with the least memory in which a 16-bit cache is said to fit."""
-    least = next(choice for choice in kvfold.plan(REAL_MODEL, 1200).recipes if choice.recipe == "f16").needed_memory
-    words = shlex.split(kvfold.plan(REAL_MODEL, 1200, memory=least).recommendation.command)
+def test_weights_and_cache_share_the_memory(config):
+    def advice(memory, **options):
+        planned = kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, **options)
+        assert planned.recommendation.needed_memory <= planned.memory
+        assert (f"--weights {planned.weights}" in planned.recommendation.command) == (planned.weights != "lossless")
+        return planned.weights, planned.recommendation.recipe
+
+    expected = [("lossless", "q8"), ("q8", "q8"), ("q8", "q4"), ("q8", "recall(bits=2)"), ("q4", "recall(bits=2)")]
+    assert [advice(size) for size in ("26g", "22g", "16g", "13g", "9g")] == expected
+    assert advice("26g", weights="q4") == ("q4", "f16")
+    assert advice("22g", scenario="accuracy") == ("lossless", "offload+f16")
+    for settings, options in (({"quantization_config": {"bits": 4}}, {}), ({}, {"dtype": "bfloat16"})):
+        with pytest.raises(kvfold.InputError, match="Cannot plan for quantised weights"):
+            kvfold.plan(config(LLAMA_3_8B | settings), 100, weights="q4", **options)
+
+
+@pytest.mark.parametrize(("family", "weights"), [("llama", "q4"), ("gemma3_text", "q8"), ("deepseek_v3", "q4")])
+def test_quantised_weights_have_their_planned_size(family, weights, tmp_path):
+    build_model(family, vocab_size=1024, hidden_size=256, intermediate_size=1024).save_pretrained(tmp_path)
+    model = kvfold.load_model(tmp_path, weights=weights)
+    held = sum(getattr(weight, "stored", weight).nbytes for weight in model.parameters())
+    assert kvfold.plan(tmp_path, 100, weights=weights).weights_bytes == pytest.approx(held, rel=0.02)
+    assert kvfold.plan(model, 100).weights == weights
+
+
+@pytest.mark.parametrize("weights", ["lossless", pytest.param("q4", marks=pytest.mark.slow)])
+def test_its_command_stays_within_the_memory(tmp_path, monkeypatch, weights):
+    """On the real model, with the least memory in which a 16-bit cache is said to fit. It has to quantise first."""
+    choices = kvfold.plan(REAL_MODEL, 1200, weights=weights).recipes
+    least = next(choice for choice in choices if choice.recipe == "f16").needed_memory
+    words = shlex.split(kvfold.plan(REAL_MODEL, 1200, memory=least, weights=weights).recommendation.command)
+    monkeypatch.setenv("HF_HUB_CACHE", huggingface_hub.constants.HF_HUB_CACHE)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (tmp_path / "document.txt").write_text("word " * 1150)
     script = "import atexit, runpy; atexit.register(lambda: print(open('/proc/self/status').read()))"
     command = [sys.executable, "-c", f"{script}; runpy.run_module('kvfold')", *words[1:], "--max-new-tokens", "4"]

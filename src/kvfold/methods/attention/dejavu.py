@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from kvfold.methods.attention.base import AttentionMethod, RoutableBatch
 from kvfold.methods.base import Paper
 from kvfold.methods.calibration.fitting import descend, hooked, spread_of
-from kvfold.methods.lazy import codec, functional, module_overrides, narrow, np, torch
+from kvfold.methods.lazy import codec, functional, module_overrides, narrow, np, quantized, torch
+from kvfold.utils.errors import RecipeError
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,6 +83,11 @@ class DejaVu(AttentionMethod[list[_Predictor]]):
 
     def _units(self, model: ModelContext) -> Iterator[tuple[int, str, Units, int]]:
         """Yield the heads and the neurons of all layers but the first and the last, each with the hidden size."""
+        if quantized.is_quantized(model.module):
+            raise RecipeError(
+                "dejavu picks single rows and columns of the weights, which quantised ones do not allow. "
+                "Use lossless weights, or another recipe."
+            )
         shapes = model.spec.layers
         for layer, decoder_layer in module_overrides.find_layers(model.module, self.name, list(shapes)[1:-1]).items():
             for kind, units in decoder_layer.units(shapes[layer]).items():

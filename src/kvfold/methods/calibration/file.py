@@ -14,8 +14,9 @@ from torch import Tensor
 
 from kvfold.methods.recipe import Recipe
 from kvfold.models.identity.fingerprint import configuration_of, fingerprint, state_of
-from kvfold.models.narrow import distinct_weights
+from kvfold.models.narrow import stored as stored_tensor
 from kvfold.models.probe import name_of
+from kvfold.models.weights.quantized import QuantizedWeight, is_quantized
 from kvfold.utils import archive
 from kvfold.utils.archive import Archive, Array
 from kvfold.utils.errors import DamagedError, InputError, RecipeError
@@ -23,22 +24,51 @@ from kvfold.utils.paths import PathName, checked_path, replacing
 
 _SKETCHED_NUMBERS = 32
 _SKETCH_TOLERANCE = 0.02  # several times the rounding of bfloat16
+_ROUNDING_LEVELS = 5  # a code of b bits is off by about 1.3 / 2**b of its row's spread, and by more after GPTQ
 
 
 def sketch_of(model: torch.nn.Module) -> Array:
-    """Return a few numbers of every weight, by which the same model is known in another dtype."""
-    weights = (weight for weight in distinct_weights(model) if weight.is_floating_point() and not weight.is_meta)
-    plain = (weight for weight in weights if type(weight.data) is Tensor)
-    return sketch_by((weight.numel(), functools.partial(_take, weight)) for weight in plain)
+    """Return a few numbers of every weight, by which the same model is known in another dtype, or quantised."""
+    return sketch_by((weight.numel(), functools.partial(_take, weight)) for weight in _sketched_weights(model))
+
+
+def _sketched_weights(model: torch.nn.Module) -> list[Tensor]:
+    weights = (
+        weight if isinstance(weight, QuantizedWeight) else stored_tensor(weight) for weight in model.parameters()
+    )
+    floats = (weight for weight in weights if weight.is_floating_point() and weight.numel() and not weight.is_meta)
+    return [weight for weight in floats if isinstance(weight, QuantizedWeight) or type(weight.data) is Tensor]
 
 
 def _take(weight: Tensor, indices: Tensor) -> Tensor:
-    return weight.detach().take(indices.to(weight.device))
+    if not isinstance(weight, QuantizedWeight):
+        return weight.detach().take(indices.to(weight.device))
+    return _rows_at(weight, indices).gather(1, indices[:, None] % weight.shape[-1])[:, 0]
+
+
+def _rows_at(weight: QuantizedWeight, indices: Tensor) -> Tensor:
+    """Return the row that holds each flat index, without widening the whole matrix."""
+    matrices, outputs = weight.matrices(), weight.shape[-2]
+    return torch.stack([matrices[row // outputs].rows(row % outputs) for row in indices // weight.shape[-1]])
+
+
+def _rounding_of(model: torch.nn.Module) -> Array:
+    """Return how far quantising may have moved each row of the sketch. That follows the size of the weights' rows."""
+    distances = np.zeros(len(weights := _sketched_weights(model)), np.float32)
+    for index, weight in enumerate(weights):
+        if isinstance(weight, QuantizedWeight):
+            rows = _rows_at(weight, _sketched_indices(weight.numel()))
+            distances[index] = _ROUNDING_LEVELS * float(rows.square().mean(1).sum().sqrt()) / 2**weight.format.code_bits
+    return distances
+
+
+def _sketched_indices(size: int) -> Tensor:
+    return torch.arange(_SKETCHED_NUMBERS) * size // _SKETCHED_NUMBERS
 
 
 def sketch_by(samplers: Iterable[tuple[int, Callable[[Tensor], Tensor]]]) -> Array:
     """As `sketch_of`, from each weight's size and a function that gives its numbers at some indices."""
-    rows = [take(torch.arange(_SKETCHED_NUMBERS) * size // _SKETCHED_NUMBERS) for size, take in samplers if size]
+    rows = [take(_sketched_indices(size)) for size, take in samplers if size]
     return np.array([row.float().cpu().numpy() for row in rows], np.float32).reshape(-1, _SKETCHED_NUMBERS)
 
 
@@ -115,6 +145,10 @@ class Calibration:
 
     def _is_for(self, model: torch.nn.Module) -> bool:
         current, stored = fingerprint(model), self.about["fingerprint"]
+        if current["configuration"] == stored.get("configuration") and is_quantized(model):
+            return current["weights"] == stored.get("weights") or self._has_sketch(
+                sketch_of(model), _rounding_of(model)
+            )
         if current["dtype"] == stored.get("dtype") or current["configuration"] != stored.get("configuration"):
             return all(current[field] == stored.get(field) for field in ("weights", "configuration", "dtype"))
         return self._has_sketch(sketch_of(model))
@@ -128,18 +162,15 @@ class Calibration:
     def _foreign(self, model: torch.nn.Module, recipe: Recipe) -> InputError:
         return InputError(
             f"{self._name} was made for another model ({self.about['model'][:200]}), or other weights. "
-            f"Make one for this one: {recipe.calibrating_command(name_of(model))}"
+            f"Make one for this one, with the same --weights: {recipe.calibrating_command(name_of(model))}"
         )
 
-    def _has_sketch(self, sketch: Array) -> bool:
+    def _has_sketch(self, sketch: Array, rounding: Array | float = 0) -> bool:
         expected = self.arrays["sketch"]
         if sketch.shape != expected.shape:
             return False
-        return bool(
-            (
-                np.linalg.norm(sketch - expected, axis=1) <= _SKETCH_TOLERANCE * np.linalg.norm(expected, axis=1) + 1e-6
-            ).all()
-        )
+        allowed = _SKETCH_TOLERANCE * np.linalg.norm(expected, axis=1) + rounding + 1e-6
+        return bool((np.linalg.norm(sketch - expected, axis=1) <= allowed).all())
 
     def __repr__(self) -> str:
         return f"<kvfold.Calibration of {self.about['model']} for {', '.join(map(str, self.parts))}>"

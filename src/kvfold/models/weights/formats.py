@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvfold.utils.archive import Archive
 from kvfold.utils.errors import InputError, suggest
 
 TILE_OUTPUTS = 16
@@ -26,6 +27,10 @@ class WeightFormat:
     def __post_init__(self) -> None:
         if self.name not in _CODE_BITS:
             raise ValueError(f"there is no weight format {self.name!r}")
+
+    @property
+    def code_bits(self) -> int:
+        return _CODE_BITS[self.name]
 
     def tiles_shape(self, outputs: int, inputs: int) -> tuple[int, int]:
         """Return the number of tiles of a matrix, and the bytes of each."""
@@ -57,6 +62,7 @@ SCHEMES = {
     "q4": WeightScheme("q4", WeightFormat("q4_k", True), WeightFormat("q6_k", True)),
 }
 LOSSLESS = "lossless"
+FILE_KIND = "weights"
 
 WeightsOption = str | os.PathLike[str] | None
 """What `weights=` takes: "lossless" or None, a scheme's name, or a file that `kvfold calibrate` wrote."""
@@ -78,3 +84,39 @@ def parse_weights(weights: object) -> WeightScheme | Path | None:
         f"The weights must be {LOSSLESS}, q8, q4 or a file that kvfold calibrate wrote, and {str(weights)!r} is none "
         f"of these. {suggest(name, [LOSSLESS, *SCHEMES])}"
     )
+
+
+def scheme_of(weights: WeightScheme | Path | None) -> WeightScheme | None:
+    """Return the scheme, which a file names in its header. Raises InputError for a file that holds no weights."""
+    if not isinstance(weights, Path):
+        return weights
+    if weights.suffix.lower() == ".gguf":
+        raise InputError(f"{weights} is a whole model. Name it as the model, and not as its weights.")
+    try:
+        file = Archive.of_path(weights)
+    except OSError as error:
+        raise InputError(f"Cannot read the weights {weights}: {error.strerror}.") from None
+    if file.kind != FILE_KIND:
+        raise InputError(f"{weights} holds a {file.kind!s:.40}, not weights. Write those with kvfold calibrate.")
+    if (name := file.field("scheme", str)) not in SCHEMES:
+        raise InputError(f"{weights} holds {name:.40} weights, which this kvfold does not know. Upgrade kvfold.")
+    return SCHEMES[name]
+
+
+def weights_name(weights: WeightScheme | Path | None) -> str:
+    """Return the text that `parse_weights` reads as these weights."""
+    if isinstance(weights, Path):
+        return str(weights.absolute() if str(weights).lower() in (LOSSLESS, *SCHEMES) else weights)
+    return weights.name if weights else LOSSLESS
+
+
+def describe_weights(name: str) -> str:
+    """Return the words for a `weights_name` in a report."""
+    return "its own weights" if name == LOSSLESS else f"{name} weights" if name in SCHEMES else f"the weights in {name}"
+
+
+def check_no_load_options(**options: object) -> None:
+    """Raise InputError if an option that says how to load a model is given with a model that is loaded."""
+    for name, value in options.items():
+        if value is not None:
+            raise InputError(f"{name}= is for a model that is given by its name. Pass it to kvfold.load_model instead.")

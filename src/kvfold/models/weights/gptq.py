@@ -19,6 +19,7 @@ from kvfold.utils.errors import UnsupportedModelError
 
 BLOCK_INPUTS = 1024
 _DAMPING = 0.01
+_SHARE_INPUTS = ("k_proj.weight", "v_proj.weight", "up_proj.weight")  # with the projection that runs before each
 
 
 class _Hessian:
@@ -97,3 +98,14 @@ def measure_feedback(
             factors[hessian] = hessian.to_feedback(formats[name].is_rotated)
     on_progress(len(passages), len(passages))
     return {name: factors[hessian] for name, hessian in hessians.items()}
+
+
+def feedback_bytes(skeleton: torch.nn.Module, formats: Mapping[str, WeightFormat]) -> int:
+    """Return about the memory that `measure_feedback` takes for its Hessians. The model may be on the meta device."""
+    linears = {module for module in find_decoder(skeleton).modules() if type(module) is torch.nn.Linear}
+    with torch.device("meta"):
+        return sum(
+            _Hessian(module.in_features).blocks.nbytes
+            for path, module in skeleton.named_modules()
+            if module in linears and (name := f"{path}.weight") in formats and not name.endswith(_SHARE_INPUTS)
+        )

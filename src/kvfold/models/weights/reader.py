@@ -20,7 +20,7 @@ from kvfold.models.weights.formats import SCHEMES, TILE_OUTPUTS, WeightFormat, W
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.source import ModelSource, StoredTensor
 from kvfold.utils.devices.host import free_memory
-from kvfold.utils.errors import InputError, SlowKernelWarning, UnsupportedModelError
+from kvfold.utils.errors import InputError, SlowKernelWarning, UnsupportedModelError, WeightsTooLargeError
 from kvfold.utils.sizes import format_size
 
 _LEAST_QUANTIZED_SHARE = 0.5
@@ -40,19 +40,34 @@ class ModelReader:
         self._narrowable = narrowable_weights(self._skeleton) if uses_our_kernels else set()
         self._roles = quantizable_weights(self._skeleton) if uses_our_kernels else {}
 
+    @property
+    def skeleton(self) -> PreTrainedModel:
+        """The model on the meta device."""
+        skeleton: PreTrainedModel = self._skeleton
+        return skeleton
+
     def formats(self, scheme: WeightScheme) -> dict[str, WeightFormat]:
         """Return the format of each parameter that the scheme quantises, by name."""
         return {name: scheme.format_of(role) for name, role in self._roles.items()}
 
+    @property
+    def can_quantize(self) -> bool:
+        quantized = (weight for name, weight in self._skeleton.named_parameters() if name in self._roles)
+        enough: float = _LEAST_QUANTIZED_SHARE * self._skeleton.num_parameters()
+        return not self.source.is_quantized and sum(map(Tensor.numel, quantized)) >= enough
+
+    def least_bytes(self, scheme: WeightScheme | None) -> int:
+        """Return the least memory that the weights take, without a download."""
+        return self.source.packed_bytes if self.source.is_quantized else self._expected_bytes(scheme)
+
     def check_room(self, scheme: WeightScheme | None) -> None:
         """Raise unless the weights can be held so. It needs only the configuration, and so comes before a download."""
-        quantized = (weight for name, weight in self._skeleton.named_parameters() if name in self._roles)
-        if scheme and sum(map(Tensor.numel, quantized)) < _LEAST_QUANTIZED_SHARE * self._skeleton.num_parameters():
+        if scheme and not self.can_quantize:
             raise UnsupportedModelError(
                 f"Cannot quantise '{self.source.name}': most of its weights are not in linear layers with a multiple "
                 "of 32 inputs. Load it with its own weights."
             )
-        self._check_bytes(self.source.packed_bytes if self.source.is_quantized else self._expected_bytes(scheme))
+        self._check_bytes(self.least_bytes(scheme))
 
     def read(self, scheme: WeightScheme | None = None, feedback: Mapping[str, Tensor] | None = None) -> PreTrainedModel:
         """Read the source's tensors. With a scheme, quantise them, using GPTQ's `feedback` for the names in it."""
@@ -139,7 +154,7 @@ class ModelReader:
         remedies += ["choose a smaller model"]
         remedies += ["use kvfold batch, which reads a layer at a time"] * self.source.can_stream
         *others, last = "Free some", *remedies
-        raise InputError(
+        raise WeightsTooLargeError(
             f"The weights of '{self.source.name}' take {format_size(needed)}, and only {format_size(free)} of memory "
             f"is free. {', '.join(others)}, or {last}."
         )

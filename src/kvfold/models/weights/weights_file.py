@@ -1,10 +1,13 @@
 """A quantised model's weights in one file, and the cache of such files. docs/formats.md has the format."""
 
 import contextlib
+import fcntl
+import logging
 import mmap
+import os
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +18,7 @@ from transformers import PreTrainedModel
 
 from kvfold.models.identity.digests import digest_json
 from kvfold.models.narrow_weight import stored
-from kvfold.models.weights.formats import WeightFormat, WeightScheme
+from kvfold.models.weights.formats import FILE_KIND, WeightFormat, WeightScheme
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.reader import ModelReader
 from kvfold.models.weights.source import ModelSource
@@ -23,9 +26,10 @@ from kvfold.utils import archive
 from kvfold.utils.errors import InputError, StoreWarning
 from kvfold.utils.paths import cache_directory, replacing
 
-_KIND = "weights"
 _ROUNDING_VERSION = 1  # of the quantiser's search. A new one makes new files in the cache.
 _CACHE_LINE = 64
+
+_log = logging.getLogger("kvfold.weights")
 
 
 def write_weights(path: Path, model: PreTrainedModel, source: ModelSource, about: Mapping[str, object]) -> None:
@@ -39,7 +43,7 @@ def write_weights(path: Path, model: PreTrainedModel, source: ModelSource, about
     described = {name: _describe(tensor) for name, tensor in tensors.items()}
     metadata = {"model": source.name, "checkpoint": source.digest(), **about, "tensors": described}
     with replacing(path) as file:
-        archive.write(file, _KIND, metadata, arrays, alignment=_CACHE_LINE)
+        archive.write(file, FILE_KIND, metadata, arrays, alignment=_CACHE_LINE)
 
 
 def _describe(tensor: Tensor) -> dict[str, object]:
@@ -68,7 +72,7 @@ class _ArchivedTensor:
 
 def read_weights(file: archive.Archive, reader: ModelReader) -> PreTrainedModel:
     """Raises InputError if the file is damaged, or was not made from the reader's checkpoint."""
-    if file.kind != _KIND:
+    if file.kind != FILE_KIND:
         raise InputError(f"{file.name} holds a {file.kind!s:.40}, not weights. Write those with kvfold calibrate.")
     if file.field("checkpoint", str) != reader.source.digest():
         raise InputError(
@@ -93,10 +97,38 @@ def load_cached(reader: ModelReader, scheme: WeightScheme) -> PreTrainedModel:
     source, formats = reader.source, reader.formats(scheme)
     key = digest_json([source.digest(), {name: vars(format) for name, format in formats.items()}, _ROUNDING_VERSION])
     folder = cache_directory() / "weights-v1"
+    if (model := _find_cached(folder, key, reader)) is not None:
+        return model
+    with _locked(folder):  # replicas start together, and each would quantise a copy of its own
+        model = _find_cached(folder, key, reader)
+        return _quantize_into(folder, key, reader, scheme) if model is None else model
+
+
+def _find_cached(folder: Path, key: str, reader: ModelReader) -> PreTrainedModel | None:
     for path in folder.glob(f"*-{key}.safetensors"):
         with contextlib.suppress(OSError, ValueError):  # a damaged file is made again
             return read_weights(_mapped(path), reader)
-    model = reader.read(scheme)
+    return None
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Let one process at a time quantise into the folder. One that cannot be locked only costs repeated work."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                _log.info("Waiting for another process, which is quantising weights into %s", folder)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+def _quantize_into(folder: Path, key: str, reader: ModelReader, scheme: WeightScheme) -> PreTrainedModel:
+    _log.info("Quantising the weights to %s. Later starts will find them in %s", scheme.name, folder)
+    source, model = reader.source, reader.read(scheme)
     # Only the newest file of each model is kept, or a checkpoint that is saved again and again would fill the disk.
     place = Path(source.name).resolve() if Path(source.name).exists() else Path(source.name)
     stem = (

@@ -68,7 +68,8 @@ class Gateway:
 
     def __init__(self, settings: ClusterSettings, handles: list[DeploymentHandle[Any]]) -> None:
         silence_transformers()
-        self._settings, self.tokenizer = settings, load_tokenizer(open_source(settings.engine.model))
+        source = open_source(settings.engine.model, settings.engine.revision)
+        self._settings, self.tokenizer = settings, load_tokenizer(source)
         local_store_bytes = disk.DEFAULT_CAP * (settings.engine.store is not None)
         self._links = [
             Link(name, handle, local_store_bytes) for name, handle in zip(settings.names, handles, strict=True)

@@ -81,10 +81,15 @@ def check_questions(
 ) -> None:
     """Raise, before any work, if `measure_answers` could not ask every question in full."""
     check_decoding(shared.model.generation_config)
-    if not (limit := most or context_length(shared.model.config)):
+    check_documents(shared.prompts, questions, most or context_length(shared.model.config), may_cut=may_cut)
+
+
+def check_documents(prompts: Prompts, questions: list[Question], limit: int | None, *, may_cut: bool) -> None:
+    """The part of `check_questions` that needs no weights."""
+    if not limit:
         return
     for text, asked in _by_document(questions).items():
-        ids, endings = _split_prompts(shared.prompts, text, asked)
+        ids, endings = _split_prompts(prompts, text, asked)
         if len(ids) > (room := _room(limit, endings)) and not may_cut:
             raise ContextLengthError(
                 f"The document of question {questions.index(asked[0]) + 1}, which begins {text[:40]!r}, has "

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import torch
 import transformers
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
 from kvfold.cache.preflight import check_comparison_fits
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length
-from kvfold.models.tokenization.prompts import Prompts, vocabulary_of
+from kvfold.models.tokenization.prompts import Prompts
 from kvfold.paging.spill_dirs import SpillDirs
 from kvfold.utils.devices.copies import synchronize
 from kvfold.utils.errors import ContextLengthError, InputError
@@ -67,25 +67,35 @@ def check_memory(contenders: Contenders, model: PreTrainedModel, ids: Tensor) ->
     check_comparison_fits([cache for cache in caches if isinstance(cache, Cache)], ids.shape[1], len(ids))
 
 
-def fitting_context(model: PreTrainedModel, wanted: int, following: int) -> int:
+def fitting_context(config: PreTrainedConfig, wanted: int, following: int) -> int:
     """Return as much of `wanted` as leaves room in the model's context for the tokens that follow."""
-    limit = context_length(model.config)
+    limit = context_length(config)
     return max(1, min(wanted, limit - following)) if limit else wanted
+
+
+def check_length(config: PreTrainedConfig, length: int) -> None:
+    if (limit := context_length(config)) and length > limit:
+        raise ContextLengthError(
+            f"The context and the steps come to {length:,} tokens, but the model's context is {limit:,}."
+        )
 
 
 def passages(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, text: str, count: int, length: int, *, most: int = 0
 ) -> Tensor:
+    """Return `passage_ids` on the model's device."""
+    return passage_ids(model.config, tokenizer, text, count, length, most=most).to(model.device)
+
+
+def passage_ids(
+    config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase, text: str, count: int, length: int, *, most: int = 0
+) -> Tensor:
     """Return the ids [count, length] of consecutive passages from the text's start, or up to `most` if it has them.
 
     Each begins as the model's texts do, since a model that expects a BOS token predicts badly without it.
     """
-    limit = context_length(model.config)
-    if limit and length > limit:
-        raise ContextLengthError(
-            f"The context and the steps come to {length:,} tokens, but the model's context is {limit:,}."
-        )
-    prompts = Prompts(vocabulary_of(model), tokenizer, None)
+    check_length(config, length)
+    prompts = Prompts(config.get_text_config(decoder=True).vocab_size, tokenizer, None)
     opening = [token for token in prompts.encode_plain("a")[:1] if token == tokenizer.bos_token_id]
     each = length - len(opening)
     needed = count * each
@@ -95,7 +105,7 @@ def passages(
     if len(ids) < needed:
         raise InputError(f"The text has {len(ids):,} tokens, and {needed:,} are needed. Give a longer file.")
     count = max(count, min(most, len(ids) // each))
-    return torch.tensor([opening + ids[row * each : (row + 1) * each] for row in range(count)], device=model.device)
+    return torch.tensor([opening + ids[row * each : (row + 1) * each] for row in range(count)])
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 """How far a recipe's predictions are from the full cache's, token by token."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -51,9 +51,15 @@ def measure_fidelity(
             )
             advance(len(batch) / len(passages) / steps)
         for recipe, by_passage in zip(recipes, torch.stack(figures, dim=2), strict=True):
-            rows[recipe] += [block for passage in by_passage for block in passage.split(_BLOCK_TOKENS)]
+            rows[recipe] += by_passage.unbind()
+    return {recipe: summarize_tokens(rows[recipe]) for recipe in recipes}
 
-    def estimate(recipe: Recipe, column: int) -> Estimate:
-        return bootstrap([block[:, column].clamp(min=0).tolist() for block in rows[recipe]])
 
-    return {recipe: Fidelity(estimate(recipe, 0), estimate(recipe, 1), estimate(recipe, 3).exp()) for recipe in recipes}
+def summarize_tokens(passages: Iterable[Tensor]) -> Fidelity:
+    """Each passage is [tokens, 4]: the columns of `differences_between`, and the cross-entropy."""
+    blocks = [block for passage in passages for block in passage.split(_BLOCK_TOKENS)]
+
+    def estimate(column: int) -> Estimate:
+        return bootstrap([block[:, column].clamp(min=0).tolist() for block in blocks])
+
+    return Fidelity(estimate(0), estimate(1), estimate(3).exp())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from kvfold.models.weights.formats import LOSSLESS, describe_weights
 from kvfold.tools.evaluation.intervals import Estimate
 from kvfold.tools.evaluation.recall import DEPTHS
 from kvfold.tools.evaluation.suite import Evaluation
@@ -30,9 +31,20 @@ def tables(evaluation: Evaluation) -> Iterator[Table]:
             for row in rows
         ],
     )
-    if full.fidelity:
+    if (loss := evaluation.weights_loss) and loss.fidelity and loss.lossless_perplexity:
+        kl, agreement, perplexity = loss.fidelity.kl, loss.fidelity.top1_agreement, loss.fidelity.perplexity
         yield Table(
-            f"Fidelity, token by token (n = {full.fidelity.kl.n} tokens; 95% intervals)",
+            f"The weights against the lossless model (n = {kl.n} tokens; 95% intervals)",
+            ["Weights", "KL, nats", "Top-1 agreement", "Perplexity"],
+            [
+                [LOSSLESS, "", "", loss.lossless_perplexity.text(".1f")],
+                [evaluation.weights, kl.text(".4f"), agreement.text(".0%"), perplexity.text(".1f")],
+            ],
+        )
+    if full.fidelity:
+        on_top = ", on top of the weights' loss" * bool(loss)
+        yield Table(
+            f"Fidelity, token by token{on_top} (n = {full.fidelity.kl.n} tokens; 95% intervals)",
             ["Recipe", "KL, nats", "Top-1 agreement", "Perplexity"],
             [
                 [
@@ -72,6 +84,7 @@ def page(evaluation: Evaluation) -> str:
     return render(
         "tools/evaluation/report.html",
         evaluation=evaluation,
+        weights=describe_weights(evaluation.weights),
         tables=shown,
         plot=_plot(evaluation.results),
         depths=DEPTHS,

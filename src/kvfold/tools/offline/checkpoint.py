@@ -65,19 +65,19 @@ class Weight:
 
 
 class Checkpoint:
-    def __init__(self, name: str, *, drops_pages: bool = False) -> None:
+    def __init__(self, name: str, revision: str | None = None, *, drops_pages: bool = False) -> None:
         """With `drops_pages`, the data that has been read is evicted from the OS page cache."""
-        self.name, self.drops_pages, self.bytes_read = name, drops_pages, 0
+        self.name, self.revision, self.drops_pages, self.bytes_read = name, revision, drops_pages, 0
         self.tensors: dict[str, StoredTensor] = {}
         self.stamps: dict[int, os.stat_result] = {}
         """By descriptor, each file's status when it was opened."""
         self.packed_bytes = 0
         """As in `ModelSource`."""
-        if files := find_gguf(name):
+        if files := find_gguf(name, revision):
             self._open_gguf(files)
             return
         try:
-            for path in files_of(name):
+            for path in files_of(name, revision):
                 self._open(path)
         except (OSError, ValueError, KeyError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             cause = summarize(error)
@@ -179,9 +179,9 @@ class Checkpoint:
         return torch.frombuffer(data, dtype=weight.dtype)
 
 
-def files_of(name: str) -> list[str]:
+def files_of(name: str, revision: str | None = None) -> list[str]:
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(name, file, revision=revision, _raise_exceptions_for_missing_entries=False)
 
     if single := find(SAFE_WEIGHTS_NAME):
         return [single]

@@ -1,6 +1,8 @@
 """Identifies the model, tokenizer and settings that decide a job's results, without loading the model."""
 
 import functools
+import hashlib
+from pathlib import Path
 
 import torch
 import xxhash
@@ -12,8 +14,9 @@ from kvfold.models.identity.fingerprint import configuration_of, weights_fingerp
 from kvfold.models.loading import find_source
 from kvfold.models.tokenization.templates import ChatTemplate
 from kvfold.models.tokenization.vocabulary import special_tokens
+from kvfold.models.weights.formats import WeightScheme
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
-from kvfold.tools.offline.row_ids import JobIdentity, digest
+from kvfold.tools.offline.row_ids import WEIGHTS_FILE, JobIdentity, digest
 from kvfold.tools.offline.skeleton import build_skeleton, locate
 from kvfold.utils.errors import UnsupportedModelError
 from kvfold.utils.notes import remembered, stamp_of
@@ -27,10 +30,15 @@ _Entries = dict[str, tuple[torch.dtype, tuple[int, ...], _Source]]
 
 
 def identify_job(
-    checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase, dtype: torch.dtype, recipe: str, calibration: str
+    checkpoint: Checkpoint,
+    tokenizer: PreTrainedTokenizerBase,
+    dtype: torch.dtype,
+    recipe: str,
+    calibration: str,
+    weights: WeightScheme | Path | None,
 ) -> JobIdentity:
     model = checkpoint_fingerprint(checkpoint, dtype)
-    text = _tokenizer_digest(tokenizer), ChatTemplate(tokenizer).source, _generation_digest(checkpoint.name)
+    text = _tokenizer_digest(tokenizer), ChatTemplate(tokenizer).source, _generation_digest(checkpoint)
     return JobIdentity(
         dtype=model["dtype"],
         recipe=recipe,
@@ -38,7 +46,15 @@ def identify_job(
         model=digest(16, model["weights"], model["configuration"]),
         text=digest(8, *text),
         sampled_weights=checkpoint.sampled_digest(),
+        weights=_weights_tag(weights),
     )
+
+
+def _weights_tag(weights: WeightScheme | Path | None) -> str:
+    if not isinstance(weights, Path):
+        return weights.name if weights else ""
+    with weights.open("rb") as file:
+        return WEIGHTS_FILE + hashlib.file_digest(file, "sha256").hexdigest()[:12]
 
 
 def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
@@ -55,8 +71,9 @@ def _tokenizer_digest(tokenizer: PreTrainedTokenizerBase) -> str:
     return digest_json([state.hexdigest(), added, special_tokens(tokenizer), named, ids, tokenizer.decode(ids)])
 
 
-def _generation_digest(name: str) -> str:
-    generation, config = (source := find_source(name)).generation_config(), source.config
+def _generation_digest(checkpoint: Checkpoint) -> str:
+    source = find_source(checkpoint.name, checkpoint.revision)
+    generation, config = source.generation_config(), source.config
     settings = {key: getattr(generation, key, None) for key in (*APPLIED_SETTINGS, "do_sample", "eos_token_id")}
     # The fingerprint leaves out the config's end tokens, since they shape no keys.
     endings = [getattr(part, "eos_token_id", None) for part in (config, config.get_text_config(decoder=True))]
@@ -71,12 +88,12 @@ def checkpoint_fingerprint(checkpoint: Checkpoint, dtype: torch.dtype) -> dict[s
     """
     entries: _Entries = {}
     try:
-        model = build_skeleton(checkpoint.name, dtype)
+        model = build_skeleton(checkpoint, dtype)
         located, configuration = locate(model, checkpoint), configuration_of(model)
         for name, tensor in model.state_dict().items():
             entries[name] = tensor.dtype, tuple(tensor.shape), located.get(name) or digest_tensor(tensor) or ""
     except UnsupportedModelError:
-        settings = find_source(checkpoint.name).config.to_diff_dict()
+        settings = find_source(checkpoint.name, checkpoint.revision).config.to_diff_dict()
         configuration = digest_json({**settings, "transformers_version": None})
         entries = {
             f"{name}:{stored.dtype}": (torch.uint8, stored.shape, Weight((stored.as_bytes(),), (stored.nbytes,)))

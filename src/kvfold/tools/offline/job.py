@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
 from kvfold.models.narrow import distinct_weights
+from kvfold.models.weights.formats import WeightScheme, WeightsOption, parse_weights, scheme_of
+from kvfold.models.weights.reader import ModelReader
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
 from kvfold.tools.offline import heap, machine, runner_choice
 from kvfold.tools.offline.checkpoint import Checkpoint
@@ -89,6 +92,8 @@ def run_batch(
     micro_batches: int | None = None,
     drop_pages: bool = False,
     dry_run: bool = False,
+    weights: WeightsOption = None,
+    revision: str | None = None,
     dtype: str = "auto",
     device: str = "cpu",
     spill_dirs: SpillDirs = None,
@@ -96,7 +101,7 @@ def run_batch(
     on_plan: Callable[[BatchReport], None] = lambda report: None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> BatchReport:
-    """Answers the requests in `input` that `output` lacks. `model` is a hub id or a folder."""
+    """Answers the requests in `input` that `output` lacks. `model`, `weights` and `revision` are as in `load_model`."""
     recipe, chosen = Recipe.parse(recipe), choose_device(device)
     source, target = checked_path(input, "input"), checked_path(output, "output")
     given = {"max_tokens": max_tokens, "temperature": temperature}
@@ -108,6 +113,8 @@ def run_batch(
         check_number(option, 1 if count is None else count, 1, 4096)
     if not isinstance(model, str | os.PathLike) or dtype not in ("auto", "float32", "float16", "bfloat16"):
         raise InputError("run_batch takes a hub id or a folder, and a dtype of auto, float32, float16 or bfloat16.")
+    if scheme_of(wanted := parse_weights(weights)) and (micro_batch_size or micro_batches):
+        raise InputError("Micro-batches are for the block schedule, which reads only lossless weights. Leave them out.")
     if target.exists() and source.exists() and target.samefile(source):
         raise InputError(f"The output would overwrite the input file {source}.")
     limits = {MemoryTier.ram: _limit(memory, "memory", "cpu")}
@@ -116,16 +123,18 @@ def run_batch(
     elif device_memory is not None:
         raise InputError("--device-memory is for a GPU. Give --device cuda too, or only --memory.")
     loading.silence_transformers()
-    name = (origin := loading.open_source(os.fspath(model))).name
+    name = (origin := loading.open_source(os.fspath(model), revision)).name
+    if wanted:
+        loading.check_quantizable(origin, loading.chosen_dtype(dtype, chosen), chosen)
     # The model's code counts as the interpreter's own memory, and all that follows as the job's.
     AutoModelForCausalLM._model_mapping[type(origin.config)]
     baseline = heap.anonymous_bytes()
     defaults = {option: value for option, value in given.items() if value is not None}
     requests = read_requests(source, defaults, ignore_columns)
     fitted = opened(calibration) if recipe.calibrated_as else None
-    checkpoint, tokenizer = Checkpoint(name, drops_pages=drop_pages), loading.load_tokenizer(origin)
+    checkpoint, tokenizer = Checkpoint(name, revision, drops_pages=drop_pages), loading.load_tokenizer(origin)
     settings = loading.chosen_dtype(dtype, chosen), str(recipe), fitted.digest(recipe) if fitted else ""
-    identify = functools.partial(identify_job, checkpoint, tokenizer, *settings)
+    identify = functools.partial(identify_job, checkpoint, tokenizer, *settings, wanted)
     with Results(target, identify, requests, date=date, is_dry=dry_run) as results, contextlib.ExitStack() as stack:
         report = BatchReport(len(requests), results.answered + results.failed, results.answered, results.failed)
         if not results.missing:
@@ -135,7 +144,18 @@ def run_batch(
         if not dry_run:
             results.identity()  # now, while no weights take up the memory
         job = _Job(
-            checkpoint, tokenizer, results.date, recipe, fitted, limits, baseline, dtype, chosen, spill_dirs, stack
+            checkpoint,
+            tokenizer,
+            results.date,
+            recipe,
+            fitted,
+            limits,
+            baseline,
+            wanted,
+            dtype,
+            chosen,
+            spill_dirs,
+            stack,
         )
         feeder, run, plan = job.prepare(
             functools.partial(BatchFeeder, name, results=results, on_progress=on_progress),
@@ -174,6 +194,7 @@ class _Job:
     calibration: Calibration | None
     limits: dict[MemoryTier, int]
     baseline: int
+    weights: WeightScheme | Path | None
     dtype: str
     device: torch.device
     spill_dirs: SpillDirs
@@ -183,7 +204,10 @@ class _Job:
         self, make_feeder: Callable[[InputProcessor], BatchFeeder], rows: int | None, batches: int | None
     ) -> Prepared:
         """Choose the runner: the engine if the weights and enough caches fit in memory, or else the block schedule."""
-        self._make_feeder = make_feeder
+        self._make_feeder, self._mapped_bytes = make_feeder, 0
+        self._source = loading.find_source(self.checkpoint.name, self.checkpoint.revision)
+        if self.weights:
+            return self._quantized()
         dtype, is_forced = loading.chosen_dtype(self.dtype, self.device), bool(rows or batches)
         elements = sum(torch.Size(tensor.shape).numel() for tensor in self.checkpoint.tensors.values())
         # Loading in the usual way holds the weights in the model's dtype, and for a moment in 16 bits too.
@@ -201,6 +225,18 @@ class _Job:
             raise UnsupportedModelError(
                 f"{error} Loading it whole takes {format_size(peak)} and room for requests."
             ) from None
+
+    def _quantized(self) -> Prepared:
+        size = ModelReader(self._source, torch.float32).least_bytes(scheme_of(self.weights))
+        if size > self._compute_limit:
+            raise CacheFullError(
+                f"Quantised weights are loaded whole, and take {format_size(size)} of the "
+                f"{format_size(self._compute_limit)} of --memory. Give more, or leave out --weights to read a layer at "
+                "a time."
+            )
+        prepared = self._loaded(must_run=True)
+        assert prepared is not None
+        return prepared
 
     @property
     def _compute_limit(self) -> int:
@@ -220,12 +256,13 @@ class _Job:
         return max(heap.anonymous_bytes() - self.baseline, 0)
 
     def _loaded(self, *, must_run: bool) -> Prepared | None:
-        model = loading.load_weights(
-            loading.find_source(self.checkpoint.name), loading.chosen_dtype(self.dtype, self.device), self.device
-        )
+        dtype, before = loading.chosen_dtype(self.dtype, self.device), self._used_ram()
+        model = loading.load_weights(self._source, dtype, self.device, self.weights)
         kv_manager, feeder = self._survey(model, self.recipe)
         weights = sum(weight.nbytes for weight in distinct_weights(model))
-        used = weights if MemoryTier.device in self.limits else max(self._used_ram(), weights)
+        if self.weights:  # which are no part of the heap if they are mapped from the cache directory
+            self._mapped_bytes = max(before + weights - self._used_ram(), 0)
+        used = weights if MemoryTier.device in self.limits else max(self._used_ram() + self._mapped_bytes, weights)
         sizes = machine.sizes_of(kv_manager, feeder.workload, None, 0)
         free, needs_engine = self._compute_limit - used, bool(runner_choice.unschedulable_reason(self.recipe))
         settings = runner_choice.engine_size(feeder.workload, sizes, free, must_run=must_run or needs_engine)
@@ -322,7 +359,8 @@ class _Job:
 
     def _heap_limit(self, working: int) -> int:
         """Return the heap size past which the next layer's activations could take the process over its limit."""
-        return self.baseline + self.limits[MemoryTier.ram] - working * 3 // 4 * (self._compute_tier == MemoryTier.ram)
+        room = self.limits[MemoryTier.ram] - self._mapped_bytes
+        return self.baseline + room - working * 3 // 4 * (self._compute_tier == MemoryTier.ram)
 
     @property
     def _compute_tier(self) -> MemoryTier:

@@ -21,9 +21,9 @@ def refusal(name: str, reason: str) -> UnsupportedModelError:
     return UnsupportedModelError(f"The model '{name}' cannot be read a layer at a time: {reason}.")
 
 
-def build_skeleton(name: str, dtype: torch.dtype) -> PreTrainedModel:
+def build_skeleton(checkpoint: Checkpoint, dtype: torch.dtype) -> PreTrainedModel:
     """Build the model with its parameters on the meta device, and real buffers."""
-    config = (source := find_source(name)).config
+    config = (source := find_source(name := checkpoint.name, checkpoint.revision)).config
     if not source.can_stream:
         raise refusal(name, "that needs safetensors files")
     if getattr(config, "quantization_config", None):

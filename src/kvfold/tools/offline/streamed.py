@@ -51,7 +51,7 @@ class StreamedModel:
 
     def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, *, is_narrow: bool) -> None:
         self.checkpoint, self.dtype, self.device = checkpoint, dtype, device
-        self.model = model = build_skeleton(checkpoint.name, dtype)
+        self.model = model = build_skeleton(checkpoint, dtype)
         self._located, self._layers = bind(model, checkpoint), decoder_layers(model)
         self._multiply = choose_backend(device).multiply if is_narrow else None
         self.samplers = [

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import os
 import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -16,10 +17,23 @@ from kvfold.methods.base import Method
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import layers_of
 from kvfold.models.configs import Config, scaled_length
+from kvfold.models.weights.formats import (
+    GROUP_INPUTS,
+    LOSSLESS,
+    SCHEMES,
+    WeightScheme,
+    WeightsOption,
+    check_no_load_options,
+    parse_weights,
+    scheme_of,
+    weights_name,
+)
+from kvfold.models.weights.gguf_files import find_gguf
 from kvfold.paging.layout import MAX_TOKENS
+from kvfold.tools.planning.losses import WEIGHT_LOSSES, total_loss
 from kvfold.tools.planning.overhead import overhead_bytes
 from kvfold.tools.planning.scenarios import EVICTING, REASONS, SCENARIOS
-from kvfold.tools.planning.weights import count_weights
+from kvfold.tools.planning.weights import can_quantize, count_weights, quantized_bytes
 from kvfold.utils.devices.host import checked_device, free_memory
 from kvfold.utils.errors import InputError, RecipeError, suggest
 from kvfold.utils.sizes import parse_count, parse_size
@@ -59,8 +73,23 @@ class Recommendation:
 
 
 @dataclass(frozen=True)
+class WeightsChoice:
+    """One way to hold the weights, with the recipe that would be recommended beside it."""
+
+    weights: str
+    bytes: int
+    kl: float
+    """What such weights lose in the model that we measured, before any calibration."""
+    recipe: str
+    fits: bool
+    needed_memory: int
+
+
+@dataclass(frozen=True)
 class Plan:
     model: str
+    weights: str
+    """The recommended weights. The sizes, the recipes and the recommendation are for these."""
     dtype: str
     context: int
     users: int
@@ -77,6 +106,7 @@ class Plan:
     state_bytes: int
     """The bytes of one user's recurrent state."""
     bytes_16bit: int
+    weights_choices: list[WeightsChoice]
     recipes: list[Choice]
     recommendation: Recommendation
     notes: list[str]
@@ -90,16 +120,20 @@ def plan(
     memory: int | str | None = None,
     scenario: str | None = None,
     recipes: Iterable[str | Method | Recipe] = (),
+    weights: WeightsOption = None,
+    revision: str | None = None,
     dtype: str = "auto",
     device: str = "cpu",
 ) -> Plan:
-    """Return what each recipe would take for `users` texts of `context` tokens, and which to use.
+    """Return what each recipe would take for `users` texts of `context` tokens, and which weights and recipe to use.
 
     Args:
         model: A hub id, a folder or a `config.json`; or a transformers model or configuration.
         memory: The memory for all that the command holds at its peak. By default, what is free on the `device`.
         scenario: By default "long-context", or with several users "throughput".
         recipes: More recipes to list beside the usual ones.
+        weights: As in `load_model`. By default, those that lose the least together with a recipe that then fits.
+        revision: A branch, a tag or a commit on the hub.
         dtype: The arithmetic. By default a loaded model's, or else what the commands take on the `device`.
     """
     tokens, users = parse_count(context, "context"), parse_count(users, "users")
@@ -115,24 +149,40 @@ def plan(
     if dtype not in ("auto", *ITEM_BYTES):
         raise InputError(f"There is no dtype {dtype!r}. {suggest(str(dtype), ['auto', *ITEM_BYTES])}")
     extra = [Recipe.parse(recipe) for recipe in ([recipes] if isinstance(recipes, str | Method | Recipe) else recipes)]
-    config = config_of(model)
+    if is_loaded := hasattr(model, "state_dict"):
+        check_no_load_options(weights=weights)
+    if not isinstance(model, str | os.PathLike):
+        check_no_load_options(revision=revision)
+    wanted, config = parse_weights(weights), config_of(model, revision)
     stored = stored_dtype(config)
-    if dtype != "auto" or hasattr(model, "state_dict"):
+    if dtype != "auto" or is_loaded:
         dtypes = [stored if dtype == "auto" else dtype]
     elif device == "cpu":  # 16-bit arithmetic is slow on most CPUs, so it is only for weights that do not fit otherwise
         dtypes = ["float32", "bfloat16" if stored == "float32" else stored]
     else:
         dtypes = ["bfloat16" if stored == "float32" else stored]
-    planner = _Planner(config, dtypes[0], device, tokens, users, room, chosen)
-    if not planner.recommendation.fits and len(dtypes) > 1:
-        halved = _Planner(config, dtypes[1], device, tokens, users, room, chosen)
-        planner = halved if halved.weights < planner.weights else planner
+    is_quantizable = device == "cpu" and dtypes[0] == "float32" and can_quantize(config)
+    if wanted and not is_quantizable:
+        raise InputError(
+            f"Cannot plan for quantised weights of {config.source}. They need a CPU, float32, and a model that is not "
+            f"quantised yet and whose linear layers have multiples of {GROUP_INPUTS} inputs. Leave out the weights."
+        )
+    candidates = [_scheme_in(model) if is_loaded else wanted]
+    if weights is None and is_quantizable and not is_loaded and SCENARIOS[chosen].quantizes_weights:
+        candidates += SCHEMES.values()
+    settings = device, tokens, users, room, chosen, revision
+    planners = [_Planner(config, candidate, dtypes[0], *settings) for candidate in candidates]
+    planner = _best(planners)
+    if not planner.recommendation.fits and len(dtypes) > 1 and not wanted:
+        halved = _Planner(config, None, dtypes[1], *settings)
+        if halved.weights < planner.weights:
+            planner, planners = halved, [halved]
     size_model, choices = planner.size_model, [*planner.listed.values(), *map(planner.choice, extra)]
     notes = planner.notes() + [f"Memory is what is free on this machine's {device}."] * (memory is None)
     if planner.dtype != dtypes[0]:
         notes.append(f"The weights fit only in {planner.dtype}, in which most CPUs prefill several times slower.")
     return Plan(
-        *(config.source, planner.dtype, tokens, users, room, chosen),
+        *(config.source, planner.weights_name, planner.dtype, tokens, users, room, chosen),
         planner.kinds(),
         planner.parameters,
         planner.weights,
@@ -140,10 +190,24 @@ def plan(
         size_model.token_bytes_16bit,
         size_model.state_bytes,
         users * size_model.bytes_16bit(tokens),
+        [other.weights_choice() for other in planners],
         list({choice.recipe: choice for choice in choices}.values()),
         planner.recommendation,
         notes,
     )
+
+
+def _scheme_in(model: Any) -> WeightScheme | None:
+    """Return the scheme by which a loaded model was quantised, if any."""
+    formats = {getattr(weight, "format", None) for weight in model.parameters()}
+    return next((scheme for scheme in SCHEMES.values() if scheme.linear in formats), None)
+
+
+def _best(planners: list["_Planner"]) -> "_Planner":
+    """Return the one that fits with the least loss, or else the one that needs the least memory."""
+    if fitting := [planner for planner in planners if planner.recommendation.fits]:
+        return min(fitting, key=lambda planner: planner.loss)
+    return min(planners, key=lambda planner: planner.recommendation.needed_memory)
 
 
 @functools.cache
@@ -154,8 +218,19 @@ def measured_losses() -> dict[str, dict[str, float]]:
 
 class _Planner:
     def __init__(
-        self, config: Config, dtype: str, device: str, tokens: int, users: int, memory: int, scenario: str
+        self,
+        config: Config,
+        weights: WeightScheme | Path | None,
+        dtype: str,
+        device: str,
+        tokens: int,
+        users: int,
+        memory: int,
+        scenario: str,
+        revision: str | None,
     ) -> None:
+        self.weights_name, self._revision, scheme = weights_name(weights), revision, scheme_of(weights)
+        self._scheme_name, self._loading_bytes = weights_name(scheme), 0
         self._device, self._scenario = device, SCENARIOS[scenario]
         self._config, self._tokens, self._users, self._memory = config, tokens, users, memory
         self._verb = "serve" if users > 1 else self._scenario.command
@@ -163,6 +238,11 @@ class _Planner:
         self.size_model = SizeModel.of_layers(self._layers, dtype)
         is_narrow = on_cpu and dtype == "float32" and stored_dtype(config) != "float32"
         self.parameters, self.weights = count_weights(config, self._layers, ITEM_BYTES[dtype], narrow=is_narrow)
+        if scheme:
+            self.weights = quantized_bytes(config, self._layers, scheme)
+        if isinstance(weights, WeightScheme):  # the first start holds one tensor as it is stored, at most the embedding
+            embedding = config.count("vocab_size") * config.count("hidden_size")
+            self._loading_bytes = embedding * ITEM_BYTES[stored_dtype(config)]
         self.overhead = self._overhead(users)
         self._room = memory - self.weights - self.overhead
         self._limit = scaled_length(config.count("max_position_embeddings", 0), config.settings)
@@ -170,11 +250,18 @@ class _Planner:
         for name in _LISTED:
             with contextlib.suppress(RecipeError):  # it does not suit this model
                 self.listed[name] = self.choice(self.fitted(name))
-        self.recommendation = self._recommend()
+        best, self.recommendation = self._recommend()
+        self.loss = total_loss(self._scheme_name, best, self._scenario.preferred)
+
+    def weights_choice(self) -> WeightsChoice:
+        best, loss = self.recommendation, WEIGHT_LOSSES[self._scheme_name]
+        return WeightsChoice(self.weights_name, self.weights, loss, best.recipe, best.fits, best.needed_memory)
 
     def _overhead(self, users: int, tokens: int = 0) -> int:
         options = {"on_cpu": self._device == "cpu", "serves": users > 1 or self._scenario.command == "serve"}
-        return overhead_bytes(self._config, self._layers, tokens or self._tokens, users, **options)
+        return overhead_bytes(
+            self._config, self._layers, tokens or self._tokens, users, loading=self._loading_bytes, **options
+        )
 
     def _total(self, recipe: Recipe, tokens: int, users: int) -> int:
         return self.weights + self._overhead(users, tokens) + users * self._needed(recipe, tokens, users)
@@ -235,7 +322,8 @@ class _Planner:
             0.0 if recipe.is_lossless else measured_losses().get(self._config.source, {}).get(str(in_memory)),
         )
 
-    def _recommend(self) -> Recommendation:
+    def _recommend(self) -> tuple[str, Recommendation]:
+        """Return the recommendation, with its recipe's name in the scenario."""
         scenario, listed = self._scenario, self.listed
         suitable = [name for name in scenario.preferred if name in listed]
         if self._device != "cpu":  # where the coded formats have no kernel
@@ -248,13 +336,17 @@ class _Planner:
         if self._limit and self._tokens > self._limit:
             reason += f" But the model is made for {self._limit:,} tokens, and a longer prompt is refused."
         command = self._command(Recipe.parse(choice.recipe), max(self._memory, choice.needed_memory))
-        return Recommendation(choice.recipe, choice.fits, choice.needed_memory, f"{scenario.aim} {reason}", command)
+        return best, Recommendation(
+            choice.recipe, choice.fits, choice.needed_memory, f"{scenario.aim} {reason}", command
+        )
 
     def _command(self, recipe: Recipe, memory: int) -> str:
         """Return the command to run. It caps the caches, so that a text longer than planned is refused."""
         source, verb = self._config.source, self._verb
-        model = str(Path(source).parent) if Path(source).expanduser().is_file() else source
-        words = ["kvfold", verb, model, "--recipe", str(recipe), "--dtype", self.dtype]
+        model = str(Path(source).parent) if Path(source).expanduser().is_file() and not find_gguf(source) else source
+        loading = ["--weights", self.weights_name] * (self.weights_name != LOSSLESS)
+        loading += ["--revision", self._revision] if self._revision else []
+        words = ["kvfold", verb, model, *loading, "--recipe", str(recipe), "--dtype", self.dtype]
         words += ["--device", self._device] * (self._device != "cpu")
         words += ["--file", "document.txt", "--prompt", "Your question"] * (verb == "generate")
         room = -((self.weights + self.overhead - memory) >> 20)
@@ -262,7 +354,8 @@ class _Planner:
         words += ["--store", "kv-store"] * self._scenario.uses_store
         if not recipe.calibrated_as:
             return shlex.join(words)
-        return f"{recipe.calibrating_command(model)} && {shlex.join(words)} --calibration calibration.safetensors"
+        calibrating = " ".join([recipe.calibrating_command(model), *map(shlex.quote, loading)])
+        return f"{calibrating} && {shlex.join(words)} --calibration calibration.safetensors"
 
     def notes(self) -> list[str]:
         config, notes = self._config, ["Sizes are for all users."]

@@ -1,5 +1,7 @@
 """A plan in words."""
 
+from kvfold.models.weights.formats import LOSSLESS, describe_weights
+from kvfold.tools.planning.losses import WEIGHTS_MEASURED_ON
 from kvfold.tools.planning.planner import Choice, Plan, measured_losses
 from kvfold.utils.reporting import Table
 from kvfold.utils.sizes import format_size
@@ -9,14 +11,40 @@ def opening(plan: Plan) -> str:
     layers = ", ".join(f"{count} {kind}" for kind, count in plan.layers.items())
     state = f", and {format_size(plan.state_bytes)} of recurrent state a user" if plan.state_bytes else ""
     return (
-        f"{plan.model} in {plan.dtype}; layers: {layers}\n"
+        f"{plan.model} in {plan.dtype} with {describe_weights(plan.weights)}; layers: {layers}\n"
         f"Weights: about {format_size(plan.weights_bytes)} ({plan.parameters / 1e6:,.0f} million)\n"
         f"Python, the tokenizer and activations: about {format_size(plan.overhead_bytes)}\n"
         f"A 16-bit cache: {plan.bytes_per_token:,} bytes a token{state}; {format_size(plan.bytes_16bit)} here"
     )
 
 
-def table(plan: Plan) -> Table:
+def tables(plan: Plan) -> list[Table]:
+    return [_weights_table(plan)] * (len(plan.weights_choices) > 1) + [_recipes_table(plan)]
+
+
+def _weights_table(plan: Plan) -> Table:
+    return Table(
+        f"The weights, each with its best recipe; their losses are those of {WEIGHTS_MEASURED_ON}",
+        ["Weights", "Size", "Loss (KL)", "Recipe", "Fits", "Needs"],
+        [
+            [
+                choice.weights,
+                format_size(choice.bytes),
+                f"{choice.kl:g}" if choice.kl else "none",
+                choice.recipe,
+                "yes" if choice.fits else "no",
+                format_size(choice.needed_memory),
+            ]
+            for choice in plan.weights_choices
+        ],
+    )
+
+
+def recommended(plan: Plan) -> str:
+    return plan.recommendation.recipe + f", with {describe_weights(plan.weights)}" * (plan.weights != LOSSLESS)
+
+
+def _recipes_table(plan: Plan) -> Table:
     users = f"{plan.users:,} user" + "s" * (plan.users > 1)
     return Table(
         f"{users} at {plan.context:,} tokens, in {format_size(plan.memory)} for everything",
@@ -53,5 +81,13 @@ def closing(plan: Plan) -> str:
     notes = [*plan.notes, f"{losses} kvfold tune measures them on your own text."]
     title = f"Recommended for {plan.scenario}" if best.fits else f"The smallest for {plan.scenario}"
     return "\n".join(
-        ["", *(f"- {note}" for note in notes), "", f"{title}: {best.recipe}", best.reason, "", f"  {best.command}"]
+        [
+            "",
+            *(f"- {note}" for note in notes),
+            "",
+            f"{title}: {recommended(plan)}",
+            best.reason,
+            "",
+            f"  {best.command}",
+        ]
     )

@@ -25,6 +25,7 @@ class Scenario:
     """Recipes from the least loss to the most. The first that fits is recommended."""
     command: str
     uses_store: bool = False
+    quantizes_weights: bool = True
 
 
 _IN_MEMORY = "f16", "q8", "q4"
@@ -46,5 +47,7 @@ SCENARIOS = {
         "generate",
         uses_store=True,
     ),
-    "accuracy": Scenario("Nothing is quantised or forgotten.", ("exact", "f16", "offload+f16"), "generate"),
+    "accuracy": Scenario(
+        "Nothing is quantised or forgotten.", ("exact", "f16", "offload+f16"), "generate", quantizes_weights=False
+    ),
 }

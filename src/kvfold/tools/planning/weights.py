@@ -2,6 +2,7 @@
 
 from kvfold.models.anatomy import Attention, Layer
 from kvfold.models.configs import Config
+from kvfold.models.weights.formats import GROUP_INPUTS, TILE_OUTPUTS, WeightFormat, WeightScheme
 
 _UNGATED = {"bloom", "falcon", "gpt2", "gpt_bigcode", "gpt_neox", "gptj", "nemotron", "nemotron_h", "opt"}
 _UNGATED |= {"persimmon", "phi", "starcoder2"}
@@ -35,6 +36,37 @@ def count_weights(config: Config, layers: list[Layer], itemsize: int, *, narrow:
         narrowed = attention + embeddings * (vocabulary % _NARROW_BLOCK == 0)
         narrowed += feed_forward * (config.family not in _TRANSPOSED_EXPERTS)
     return total, (total - narrowed) * itemsize + 2 * narrowed
+
+
+def can_quantize(config: Config) -> bool:
+    """Whether `weights=` quantises all of the model's large matrices."""
+    widths = (config.get(name, 0) for name in ("hidden_size", "intermediate_size", "moe_intermediate_size"))
+    return (
+        config.family not in ("gpt2", *_TRANSPOSED_EXPERTS)
+        and not (config.packed_bytes or config.get("quantization_config"))
+        and all(isinstance(width, int) and width % GROUP_INPUTS == 0 for width in widths)
+    )
+
+
+def quantized_bytes(config: Config, layers: list[Layer], scheme: WeightScheme) -> int:
+    """Return the bytes of the weights of a model that `can_quantize`. Those that stay as they are count as float32."""
+    hidden, total = config.count("hidden_size"), count_weights(config, layers, 4)[0]
+    vocabulary = config.count("vocab_size") * hidden * (1 if config.get("tie_word_embeddings", True) else 2)
+    plain = config.count("max_position_embeddings", 0) * hidden * (config.family in _LEARNED_POSITIONS)
+    plain += (
+        config.count("hidden_size_per_layer_input", 0) * config.count("vocab_size_per_layer_input", 0) * len(layers)
+    )
+    if experts := config.count("num_experts", 0):  # whose routers are not quantised
+        plain += hidden * experts * sum(not _is_dense(config, index) for index in range(len(layers)))
+    for layer in filter(None, (layer.attention for layer in layers)):
+        if layer.is_latent:  # its up-projection
+            up = config.count("qk_nope_head_dim") + config.count("v_head_dim")
+            plain += layer.head.value_width * layer.query_heads * up
+
+    def size(format: WeightFormat, count: int) -> int:
+        return count * format.nbytes(TILE_OUTPUTS, hidden) // (TILE_OUTPUTS * hidden)
+
+    return size(scheme.vocabulary, vocabulary) + size(scheme.linear, total - vocabulary - plain) + 4 * plain
 
 
 def _quantised_bits(settings: Config) -> int:

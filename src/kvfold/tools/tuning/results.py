@@ -1,7 +1,8 @@
 """What `kvfold.tune` returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvfold.models.weights.formats import LOSSLESS
 from kvfold.tools.evaluation.intervals import Estimate
 
 LEAST_KL = 1e-4
@@ -30,6 +31,17 @@ class Trial:
 
 
 @dataclass(frozen=True)
+class WeightsTrial:
+    weights: str
+    bytes: int
+    kl: Estimate | None
+    """Against the lossless model. None for that model itself, and if it does not fit in memory."""
+    recipe: str | None
+    """The best beside them. None if nothing met the demands, or if they lose too much to be worth a search."""
+    total_kl: float | None
+
+
+@dataclass(frozen=True)
 class Tuning:
     recipe: str | None
     """The winner. If nothing meets all the demands there is none, and `problem` says what would do."""
@@ -47,3 +59,6 @@ class Tuning:
     seconds: float
     was_interrupted: bool
     notes: list[str]
+    weights: str = LOSSLESS
+    """Those that the trials ran on. The trials' losses come on top of theirs."""
+    weights_trials: list[WeightsTrial] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """`kvfold.tune`."""
 
+import dataclasses
 import functools
 import math
 import os
@@ -9,16 +10,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from kvfold.cache.cache import Cache
 from kvfold.methods.calibration.file import Calibrated, opened
 from kvfold.methods.recipe import Recipe
-from kvfold.models.loading import load
+from kvfold.models.loading import ModelLoader
 from kvfold.models.probe import name_of
+from kvfold.models.weights.formats import WeightsOption, check_no_load_options
 from kvfold.paging.spill_dirs import SpillDirs
 from kvfold.tools.evaluation.answers import check_questions
-from kvfold.tools.evaluation.bench import passages, timed_pass
+from kvfold.tools.evaluation.bench import passage_ids, passages, timed_pass
 from kvfold.tools.evaluation.machine import describe_machine
 from kvfold.tools.evaluation.questions import Question, read_questions
 from kvfold.tools.evaluation.shared import SharedPrefill
@@ -27,6 +29,7 @@ from kvfold.tools.tuning.demands import Demands
 from kvfold.tools.tuning.results import Tuning
 from kvfold.tools.tuning.search import Search
 from kvfold.tools.tuning.trials import Record
+from kvfold.tools.tuning.weights_search import search_weights
 from kvfold.utils.errors import CacheFullError, InputError
 from kvfold.utils.paths import PathName, checked_path
 from kvfold.utils.sizes import format_size, size_above
@@ -41,8 +44,11 @@ _PROBED_SHARE = 8
 def tune(
     model: torch.nn.Module | str | os.PathLike[str],
     context: int | str,
-    max_bytes: int | str,
+    max_bytes: int | str | None = None,
     *,
+    memory: int | str | None = None,
+    weights: WeightsOption = None,
+    revision: str | None = None,
     tokenizer: PreTrainedTokenizerBase | None = None,
     text: str | None = None,
     qa: PathName | None = None,
@@ -59,6 +65,8 @@ def tune(
 
     Args:
         model: A transformers decoder, with its `tokenizer`, or a hub id or folder.
+        memory: For the whole process. The weights are then searched too, unless they are given.
+        weights, revision: As in `load_model`. They and `memory` are for a model that is given by its name.
         text: At least two contexts of it. By default, Python's language reference.
         qa: A file of questions, which the finalists also answer.
         qa_truncate: Whether a document that `context` cannot hold loses its end, and is not refused.
@@ -67,17 +75,52 @@ def tune(
         disk: Whether tokens may be offloaded.
         minutes: The most time to take. A `KeyboardInterrupt` ends it sooner, with the best so far.
     """
-    demands = Demands.of(context, max_bytes, max_kl, min_speed, disk, minutes)
+    demands = Demands.of(context, max_bytes, max_kl, min_speed, disk, minutes, memory)
     if not isinstance(text, str | None):
         raise InputError(f"text must be the text itself, not a {type(text).__name__}.")
     questions = [] if qa is None else read_questions(checked_path(qa, "qa"))
     if isinstance(model, str | os.PathLike):
-        model, loaded_tokenizer = load(os.fspath(model), "float32")
-        tokenizer = loaded_tokenizer if tokenizer is None else tokenizer
+        loader = ModelLoader.open(os.fspath(model), "float32", weights=weights, revision=revision)
+        loader = loader if tokenizer is None else dataclasses.replace(loader, tokenizer=tokenizer)
+        options: dict[str, Any] = {"qa_truncate": qa_truncate, "spill_dirs": spill_dirs, "calibration": calibration}
+        return run_by_name(loader, demands, text, questions, on_progress, is_pinned=weights is not None, **options)
+    check_no_load_options(weights=weights, revision=revision)
+    if memory is not None:
+        raise InputError("memory= also chooses the weights, so it needs the model's name. Or give max_bytes instead.")
     if tokenizer is None:
         raise InputError("tune needs the model's tokenizer. Give it as tokenizer=, or give the model by its name.")
     shared = SharedPrefill(model, tokenizer, spill_dirs, opened(calibration))  # type: ignore[arg-type]
     return run(shared, demands, text, questions, on_progress, qa_truncate=qa_truncate)
+
+
+def run_by_name(
+    loader: ModelLoader,
+    demands: Demands,
+    text: str | None,
+    questions: list[Question],
+    on_progress: Callable[[int, int], None],
+    *,
+    is_pinned: bool,
+    qa_truncate: bool = False,
+    spill_dirs: SpillDirs = None,
+    calibration: Calibrated = None,
+) -> Tuning:
+    """Search the recipes beside the loader's weights or, given `memory` and unless `is_pinned`, beside each kind."""
+    fitted, total = opened(calibration), max(round(demands.seconds), 1)
+
+    def search_recipes(model: PreTrainedModel, part: Demands) -> Tuning:
+        def report(done: int, of: int) -> None:
+            on_progress(min(int(demands.elapsed), total - 1), total)
+
+        shared = SharedPrefill(model, loader.tokenizer, spill_dirs, fitted)
+        return run(shared, part, text, questions, report, qa_truncate=qa_truncate)
+
+    corpus = sample_text() if text is None else text
+    ids = passage_ids(loader.source.config, loader.tokenizer, corpus, 2, demands.context)
+    candidates = loader.alternatives() if demands.memory and not is_pinned else [loader]
+    tuning = search_weights(candidates, demands, ids, search_recipes)
+    on_progress(total, total)
+    return tuning
 
 
 @torch.no_grad()
