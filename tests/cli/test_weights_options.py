@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 from batch_support import PROMPTS, completion, replies
-from support import build_model, tokens
+from support import FIXTURES, build_model, tokens
 
 import kvfold
 from kvfold.engine.settings import EngineSettings
@@ -144,6 +145,22 @@ def test_an_engine_takes_weights_only_with_a_name(folder):
         for function, arguments in ((kvfold.Engine, ()), (kvfold.tune, (128, "1MB")), (kvfold.plan, (128,))):
             with pytest.raises(kvfold.InputError, match="given by its name"):
                 function(model, *arguments, **options)
+
+
+def test_replicas_get_the_options_and_find_the_weights_quantised(run, folder, cache_home, monkeypatch):
+    started = []
+
+    def start(cluster, address):
+        started.append((cluster.engine.weights, cluster.engine.threads, len(list(cache_home.rglob("*.safetensors")))))
+        raise kvfold.InputError("No further.")
+
+    monkeypatch.setattr("kvfold.server.cluster.launch.running", start)
+    monkeypatch.setattr("kvfold.utils.devices.threads.set_threads", lambda count: None)
+    monkeypatch.setattr(sys.modules["kvfold.cli.serve"], "_log_to_standard_error", lambda: None)
+    shutil.copy(FIXTURES / "v1/weights/q4.safetensors", "weights")
+    for weights in ("Q4", "weights"):
+        run("serve", folder, "--port", 0, "--replicas", 2, "--threads", 1, "--weights", weights)
+    assert started == [("q4", 1, 1), (str(Path("weights").absolute()), 1, 1)]
 
 
 def test_who_waited_for_another_quantisation_maps_its_file(folder, monkeypatch):

@@ -12,7 +12,6 @@ from kvfold.cli.options import JsonOption
 from kvfold.cli.output import ProgressBar, check_writable, print_json
 from kvfold.methods.recipe import Recipe
 from kvfold.models.weights.formats import SCHEMES
-from kvfold.utils.archive import Archive
 from kvfold.utils.errors import InputError
 from kvfold.utils.sizes import format_size, parse_count
 from kvfold.utils.text import read_text
@@ -57,6 +56,9 @@ def calibrate(
             parts, tokens, purpose = calibration.parts, calibration.tokens, ", ".join(calibration.parts)
         else:
             model.start()
+
+            from kvfold.utils.archive import Archive
+
             began, options = time.perf_counter(), options | {"weights": model.weights_name, "revision": model.revision}
             about = Archive.of_path(kvfold.calibrate_weights(model.name, output, corpus, **options)).about
             parts, tokens, purpose = [], about["tokens"], "--weights"

@@ -1,5 +1,6 @@
 """The file that keeps quantised weights from one start to the next."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -121,6 +122,8 @@ def test_a_full_disk_leaves_no_part_of_a_file(folder, cache_home, monkeypatch):
 
 
 def test_a_start_that_overtakes_another_leaves_one_good_file(folder, cache_home, quantised, monkeypatch):
+    """As on a file system where the folder cannot be locked."""
+    monkeypatch.setattr("kvfold.models.weights.weights_file._locked", contextlib.nullcontext)
     is_writing, may_go_on, replace = threading.Event(), threading.Event(), os.replace
 
     def pause_the_first(source, target):

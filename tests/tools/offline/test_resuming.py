@@ -135,7 +135,7 @@ def test_the_fingerprint_is_remembered_until_a_file_is_written_to(job, tmp_path,
         return checkpoint_fingerprint(checkpoint := Checkpoint(str(job[0])), torch.float32), checkpoint.bytes_read
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr("kvfold.tools.offline.identity._SETTLED_SECONDS", 0)
+    monkeypatch.setattr("kvfold.utils.notes._SETTLED_SECONDS", 0)
     first, bytes_read = computed()
     assert bytes_read > 0
     assert computed() == (first, 0)

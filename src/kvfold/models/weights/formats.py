@@ -4,7 +4,6 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from kvfold.utils.archive import Archive
 from kvfold.utils.errors import InputError, suggest
 
 TILE_OUTPUTS = 16
@@ -92,6 +91,8 @@ def scheme_of(weights: WeightScheme | Path | None) -> WeightScheme | None:
         return weights
     if weights.suffix.lower() == ".gguf":
         raise InputError(f"{weights} is a whole model. Name it as the model, and not as its weights.")
+    from kvfold.utils.archive import Archive  # here, so that `kvfold --help` does not wait for NumPy
+
     try:
         file = Archive.of_path(weights)
     except OSError as error:
