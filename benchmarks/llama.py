@@ -57,7 +57,9 @@ class Worker:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         # Unless they are pinned, its spinning threads at times share a core, and take ten times as long.
         environment = os.environ | {"OMP_PROC_BIND": "true"}
-        self._process = subprocess.Popen([PEER / "bin/python", SCRIPTS / "worker.py"], text=True, env=environment, **pipes)
+        self._process = subprocess.Popen(
+            [PEER / "bin/python", SCRIPTS / "worker.py"], text=True, env=environment, **pipes
+        )
 
     def __call__(self, function: str, **options: object) -> Any:
         print(json.dumps([function, options]), file=self._process.stdin, flush=True)

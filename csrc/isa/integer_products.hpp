@@ -152,22 +152,36 @@ KVFOLD_INLINE void store_sums(const IntegerProduct& product, int row, int output
 }
 
 constexpr int kAheadBytes = 1024;
+constexpr int kMostStreams = 4;
 
-// One token, which is bound by memory. The CPU fetches fastest from several streams that lie far apart.
-template <WeightFormat Format, int Streams> void multiply_streams(const IntegerProduct& product, int first, int gap) {
+// A few tokens, from `row` on, straight from the packed tiles. The CPU fetches fastest from streams that lie far apart.
+template <WeightFormat Format, int Rows>
+__attribute__((noinline)) void multiply_streams(const IntegerProduct& product, int row, int first, int streams,
+                                                int gap) {
+    const int groups = product.inputs / kGroupInputs;
     const int64_t bytes = tile_bytes(Format, product.inputs);
-    const uint8_t* tile = product.tiles + first * bytes;
-    Floats sums[Streams][kTileVectors] = {};
-    for (int group = 0; group < product.inputs / kGroupInputs; ++group) {
-        KVFOLD_UNROLL
-        for (int stream = 0; stream < Streams; ++stream) {
-            const PackedGroup<Format> packed(tile + stream * gap * bytes, group);
+    Floats sums[kMostStreams][Rows][kTileVectors] = {};
+    for (int group = 0; group < groups; ++group)
+        for (int stream = 0; stream < streams; ++stream) {
+            const PackedGroup<Format> packed(product.tiles + (first + stream * gap) * bytes, group);
             prefetch_bytes(packed.header + kAheadBytes, group_bytes(Format));
-            add_group<1>(packed, product.input + group, 0, sums + stream);
+            add_group<Rows>(packed, product.input + int64_t{row} * groups + group, groups, sums[stream]);
         }
-    }
-    for (int stream = 0; stream < Streams; ++stream)
-        store_sums(product, 0, (first + stream * gap) * kTileOutputs, sums[stream]);
+    for (int stream = 0; stream < streams; ++stream)
+        for (int i = 0; i < Rows; ++i)
+            store_sums(product, row + i, (first + stream * gap) * kTileOutputs, sums[stream][i]);
+}
+
+template <WeightFormat Format> void multiply_few_rows(const IntegerProduct& product) {
+    const auto multiply_tiles = [&](int first, int streams, int gap) {
+        for_runs<kPassRows>(product.rows, [&](auto rows, int row) {
+            multiply_streams<Format, rows.value>(product, row, first, streams, gap);
+        });
+    };
+    const int streams = code_bits(Format) == 8 || product.rows > 1 ? 2 : kMostStreams;
+    const int tiles = (product.outputs + kTileOutputs - 1) / kTileOutputs, gap = tiles / streams;
+    for (int tile = 0; tile < gap; ++tile) multiply_tiles(tile, streams, gap);
+    if (tiles % streams) multiply_tiles(gap * streams, tiles % streams, 1);
 }
 
 constexpr int kPanelGroups = 32; // unpacked, they fill two thirds of the L1 cache
@@ -210,11 +224,7 @@ template <WeightFormat Format> void multiply_rows(const IntegerProduct& product)
 
 void multiply_integers(const IntegerProduct& product) {
     with_format(product.format, [&](auto tag) {
-        if (product.rows > 1) return multiply_rows<tag.value>(product);
-        constexpr int kStreams = code_bits(tag.value) == 8 ? 2 : 4;
-        const int tiles = (product.outputs + kTileOutputs - 1) / kTileOutputs, gap = tiles / kStreams;
-        for (int tile = 0; tile < gap; ++tile) multiply_streams<tag.value, kStreams>(product, tile, gap);
-        for (int tile = gap * kStreams; tile < tiles; ++tile) multiply_streams<tag.value, 1>(product, tile, 0);
+        product.rows <= 2 * kPassRows ? multiply_few_rows<tag.value>(product) : multiply_rows<tag.value>(product);
     });
 }
 

@@ -81,8 +81,11 @@ std::vector<float> exact_input(int count, bool is_rotated, bool is_extreme) {
     for (int first = 0; first < count; first += kGroupInputs) {
         const int peak = one_of({-127, 127});
         int codes[kGroupInputs];
-        for (int& code : codes) code = is_extreme ? peak : between(-127, 127);
-        codes[between(0, kGroupInputs - 1)] = peak;
+        const int at_peak = 2 * between(0, kGroupInputs / 2 - 1);
+        for (int i = 0; i < kGroupInputs; i += 2) { // neither a code nor the sum of a pair passes the peak
+            const int sum = is_extreme || i == at_peak ? peak : between(-127, 127);
+            codes[i] = between(std::max(-127, sum - 127), std::min(127, sum + 127)), codes[i + 1] = sum - codes[i];
+        }
         const float scale = between(0, 9) ? between(1, 16) / 1024.0f : 0;
         for (unsigned i = 0; i < kGroupInputs; ++i) {
             int sum = is_rotated ? 0 : codes[i];

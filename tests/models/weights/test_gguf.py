@@ -98,8 +98,8 @@ def test_any_blocks_are_held_exactly_and_multiplied_by(kind, kernel_name, monkey
     expected = gguf.dequantize(rows, kind)
     assert distance(weight.widened(), expected) < 1e-7
     for count in (1, 3, 40):
-        inputs = rng.integers(-127, 128, size=(count, 512)).astype(np.float32)
-        inputs[:, ::32] = 127  # so that rounding them to 8 bits changes nothing
+        inputs = rng.integers(-63, 64, size=(count, 512)).astype(np.float32)
+        inputs[:, ::32], inputs[:, 1::32] = 127, -127  # so that rounding them to 8 bits changes nothing
         assert distance(weight.linear(torch.from_numpy(inputs)), inputs @ np.float64(expected).T) < 1e-5
 
 

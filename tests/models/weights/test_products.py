@@ -52,7 +52,8 @@ def test_products_are_exact_for_inputs_that_8_bits_hold(format, rows, outputs, g
     torch.manual_seed(rows + outputs + groups)
     weight = QuantizedWeight.quantize(torch.randn(outputs, 32 * groups) + 0.3, format)
     codes, bias = torch.randint(-127, 128, (rows, groups, 32)), torch.randn(outputs)
-    codes.scatter_(2, torch.randint(32, (rows, groups, 1)), 127)
+    codes.scatter_(2, torch.randint(16, (rows, groups, 1)) * 2, 127)
+    codes[..., 1::2] = (codes[..., ::2] + codes[..., 1::2]).clamp(-127, 127) - codes[..., ::2]  # each pair's sum too
     input = in_groups((codes * torch.randn(rows, groups, 1)).flatten(1), format).flatten(1).float()
     widened = weight.widened().double()
     expected, magnitude = input.double() @ widened.T + bias, input.double().abs() @ widened.abs().T + bias.abs()
@@ -65,12 +66,12 @@ def test_other_inputs_are_rounded_to_the_nearest_of_255_levels(format):
     weight, input = QuantizedWeight.quantize(torch.randn(40, 288), format), torch.randn(50, 288)
     input[:, 7] *= 50
     groups = in_groups(input, format)
-    steps = groups.abs().amax(-1, keepdim=True) / 127
+    steps = torch.cat([groups, groups[..., ::2] + groups[..., 1::2]], -1).abs().amax(-1, keepdim=True) / 127
     expected = ((groups / steps).round() * steps).flatten(1) @ in_groups(weight.widened(), format).flatten(1).T
     for kernel in NATIVE_KERNELS:
         actual = multiply(kernel, input, weight)
         assert relative_error(actual, expected) < 2e-4, kernel  # a tie may fall either way
-        assert relative_error(actual, input @ weight.widened().T) < (0.006 if format.is_rotated else 0.015), kernel
+        assert relative_error(actual, input @ weight.widened().T) < (0.008 if format.is_rotated else 0.015), kernel
 
 
 @each_format
