@@ -26,7 +26,7 @@ from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import observe
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
-from kvfold.models.narrow import distinct_weights
+from kvfold.models.weights.narrow import distinct_weights
 from kvfold.tools.evaluation import bench
 from kvfold.tools.evaluation.intervals import bootstrap
 from kvfold.tools.evaluation.machine import describe_machine

@@ -10,7 +10,7 @@ from weights_support import engine_error, save_checkpoint, stock_model, typical_
 
 import kvfold
 from kvfold.models.identity.fingerprint import fingerprint
-from kvfold.models.narrow_weight import NarrowWeight, stored
+from kvfold.models.weights.narrow_weight import NarrowWeight, stored
 from kvfold.models.weights.quantized import QuantizedWeight
 
 pytestmark = pytest.mark.skipif(not KERNELS[0].multiply, reason="this CPU's kernel has no native decoder")

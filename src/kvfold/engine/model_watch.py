@@ -7,8 +7,8 @@ import torch
 from torch.utils.hooks import RemovableHandle
 
 from kvfold.models.identity.fingerprint import identify
-from kvfold.models.narrow_weight import NarrowWeight, stored
 from kvfold.models.native.snapshot import hook_tables
+from kvfold.models.weights.narrow_weight import NarrowWeight, stored
 
 _version_of = operator.attrgetter("_version")
 _adapter_of = operator.attrgetter("active_adapters", "disable_adapters")

@@ -40,8 +40,8 @@ if TYPE_CHECKING:
     from torch.nn import functional
 
     from kvfold.kernels import backend
-    from kvfold.models import module_overrides, narrow
-    from kvfold.models.weights import quantized
+    from kvfold.models import module_overrides
+    from kvfold.models.weights import narrow, quantized
     from kvfold.paging import codec, indexing, programs
 else:
     np = _LazyModule("numpy")
@@ -49,7 +49,7 @@ else:
     functional = _LazyModule("torch.nn.functional")
     backend = _LazyModule("kvfold.kernels.backend")
     module_overrides = _LazyModule("kvfold.models.module_overrides")
-    narrow = _LazyModule("kvfold.models.narrow")
+    narrow = _LazyModule("kvfold.models.weights.narrow")
     quantized = _LazyModule("kvfold.models.weights.quantized")
     codec = _LazyModule("kvfold.paging.codec")
     indexing = _LazyModule("kvfold.paging.indexing")

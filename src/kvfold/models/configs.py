@@ -148,7 +148,7 @@ def read_config(name: str, revision: str | None = None) -> Config:
 
 
 def _read_gguf(files: GgufFiles) -> Config:
-    from kvfold.models.weights import gguf_config, gguf_header, gguf_types  # the gguf package is slow to import
+    from kvfold.models.weights import gguf_config, gguf_header, gguf_types
 
     header = gguf_header.read_header(files)
     return Config(files.name, gguf_config.model_settings(header), gguf_types.packed_bytes(header))

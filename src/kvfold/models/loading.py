@@ -13,10 +13,10 @@ from transformers.quantizers.auto import AutoHfQuantizer
 
 from kvfold.models.generation import adopt_eos_tokens
 from kvfold.models.identity.fingerprint import seal
-from kvfold.models.narrow import narrow_weights
 from kvfold.models.tokenization.templates import adopt_chat_template
 from kvfold.models.weights.formats import SCHEMES, WeightScheme, WeightsOption, parse_weights, scheme_of
 from kvfold.models.weights.gguf_files import check_not_only_gguf, find_gguf
+from kvfold.models.weights.narrow import narrow_weights
 from kvfold.models.weights.reader import ModelReader, check_complete
 from kvfold.models.weights.source import ModelSource
 from kvfold.models.weights.weights_file import load_cached, read_weights

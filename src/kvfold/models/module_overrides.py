@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_map
 
 from kvfold.models.forward_context import forward_context
 from kvfold.models.inputs import listening
-from kvfold.models.narrow import W16A32Linear
 from kvfold.models.probe import LayerShape, describe, find_models, watch
+from kvfold.models.weights.narrow import W16A32Linear
 from kvfold.models.weights.quantized import is_quantized
 from kvfold.utils.errors import RecipeError
 

@@ -14,13 +14,13 @@ from gguf import GGMLQuantizationType as Type
 from support import FIXTURES, KERNELS, build_model
 
 import kvfold
-from kvfold.models.narrow import distinct_weights
-from kvfold.models.narrow_weight import stored
 from kvfold.models.weights import gguf_types
 from kvfold.models.weights.formats import WeightFormat
 from kvfold.models.weights.gguf_config import model_settings
 from kvfold.models.weights.gguf_files import find_gguf
 from kvfold.models.weights.gguf_header import read_header
+from kvfold.models.weights.narrow import distinct_weights
+from kvfold.models.weights.narrow_weight import stored
 from kvfold.models.weights.quantized import QuantizedWeight
 
 FOLDER = FIXTURES / "gguf"

@@ -13,9 +13,9 @@ from weights_support import engine_error, formats_of, save_checkpoint, stock_mod
 
 import kvfold
 from kvfold.models.identity.fingerprint import fingerprint
-from kvfold.models.narrow_weight import stored
 from kvfold.models.native.families import FAMILIES
 from kvfold.models.weights.formats import SCHEMES
+from kvfold.models.weights.narrow_weight import stored
 
 pytestmark = pytest.mark.skipif(not KERNELS[0].multiply, reason="quantised weights need the native kernel")
 

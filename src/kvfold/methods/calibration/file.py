@@ -14,8 +14,8 @@ from torch import Tensor
 
 from kvfold.methods.recipe import Recipe
 from kvfold.models.identity.fingerprint import configuration_of, fingerprint, state_of
-from kvfold.models.narrow import stored as stored_tensor
 from kvfold.models.probe import name_of
+from kvfold.models.weights.narrow import stored as stored_tensor
 from kvfold.models.weights.quantized import QuantizedWeight, is_quantized
 from kvfold.utils import archive
 from kvfold.utils.archive import Archive, Array

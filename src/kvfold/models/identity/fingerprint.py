@@ -14,8 +14,8 @@ from torch import Tensor
 
 from kvfold.models.identity.digests import digest_in_place, digest_json, digest_tensor
 from kvfold.models.identity.patches import describe_patches, edits_of
-from kvfold.models.narrow import narrowed_weights, stored
 from kvfold.models.probe import describe, find_models
+from kvfold.models.weights.narrow import narrowed_weights, stored
 from kvfold.utils.errors import UnsupportedModelError
 from kvfold.utils.notes import remembered
 

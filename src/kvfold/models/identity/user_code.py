@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kvfold.models.identity.digests import digest_json, digest_tensor
-from kvfold.models.narrow import stored
+from kvfold.models.weights.narrow import stored
 
 # Their hooks and wrappers change no key or value that the weights and the configuration do not explain.
 _TRUSTED_PACKAGES = {"torch", "transformers", "kernels", "accelerate", "kvfold"}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from kvfold.models.narrow_weight import NarrowWeight
+from kvfold.models.weights.narrow_weight import NarrowWeight
 from kvfold.models.weights.quantized import QuantizedWeight
 
 _METHODS = "forward", "__call__", "_norm", "_apply_gate"

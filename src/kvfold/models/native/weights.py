@@ -10,10 +10,10 @@ from transformers import activations
 from kvfold.kernels import _native
 from kvfold.kernels.cpu import export
 from kvfold.models import module_overrides
-from kvfold.models.narrow import W16A32Linear
-from kvfold.models.narrow_weight import NarrowWeight, stored
 from kvfold.models.native.families import Family, NotNativeError
 from kvfold.models.native.snapshot import code_of, hook_tables
+from kvfold.models.weights.narrow import W16A32Linear
+from kvfold.models.weights.narrow_weight import NarrowWeight, stored
 from kvfold.models.weights.quantized import QuantizedWeight
 
 _ACTIVATIONS = {

@@ -14,9 +14,9 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import logging as transformers_logging
 
-from kvfold.models.experts import expert_stacks
-from kvfold.models.narrow import HALVES, narrowable_weights
+from kvfold.models.weights.experts import expert_stacks
 from kvfold.models.weights.formats import SCHEMES, TILE_OUTPUTS, WeightFormat, WeightScheme, fits_tiles
+from kvfold.models.weights.narrow import HALVES, narrowable_weights
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.source import ModelSource, StoredTensor
 from kvfold.utils.devices.host import free_memory

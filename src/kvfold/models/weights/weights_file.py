@@ -17,8 +17,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvfold.models.identity.digests import digest_json
-from kvfold.models.narrow_weight import stored
 from kvfold.models.weights.formats import FILE_KIND, WeightFormat, WeightScheme
+from kvfold.models.weights.narrow_weight import stored
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.reader import ModelReader
 from kvfold.models.weights.source import ModelSource

@@ -28,8 +28,8 @@ from kvfold.methods.calibration.file import Calibrated, Calibration, opened, ske
 from kvfold.methods.recipe import Recipe
 from kvfold.models import loading
 from kvfold.models.identity.fingerprint import seal
-from kvfold.models.narrow import distinct_weights
 from kvfold.models.weights.formats import WeightScheme, WeightsOption, parse_weights, scheme_of
+from kvfold.models.weights.narrow import distinct_weights
 from kvfold.models.weights.reader import ModelReader
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
 from kvfold.tools.offline import heap, machine, runner_choice

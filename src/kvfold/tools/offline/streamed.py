@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from kvfold.kernels.choice import choose_backend
 from kvfold.models.module_overrides import hidden_states
-from kvfold.models.narrow import W16A32Linear, can_narrow
+from kvfold.models.weights.narrow import W16A32Linear, can_narrow
 from kvfold.tools.offline.checkpoint import Checkpoint, Weight
 from kvfold.tools.offline.skeleton import bind, build_skeleton, decoder_layers, refusal
 from kvfold.tools.offline.weight_streamer import WeightStreamer, WeightUnit

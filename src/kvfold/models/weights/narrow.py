@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfold.kernels.choice import choose_backend
-from kvfold.models.experts import expert_stacks, run_experts_one_by_one
-from kvfold.models.narrow_weight import HALVES as HALVES
-from kvfold.models.narrow_weight import NarrowWeight, fits_in, is_native_product, widen
-from kvfold.models.narrow_weight import can_narrow as can_narrow
-from kvfold.models.narrow_weight import stored as stored
+from kvfold.models.weights.experts import expert_stacks, run_experts_one_by_one
+from kvfold.models.weights.narrow_weight import HALVES as HALVES
+from kvfold.models.weights.narrow_weight import NarrowWeight, fits_in, is_native_product, widen
+from kvfold.models.weights.narrow_weight import can_narrow as can_narrow
+from kvfold.models.weights.narrow_weight import stored as stored
 from kvfold.utils.errors import SlowKernelWarning
 
 _NOTICEABLE_SHARE = 0.1  # of the weights

@@ -9,7 +9,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import kvfold
 from kvfold.models.identity.fingerprint import fingerprint
-from kvfold.models.narrow import W16A32Linear
+from kvfold.models.weights.narrow import W16A32Linear
 
 
 def loaded(folder, family="llama", dtype=torch.bfloat16, **settings):
