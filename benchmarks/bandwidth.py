@@ -41,7 +41,7 @@ def attention(recipe: str) -> Reader:
     group_cache = GroupCache(Pool(CPU), layouts, sequences=1, layers=LAYERS, kv_heads=KV_HEADS)
     stored = torch.randn(2, KV_HEADS * TOKENS, HEAD_DIM)
     for layer in range(LAYERS):
-        group_cache.append(group_cache.numbers(layer).ravel(), np.full(KV_HEADS, TOKENS), *stored)
+        group_cache.append(group_cache.head_ids(layer).ravel(), np.full(KV_HEADS, TOKENS), *stored)
     attend = choose_backend(CPU).prepare(group_cache.plan(np.array([[0, 0, 1]])))
     new = torch.randn(1, KV_HEADS * GROUP, 1, HEAD_DIM), *torch.randn(2, 1, KV_HEADS, 1, HEAD_DIM)
     return group_cache.nbytes, lambda: [attend(layer, *new, scale=HEAD_DIM**-0.5) for layer in range(LAYERS)]

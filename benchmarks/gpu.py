@@ -95,7 +95,7 @@ def measure(tokens: int, batch: int, device: torch.device, turns: int) -> list[d
     for recipe in RECIPES:
         layouts = kvfold.Recipe.parse(recipe).layouts(HeadShape(HEAD_DIM, HEAD_DIM, "bfloat16"))
         group_cache = GroupCache(Pool(device, backend.write), layouts, sequences=batch, layers=1, kv_heads=KV_HEADS)
-        for row, head_ids in enumerate(group_cache.numbers()):
+        for row, head_ids in enumerate(group_cache.head_ids()):
             stored = (tensor[row, :, :-1].flatten(0, 1) for tensor in (keys, values))
             group_cache.append(head_ids, np.full(KV_HEADS, tokens - 1), *stored)
         attend = backend.prepare(group_cache.plan(np.array([(row, 0, 1) for row in range(batch)])))

@@ -105,7 +105,7 @@ def take_a_step(case: Case, has_ram: bool) -> None:
     if recipe.scorer:
         vectors, visible = torch.zeros(1, case.tokens, case.group, query_dim), np.zeros((1, case.tokens, 2), np.int32)
         TRITON.attention_scores(
-            group_cache.keys.tables(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum"
+            group_cache.keys.page_spans(), Queries(vectors, vectors[..., 0], visible[..., 0]), visible, 0.0, "sum"
         )
 
 

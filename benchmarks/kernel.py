@@ -56,7 +56,9 @@ def measure(layers: int, kv_heads: int, group: int, head_dim: int, stored: int, 
     layouts = Q4().layouts(HeadShape(head_dim, head_dim, "float32"))
     group_cache = GroupCache(Pool(CPU), layouts, sequences=1, layers=layers, kv_heads=kv_heads)
     for layer, tokens in enumerate(plain):
-        group_cache.append(group_cache.numbers(layer).ravel(), np.full(kv_heads, stored), *tokens.view(2, -1, head_dim))
+        group_cache.append(
+            group_cache.head_ids(layer).ravel(), np.full(kv_heads, stored), *tokens.view(2, -1, head_dim)
+        )
     queries, (keys, values) = (
         torch.randn(1, kv_heads * group, new, head_dim),
         torch.randn(2, 1, kv_heads, new, head_dim),

@@ -204,7 +204,7 @@ class Benchmarks:
         def attend(cache):
             queries, (keys, values) = torch.randn(layers, 1, 32, 1, 128), torch.randn(2, 1, 8, 1, 128)
             began = time.perf_counter()
-            run = cache.state.kv_cache.prepare(0, np.array([[0, 0, 1]]))
+            run = cache.state.kv_cache.plan_group(0, np.array([[0, 0, 1]]))
             for layer in range(layers):
                 run(layer, queries[layer], keys, values, scale=128**-0.5)
             return 1000 * (time.perf_counter() - began)

@@ -158,7 +158,7 @@ def kept_positions(cache, row=0):
         group_cache = kv_cache.groups[group]
         spans = [
             (head, np.arange(group_cache.keys.start[head], group_cache.keys.length[head]))
-            for head in group_cache.numbers(place)[row]
+            for head in group_cache.head_ids(place)[row]
         ]
         layers.append([group_cache.positions(np.full_like(indices, head), indices).tolist() for head, indices in spans])
     return layers

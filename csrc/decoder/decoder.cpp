@@ -145,14 +145,14 @@ class Decoder::Forward {
         require(false, "a layer is in none of a segment's groups");
     }
 
-    void attend_in_group(const Segment& segment, const LayerGroup& group, int place, int first) {
-        const DecoderLayer& layer = decoder_.layers_[group.layers[place]];
+    void attend_in_group(const Segment& segment, const LayerGroup& group, int layer_in_group, int first) {
+        const DecoderLayer& layer = decoder_.layers_[group.layers[layer_in_group]];
         // Attention leaves padding as it finds it.
         for_tokens(segment.rows * segment.tokens, [&](int token) {
             std::fill_n(attended_[first + token], query_heads_ * head_dim_, 0.0f);
             std::fill_n(log_sum_exp_[first + token], query_heads_, -INFINITY);
         });
-        group.metadata->run({.layer = place,
+        group.metadata->run({.layer = layer_in_group,
                              .queries = tensor_of(segment, queries_[first], query_heads_),
                              .keys = tensor_of(segment, keys_[first], kv_heads_),
                              .values = tensor_of(segment, values_[first], kv_heads_),
@@ -161,21 +161,21 @@ class Decoder::Forward {
                              .output = attended_[first],
                              .log_sum_exp = log_sum_exp_[first],
                              .threads = step_.threads});
-        hand_over(segment, group, place, first);
+        copy_new_kv(segment, group, layer_in_group, first);
     }
 
     // Copies to the group's arrays what its cache will store, and what scores the tokens.
-    void hand_over(const Segment& segment, const LayerGroup& group, int place, int first) {
+    void copy_new_kv(const Segment& segment, const LayerGroup& group, int layer_in_group, int first) {
         // From [rows, tokens, heads, width] to this layer's part of [rows, layers, heads, tokens, width].
-        const auto keep = [&](const Activations& source, int64_t token, int heads, int width, float* kept) {
-            const int64_t first_head = (token / segment.tokens * int64_t(group.layers.size()) + place) * heads;
-            for (int head = 0; kept && head < heads; ++head)
+        const auto copy_heads = [&](const Activations& source, int64_t token, int heads, int width, float* target) {
+            const int64_t first_head = (token / segment.tokens * int64_t(group.layers.size()) + layer_in_group) * heads;
+            for (int head = 0; target && head < heads; ++head)
                 std::copy_n(source[first + token] + head * width, width,
-                            kept + ((first_head + head) * segment.tokens + token % segment.tokens) * width);
+                            target + ((first_head + head) * segment.tokens + token % segment.tokens) * width);
         };
-        const float scale = decoder_.layers_[group.layers[place]].attention_scale;
+        const float scale = decoder_.layers_[group.layers[layer_in_group]].attention_scale;
         std::mutex peak_lock;
-        const auto keep_range = [&](int64_t begin, int64_t end) {
+        const auto copy_range = [&](int64_t begin, int64_t end) {
             float least = INFINITY, greatest = 0;
             for (int64_t token = begin; token < end; ++token) {
                 if (group.queries) scale_by(scale, queries_[first + token], query_heads_ * head_dim_);
@@ -184,16 +184,16 @@ class Decoder::Forward {
                         const float peak = largest_magnitude(vectors + head * head_dim_, head_dim_);
                         least = std::min(least, peak), greatest = std::max(greatest, peak);
                     }
-                keep(keys_, token, kv_heads_, head_dim_, group.keys);
-                keep(values_, token, kv_heads_, head_dim_, group.values);
-                keep(queries_, token, query_heads_, head_dim_, group.queries);
-                keep(log_sum_exp_, token, query_heads_, 1, group.log_sum_exp);
+                copy_heads(keys_, token, kv_heads_, head_dim_, group.keys);
+                copy_heads(values_, token, kv_heads_, head_dim_, group.values);
+                copy_heads(queries_, token, query_heads_, head_dim_, group.queries);
+                copy_heads(log_sum_exp_, token, query_heads_, 1, group.log_sum_exp);
             }
             const std::lock_guard locked(peak_lock);
             group.peak_range[0] = std::min(group.peak_range[0], least);
             group.peak_range[1] = std::max(group.peak_range[1], greatest);
         };
-        run_ranges(segment.rows * segment.tokens, 2 * kv_heads_ * head_dim_, step_.threads, keep_range);
+        run_ranges(segment.rows * segment.tokens, 2 * kv_heads_ * head_dim_, step_.threads, copy_range);
     }
 
     void keep_only(const std::vector<int64_t>& tokens) {

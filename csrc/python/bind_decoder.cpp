@@ -5,7 +5,7 @@
 namespace kvfold {
 namespace {
 
-using NewTokens = Array<float, nb::ndim<5>>;
+using GroupVectors = Array<float, nb::ndim<5>>;
 using HeadVectors = nb::ndarray<nb::numpy, float, nb::ndim<4>, nb::c_contig>;
 
 using HeldNorm = Held<RmsNorm>;
@@ -78,7 +78,7 @@ struct RopeArguments {
 struct GroupArguments {
     nb::typed<nb::object, BoundMetadata> metadata;
     std::vector<int> layers;
-    NewTokens keys, values, queries;
+    GroupVectors keys, values, queries;
     Array<float, nb::ndim<4>> log_sum_exp;
     Array<float, nb::shape<2>> peak_range;
 };
@@ -197,9 +197,9 @@ void bind_decoder(nb::module_& module) {
     bind_layers(module);
     nb::class_<RopeArguments>(module, "Rope").def(nb::init<Vector, float>(), "inverse_frequencies"_a, "scale"_a);
     nb::class_<GroupArguments>(module, "LayerGroup")
-        .def(nb::init<decltype(GroupArguments::metadata), std::vector<int>, NewTokens, NewTokens, NewTokens,
+        .def(nb::init<decltype(GroupArguments::metadata), std::vector<int>, GroupVectors, GroupVectors, GroupVectors,
                       decltype(GroupArguments::log_sum_exp), decltype(GroupArguments::peak_range)>(),
-             nb::kw_only(), "plan"_a, "layers"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
+             nb::kw_only(), "metadata"_a, "layers"_a, "keys"_a.noconvert(), "values"_a.noconvert(),
              "queries"_a.noconvert().none(), "log_sum_exp"_a.noconvert().none(), "peak_range"_a.noconvert());
     nb::class_<SegmentArguments>(module, "Segment")
         .def(nb::init<int, int, std::vector<GroupArguments>, std::optional<Callback>>(), nb::kw_only(), "rows"_a,

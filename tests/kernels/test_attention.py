@@ -47,7 +47,7 @@ def check(
     group = queries.shape[1] // group_cache.kv_heads
     for sequence, (row, start, count) in enumerate(sequences):
         new = slice(start, start + count)
-        for kv_head, head in enumerate(group_cache.numbers(layer)[sequence]):
+        for kv_head, head in enumerate(group_cache.head_ids(layer)[sequence]):
             indices = np.arange(group_cache.keys.start[head], group_cache.keys.length[head])
             positions = torch.arange(count) + group_cache.seen[head]
             distance = positions[:, None] - torch.cat(

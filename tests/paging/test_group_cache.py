@@ -138,9 +138,9 @@ def test_the_cursor_stores_what_a_general_append_stores(recipe, kernel):
             fast_steps += 1
             fast.keys.append_at(cursors[0], keys)
             fast.values.append_at(cursors[1], values)
-            assert (cursors[0].tables.lengths == fast.keys.length).all()
+            assert (cursors[0].page_spans.lengths == fast.keys.length).all()
             assert torch.equal(
-                cursors[0].tables.read(np.arange(3), fast.keys.length - 1),
+                cursors[0].page_spans.read(np.arange(3), fast.keys.length - 1),
                 fast.keys.read(np.arange(3), fast.keys.length - 1),
             )
         else:

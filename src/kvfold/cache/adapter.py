@@ -18,7 +18,7 @@ from kvfold.cache.provenance import are_ids
 from kvfold.cache.replay import LEAST_REPLAYED_TOKENS, QUESTION_TOKENS, compress_latest, unreplayed_tokens
 from kvfold.cache.state import CacheState
 from kvfold.models.forward_context import ModuleOverrides
-from kvfold.models.hf_attention import AttentionCall, NativeRun, NewTokens
+from kvfold.models.hf_attention import AttentionCall, NativeRun, PassShape
 from kvfold.models.hooks import Arguments, TokenAwareCache
 from kvfold.models.recurrent import RecurrentPass
 from kvfold.paging.indexing import Indices, Mask
@@ -134,7 +134,7 @@ class CacheAdapter(TokenAwareCache):
     def _forget_pass(self) -> None:
         self._batch = self.announced = self._positions = None
 
-    def announce(self, tokens: NewTokens) -> None:
+    def announce(self, tokens: PassShape) -> None:
         self.announced, self._batch = tokens, None  # drops the batch of a pass that failed halfway
 
     def enter_decoder(self, positions: Tensor | None) -> None:
@@ -160,8 +160,8 @@ class CacheAdapter(TokenAwareCache):
         self.state.hooks_at_check = None
         return self.fork() if self._per_prompt else self
 
-    def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
-        self.state.keep_common_prefix(keys, mask, reusable, may_differ=self._per_prompt)
+    def keep_common_prefix(self, token_keys: Indices, mask: Mask, reusable: int) -> None:
+        self.state.keep_common_prefix(token_keys, mask, reusable, may_differ=self._per_prompt)
 
     @contextlib.contextmanager
     def prefilling(self, tokens: int) -> Iterator[Self]:
@@ -173,15 +173,15 @@ class CacheAdapter(TokenAwareCache):
         compress_latest(self.state.model, uncompressed.state.kv_cache, self.state.limits)
         self.state.take_over(uncompressed.state)
 
-    def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
+    def before_forward(self, token_keys: Indices, arguments: Arguments) -> Arguments:
         """Record the pass's token keys. Put a fork in `arguments` if the pass needs a restart or a replay."""
-        restarts, cache = self._needs_restart(keys, arguments), self
+        restarts, cache = self._needs_restart(token_keys, arguments), self
         if restarts:
             cache = self.fork()
             cache.state.store_pending()
-            arguments = arguments | whole_text_arguments(cache.state.kv_cache, keys, arguments)
+            arguments = arguments | whole_text_arguments(cache.state.kv_cache, token_keys, arguments)
             cache.state.clear()
-        pass_keys = arguments["input_ids"].cpu().numpy() if restarts else keys
+        pass_keys = arguments["input_ids"].cpu().numpy() if restarts else token_keys
         if replays := self._is_replay_due(pass_keys.shape[1], cache.state):
             cache = cache.fork_for_replay()
         if (replays or self.replays_later) and not are_ids(pass_keys).all():
@@ -191,7 +191,7 @@ class CacheAdapter(TokenAwareCache):
         cache.state.token_keys = pass_keys
         if cache is self:
             return arguments
-        cache.forked_pass = ForkedPass(self, keys.shape[1], replays)
+        cache.forked_pass = ForkedPass(self, token_keys.shape[1], replays)
         return {name: cache if value is self else value for name, value in arguments.items()}
 
     def after_forward(self, output: Any) -> Any:
@@ -206,15 +206,15 @@ class CacheAdapter(TokenAwareCache):
         output = tree_map(lambda leaf: parent if leaf is self else leaf, output)
         return last_tokens(output, self.state.length, forked_pass.new_tokens)
 
-    def _needs_restart(self, keys: Indices, arguments: Arguments) -> bool:
+    def _needs_restart(self, token_keys: Indices, arguments: Arguments) -> bool:
         """Return whether the pass changes the rotary frequencies, so that the whole text must be prefilled again."""
-        state, count = self.state, keys.shape[1]
+        state, count = self.state, token_keys.shape[1]
         if not state.spec.rotary_limit or not (past_length := state.length):
             return False
         mask, positions = arguments.get("attention_mask"), arguments.get("position_ids")
         # Otherwise the pass starts over by itself, or is refused for its shape.
         continues = (
-            len(keys) % state.kv_cache.padding_mask.rows == 0
+            len(token_keys) % state.kv_cache.padding_mask.rows == 0
             and (mask is None or (mask.ndim == 2 and mask.shape[1] >= past_length + count))
             and (positions is None or count == 1 or bool(positions[:, 0].any()))
         )

@@ -15,13 +15,13 @@ from transformers import PreTrainedModel
 from kvfold.cache.padding import LIVE, PADDING
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.provenance import UNKNOWN, are_ids
-from kvfold.models.hf_attention import NewTokens
+from kvfold.models.hf_attention import PassShape
 from kvfold.models.hooks import Arguments
 from kvfold.paging.indexing import Indices, Mask
 from kvfold.utils.errors import InputError
 
 
-def starts_over(past_length: int, tokens: NewTokens, positions: Tensor | None, *, assisted: bool) -> bool:
+def starts_over(past_length: int, tokens: PassShape, positions: Tensor | None, *, assisted: bool) -> bool:
     """Return whether the pass feeds the whole text again from position 0, as at the start of assisted decoding."""
     mask = tokens.attention_mask
     if assisted and positions is None and mask is None and past_length > tokens.count:
@@ -33,7 +33,7 @@ def starts_over(past_length: int, tokens: NewTokens, positions: Tensor | None, *
     return assisted if positions is None else not positions[:, 0].any()
 
 
-def align(kv_cache: PagedKVCache, tokens: NewTokens, positions: Tensor | None) -> tuple[PagedKVCache, Mask]:
+def align(kv_cache: PagedKVCache, tokens: PassShape, positions: Tensor | None) -> tuple[PagedKVCache, Mask]:
     """Return the cache with the pass's rows and attention mask applied, and which new tokens are not padding.
 
     `kv_cache` does not change. Raises InputError if the pass does not continue it.

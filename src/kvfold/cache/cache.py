@@ -23,7 +23,7 @@ from kvfold.cache.state import CacheState
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
-from kvfold.models.hf_attention import NewTokens
+from kvfold.models.hf_attention import PassShape
 from kvfold.models.hooks import install_hooks
 from kvfold.models.identity.fingerprint import identify
 from kvfold.models.probe import find_models
@@ -205,7 +205,7 @@ class Cache(CacheAdapter):
     ) -> None:
         """Run checked ids through the model in chunks. `following` more tokens of the same prompt come later."""
         state, spec = self.state, self.state.spec
-        kv_cache, _ = align(state.kv_cache, NewTokens(len(ids), ids.shape[1], None), None)
+        kv_cache, _ = align(state.kv_cache, PassShape(len(ids), ids.shape[1], None), None)
         past_lengths, past_length = kv_cache.padding_mask.live_counts, kv_cache.padding_mask.length
         if not state.kv_config.has_unbounded_context:
             state.check_context(kv_cache, valid)

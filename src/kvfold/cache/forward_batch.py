@@ -33,7 +33,9 @@ _NO_PEAKS = np.array([math.inf, 0], np.float32)
 
 
 class ForwardBatch:
-    """One cache's share of a forward pass. Construct it, call `plan` once, `attend` for each layer, and then `commit`.
+    """One cache's share of a forward pass. Construct it, `plan`, attend, and then `commit`.
+
+    To attend, give `native_segment()` to the native decoder, or call `attend` for each layer.
 
     Attention only reads the cache, so a pass that fails before `commit` changes nothing. A short pass keeps the new
     keys and values of all layers until then. A long one would hold too much, so it stores each layer at once, in a fork
@@ -67,8 +69,8 @@ class ForwardBatch:
         if deferred is None:
             is_short = self.count <= SHORT_PASS_TOKENS or kv_cache.unpacked_bytes(self.count) <= _SHORT_PASS_BYTES
             deferred = self.count if is_short or observer else 0
-        self._stored_early = self.count - deferred
-        self.kv_cache = kv_cache.fork() if self._stored_early and not _works_in_place(kv_cache) else kv_cache
+        self._early_token_count = self.count - deferred
+        self.kv_cache = kv_cache.fork() if self._early_token_count and not _works_in_place(kv_cache) else kv_cache
         self.recurrent = kv_cache.recurrent_pass(self.count, drafts)
         self.on_layer_stored: Callable[[PagedKVCache, int], None] | None = None
         """Called with the cache and the layer, after a long pass has stored that layer."""
@@ -128,7 +130,7 @@ class ForwardBatch:
         """
         kv_cache, attends = self.kv_cache, [attend for attend in self._attends if isinstance(attend, NativeAttend)]
         is_direct = len(attends) == len(self._attends) and self._kv_config.grouping.is_direct
-        if not is_direct or self._stored_early or self._observer or kv_cache.is_loading():
+        if not is_direct or self._early_token_count or self._observer or kv_cache.is_loading():
             return Segment(self.rows, self.count, attend=self.attend, positions=positions)
         kv_cache.wait_for(None)  # which raises if the load has failed
         for attend, layers, shape in zip(attends, kv_cache.group_layers, kv_cache.shapes, strict=True):
@@ -238,19 +240,27 @@ class ForwardBatch:
         if self._observer:
             self._observer(layer, tokens)
             return
-        kv_cache, early, mapping = self.kv_cache, self._stored_early, self._kv_config.grouping.layer_mappings[layer]
+        kv_cache, early, mapping = (
+            self.kv_cache,
+            self._early_token_count,
+            self._kv_config.grouping.layer_mappings[layer],
+        )
         if mapping.spans_heads or len(mapping.stored_with) > 1:
             self._unpaired[layer] = tokens
             if layer != mapping.stored_with[-1]:
                 return
             layer, tokens = mapping.stored_with[0], mapping.as_stored([*map(self._unpaired.pop, mapping.stored_with)])
         if early:
-            (group, place), stored, valid = kv_cache.places[layer], tokens.part(slice(early)), self.valid[:, :early]
+            (group, layer_in_group), stored, valid = (
+                kv_cache.places[layer],
+                tokens.part(slice(early)),
+                self.valid[:, :early],
+            )
             self._range_check.add(group, [layer], stored, valid)
             if not self._kv_config.spec.is_on_gpu:
                 self._range_check.verify()
             kv_cache.is_intact = False
-            kv_cache.store(group, place, stored, valid, self.budget)
+            kv_cache.store(group, layer_in_group, stored, valid, self.budget)
             if self.on_layer_stored:
                 self.on_layer_stored(kv_cache, layer)
             # Copies, as a view would keep the whole prompt's tensor alive.
@@ -262,14 +272,14 @@ class ForwardBatch:
 
         With `after_layer`, layers are stored one at a time, which is slower and makes smaller temporary copies.
         """
-        kv_cache, pending = self.commit_later()
+        kv_cache, pending = self.finish_pass()
         if pending:
             kv_cache.store_pending(pending, self.budget, after_layer)
         return kv_cache
 
-    def commit_later(self) -> tuple[PagedKVCache, PendingTokens | None]:
+    def finish_pass(self) -> tuple[PagedKVCache, PendingTokens | None]:
         """Return the cache without the deferred tokens, and those tokens. Raise RecipeError if any is out of range."""
-        kv_cache, early = self.kv_cache, self._stored_early
+        kv_cache, early = self.kv_cache, self._early_token_count
         groups, valid = [], self.valid[:, early:] if early else self.valid
         for group, layers in enumerate(kv_cache.group_layers if valid.size else ()):
             groups.append(self._deferred_tokens(group, layers))
@@ -305,11 +315,11 @@ def _whole_rows(rows: int, count: int) -> Indices:
 def _plan_group(kv_cache: PagedKVCache, group: int, valid: Mask, prompt_lengths: Indices | None) -> Attend:
     """Plan one group's attention. Kernels need contiguous tokens, so padding within a row is moved to its end."""
     if is_full(valid):
-        return kv_cache.prepare(group, _whole_rows(*valid.shape), prompt_lengths)
+        return kv_cache.plan_group(group, _whole_rows(*valid.shape), prompt_lengths)
     counts, starts = valid.sum(1), valid.argmax(1)
     has_gaps = (valid.shape[1] - valid[:, ::-1].argmax(1) - starts != counts)[counts > 0].any()
     sequences = np.stack([np.arange(len(valid)), np.zeros_like(starts) if has_gaps else starts, counts], axis=1)
-    attend = kv_cache.prepare(group, sequences, prompt_lengths)
+    attend = kv_cache.plan_group(group, sequences, prompt_lengths)
     if not has_gaps:
         return attend
     columns = np.argsort(~valid, axis=1, kind="stable")

@@ -34,8 +34,8 @@ class LayerTokens:
     def map(self, change: Callable[[Tensor], Tensor]) -> "LayerTokens":
         return LayerTokens(**{name: change(tensor) for name, tensor in self.tensors().items()})
 
-    def layer(self, place: int) -> "LayerTokens":
-        return self.map(lambda tensor: tensor[:, place : place + 1])
+    def layer(self, layer_in_group: int) -> "LayerTokens":
+        return self.map(lambda tensor: tensor[:, layer_in_group : layer_in_group + 1])
 
     def part(self, tokens: slice) -> "LayerTokens":
         return self.map(lambda tensor: tensor[:, :, :, tokens])

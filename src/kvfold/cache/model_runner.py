@@ -119,6 +119,7 @@ class ModelRunner:
             return torch.from_numpy(logits)
         if not self._kv_config.needs_separate_rows:
             return self._call_model(batches, logit_tokens, rope_length)
+        # No filler for `rope_length` is needed here, since such a prompt's first chunk crosses that length.
         parts, begin = [], 0
         for batch in batches:
             end = begin + len(batch.token_ids)

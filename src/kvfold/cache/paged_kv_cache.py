@@ -38,9 +38,9 @@ class PagedKVCache:
         self._offload_backends = [offload_backend for _, offload_backend in storage]
         self.group_layers = [group.layers for group in groups]
         self.places = {
-            layer: (group, place)
+            layer: (group, layer_in_group)
             for group, layers in enumerate(self.group_layers)
-            for place, layer in enumerate(layers)
+            for layer_in_group, layer in enumerate(layers)
         }
         """Each layer's group, and its index within that group."""
         self.groups = [
@@ -59,8 +59,8 @@ class PagedKVCache:
 
     def layers(self) -> Iterator[tuple[int, GroupCache, Indices]]:
         """Yield each layer in the model's order, with its group's cache and the indices of its heads in all rows."""
-        for layer, (group, place) in sorted(self.places.items()):
-            yield layer, self.groups[group], self.groups[group].numbers(place).ravel()
+        for layer, (group, layer_in_group) in sorted(self.places.items()):
+            yield layer, self.groups[group], self.groups[group].head_ids(layer_in_group).ravel()
 
     def check_intact(self) -> None:
         if not self.is_intact:
@@ -132,7 +132,7 @@ class PagedKVCache:
         is_stepwise = self.kv_config.spec.scan_forgets and self.padding_mask.length > 0
         return RecurrentPass(self.states, count, drafts, is_stepwise=is_stepwise)
 
-    def prepare(self, group: int, sequences: Indices, prompt_lengths: Indices | None = None) -> Attend:
+    def plan_group(self, group: int, sequences: Indices, prompt_lengths: Indices | None = None) -> Attend:
         """Plan one group's attention, and wrap it in the recipe's attention methods.
 
         `sequences` is [n, 3]: a row, the column of its first new token, and its number of new tokens. `prompt_lengths`
@@ -191,7 +191,7 @@ class PagedKVCache:
         total = self.state_bytes
         for group_cache in self.groups:
             counts, least = (_for_heads(group_cache, part.sum(1)) for part in (valid, valid[:, :certain]))
-            total += group_cache.bytes_after(group_cache.numbers().ravel(), counts, least)
+            total += group_cache.bytes_after(group_cache.head_ids().ravel(), counts, least)
         return total
 
     def most_bytes(self, tokens: int, longest: int) -> int:
@@ -216,14 +216,16 @@ class PagedKVCache:
             total += len(group_cache.evicted) * tokens * (token_bytes + group_cache.is_routed)
         return total
 
-    def store(self, group: int, place: int | None, tokens: LayerTokens, valid: Mask, budget: TokenBudget) -> None:
-        """Add tokens to the layer at `place` in a group, or with None to all. Call `advance` after the last layer."""
+    def store(
+        self, group: int, layer_in_group: int | None, tokens: LayerTokens, valid: Mask, budget: TokenBudget
+    ) -> None:
+        """Add tokens to one layer of a group, or with None to all. Call `advance` after the last layer."""
         group_cache, keys, values = self.groups[group], tokens.keys, tokens.values
-        if place is None and valid.shape[1] == 1 and is_full(valid) and (cursors := group_cache.cursors()):
+        if layer_in_group is None and valid.shape[1] == 1 and is_full(valid) and (cursors := group_cache.cursors()):
             group_cache.keys.append_at(cursors[0], keys)
             group_cache.values.append_at(cursors[1], values)
             return
-        heads = group_cache.numbers(place)
+        heads = group_cache.head_ids(layer_in_group)
         dtype = getattr(torch, self.shapes[group].head.dtype)
         if valid.all():
             keys, values = keys.flatten(0, -2), values.flatten(0, -2)
@@ -287,8 +289,8 @@ class PagedKVCache:
                 if not after_layer:
                     self.store(group, None, tokens, pending.valid, budget)
                     continue
-                for place in range(tokens.keys.shape[1]):
-                    self.store(group, place, tokens.layer(place), pending.valid, budget)
+                for layer_in_group in range(tokens.keys.shape[1]):
+                    self.store(group, layer_in_group, tokens.layer(layer_in_group), pending.valid, budget)
                     after_layer()
             self.advance(pending.valid, budget)
         self.states = states
@@ -350,8 +352,8 @@ class PagedKVCache:
     def _keep_positions(self, row: int, kept: Mask) -> None:
         """Evict from every head of a row the tokens at the positions where `kept` is false."""
         for group_cache in self.groups:
-            for place in range(group_cache.layers):
-                heads = group_cache.numbers(place)[row]
+            for layer_in_group in range(group_cache.layers):
+                heads = group_cache.head_ids(layer_in_group)[row]
                 owners, indices = ranges(group_cache.keys.start[heads], group_cache.keys.length[heads])
                 stays = kept[group_cache.positions(heads[owners], indices)]
                 group_cache.keep(heads, np.bincount(owners[stays], minlength=len(heads)), indices[stays])

@@ -69,7 +69,7 @@ def export_common(kv_cache: PagedKVCache) -> dict[str, Array | DeferredArray]:
 def export_layer(kv_cache: PagedKVCache, layer: int, skipped: int = 0) -> dict[str, Array | DeferredArray]:
     """Return one layer's arrays, without its first `skipped` body tokens."""
     group, place = kv_cache.places[layer]
-    group_cache, heads = kv_cache.groups[group], kv_cache.groups[group].numbers(place).ravel()
+    group_cache, heads = kv_cache.groups[group], kv_cache.groups[group].head_ids(place).ravel()
     tensors: dict[str, Array | DeferredArray] = {f"{layer}.evicted": group_cache.evicted[heads]}
     for side in ("keys", "values"):
         tensors |= export_heads(getattr(group_cache, side), heads, f"{layer}.{side}", skipped)

@@ -19,7 +19,7 @@ from kvfold.cache.layer_tokens import LayerTokens, PendingTokens
 from kvfold.cache.limits import Limits, unlimited
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.provenance import UNKNOWN, Provenance
-from kvfold.models.hf_attention import NewTokens
+from kvfold.models.hf_attention import PassShape
 from kvfold.models.identity.fingerprint import ModelIdentity, identify
 from kvfold.models.recurrent import States
 from kvfold.paging.budget import TokenBudget
@@ -116,7 +116,7 @@ class CacheState:
         self.kv_cache, self.pending, self.starts_assisted = fork.kv_cache, fork.pending, False
         self.peak_bytes, self.decoder_name = max(self.peak_bytes, fork.peak_bytes), fork.decoder_name
 
-    def begin(self, tokens: NewTokens, positions: Tensor | None) -> ForwardBatch:
+    def begin(self, tokens: PassShape, positions: Tensor | None) -> ForwardBatch:
         """Check that a pass continues the cached text and fits, and begin it. If not, raise and change nothing."""
         token_keys, self.token_keys = self.token_keys, None
         if token_keys is None or token_keys.shape != (
@@ -146,7 +146,7 @@ class CacheState:
     def commit(self, batch: ForwardBatch) -> None:
         """Store a pass's tokens, or keep them pending if a crop may take some back."""
         before, self.starts_assisted = self.kv_cache, False
-        self.kv_cache, self.pending = batch.commit_later()
+        self.kv_cache, self.pending = batch.finish_pass()
         if not self.is_speculative and self.pending:
             try:
                 self.store_pending(batch.budget)

@@ -47,7 +47,7 @@ class EngineCore:
         self._vocabulary = vocabulary_of(find_models(memory.kv_manager.model)[0])
         self._kv_manager, self._running_batch = memory.kv_manager, memory.running_batch
         self.on_latency: Callable[[str, float], None] = lambda name, seconds: None
-        self.on_batch: Callable[[SchedulerOutput[Sequence]], None] = lambda batch: None
+        self.on_batch: Callable[[SchedulerOutput[Sequence]], None] = lambda scheduler_output: None
         self.step_times = StepTimes()
         self._counts: Counter[str] = Counter()
         self._finished = Counter(stop=0, length=0, cancelled=0, error=0)
@@ -74,14 +74,14 @@ class EngineCore:
             memory.connector.expect(policy.waiting)
         was_settled = not memory.connector or not memory.connector.is_busy
         memory.has_refused = False
-        batch = policy.schedule(time.monotonic())
+        scheduler_output = policy.schedule(time.monotonic())
         self._peak_running = max(self._peak_running, len(policy.running))
-        has_work = bool(batch or memory.replay_queue.due)
+        has_work = bool(scheduler_output or memory.replay_queue.due)
         for seq in memory.replay_queue.due:
-            batch.discard(seq)
-        if self._send_prefilled(batch) or has_work:
-            self.on_batch(batch)
-            self._execute(batch)
+            scheduler_output.discard(seq)
+        if self._send_prefilled(scheduler_output) or has_work:
+            self.on_batch(scheduler_output)
+            self._execute(scheduler_output)
             self._advance_replay()
             self._send_prefilled(SchedulerOutput())
         elif was_settled and not (memory.connector and memory.connector.is_busy):
@@ -127,7 +127,7 @@ class EngineCore:
         for seq in policy.running[::-1]:
             memory.release(seq)
             policy.requeue(seq)
-            self._restarts.setdefault(seq, Counter())[seq.output] += 1
+            self._restarts.setdefault(seq, Counter())[seq.output_len] += 1
         kv_manager, self._auto = self._rebuild()
         self._set_kv_manager(kv_manager)
         if memory.swap:
@@ -136,16 +136,16 @@ class EngineCore:
             if seq.swapped:
                 seq.swapped.file.close()
             seq.swapped, seq.incoming, seq.checkpoint = None, None, 0
-            if not seq.output:
+            if not seq.output_len:
                 seq.hit = None
                 seq.request.prompt_logprobs.clear()
-            seq.max_output = min(seq.max_output, max(self._kv_manager.max_model_len - seq.prompt, 0))
+            seq.max_output = min(seq.max_output, max(self._kv_manager.max_model_len - seq.prompt_len, 0))
             if len(seq.ids) >= self._kv_manager.max_model_len:
                 message = (
                     f"The model's context is now {self._kv_manager.max_model_len:,} tokens, and the request has more."
                 )
                 self.end(seq, ContextLengthError(message))
-            elif self._restarts.get(seq, Counter())[seq.output] > _MOST_RESTARTS:
+            elif self._restarts.get(seq, Counter())[seq.output_len] > _MOST_RESTARTS:
                 self.end(
                     seq,
                     Error("The model keeps changing while the prompt is prefilled. Change it between requests."),
@@ -156,13 +156,13 @@ class EngineCore:
         self.memory.set_kv_manager(kv_manager)
         self.policy.context = dataclasses.replace(self.policy.context, footprint=kv_manager.footprint)
 
-    def _send_prefilled(self, batch: SchedulerOutput[Sequence]) -> bool:
+    def _send_prefilled(self, scheduler_output: SchedulerOutput[Sequence]) -> bool:
         """Send the KV of prefill-only requests that have been prefilled, and end them. Returns whether any were."""
         replaying = self.memory.replay_queue.due
         ready = [seq for seq in self.policy.running if seq.kv_sender and not seq.prefill_left and seq not in replaying]
         self._running_batch.detach(ready)
         for seq in ready:
-            batch.discard(seq)
+            scheduler_output.discard(seq)
             try:
                 assert seq.kv_sender is not None
                 assert seq.kv_cache is not None
@@ -180,7 +180,7 @@ class EngineCore:
         waiting = list(itertools.islice(policy.waiting, policy.max_running - len(policy.running)))
         # A conversation that goes on keeps the level of its cached prefix.
         may_upgrade = not policy.running and all(
-            2 * memory.prefix_cache.find(seq.salt, seq.prompt_array).tokens < seq.prompt for seq in waiting
+            2 * memory.prefix_cache.find(seq.salt, seq.prompt_array).tokens < seq.prompt_len for seq in waiting
         )
         running_lens, waiting_lens = ([len(seq.ids) for seq in seqs] for seqs in (policy.running, waiting))
         kv_manager = level_for_load(
@@ -194,7 +194,7 @@ class EngineCore:
         for seq in list(policy.running):
             try:
                 assert seq.kv_cache is not None
-                seq.kv_cache = move_tokens(seq.kv_cache, kv_manager.empty(seq.cached), kv_manager.limits)
+                seq.kv_cache = move_tokens(seq.kv_cache, kv_manager.empty(seq.cached_len), kv_manager.limits)
             except Exception as error:
                 forget_frames(error)
                 self.end(seq, error)
@@ -218,49 +218,53 @@ class EngineCore:
                 seq.end(outcome)
         return bool(ended)
 
-    def _execute(self, batch: SchedulerOutput[Sequence]) -> None:
+    def _execute(self, scheduler_output: SchedulerOutput[Sequence]) -> None:
         """Run the batch, in one forward pass unless some requests must run apart from the others."""
-        for suspect in [seq for seq in (*batch.decodes, *batch.chunks) if seq.is_suspect]:
+        for suspect in [seq for seq in (*scheduler_output.decodes, *scheduler_output.chunks) if seq.is_suspect]:
             alone = (
-                SchedulerOutput([], {suspect: batch.chunks[suspect]})
-                if suspect in batch.chunks
+                SchedulerOutput([], {suspect: scheduler_output.chunks[suspect]})
+                if suspect in scheduler_output.chunks
                 else SchedulerOutput([suspect])
             )
-            batch.discard(suspect)
+            scheduler_output.discard(suspect)
             self._try_forward(alone)
         if long_rope := self.memory.long_rope:  # a forward pass has one set of rotary frequencies
-            chunks = {seq: count for seq, count in batch.chunks.items() if seq in long_rope}
-            long_batch = SchedulerOutput([seq for seq in batch.decodes if seq in long_rope], chunks)
-            for seq in (*long_batch.decodes, *long_batch.chunks):
-                batch.discard(seq)
-            if long_batch:
-                self._try_forward(long_batch)
+            chunks = {seq: count for seq, count in scheduler_output.chunks.items() if seq in long_rope}
+            long_rope_output = SchedulerOutput([seq for seq in scheduler_output.decodes if seq in long_rope], chunks)
+            for seq in (*long_rope_output.decodes, *long_rope_output.chunks):
+                scheduler_output.discard(seq)
+            if long_rope_output:
+                self._try_forward(long_rope_output)
                 # A failure may have sent some back to the queue.
-                batch.decodes = [seq for seq in batch.decodes if seq in self._running_batch]
-        if batch:
-            self._try_forward(batch)
+                scheduler_output.decodes = [seq for seq in scheduler_output.decodes if seq in self._running_batch]
+        if scheduler_output:
+            self._try_forward(scheduler_output)
 
-    def _try_forward(self, batch: SchedulerOutput[Sequence]) -> None:
+    def _try_forward(self, scheduler_output: SchedulerOutput[Sequence]) -> None:
         try:
-            self._forward(batch)
+            self._forward(scheduler_output)
         except Exception as error:  # whatever it is, the other requests go on
             forget_frames(error)
-            self._recover([*batch.decodes, *batch.chunks], error)
+            self._recover([*scheduler_output.decodes, *scheduler_output.chunks], error)
 
-    def _forward(self, batch: SchedulerOutput[Sequence]) -> None:
+    def _forward(self, scheduler_output: SchedulerOutput[Sequence]) -> None:
         """Run one forward pass, commit its tokens to the caches, and sample."""
         began, kv_manager, running_batch = time.perf_counter(), self._kv_manager, self._running_batch
-        running_batch.arrange(batch.decodes)
-        scheduled = [(seq, 1) for seq in running_batch.rows] + self._cut_chunks(batch)
-        batches = []
-        if running_batch.batch:
-            batches.append(kv_manager.begin(running_batch.batch, [seq.ids[seq.cached] for seq in running_batch.rows]))
+        running_batch.arrange(scheduler_output.decodes)
+        scheduled = [(seq, 1) for seq in running_batch.rows] + self._cut_chunks(scheduler_output)
+        forward_batches = []
+        if running_batch.kv_cache:
+            forward_batches.append(
+                kv_manager.begin(running_batch.kv_cache, [seq.ids[seq.cached_len] for seq in running_batch.rows])
+            )
         for seq, count in scheduled[len(running_batch.rows) :]:
             assert seq.kv_cache is not None
-            batches.append(kv_manager.begin(seq.kv_cache, seq.next_ids(count), seq.cached + seq.prefill_left))
+            forward_batches.append(
+                kv_manager.begin(seq.kv_cache, seq.next_ids(count), seq.cached_len + seq.prefill_left)
+            )
             # A replay may yet cut what the last chunk has stored.
-            if seq.kv_sender and count == seq.prefill_left and not kv_manager.replay_point(seq.prompt, seq.hit):
-                batches[-1].on_layer_stored = seq.kv_sender.send_layer
+            if seq.kv_sender and count == seq.prefill_left and not kv_manager.replay_point(seq.prompt_len, seq.hit):
+                forward_batches[-1].on_layer_stored = seq.kv_sender.send_layer
         logit_tokens: list[int] = []
         spans, end = [], 0
         for seq, count in scheduled:
@@ -269,14 +273,16 @@ class EngineCore:
             spans.append(slice(len(logit_tokens), len(logit_tokens) + kept))
             logit_tokens += range(end - kept, end)
         logits = kv_manager.runner.forward(
-            batches, logit_tokens, kv_manager.long_rope_from if scheduled[0][0] in self.memory.long_rope else 0
+            forward_batches, logit_tokens, kv_manager.long_rope_from if scheduled[0][0] in self.memory.long_rope else 0
         )
 
         # Only now does anything change, and a failure from here on is that of one batch.
-        failed = self._commit(batches, list(batch.chunks))
-        rate = self.memory.prefill_rate if batch.chunks else self.memory.decode_rate
+        failed = self._commit(forward_batches, list(scheduler_output.chunks))
+        rate = self.memory.prefill_rate if scheduler_output.chunks else self.memory.decode_rate
         rate.add(time.perf_counter() - began, end)
-        self.step_times.add(len(batch.decodes), end - len(batch.decodes), time.perf_counter() - began)
+        self.step_times.add(
+            len(scheduler_output.decodes), end - len(scheduler_output.decodes), time.perf_counter() - began
+        )
         self._counts["steps"] += 1
         argmaxes = argmax_rows(logits)
         outcomes: dict[Sequence, str | Exception] = {}
@@ -305,24 +311,24 @@ class EngineCore:
         seq.checkpoint = 0
         self.policy.requeue(seq)
 
-    def _cut_chunks(self, batch: SchedulerOutput[Sequence]) -> list[tuple[Sequence, int]]:
+    def _cut_chunks(self, scheduler_output: SchedulerOutput[Sequence]) -> list[tuple[Sequence, int]]:
         """Return the prefill chunks, shortened to end at a checkpoint or a replay, and to bound their logits."""
-        chunks, scoring = [], sum(seq.lacks_prompt_logprobs for seq in batch.chunks)
-        for seq, count in batch.chunks.items():
-            stops = seq.checkpoint, self._kv_manager.replay_point(seq.prompt, seq.hit)
-            counts = [count, *(stop - seq.cached for stop in stops if stop > seq.cached)]
+        chunks, scoring = [], sum(seq.lacks_prompt_logprobs for seq in scheduler_output.chunks)
+        for seq, count in scheduler_output.chunks.items():
+            stops = seq.checkpoint, self._kv_manager.replay_point(seq.prompt_len, seq.hit)
+            counts = [count, *(stop - seq.cached_len for stop in stops if stop > seq.cached_len)]
             if seq.lacks_prompt_logprobs and not seq.chunk_alignment:
                 counts.append(max(_MOST_SCORED_LOGITS // self._vocabulary // scoring, PAGE_TOKENS))
-            chunks.append((seq, max(min(counts), self.memory.first_pass_tokens(seq) - seq.cached)))
+            chunks.append((seq, max(min(counts), self.memory.first_pass_tokens(seq) - seq.cached_len)))
         return chunks
 
-    def _commit(self, batches: list[ForwardBatch], prefilling: list[Sequence]) -> set[Sequence]:
+    def _commit(self, forward_batches: list[ForwardBatch], prefilling: list[Sequence]) -> set[Sequence]:
         """Commit each batch to its cache. Returns the sequences whose commit failed."""
         running_batch, failed = self._running_batch, set()
         owners = [list(running_batch.rows)] * bool(running_batch.rows) + [[seq] for seq in prefilling]
         for sequences in owners:
             try:
-                kv_cache = batches.pop(0).commit()
+                kv_cache = forward_batches.pop(0).commit()
             except Exception as error:
                 forget_frames(error)
                 failed.update(sequences)
@@ -333,17 +339,17 @@ class EngineCore:
 
     def _advance(self, seq: Sequence, count: int, logits: Tensor, argmaxes: list[int]) -> str | None:
         """Count `count` more cached tokens, and sample if the cache has them all. Returns any finish reason."""
-        before, was_prefilling = seq.cached, seq.prefill_left > 0
-        seq.cached, seq.prefill_left = before + count, max(seq.prefill_left - count, 0)
-        self._counts["recomputed"] += max(min(seq.cached, seq.furthest) - before, 0)
-        if seq.cached > seq.furthest:
-            self._counts["prefilled"] += max(min(seq.cached, seq.prompt) - max(before, seq.furthest), 0)
-            seq.furthest, seq.is_suspect = seq.cached, False
-        is_cut_here = was_prefilling and seq.cached == self._kv_manager.replay_point(seq.prompt, seq.hit)
+        before, was_prefilling = seq.cached_len, seq.prefill_left > 0
+        seq.cached_len, seq.prefill_left = before + count, max(seq.prefill_left - count, 0)
+        self._counts["recomputed"] += max(min(seq.cached_len, seq.furthest) - before, 0)
+        if seq.cached_len > seq.furthest:
+            self._counts["prefilled"] += max(min(seq.cached_len, seq.prompt_len) - max(before, seq.furthest), 0)
+            seq.furthest, seq.is_suspect = seq.cached_len, False
+        is_cut_here = was_prefilling and seq.cached_len == self._kv_manager.replay_point(seq.prompt_len, seq.hit)
         check_finite(argmaxes)
         if was_prefilling and not (is_cut_here and self.memory.replay_queue.add(seq)):
             self._cache_prompt(seq)
-        if seq.cached == len(seq.ids):
+        if seq.cached_len == len(seq.ids):
             now = time.monotonic()
             if seq.first_token_at is None:
                 seq.first_token_at = now
@@ -355,7 +361,7 @@ class EngineCore:
         return seq.advance(logits, argmaxes)
 
     def _cache_prompt(self, seq: Sequence) -> None:
-        if not seq.output and (not seq.prefill_left or seq.cached == seq.checkpoint):
+        if not seq.output_len and (not seq.prefill_left or seq.cached_len == seq.checkpoint):
             assert seq.kv_cache is not None
             self.memory.offer(seq, seq.kv_cache, is_last=False)
 
@@ -366,7 +372,7 @@ class EngineCore:
         try:
             self._running_batch.detach([seq])
             if self.memory.replay_queue.advance(seq, self._kv_manager, self.policy.chunk_tokens):
-                seq.checkpoint = seq.cached
+                seq.checkpoint = seq.cached_len
                 self._cache_prompt(seq)
         except Exception as error:
             forget_frames(error)

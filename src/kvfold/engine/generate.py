@@ -50,15 +50,15 @@ def generate_on_cache(
     sequence = Sequence(
         prompt_ids, params, max_new_tokens, OutputFormat(tokenizer), settings, continues_text=not is_chat
     )
-    sequence.cached, deltas, device = cache.get_seq_length(), sequence.request.deltas, model.device
+    sequence.cached_len, deltas, device = cache.get_seq_length(), sequence.request.deltas, model.device
     reason, reported, token_times = None, 0, []
     while not sequence.request.done:
         if reason:
             sequence.end(reason)
         else:
-            ids = torch.tensor([sequence.ids[sequence.cached :]], device=device)
+            ids = torch.tensor([sequence.ids[sequence.cached_len :]], device=device)
             logits = model(ids, cache=cache, use_cache=True, logits_to_keep=1).logits[0, -1:].float()
-            sequence.cached = len(sequence.ids)
+            sequence.cached_len = len(sequence.ids)
             reason = sequence.advance(logits, argmax_rows(logits))
             token_times.append(time.perf_counter())
         for delta in deltas[reported:]:

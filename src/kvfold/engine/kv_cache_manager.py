@@ -92,7 +92,7 @@ class KVCacheManager:
         self, kv_cache: PagedKVCache, token_ids: list[int], prompt: int | None = None, deferred: int | None = None
     ) -> ForwardBatch:
         """Begin a forward pass: a decode token for each row, or a chunk of one prompt that has `prompt` tokens."""
-        valid, budget = self.prepare(kv_cache, len(token_ids) // kv_cache.padding_mask.rows, prompt)
+        valid, budget = self.mask_and_budget(kv_cache, len(token_ids) // kv_cache.padding_mask.rows, prompt)
         lengths = None if prompt is None else np.array([prompt])
         return ForwardBatch(kv_cache, valid, budget, token_ids=token_ids, prompt_lengths=lengths, deferred=deferred)
 
@@ -137,7 +137,7 @@ class KVCacheManager:
             return tokens
         return tokens - (tokens - self._opening) % self._step if tokens >= self._opening else tokens
 
-    def prepare(self, kv_cache: PagedKVCache, count: int, prompt: int | None) -> tuple[Mask, TokenBudget]:
+    def mask_and_budget(self, kv_cache: PagedKVCache, count: int, prompt: int | None) -> tuple[Mask, TokenBudget]:
         """Return the mask and the budget for `count` new tokens in each row. `prompt` is None for a decode step."""
         valid = all_valid(kv_cache.padding_mask.rows, count)
         if not (self.recipe.scorer or self.recipe.placement):
@@ -150,7 +150,7 @@ class KVCacheManager:
         """Return the most bytes that `count` more tokens in each row can add. `if_alone` assumes no page is shared."""
         if count == 1 and kv_cache.padding_mask.length and kv_cache.decodes_in_place():
             return 0
-        valid, budget = self.prepare(kv_cache, count, prompt)
+        valid, budget = self.mask_and_budget(kv_cache, count, prompt)
         contested = 0 if if_alone else sum(group_cache.contested_bytes() for group_cache in kv_cache.groups)
         return max(self.limits.bytes_after(kv_cache, valid, 0, budget) - kv_cache.nbytes + contested, 0)
 

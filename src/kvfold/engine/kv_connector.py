@@ -137,7 +137,7 @@ class KVConnector:
         return min(time.monotonic(), self._finding_since) + min(max(prefill_seconds, FIND_SECONDS[0]), FIND_SECONDS[1])
 
     def _chain(self, sequence: Sequence) -> Chain:
-        return self._store_keys.salted(sequence.salt).chain(sequence.prompt_array, sequence.prompt)
+        return self._store_keys.salted(sequence.salt).chain(sequence.prompt_array, sequence.prompt_len)
 
     def _begin(self, lane: Lane, work: Callable[[Lookup], None], lookup: Lookup) -> None:
         def run() -> None:
@@ -181,7 +181,7 @@ class KVConnector:
     def count(self, sequence: Sequence, tier: str) -> None:
         """Count a lookup in the store's statistics, unless the pool's prefix cache has served it."""
         if tier != "pool" or not sequence.hit:
-            self._store.count_lookup(sequence.prompt, sequence.hit or 0, tier)
+            self._store.count_lookup(sequence.prompt_len, sequence.hit or 0, tier)
 
     def put(self, salt: str, ids: Indices, kv_cache: PagedKVCache) -> None:
         self.unconfirmed.append(_Write(self._store_keys.salted(salt), kv_cache.fork(), ids))

@@ -101,13 +101,13 @@ class PoolMemory:
         """Return the bytes that the batch will add, with the rest of every admitted prompt and any load in progress."""
         running_batch, growth = self.running_batch, self.kv_manager.growth
         running_batch.arrange(batch.decodes)
-        total = growth(running_batch.batch, 1, if_alone=if_alone) if running_batch.batch else 0
+        total = growth(running_batch.kv_cache, 1, if_alone=if_alone) if running_batch.kv_cache else 0
         for seq in running_batch.prefilling:
             assert seq.kv_cache is not None
             # A cache that slides or spills can be larger on the way than at the end.
             counts = {seq.prefill_left, batch.chunks.get(seq, seq.prefill_left)}
             total += max(
-                growth(seq.kv_cache, count, seq.cached + seq.prefill_left, if_alone=if_alone) for count in counts
+                growth(seq.kv_cache, count, seq.cached_len + seq.prefill_left, if_alone=if_alone) for count in counts
             )
         return total + (self._loading[1] if self._loading else 0)
 
@@ -205,16 +205,16 @@ class PoolMemory:
         With no prompt left to prefill, nothing cuts an earlier output to the `keep` share that it was accepted for.
         """
         scorer, cached = self.kv_manager.recipe.scorer, kv_cache.padding_mask.length
-        if not scorer or not scorer.keep or not cached or cached < self.kv_manager.prefill_len(seq.prompt):
+        if not scorer or not scorer.keep or not cached or cached < self.kv_manager.prefill_len(seq.prompt_len):
             return False
         return kv_cache.nbytes + self.kv_manager.growth(kv_cache, seq.max_output, if_alone=True) > self.capacity
 
     def _try_admit(self, seq: Sequence, kv_cache: PagedKVCache, batch: SchedulerOutput[Sequence], spare: int) -> bool:
         kv_manager, cached = self.kv_manager, kv_cache.padding_mask.length
         # An output that has reached the long frequencies is prefilled again up to there, like a prompt.
-        prompt = max(seq.prompt, kv_manager.long_rope_from) if seq in self.long_rope else seq.prompt
+        prompt = max(seq.prompt_len, kv_manager.long_rope_from) if seq in self.long_rope else seq.prompt_len
         prefilled = kv_manager.prefill_len(len(seq.ids) if kv_manager.is_lossless else prompt)
-        prefilled = max(seq.prompt - 1 if seq.kv_sender else prefilled, self.first_pass_tokens(seq))
+        prefilled = max(seq.prompt_len - 1 if seq.kv_sender else prefilled, self.first_pass_tokens(seq))
 
         def needed(if_alone: bool) -> int:
             prompt = prefilled if prefilled > cached else None
@@ -226,15 +226,15 @@ class PoolMemory:
         return True
 
     def _start(self, seq: Sequence, kv_cache: PagedKVCache, prefilled: int) -> None:
-        seq.cached, seq.chunk_alignment = kv_cache.padding_mask.length, self.kv_manager.chunk_alignment
-        seq.prefill_left = max(prefilled - seq.cached, 0)
-        if seq.prefill_left == 1 and self.kv_manager.is_lossless and seq.cached == len(seq.ids) - 1:
+        seq.cached_len, seq.chunk_alignment = kv_cache.padding_mask.length, self.kv_manager.chunk_alignment
+        seq.prefill_left = max(prefilled - seq.cached_len, 0)
+        if seq.prefill_left == 1 and self.kv_manager.is_lossless and seq.cached_len == len(seq.ids) - 1:
             seq.prefill_left = 0
         self.running_batch.add(seq, kv_cache)
 
     def _record_hit(self, seq: Sequence, hit: Hit, tier: str) -> None:
         kv_manager = self.kv_manager
-        seq.hit = seq.furthest = seq.cached
+        seq.hit = seq.furthest = seq.cached_len
         if seq.hit:
             self.hits[tier] += 1
             self.hit_tokens[tier] += seq.hit
@@ -251,38 +251,40 @@ class PoolMemory:
         """Whether a running request is about to have prefilled much more of this prompt than is cached."""
         for running in self.running_batch.prefilling if self._shares_prefixes else ():
             if (
-                running.output == 0
+                running.output_len == 0
                 and running not in self.unshareable
                 and self._prefix_key(running) == self._prefix_key(seq)
             ):
                 end, shared = (
-                    running.cached + running.prefill_left,
+                    running.cached_len + running.prefill_left,
                     shared_length(running.prompt_array, seq.prompt_array[:-1]),
                 )
                 is_usable = (
-                    self.kv_manager.resumes_anywhere or shared >= end or shared >= running.checkpoint > running.cached
+                    self.kv_manager.resumes_anywhere
+                    or shared >= end
+                    or shared >= running.checkpoint > running.cached_len
                 )
-                if is_usable and shared >= min(hit.tokens + 2 * PAGE_TOKENS, max(seq.prompt - 1, hit.tokens + 1)):
+                if is_usable and shared >= min(hit.tokens + 2 * PAGE_TOKENS, max(seq.prompt_len - 1, hit.tokens + 1)):
                     return True
         return False
 
     def _awaits_store(self, seq: Sequence, hit: Hit, batch: SchedulerOutput[Sequence], spare: int) -> bool:
         """Whether the request should wait, for room to load its prefix into, or for the store until a deadline."""
         least = hit.tokens + (PAGE_TOKENS if hit.tokens else 1)
-        if not self.connector or not seq.may_fetch or least >= seq.prompt:
+        if not self.connector or not seq.may_fetch or least >= seq.prompt_len:
             return False
         lookup = self.connector.lookup_of(seq)
         if lookup.is_abandoned:
             return False
         if not lookup.is_idle.is_set():
             if lookup.deadline == math.inf:
-                lookup.deadline = self.connector.find_deadline(self.prefill_rate.of(seq.prompt - hit.tokens))
+                lookup.deadline = self.connector.find_deadline(self.prefill_rate.of(seq.prompt_len - hit.tokens))
         elif not (match := lookup.match) or match.tokens < least:
             return False
         else:
             patience = max(self.prefill_rate.of(match.tokens - hit.tokens), LEAST_LOAD_SECONDS)
             if not self._loading:
-                size = self.kv_manager.most_bytes(seq.prompt, 1)
+                size = self.kv_manager.most_bytes(seq.prompt_len, 1)
                 if not self._has_room(batch, lambda _: size + spare):
                     return bool(self.running_batch) or (
                         self.connector.is_busy and self._may_wait(seq, lookup, patience)
@@ -319,32 +321,32 @@ class PoolMemory:
         swapped = seq.swapped
         assert swapped is not None
         assert self.swap is not None
-        size = max(swapped.nbytes, self.kv_manager.most_bytes(seq.prompt, seq.output))
+        size = max(swapped.nbytes, self.kv_manager.most_bytes(seq.prompt_len, seq.output_len))
         if not self._has_room(batch, lambda _: min(size, self.capacity) + spare):
             return False
         seq.swapped, kv_cache = None, self.swap.swap_in(swapped)
         if kv_cache is None:
             return self.admit(seq, batch, spare)
-        self._start(seq, kv_cache, seq.cached + seq.prefill_left)
+        self._start(seq, kv_cache, seq.cached_len + seq.prefill_left)
         if seq in self._swapped_before_replay:
             self.replay_queue.add(seq)
         return True
 
     def _receive_kv(self, seq: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        size = min(self.kv_manager.most_bytes(seq.prompt, 1), self.capacity)
+        size = min(self.kv_manager.most_bytes(seq.prompt_len, 1), self.capacity)
         if not self._has_room(batch, lambda _: size + spare):
             return False
         parts, seq.incoming = seq.incoming or {}, None
         try:
-            kv_cache = receive_kv(self.kv_manager, parts, seq.prompt - 1)
+            kv_cache = receive_kv(self.kv_manager, parts, seq.prompt_len - 1)
         except Error as error:
             warnings.warn(f"{error} The prompt is prefilled again.", RuntimeWarning, stacklevel=1)
             seq.hit = None
             return self.admit(seq, batch, spare)
-        if seq.prompt >= self.kv_manager.long_rope_from:
+        if seq.prompt_len >= self.kv_manager.long_rope_from:
             self.long_rope.add(seq)
-        self._start(seq, kv_cache, seq.prompt - 1)
-        seq.furthest = seq.cached
+        self._start(seq, kv_cache, seq.prompt_len - 1)
+        seq.furthest = seq.cached_len
         return True
 
     def release(self, seq: Sequence) -> PagedKVCache | None:
@@ -355,7 +357,7 @@ class PoolMemory:
     def preempt(self, seq: Sequence) -> None:
         (self._swapped_before_replay.add if seq in self.replay_queue.due else self._swapped_before_replay.discard)(seq)
         kv_cache = self.release(seq)
-        if not kv_cache or not seq.cached:
+        if not kv_cache or not seq.cached_len:
             return
         if self.swap and self._prefers_swap(seq, kv_cache, self.swap):
             seq.swapped = self.swap.swap_out(kv_cache)
@@ -367,21 +369,21 @@ class PoolMemory:
             return True  # recomputing would not reproduce the cached prefix that it began from
         if self._preemption != "auto":
             return self._preemption == "swap"
-        replayed = 0 if self.kv_manager.is_lossless else max(seq.cached - seq.prompt + 1, 0)
-        recomputing = self.prefill_rate.of(seq.cached - replayed) + self.decode_rate.of(replayed)
+        replayed = 0 if self.kv_manager.is_lossless else max(seq.cached_len - seq.prompt_len + 1, 0)
+        recomputing = self.prefill_rate.of(seq.cached_len - replayed) + self.decode_rate.of(replayed)
         return swap.seconds_for(kv_cache.nbytes + kv_cache.offloaded_bytes) < recomputing
 
     def offer(self, seq: Sequence, kv_cache: PagedKVCache, *, is_last: bool) -> None:
         """Put the cache as it now is into the prefix cache and the store. With `is_last`, the sequence gives it up."""
-        if not seq.cached or (
-            seq.prefill_left and not self.kv_manager.resumes_within_prompts and seq.cached != seq.checkpoint
+        if not seq.cached_len or (
+            seq.prefill_left and not self.kv_manager.resumes_within_prompts and seq.cached_len != seq.checkpoint
         ):
             return
         if seq in self.unshareable:
             return
         ids = seq.cached_ids()
         # The store would take a long text's beginning for a short text.
-        is_storable = seq not in self.long_rope or seq.cached >= self.kv_manager.long_rope_from
+        is_storable = seq not in self.long_rope or seq.cached_len >= self.kv_manager.long_rope_from
         if self.connector and is_storable and (is_last or not self.kv_manager.resumes_anywhere):
             self.connector.put(seq.salt, ids, kv_cache)
         if self._shares_prefixes:

@@ -96,11 +96,14 @@ class ReplayQueue:
 
     def advance(self, sequence: Sequence, kv_manager: KVCacheManager, tokens: int) -> bool:
         """Advance the replay of `sequence`, the first in the queue. Returns True once its cache has been cut."""
-        scorer, text = kv_manager.recipe.scorer, sequence.ids[sequence.cached - self.due[sequence] : sequence.cached]
+        scorer, text = (
+            kv_manager.recipe.scorer,
+            sequence.ids[sequence.cached_len - self.due[sequence] : sequence.cached_len],
+        )
         assert scorer is not None
         assert sequence.kv_cache is not None
         ids, scores = torch.tensor([text], device=kv_manager.pools[0].device), None
-        if not scorer.budget or scorer.budget < sequence.cached:
+        if not scorer.budget or scorer.budget < sequence.cached_len:
             if not self._current:
                 self._current = sequence, self._begin(sequence, kv_manager, ids)
             self._current[1].advance(tokens)

@@ -9,18 +9,18 @@ from kvfold.engine.sequence import Sequence
 
 
 class RunningBatch:
-    """The decoding sequences are the `rows` of one cache, `batch`, so that a step plans, attends and stores once.
+    """The decoding sequences are the `rows` of one cache, `kv_cache`, so that a step plans, attends and stores once.
 
     Any other sequence has its cache in `Sequence.kv_cache`. Joining and leaving copy page tables, but no page.
     """
 
     def __init__(self) -> None:
         self.rows: list[Sequence] = []
-        self.batch: PagedKVCache | None = None
+        self.kv_cache: PagedKVCache | None = None
         self._unbatched: dict[Sequence, None] = {}
 
     def __iter__(self) -> Iterator[PagedKVCache]:
-        return filter(None, (self.batch, *(sequence.kv_cache for sequence in self._unbatched)))
+        return filter(None, (self.kv_cache, *(sequence.kv_cache for sequence in self._unbatched)))
 
     def __len__(self) -> int:
         return len(self.rows) + len(self._unbatched)
@@ -42,8 +42,8 @@ class RunningBatch:
         wanted = set(decoding)
         self.detach([sequence for sequence in self.rows if sequence not in wanted])
         if joining := [sequence for sequence in decoding if sequence.kv_cache]:
-            first, *rest = filter(None, (self.batch, *(sequence.kv_cache for sequence in joining)))
-            self.batch, self.rows = first.join(rest) if rest else first, self.rows + joining
+            first, *rest = filter(None, (self.kv_cache, *(sequence.kv_cache for sequence in joining)))
+            self.kv_cache, self.rows = first.join(rest) if rest else first, self.rows + joining
             for sequence in joining:
                 sequence.kv_cache = None
                 del self._unbatched[sequence]
@@ -54,24 +54,27 @@ class RunningBatch:
         If a failure has broken the batch, all rows leave with none.
         """
         leaving = [row for row, sequence in enumerate(self.rows) if sequence in sequences]
-        if not leaving or not self.batch:
+        if not leaving or not self.kv_cache:
             return
-        if not self.batch.is_intact or len(self.rows) == 1:
+        if not self.kv_cache.is_intact or len(self.rows) == 1:
             for sequence in self.rows:
-                sequence.kv_cache, self._unbatched[sequence] = self.batch if self.batch.is_intact else None, None
-            self.batch, self.rows = None, []
+                sequence.kv_cache, self._unbatched[sequence] = self.kv_cache if self.kv_cache.is_intact else None, None
+            self.kv_cache, self.rows = None, []
             return
         for row in leaving:
-            self.add(self.rows[row], self.batch.select(np.array([row])))
+            self.add(self.rows[row], self.kv_cache.select(np.array([row])))
         staying = np.delete(np.arange(len(self.rows)), leaving)
-        self.batch, self.rows = self.batch.select(staying) if len(staying) else None, [self.rows[i] for i in staying]
+        self.kv_cache, self.rows = (
+            self.kv_cache.select(staying) if len(staying) else None,
+            [self.rows[i] for i in staying],
+        )
 
     def replace(self, sequence: Sequence, kv_cache: PagedKVCache) -> None:
         """Keep the cache that a forward pass has committed for `sequence`, or for the decode batch that it is in."""
         if sequence.kv_cache:
             sequence.kv_cache = kv_cache
         else:
-            self.batch = kv_cache
+            self.kv_cache = kv_cache
 
     def take(self, sequence: Sequence) -> PagedKVCache | None:
         """Remove the sequence. Returns its cache if that is intact."""

@@ -69,19 +69,19 @@ class Sequence(Job):
         self._held_logprobs: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
-        return np.array(self.ids[: self.cached], np.int64)
+        return np.array(self.ids[: self.cached_len], np.int64)
 
     @property
     def lacks_prompt_logprobs(self) -> bool:
-        return self.options.prompt_logprobs and len(self.request.prompt_logprobs) < self.prompt - 1
+        return self.options.prompt_logprobs and len(self.request.prompt_logprobs) < self.prompt_len - 1
 
     def next_ids(self, count: int) -> list[int]:
         """Return the next `count` tokens that are not in the cache yet."""
-        return self.ids[self.cached : self.cached + count]
+        return self.ids[self.cached_len : self.cached_len + count]
 
     def logits_needed(self, count: int) -> int:
         """Return for how many of the next `count` tokens, from the last back, `advance` needs logits."""
-        return count if self.lacks_prompt_logprobs else int(self.cached + count == len(self.ids))
+        return count if self.lacks_prompt_logprobs else int(self.cached_len + count == len(self.ids))
 
     def advance(self, logits: Tensor, argmaxes: list[int]) -> str | None:
         """Take the logits of the last tokens in its cache, and `argmax_rows` of them. Return any reason to finish.
@@ -91,12 +91,12 @@ class Sequence(Job):
         check_finite(argmaxes)
         if self.lacks_prompt_logprobs:
             self._score_prompt(logits)
-        return self._generate(logits[-1], argmaxes[-1]) if self.cached == len(self.ids) else None
+        return self._generate(logits[-1], argmaxes[-1]) if self.cached_len == len(self.ids) else None
 
     def _score_prompt(self, logits: Tensor) -> None:
         """Add prompt log-probabilities from the logits of the last tokens in the cache."""
-        scored, first = self.request.prompt_logprobs, self.cached - len(logits)
-        begin, end = len(scored), min(self.cached, self.prompt - 1)
+        scored, first = self.request.prompt_logprobs, self.cached_len - len(logits)
+        begin, end = len(scored), min(self.cached_len, self.prompt_len - 1)
         if begin < end:
             unscored = logits[begin - first : end - first]
             scored += logprobs_of(unscored, self.ids[begin + 1 : end + 1], self.options.logprobs or 0)
@@ -107,9 +107,9 @@ class Sequence(Job):
             return "length"
         token = self._sampler.choose(logits, argmax)
         self.ids.append(token)
-        self.output += 1
+        self.output_len += 1
         decoder, is_eos = self._decoder, token in self._eos_token_ids
-        begin, may_stop = decoder.content.length, self.output >= (self.options.min_tokens or 0)
+        begin, may_stop = decoder.content.length, self.output_len >= (self.options.min_tokens or 0)
         text, reasoning = decoder.add(token, may_stop=may_stop, is_eos=is_eos)
         if self.options.logprobs is not None:
             logprob = logprobs_of(logits[None], [token], self.options.logprobs)[0]
@@ -119,7 +119,7 @@ class Sequence(Job):
                 self._held_logprobs.append((begin, dataclasses.replace(logprob, is_content=False)))
         if delta := self._delta(text, reasoning, is_all=False):
             self.request.publish(delta)
-        return "stop" if is_eos or decoder.has_stopped else "length" if self.output >= self.max_output else None
+        return "stop" if is_eos or decoder.has_stopped else "length" if self.output_len >= self.max_output else None
 
     def _delta(self, text: str, reasoning: str, *, is_all: bool) -> Delta | None:
         """Return the next delta. A token's log-probability goes out with its text, so a stop string's never does."""
@@ -135,9 +135,9 @@ class Sequence(Job):
         deltas = [*request.deltas, last] if last else request.deltas
         output = RequestOutput(
             text="".join(delta.text for delta in deltas),
-            token_ids=self.ids[self.prompt :],
+            token_ids=self.ids[self.prompt_len :],
             finish_reason=reason,
-            prompt_tokens=self.prompt,
+            prompt_tokens=self.prompt_len,
             cached_tokens=self.hit or 0,
             logprobs=[logprob for delta in deltas for logprob in delta.logprobs],
             prompt_logprobs=request.prompt_logprobs,

@@ -37,7 +37,7 @@ class Attend(Protocol):
 class NativeAttend:
     """An `Attend` that the native decoder can call itself, with no Python between two layers."""
 
-    native_plan: Any
+    native_metadata: Any
 
 
 @dataclass(frozen=True)

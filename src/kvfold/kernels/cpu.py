@@ -54,7 +54,7 @@ def spill_error(error: OSError) -> SpillError:
 class _CpuAttend(NativeAttend):
     def __init__(self, name: str, metadata: AttentionMetadata) -> None:
         self._pool = metadata.keys.pool  # keeps the spill files open
-        self.native_plan = _native.AttentionMetadata(
+        self.native_metadata = _native.AttentionMetadata(
             kernel=name,
             slabs=_slabs(self._pool),
             keys=_page_spans(metadata.keys),
@@ -87,7 +87,7 @@ class _CpuAttend(NativeAttend):
         log_sum_exp = np.empty((rows, tokens, heads), np.float32)
         log_sum_exp.fill(-math.inf)
         try:
-            self.native_plan.run(
+            self.native_metadata.run(
                 layer,
                 export(queries),
                 export(keys),

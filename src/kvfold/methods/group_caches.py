@@ -42,7 +42,7 @@ class StatefulGroupCache(GroupCache):
 
     @torch.inference_mode(False)
     def select(self, sequences: Indices) -> Self:
-        selected, heads = super().select(sequences), self.numbers()[sequences].ravel()
+        selected, heads = super().select(sequences), self.head_ids()[sequences].ravel()
         vars(selected).update({name: state.select(heads) for name, state in self.head_states().items()})
         return selected
 

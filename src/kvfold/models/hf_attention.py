@@ -37,7 +37,7 @@ _STOCK_ATTENTION, _STOCK_MASKS = AttentionInterface(), AttentionMaskInterface()
 
 
 @dataclass(frozen=True)
-class NewTokens:
+class PassShape:
     """What the mask function learns about a forward pass."""
 
     rows: int
@@ -131,14 +131,14 @@ class AttendingCache(transformers.Cache, ABC):
     def __init__(self, windows: list[int], *, may_be_latent: bool = False) -> None:
         super().__init__(layers=[_Layer(window) for window in windows])
         self._may_be_latent = may_be_latent
-        self.announced: NewTokens | None = None
+        self.announced: PassShape | None = None
         self.recurrent = RecurrentPass({})
 
     @abstractmethod
     def attend(self, call: AttentionCall) -> Tensor:
         """Return [rows, tokens, query heads, value head_dim]."""
 
-    def announce(self, tokens: NewTokens) -> None:
+    def announce(self, tokens: PassShape) -> None:
         """Called before the first layer of each forward pass, once for each kind of mask."""
         self.announced = tokens
 
@@ -322,7 +322,7 @@ def _mask(stock: str, **arguments: Any) -> Any:
     is_unused = arguments.get("local_size") == 0  # Qwen2-MoE makes a sliding mask even if no layer slides
     if count > 1 and pattern is not causal_mask_function and not is_unused:
         _check_pattern(pattern, rows, torch.arange(length - count, length, device=device), window)
-    length.cache.announce(NewTokens(rows, count, arguments.get("attention_mask")))
+    length.cache.announce(PassShape(rows, count, arguments.get("attention_mask")))
     return torch.full((rows, 1, count, 1), window, dtype=MASK_DTYPE, device=device)
 
 

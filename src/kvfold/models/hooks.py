@@ -31,7 +31,7 @@ _PER_TOKEN_ARGUMENTS = ("attention_mask", "position_ids", "inputs_embeds", "toke
 
 class TokenAwareCache(AttendingCache, ABC):
     @abstractmethod
-    def before_forward(self, keys: Indices, arguments: Arguments) -> Arguments:
+    def before_forward(self, token_keys: Indices, arguments: Arguments) -> Arguments:
         """Take the token keys [batch, tokens] of a forward pass, and return the arguments to run it with."""
 
     @abstractmethod
@@ -43,7 +43,7 @@ class TokenAwareCache(AttendingCache, ABC):
         """Return the cache that one `generate` call uses."""
 
     @abstractmethod
-    def keep_common_prefix(self, keys: Indices, mask: Mask, reusable: int) -> None:
+    def keep_common_prefix(self, token_keys: Indices, mask: Mask, reusable: int) -> None:
         """Drop the cached tokens past their common prefix with the prompt, and all past `reusable` tokens."""
 
     @abstractmethod
@@ -75,7 +75,7 @@ def _token_keys(module: Any, ids: Tensor | None, arguments: Arguments) -> Indice
         return (-2 - hashes).reshape(embeddings.shape[:2])
     if not isinstance(ids, Tensor) or ids.ndim != 2:
         return None
-    keys: Indices = ids.cpu().numpy().astype(np.int64)
+    token_keys: Indices = ids.cpu().numpy().astype(np.int64)
     types = arguments.get("token_type_ids")
     # In a multimodal model, they only mark the placeholders.
     if (
@@ -83,8 +83,8 @@ def _token_keys(module: Any, ids: Tensor | None, arguments: Arguments) -> Indice
         and "token_type_ids" in _parameters(type(module).forward)
         and not placeholder_ids(module.config)
     ):
-        keys += (types[..., -keys.shape[1] :].cpu().numpy().astype(np.int64) + 1) << ID_BITS
-    return keys
+        token_keys += (types[..., -token_keys.shape[1] :].cpu().numpy().astype(np.int64) + 1) << ID_BITS
+    return token_keys
 
 
 @functools.cache
@@ -98,8 +98,8 @@ def _before_forward(module: torch.nn.Module, positional: tuple[Any, ...], named:
     arguments = dict(zip(_parameters(type(module).forward), positional, strict=False)) | named
     if "use_cache" in arguments:
         arguments["use_cache"] = True
-    keys = _token_keys(module, arguments.get("input_ids"), arguments)
-    return (), arguments if keys is None else cache.before_forward(keys, arguments)
+    token_keys = _token_keys(module, arguments.get("input_ids"), arguments)
+    return (), arguments if token_keys is None else cache.before_forward(token_keys, arguments)
 
 
 def _after_forward(module: torch.nn.Module, positional: tuple[Any, ...], named: Arguments, output: Any) -> Any:
@@ -153,9 +153,15 @@ def _prefill(
     count = (input_ids if embeddings is None else embeddings).shape[1]
     length = getattr(generation_config, "_mask_length", count) if mask is None else mask.shape[1]
     # With a longer mask, the input is only the new tokens.
-    if cache.get_seq_length() and length == count and (keys := _token_keys(model, input_ids, model_kwargs)) is not None:
-        shown = np.ones(keys.shape, bool) if mask is None else mask.cpu().numpy() != 0
-        cache.keep_common_prefix(keys, shown, _before_media(model, keys, cache.get_seq_length(), model_kwargs))
+    if (
+        cache.get_seq_length()
+        and length == count
+        and (token_keys := _token_keys(model, input_ids, model_kwargs)) is not None
+    ):
+        shown = np.ones(token_keys.shape, bool) if mask is None else mask.cpu().numpy() != 0
+        cache.keep_common_prefix(
+            token_keys, shown, _before_media(model, token_keys, cache.get_seq_length(), model_kwargs)
+        )
     with cache.prefilling(length - cache.get_seq_length()) as target:
         model_kwargs["cache"] = target
         outputs = stock(input_ids, generation_config, model_kwargs, *positional, **named)
@@ -163,12 +169,12 @@ def _prefill(
     return outputs
 
 
-def _before_media(model: PreTrainedModel, keys: Indices, cached: int, model_kwargs: Arguments) -> int:
+def _before_media(model: PreTrainedModel, token_keys: Indices, cached: int, model_kwargs: Arguments) -> int:
     """Return how many cached tokens may be reused.
 
     Equal placeholders may stand for different images, so none is reused if the call brings images for them.
     """
-    places = np.flatnonzero(np.isin(keys, placeholder_ids(model.config)).any(0))
+    places = np.flatnonzero(np.isin(token_keys, placeholder_ids(model.config)).any(0))
     has_media = any(
         value is not None and not name.endswith(_PER_TOKEN_ARGUMENTS) and isinstance(value, Tensor | dict | list)
         for name, value in model_kwargs.items()

@@ -15,4 +15,4 @@ class TokenBudget:
     is_prefill: bool
     """A prefill ends by evicting down to the budget. While decoding, a head may first use up its slack."""
     is_share: bool = False
-    """Whether the budgets come from `keep`, and are to be met exactly."""
+    """Whether the budgets come from the scorer's option `keep`, and are to be met exactly."""

@@ -131,7 +131,7 @@ class CodedPageTable(PageTable):
 
     def attended(self) -> PageSpans:
         """Return the spans of each head that attention reads. Heads within one stored head list the same pages."""
-        spans, side = self.tables(), self.side
+        spans, side = self.page_spans(), self.side
         sequences = len(self.table) // len(side.codecs)
         heads = (np.arange(sequences)[:, None] * len(side.codecs) + side.sources).ravel()
         headers = _NO_HEADERS

@@ -113,14 +113,14 @@ class GroupCache:
     def _position_bytes(self) -> int:
         return self.evicted.nbytes + (self.written_positions.nbytes if self.written_positions else 0)
 
-    def numbers(self, layer: int | None = None) -> Indices:
+    def head_ids(self, layer: int | None = None) -> Indices:
         """Return the head ids [sequences, heads] of one layer, or of all layers."""
         ids = np.arange(len(self.evicted)).reshape(-1, self.layers, self.kv_heads)
         return ids.reshape(len(ids), -1) if layer is None else ids[:, layer]
 
     def select(self, sequences: Indices) -> Self:
         """Return a new cache that shares the pages of these sequences, which may repeat."""
-        heads = self.numbers()[sequences].ravel()
+        heads = self.head_ids()[sequences].ravel()
         selected = copy.copy(self)
         selected.keys, selected.values, selected.evicted = (
             self.keys.select(heads),
@@ -159,15 +159,15 @@ class GroupCache:
         """
         first_visible = None
         if self.window and self.written_positions:
-            heads = self.numbers().ravel()
+            heads = self.head_ids().ravel()
             oldest = self.seen[:, None] + np.arange(sequences[:, 2].max()) + 1 - self.window
             first_visible = np.maximum(self.index_at(heads, oldest) - self.keys.start[:, None], 0).astype(np.int32)
         for offload_segment in self.keys.pool.offload_segments:
             offload_segment.backing.check()
         cursors = self.cursors()
         return AttentionMetadata(
-            cursors[0].tables if cursors else self.keys.tables(),
-            cursors[1].tables if cursors else self.values.tables(),
+            cursors[0].page_spans if cursors else self.keys.page_spans(),
+            cursors[1].page_spans if cursors else self.values.page_spans(),
             sequences.astype(np.int32),
             self.layers,
             self.kv_heads,
@@ -339,7 +339,7 @@ class GroupCache:
 
     def rewind(self, counts: Indices) -> None:
         """Forgets each head's last `counts[i]` tokens."""
-        heads, length = self.numbers().ravel(), self.keys.length - counts
+        heads, length = self.head_ids().ravel(), self.keys.length - counts
         self.keys.truncate(heads, length)
         self.values.truncate(heads, length)
         self._unsettle(heads, self.keys.body_tokens(heads))

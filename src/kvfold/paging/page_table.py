@@ -46,14 +46,14 @@ class AppendCursor:
     pages: Indices
     rows: Indices
     steps_left: int
-    tables: PageSpans
+    page_spans: PageSpans
     """The spans that attention reads. `advance` keeps them up to date."""
     span_growth: Indices
     """What one more token adds to those spans."""
 
     def advance(self) -> None:
         self.rows += 1
-        self.tables.spans[...] += self.span_growth
+        self.page_spans.spans[...] += self.span_growth
         self.steps_left -= 1
 
 
@@ -198,7 +198,7 @@ class PageTable:
         self._set_counters(counters)
         return self
 
-    def tables(self) -> PageSpans:
+    def page_spans(self) -> PageSpans:
         """Return four spans per head from `start` on: sinks, body, and residual buffer before and after it wraps."""
         layout, (heads, columns) = self.layout, self.table.shape
         spans = np.zeros((heads, 4, 4), np.int32)
@@ -240,7 +240,7 @@ class PageTable:
         pages = self.table[:, RESIDUAL_PAGE].copy() if layout.residual else self._in_body(heads, self.length)[0]
         if self._is_unwritable(pages).any():
             return None
-        page_spans = self.tables()
+        page_spans = self.page_spans()
         residual_end = page_spans.spans[:, _RESIDUAL_SPAN, FIRST] + page_spans.spans[:, _RESIDUAL_SPAN, COUNT]
         growth = np.zeros_like(page_spans.spans)
         growth[heads, _RESIDUAL_SPAN + (residual_end == page.tokens) if layout.residual else _BODY_SPAN, COUNT] = 1
@@ -257,7 +257,7 @@ class PageTable:
 
     def read(self, heads: Indices, indices: Indices) -> Tensor:
         """Return token `indices[i]` of head `heads[i]`, dequantised to float32. Heads may repeat."""
-        return self.tables().read(heads, indices - self.start[heads])
+        return self.page_spans().read(heads, indices - self.start[heads])
 
     def read_pages(self, heads: Indices, columns: Indices) -> Tensor:
         """Return these full cells of the `body_table` as float32 [cells, tokens, head_dim]. Heads may repeat."""

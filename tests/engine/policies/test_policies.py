@@ -165,10 +165,10 @@ def test_memory_never_passes_the_cap_and_each_request_counts_once(preemption, dr
         assert batch or not (running or simulation.policy.waiting) or "wait" in policy
         # Counted afresh, and not by the pool's counters.
         held = [block for job in running for block in job.blocks[: job.held_blocks]]
-        sizes = [int(server.footprint.paged_size(job.kept_at(job.output - (job not in chosen)))) for job in running]
+        sizes = [int(server.footprint.paged_size(job.kept_at(job.output_len - (job not in chosen)))) for job in running]
         assert sum(sizes) - (len(held) - len(set(held))) * memory._block_size <= server.capacity
         ended.extend(
-            job for job in chosen if batch.chunks.get(job, 0) == job.prefill_left and job.output + 1 >= job.length
+            job for job in chosen if batch.chunks.get(job, 0) == job.prefill_left and job.output_len + 1 >= job.length
         )
         return batch
 

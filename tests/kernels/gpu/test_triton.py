@@ -177,7 +177,8 @@ def test_eviction_scores(recipe, reduction, softcap, tokens, is_latent):
     later = make_group_cache("exact", (64, 64), pool=group_cache.keys.pool, kv_heads=2)
     append(later, *torch.randn(2, 2, tokens, 64).to(DEVICE))
     keys, latents = (
-        getattr(group_cache, name).tables().followed_by(getattr(later, name).tables()) for name in ("keys", "values")
+        getattr(group_cache, name).page_spans().followed_by(getattr(later, name).page_spans())
+        for name in ("keys", "values")
     )
     ends = group_cache.stored[:, None] + np.arange(1, tokens + 1)
     visible = np.stack([np.maximum(ends - 150, 0), ends], axis=-1)

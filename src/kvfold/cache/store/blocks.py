@@ -147,7 +147,7 @@ class Blocks:
 
     def settle(self) -> None:
         for group_cache in dict.fromkeys(group_cache for group_cache, _ in self.layers.values()):
-            group_cache.settle(group_cache.numbers().ravel())
+            group_cache.settle(group_cache.head_ids().ravel())
 
     def finish(self, end: Archive) -> None:
         import_state(self.kv_cache, end, dict.fromkeys(self.layers, self.count * self.step))

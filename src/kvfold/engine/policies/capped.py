@@ -48,7 +48,7 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
         return {"boundaries": list(self._boundaries), "cap": self._total, "segment_caps": list(self._caps)}
 
     def _segment(self, job: J) -> int:
-        return bisect.bisect_left(self._boundaries, job.output, hi=len(self._boundaries) - 1)
+        return bisect.bisect_left(self._boundaries, job.output_len, hi=len(self._boundaries) - 1)
 
     def remove(self, job: J) -> None:
         super().remove(job)
@@ -65,7 +65,7 @@ class NestedWaitCapped(Gathering[J], Chunked[J]):
         inside: list[list[J]] = [[] for _ in ends]
         queues: list[list[J]] = [[] for _ in ends]
         for job in self.running:
-            if (index := entered[job]) < last and job.output > ends[index]:
+            if (index := entered[job]) < last and job.output_len > ends[index]:
                 queues[index + 1].append(job)
             else:
                 inside[index].append(job)

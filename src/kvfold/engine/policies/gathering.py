@@ -122,8 +122,8 @@ class Gathering(Policy[J]):
         for job in jobs:
             if job.prefill_left:
                 self._add_whole([job], batch)
-            elif (count := taken.get(job.output, 0)) < threshold:
-                taken[job.output] = count + 1
+            elif (count := taken.get(job.output_len, 0)) < threshold:
+                taken[job.output_len] = count + 1
                 batch.decodes.append(job)
 
     def _admit_in_order(self, jobs: list[J], batch: SchedulerOutput[J]) -> None:

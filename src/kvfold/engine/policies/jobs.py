@@ -9,11 +9,11 @@ class Job:
     """A request as a policy sees it. The engine or the simulator keeps its counts up to date."""
 
     arrival: float
-    prompt: int
+    prompt_len: int
     max_output: int
-    output: int = 0
+    output_len: int = 0
     """Tokens generated so far. A preemption loses none."""
-    cached: int = 0
+    cached_len: int = 0
     """The tokens in its cache."""
     prefill_left: int = 0
     """The tokens left to prefill before it decodes."""
@@ -33,7 +33,7 @@ class Job:
         """Return the tokens of its next prefill chunk. An aligned chunk may exceed `budget`."""
         return min(
             self.prefill_left,
-            self.chunk_alignment - self.cached % self.chunk_alignment if self.chunk_alignment else budget,
+            self.chunk_alignment - self.cached_len % self.chunk_alignment if self.chunk_alignment else budget,
         )
 
 

@@ -29,12 +29,12 @@ class Lengths:
         self._ended: deque[tuple[int, bool]] = deque(maxlen=_REMEMBERED)
 
     def add(self, job: Job) -> None:
-        if job.output:
-            self._ended.append((job.output, job.has_stopped))
+        if job.output_len:
+            self._ended.append((job.output_len, job.has_stopped))
 
     def survival(self, running: Sequence[Job]) -> Floats:
         """Return at k the probability of more than k output tokens. It ends with 0, at twice the longest seen."""
-        seen = np.array([*self._ended, *((job.output, False) for job in running), (0, False)], np.int64)
+        seen = np.array([*self._ended, *((job.output_len, False) for job in running), (0, False)], np.int64)
         size = max(2 * int(seen[:, 0].max()), FIRST_GUESS)
         at_risk = np.bincount(seen[:, 0], minlength=size)[::-1].cumsum()[::-1]
         stopped = np.bincount(seen[:, 0], seen[:, 1], minlength=size)
@@ -54,12 +54,12 @@ class Predictor:
         self._all: deque[int] = deque(maxlen=_REMEMBERED_ALIKE)
 
     def add(self, job: Job) -> None:
-        if job.has_stopped or job.output == job.max_output:
-            self._alike[job.prompt.bit_length()].append(job.output)
-            self._all.append(job.output)
+        if job.has_stopped or job.output_len == job.max_output:
+            self._alike[job.prompt_len.bit_length()].append(job.output_len)
+            self._all.append(job.output_len)
 
     def predict(self, job: Job) -> int:
-        known = self._alike.get(job.prompt.bit_length()) or self._all
+        known = self._alike.get(job.prompt_len.bit_length()) or self._all
         return min(statistics.median_high(known) if known else FIRST_GUESS, job.max_output)
 
 
@@ -72,7 +72,7 @@ class Arrivals:
         return len(self._recent)
 
     def add(self, job: Job, most_output: int) -> None:
-        self._recent.append((job.arrival, job.prompt, most_output))
+        self._recent.append((job.arrival, job.prompt_len, most_output))
         self.count += 1
 
     def demand(self, outputs: NDArray[np.int64] | None = None) -> Demand:

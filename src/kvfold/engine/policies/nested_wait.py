@@ -46,18 +46,18 @@ class NestedWait(Gathering[J]):
         return {"boundaries": list(self._boundaries), "thresholds": list(self._counts), **memory}
 
     def _is_at_entry(self, job: J) -> bool:
-        return not job.prefill_left and job.output - 1 in self._boundaries[:-1]
+        return not job.prefill_left and job.output_len - 1 in self._boundaries[:-1]
 
     def _select(self) -> SchedulerOutput[J]:
         boundaries, last = self._boundaries, len(self._boundaries) - 1
         segments: list[list[J]] = [[] for _ in boundaries]
         for job in self.running:
-            segments[0 if job.prefill_left else bisect.bisect_left(boundaries, job.output, hi=last)].append(job)
+            segments[0 if job.prefill_left else bisect.bisect_left(boundaries, job.output_len, hi=last)].append(job)
         queued = list(itertools.islice(self.waiting, self._counts[0]))
-        begun = sum(not job.output or job.prefill_left > 0 for job in segments[0])
+        begun = sum(not job.output_len or job.prefill_left > 0 for job in segments[0])
         gathered = [self._counts[0] if begun else len(queued)]
         for members, before in zip(segments[1:], boundaries, strict=False):
-            gathered.append(sum(job.output == before + 1 for job in members))
+            gathered.append(sum(job.output_len == before + 1 for job in members))
         overdue = [self._is_overdue(members) for members in (segments[0] + queued, *segments[1:])]
         batch: SchedulerOutput[J] = SchedulerOutput()
         for index, (members, count) in enumerate(zip(segments, self._counts, strict=True)):

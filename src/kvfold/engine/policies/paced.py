@@ -101,7 +101,7 @@ class Paced(Chunked[J]):
 
     def _would_form_waves(self, jobs: list[J]) -> bool:
         """Whether such requests, admitted together, would grow much and then end at about the same time."""
-        prompts, most = np.array([(job.prompt, max(job.max_output, 1)) for job in jobs]).T[..., None]
+        prompts, most = np.array([(job.prompt_len, max(job.max_output, 1)) for job in jobs]).T[..., None]
         stages = (np.linspace(0, 1, 32, endpoint=False) * min(most.max(), np.count_nonzero(self._survival))).astype(int)
         probs = self._survival[stages] * (stages < most)
         sizes, alive = (probs * self.context.footprint.size(prompts, stages)).sum(0), probs.mean(0)
@@ -110,20 +110,22 @@ class Paced(Chunked[J]):
 
     def _expected_work(self, job: J) -> float:
         end = max(min(job.max_output, len(self._survival)), 1)
-        stages = np.arange(min(job.output, end - 1), end)
+        stages = np.arange(min(job.output_len, end - 1), end)
         footprint = self.context.footprint
-        sizes = footprint.size(job.prompt, stages) - self._shared * footprint.size(job.prompt, 0)
+        sizes = footprint.size(job.prompt_len, stages) - self._shared * footprint.size(job.prompt_len, 0)
         return float(sizes @ self._survival[stages] / (self._survival[stages[0]] or 1))
 
     def _shared_part(self) -> float:
         """Return the share of the running prompts' memory that is shared. Later prompts are expected to match it."""
         if not (shared := self.memory.shared()):
             return 0
-        return min(shared / float(self.context.footprint.size([job.prompt for job in self.running], 0).sum()), 1)
+        return min(shared / float(self.context.footprint.size([job.prompt_len for job in self.running], 0).sum()), 1)
 
     def _forecast(self, jobs: list[J]) -> Floats:
         """Return each job's expected size at some future steps, [jobs, steps], if all of them run."""
-        prompts, outputs, most = np.array([(job.prompt, job.output, job.max_output) for job in jobs]).T[..., None]
+        prompts, outputs, most = np.array([(job.prompt_len, job.output_len, job.max_output) for job in jobs]).T[
+            ..., None
+        ]
         survival, last = self._survival, len(self._survival) - 1
         # Memory peaks just before outputs end, and the likeliest ends are known.
         left = np.maximum(np.minimum(most, np.count_nonzero(survival)) - outputs, 1)

@@ -12,7 +12,7 @@ class PrefillFirst(Policy[J]):
         self._add_whole([job for job in self.running if job.prefill_left], batch)
         longest = max(batch.chunks.values(), default=0)
         for head in self._queue_heads():
-            padded = max(longest, head.prompt + head.output)
+            padded = max(longest, head.prompt_len + head.output_len)
             if batch and (len(batch.chunks) + 1) * padded > self.settings.batch_tokens:
                 break
             if self._admit(head, batch):

@@ -88,7 +88,7 @@ class Wait(Gathering[J]):
             members, threshold = running[kind], self._counts[kind]
             queued, begun = (
                 list(itertools.islice(queue, threshold)),
-                sum(not job.output or job.prefill_left > 0 for job in members),
+                sum(not job.output_len or job.prefill_left > 0 for job in members),
             )
             if len(queued) == threshold or begun or self._is_overdue(members + queued):
                 self._add_stages(members, threshold, batch)

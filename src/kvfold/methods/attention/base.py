@@ -179,7 +179,7 @@ class AttentionStep(Generic[State]):
 
         `first` has the shape of `positions`. The kernels skip the other keys.
         """
-        heads = self.group_cache.numbers().ravel()
+        heads = self.group_cache.head_ids().ravel()
         first_keys = self.by_head(self.group_cache.index_at(heads, first.repeat(len(heads) // len(first), axis=0)))
         sink_ends = self.group_cache.index_at(heads, np.full((len(heads), 1), sinks))[:, 0]
         # A scorer may have shifted its sinks to later positions, and they are still the first keys.

@@ -132,7 +132,7 @@ def _find_sparsity(
 ) -> Sparsity:
     """Return the blocks and the columns that each query head's pattern has for this pass's queries."""
     group_cache, patterns = step.group_cache, step.state[step.layers[layer]]
-    heads, group = group_cache.numbers(layer), queries.shape[1] // group_cache.kv_heads
+    heads, group = group_cache.head_ids(layer), queries.shape[1] // group_cache.kv_heads
     stored, size = group_cache.stored[heads], (len(heads), queries.shape[1])
     new_indices = stored[..., None] + step.offsets
     first = new_indices - new_indices % SPARSE_TILE

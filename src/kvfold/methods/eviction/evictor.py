@@ -86,7 +86,7 @@ class EvictingGroupCache(StatefulGroupCache):
     def rewind(self, counts: Indices) -> None:
         super().rewind(counts)
         if self.totals:
-            self._keep_totals(self.numbers().ravel(), np.zeros_like(counts))
+            self._keep_totals(self.head_ids().ravel(), np.zeros_like(counts))
         if self.recent:
             self.recent.forget_from(self.seen)
 
@@ -107,7 +107,7 @@ class EvictingGroupCache(StatefulGroupCache):
             self._keep_totals(new.heads, slid)
 
     def cut(self, budget: TokenBudget) -> None:
-        self.absorb(self.no_new_tokens(self.numbers().ravel()), None, budget)
+        self.absorb(self.no_new_tokens(self.head_ids().ravel()), None, budget)
 
     @torch.inference_mode(False)
     def absorb(self, new: NewKV, queries: Queries | None, budget: TokenBudget) -> None:
@@ -194,7 +194,7 @@ class EvictingGroupCache(StatefulGroupCache):
     @torch.inference_mode(False)
     def cut_by_replay(self, row: int, scores: Tensor, token_budget: TokenBudget) -> None:
         """Cut a row by its replay's scores [heads, positions]. Without an allocator, all layers and heads compete."""
-        by_layer = self.numbers()[row].reshape(self.layers, -1)
+        by_layer = self.head_ids()[row].reshape(self.layers, -1)
         layers = [
             Candidates(self, self.no_new_tokens(heads), replay=layer_scores)
             for heads, layer_scores in zip(by_layer, scores.split(self.kv_heads), strict=True)

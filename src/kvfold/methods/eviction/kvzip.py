@@ -90,7 +90,7 @@ def _score_chunk(
     from kvfold.methods.eviction.view import stage
     from kvfold.paging.metadata import AttentionMetadata, Queries
 
-    heads, shape, (queries, keys, values) = group_cache.numbers(place)[0], group_cache.shape, qkv
+    heads, shape, (queries, keys, values) = group_cache.head_ids(place)[0], group_cache.shape, qkv
     owners, indices = indexing.ranges(group_cache.keys.start[heads], group_cache.keys.length[heads])
     positions = group_cache.positions(heads[owners], indices)
     wanted = (positions < sinks) | ((positions >= chunk.start) & (positions < chunk.stop))
@@ -101,7 +101,7 @@ def _score_chunk(
     sides = 1 + shape.is_latent  # in latent attention, a query meets the values too
     stored = [page_table.read(heads[owners], indices) for page_table in (group_cache.keys, group_cache.values)[:sides]]
     staged = stage(group_cache.keys, counts, torch.cat(stored, dim=1))
-    spans, new_keys = staged.tables(), torch.cat((keys, values)[:sides], dim=-1)
+    spans, new_keys = staged.page_spans(), torch.cat((keys, values)[:sides], dim=-1)
     attend = group_cache.backend.prepare(
         AttentionMetadata(spans, spans, np.array([[0, 0, count]], np.int32), 1, len(heads))
     )

@@ -108,10 +108,10 @@ class Candidates:
     def _attention_scores(self, queries: Queries, visible: Indices, reduction: Reduction) -> Tensor:
         group_cache, new = self.group_cache, self.new
         sides = [(group_cache.keys, new.keys), (group_cache.values, new.values)][: 1 + group_cache.is_latent]
-        tables = [page_table.tables().select(self.heads) for page_table, _ in sides]
+        tables = [page_table.page_spans().select(self.heads) for page_table, _ in sides]
         if new.counts.any():
             staged = [stage(page_table, new.counts, fresh) for page_table, fresh in sides]
-            tables = [spans.followed_by(later.tables()) for spans, later in zip(tables, staged, strict=True)]
+            tables = [spans.followed_by(later.page_spans()) for spans, later in zip(tables, staged, strict=True)]
         return group_cache.backend.attention_scores(
             tables[0], queries, visible, group_cache.shape.softcap, reduction, *tables[1:]
         )

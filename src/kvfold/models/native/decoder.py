@@ -1,6 +1,7 @@
 """Runs a model's layers in one call of csrc/decoder/decoder.cpp. `forward.py` decides when."""
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -55,6 +56,7 @@ class NativeDecoder:
         self._tolerance = _TRIAL_TOLERANCE
         if is_quantized(decoder):
             self._tolerance = _ROUTED_TOLERANCE if family.has_experts else _QUANTIZED_TOLERANCE
+        self._rope_lock = threading.Lock()
         self.first_attention = self._attentions[0]
         self.layer_count = len(self._attentions)
 
@@ -94,16 +96,17 @@ class NativeDecoder:
 
     def _rope(self, layer_type: str | None, positions: Indices, length: int) -> _native.Rope:
         rotary, prefix = self._rotary, f"{layer_type}_" if layer_type else ""
-        if self._has_varying_rope:  # the module chooses its frequencies when it is called
-            last = torch.tensor([[max(int(positions.max()), length - 1)]])
-            rotary(torch.empty(0), last, *filter(None, [layer_type]))
-        frequencies = rotary._buffers[f"{prefix}inv_freq"]
-        return _native.Rope(frequencies.float().numpy(), vars(rotary)[f"{prefix}attention_scaling"])
+        with self._rope_lock:  # the module chooses its frequencies when it is called, and keeps them
+            if self._has_varying_rope:
+                last = torch.tensor([[max(int(positions.max()), length - 1)]])
+                rotary(torch.empty(0), last, *filter(None, [layer_type]))
+            frequencies = rotary._buffers[f"{prefix}inv_freq"]
+            return _native.Rope(frequencies.float().numpy(), vars(rotary)[f"{prefix}attention_scaling"])
 
     def _convert_segment(self, segment: Segment) -> _native.Segment:
         groups = [
             _native.LayerGroup(
-                plan=group.attend.native_plan,
+                metadata=group.attend.native_metadata,
                 layers=group.layers,
                 keys=group.keys,
                 values=group.values,

@@ -11,7 +11,7 @@ from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_h
 from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 from transformers.utils.generic import ModelOutput
 
-from kvfold.models.hf_attention import MASK_DTYPE, AttendingCache, NewTokens
+from kvfold.models.hf_attention import MASK_DTYPE, AttendingCache, PassShape
 from kvfold.models.module_overrides import PassiveForward
 from kvfold.models.native.families import FAMILIES, NotNativeError
 from kvfold.models.native.snapshot import ModuleSnapshot
@@ -106,8 +106,9 @@ class NativeForward(PassiveForward):
             positions = torch.arange(seen := cache.get_seq_length(), seen + count)[None]
         if positions.shape not in ((1, count), (rows, count)) or positions.is_floating_point():
             return None
-        if not isinstance(mask := arguments.get("attention_mask"), dict):  # or else its masks have announced the pass
-            cache.announce(NewTokens(rows, count, None if mask is None else mask.bool()))
+        # A dict holds masks from kvfold's mask function, which has already announced the pass.
+        if not isinstance(mask := arguments.get("attention_mask"), dict):
+            cache.announce(PassShape(rows, count, None if mask is None else mask.bool()))
         flat_inputs = inputs.detach().numpy().reshape(rows * count, *inputs.shape[2:])
         flat_positions = positions.numpy().repeat(rows // len(positions), 0).reshape(-1)
         run = functools.partial(native.forward, inputs=flat_inputs, positions=flat_positions)

@@ -92,10 +92,10 @@ def watch_steps(engine: Engine) -> Callable[[], Steps]:
         starts.append(time.perf_counter())
         kept_over, attended, pairs = kv_manager.footprint.kept_over, 0.0, 0.0
         if batch.decodes:
-            prompts, stages = np.array([(job.prompt, job.output) for job in batch.decodes]).T
+            prompts, stages = np.array([(job.prompt_len, job.output_len) for job in batch.decodes]).T
             attended = float(kept_over(prompts, stages, stages).sum())
         for job, count in batch.chunks.items():
-            pairs += count * (min(job.cached, float(kept_over(job.prompt, 0, 0))) + count / 2)
+            pairs += count * (min(job.cached_len, float(kept_over(job.prompt_len, 0, 0))) + count / 2)
         loads.append(Load(sum(batch.chunks.values()), len(batch.decodes), attended, pairs))
 
     engine.loop.core.on_batch = record

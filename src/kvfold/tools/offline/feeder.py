@@ -61,7 +61,7 @@ class BatchFeeder:
         for request in results.missing:
             if api_request := self._parse(request):
                 request_sizes = [
-                    (seq.prompt, _expected_output(seq), self.size_of(seq)) for seq in api_request.sequences
+                    (seq.prompt_len, _expected_output(seq), self.size_of(seq)) for seq in api_request.sequences
                 ]
                 # Neighbours in this order share the longest prefixes.
                 key = api_request.sequences[0].prompt_array[:_ORDERED_TOKENS].astype(">u4").tobytes()
@@ -76,7 +76,7 @@ class BatchFeeder:
 
     def size_of(self, sequence: Sequence) -> int:
         """Return the most bytes that a sequence's KV cache can take."""
-        return self._size(sequence.prompt, sequence.max_output)
+        return self._size(sequence.prompt_len, sequence.max_output)
 
     def _size(self, prompt: int, output: int) -> int:
         return self._most_bytes(*(count + -count % _SIZED_TOKENS for count in (prompt, output)))
@@ -126,5 +126,5 @@ class BatchFeeder:
                 self.completion_tokens += answer["usage"]["completion_tokens"]
             self._done += entry.tokens
         running = (seq for api_request in self._open for seq in api_request.sequences)
-        begun = sum(min(seq.cached, seq.prompt + _expected_output(seq) - 1) for seq in running)
+        begun = sum(min(seq.cached_len, seq.prompt_len + _expected_output(seq) - 1) for seq in running)
         self._on_progress(self._done + begun, self._total)

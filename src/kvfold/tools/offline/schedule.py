@@ -149,7 +149,7 @@ class BlockSchedule:
                 self._waiting.append(sequence)
                 return
             micro_batch = min(have_room, key=lambda candidate: len(candidate.reserved))
-            micro_batch.reserved[sequence], sequence.prefill_left = size, sequence.prompt
+            micro_batch.reserved[sequence], sequence.prefill_left = size, sequence.prompt_len
             micro_batch.free_bytes -= size
             micro_batch.running_batch.add(sequence, micro_batch.kv_manager.empty())
 
@@ -157,13 +157,13 @@ class BlockSchedule:
         running_batch, kv_manager = micro_batch.running_batch, micro_batch.kv_manager
         running_batch.arrange([seq for seq in micro_batch.reserved if not seq.prefill_left])
         planned, left = [], self._placement.tokens - len(running_batch.rows)
-        if running_batch.batch:
+        if running_batch.kv_cache:
             last_ids = [seq.ids[-1] for seq in running_batch.rows]
-            planned.append((begin(kv_manager, running_batch.batch, last_ids), list(running_batch.rows)))
+            planned.append((begin(kv_manager, running_batch.kv_cache, last_ids), list(running_batch.rows)))
         for seq in running_batch.prefilling:
             assert seq.kv_cache is not None
             if (count := min(seq.prefill_left, left)) > 0:
-                planned.append((begin(kv_manager, seq.kv_cache, seq.next_ids(count), seq.prompt), [seq]))
+                planned.append((begin(kv_manager, seq.kv_cache, seq.next_ids(count), seq.prompt_len), [seq]))
                 left -= count
         return planned
 
@@ -219,13 +219,13 @@ class BlockSchedule:
         ended, most = set(), self._placement.rows * len(self._micro_batches)
         logits, first = hidden[:0], 0
         for seq, (count, span) in spans.items():
-            seq.cached, seq.prefill_left = seq.cached + count - len(span), max(seq.prefill_left - count, 0)
+            seq.cached_len, seq.prefill_left = seq.cached_len + count - len(span), max(seq.prefill_left - count, 0)
             while span and seq not in ended:
                 if span.start >= first + len(logits):
                     del logits
                     logits, first = self._model.logits(hidden[span.start : span.start + most]), span.start
                 ready = logits[span.start - first : span.stop - first]
-                seq.cached, span = seq.cached + len(ready), span[len(ready) :]
+                seq.cached_len, span = seq.cached_len + len(ready), span[len(ready) :]
                 if _advance_sequence(seq, ready):
                     ended.add(seq)
                 del ready

@@ -116,7 +116,7 @@ class MicroBatchStorage:
             if isinstance(pool := group_cache.keys.pool, FilePool):
                 pages = np.concatenate(
                     [
-                        page_table.table[group_cache.numbers(place)].ravel()
+                        page_table.table[group_cache.head_ids(place)].ravel()
                         for page_table in (group_cache.keys, group_cache.values)
                     ]
                 )

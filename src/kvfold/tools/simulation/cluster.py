@@ -98,7 +98,7 @@ class _Run:
     def _route(self, request: SimulatedRequest) -> None:
         began = time.perf_counter()
         try:
-            ticket = self._router.route(request.arrival, request.prompt, request.max_output, request.blocks)
+            ticket = self._router.route(request.arrival, request.prompt_len, request.max_output, request.blocks)
         except QueueFullError:
             self.refused += 1
             return
@@ -140,7 +140,7 @@ def simulate_cluster(
     waits, total, prompts = (
         firsts - arrivals,
         len(workload.prompts) + workload.failed,
-        max(sum(request.prompt for request in done), 1),
+        max(sum(request.prompt_len for request in done), 1),
     )
     decisions = 1000 * np.array(run.decisions or [0])
     return ClusterResult(

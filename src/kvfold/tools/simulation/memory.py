@@ -86,7 +86,7 @@ class SimulatedMemory:
             if block not in self._holders and block not in self._idle:
                 break
             hit_blocks, shared = hit_blocks + 1, shared + (block in self._holders)
-        if not self._has_room(batch, self._sizes[job.kept_at(job.output)] - shared * self._block_size + spare):
+        if not self._has_room(batch, self._sizes[job.kept_at(job.output_len)] - shared * self._block_size + spare):
             return False
         if self.store and job.may_fetch and not job.is_swapped:
             pool_blocks = hit_blocks
@@ -96,17 +96,17 @@ class SimulatedMemory:
             self.swapping_s += (hit_blocks - pool_blocks) * BLOCK_TOKENS * self.store.fetch_s
             job.fetched += (hit_blocks - pool_blocks) * BLOCK_TOKENS * (job.hit is None)
         if not job.is_swapped:
-            known = job.prompt + job.output
-            job.cached, job.kept, job.chunk_alignment = (
+            known = job.prompt_len + job.output_len
+            job.cached_len, job.kept, job.chunk_alignment = (
                 min(hit_blocks * BLOCK_TOKENS, known - 1),
-                job.kept_at(job.output),
+                job.kept_at(job.output_len),
                 self._grain,
             )
-            job.prefill_left = known - job.cached
-        job.hit = job.cached if job.hit is None else job.hit
+            job.prefill_left = known - job.cached_len
+        job.hit = job.cached_len if job.hit is None else job.hit
         job.is_swapped = False
         self.held += self._sizes[job.kept]
-        self.share_blocks(job, max(hit_blocks, job.cached // BLOCK_TOKENS))
+        self.share_blocks(job, max(hit_blocks, job.cached_len // BLOCK_TOKENS))
         return True
 
     def share_blocks(self, job: SimulatedRequest, count: int) -> None:
@@ -136,9 +136,9 @@ class SimulatedMemory:
     def preempt(self, job: SimulatedRequest) -> None:
         self.release(job)
         if self._preemption == "restart":
-            job.output = 0
+            job.output_len = 0
         elif self._preemption != "recompute" and self._timing.swap_s is not None:
             swapping = self._timing.swap_s * self._sizes[job.kept]
-            if self._preemption == "swap" or swapping < self._timing.costs.seconds(Load(job.cached)):
+            if self._preemption == "swap" or swapping < self._timing.costs.seconds(Load(job.cached_len)):
                 job.is_swapped = True
                 self.swapping_s += swapping

@@ -76,7 +76,7 @@ def simulate(workload: Workload, server: Server, settings: PolicyConfig) -> Resu
         preemptions=sum(request.preemptions for request in requests),
         peak_kv_tokens=-(-max(simulation.held, default=0) // token_bytes),
         prefix_hit_share=sum(request.hit or 0 for request in admitted)
-        / max(sum(request.prompt for request in admitted), 1),
+        / max(sum(request.prompt_len for request in admitted), 1),
         duration_s=duration,
         throughput_tokens_s=sum(request.length for request in done) / (duration or 1),
         throughput_requests_s=len(done) / (duration or 1),

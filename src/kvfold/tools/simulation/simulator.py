@@ -120,33 +120,33 @@ class Simulation:
                 grown += growths[kept]
                 job.kept = kept = kept + 1
             attended += kept
-            job.cached += 1
-            job.output += 1
+            job.cached_len += 1
+            job.output_len += 1
             if job.step != previous:
                 resumed.append(job.step)
             job.step = step
-            if job.output >= job.length:
+            if job.output_len >= job.length:
                 finished.append(job)
         steady = len(batch.decodes) - len(resumed)
         memory.held += grown
         self.held.append(memory.held)
         memory.trim()
-        pairs = sum([count * (min(job.cached, job.kept) + count / 2) for job, count in batch.chunks.items()])
+        pairs = sum([count * (min(job.cached_len, job.kept) + count / 2) for job, count in batch.chunks.items()])
         now += (
             self._costs.seconds(Load(sum(batch.chunks.values()), len(batch.decodes), attended, pairs))
             + memory.swapping_s
         )
         memory.swapping_s = 0
         for job, count in batch.chunks.items():
-            job.cached, job.prefill_left = job.cached + count, job.prefill_left - count
-            memory.share_blocks(job, job.cached // BLOCK_TOKENS)
+            job.cached_len, job.prefill_left = job.cached_len + count, job.prefill_left - count
+            memory.share_blocks(job, job.cached_len // BLOCK_TOKENS)
             if not job.prefill_left:
                 if job.first_token_at is None:
                     job.first_token_at = now
                 else:
                     resumed.append(job.step)
-                job.output, job.step = job.output + 1, step
-                if job.output >= job.length:
+                job.output_len, job.step = job.output_len + 1, step
+                if job.output_len >= job.length:
                     finished.append(job)
         for last, count in [(previous, steady)] * bool(steady) + [(last, 1) for last in resumed]:
             self.gaps.append(now - self.ends[last])
@@ -155,11 +155,11 @@ class Simulation:
         self.changed = finished
         if batch.chunks:
             self.changed = [
-                *(job for job in batch.chunks if not job.prefill_left and job.output < job.length),
+                *(job for job in batch.chunks if not job.prefill_left and job.output_len < job.length),
                 *finished,
             ]
         for job in finished:
-            job.finished_at, job.has_stopped = now, job.output < job.max_output
+            job.finished_at, job.has_stopped = now, job.output_len < job.max_output
             memory.release(job)
             self.policy.remove(job)
         return now

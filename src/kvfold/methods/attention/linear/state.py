@@ -199,7 +199,7 @@ class ConvertedLayers:
         group_cache = cast(LinearGroupCache, step.group_cache)
         first_keys, sequences = step.by_head(group_cache.first_keys(step.offsets))[:, 0, 0], []
         for sequence, row, span in step.spans():
-            head, tokens = int(group_cache.numbers(0)[sequence, 0]), span.stop - span.start
+            head, tokens = int(group_cache.head_ids(0)[sequence, 0]), span.stop - span.start
             in_state, position = int(group_cache.state.counts[head]), group_cache.seen[head]
             # For each query, how many tokens have left its band.
             seen = in_state + first_keys[sequence, :tokens] - group_cache.opening - group_cache.state.stale[head]
@@ -215,7 +215,7 @@ class ConvertedLayers:
             maps = self._maps[step.layers[layer]]
             form, by_kv_head = maps.form(self._method.kind), (group_cache.kv_heads, -1)
             for sequence, row, span, in_state, seen, unrotate in sequences:
-                heads = group_cache.numbers(layer)[sequence]
+                heads = group_cache.head_ids(layer)[sequence]
                 state = group_cache.state.sums[heads[0] : heads[-1] + 1]
                 with torch.autocast(queries.device.type, enabled=False):
                     features, gates, levels = maps.of_queries(unrotate(queries[row, :, span]).unflatten(0, by_kv_head))
