@@ -26,7 +26,9 @@ from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import observe
 from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
+from kvfold.models.weights.formats import SCHEMES
 from kvfold.models.weights.narrow import distinct_weights
+from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.tools.evaluation import bench
 from kvfold.tools.evaluation.intervals import bootstrap
 from kvfold.tools.evaluation.machine import describe_machine
@@ -205,11 +207,12 @@ class Comparison:
             document.write_text(self._tokenizer.decode(self._ids[: DOCUMENT_TOKENS - 64]))
             quantized = "--weights", "q4", "--recipe", "q4", "--file", document, "--store", Path(folder, "store")
             runs = {
-                "Lossless, a short prompt": ("What is a KV cache?", "--max-tokens", "16"),
-                "`q4`, a long document": ("Who is this about?", "--max-tokens", "16", *quantized),
+                "Lossless, a short prompt": ("--prompt", "What is a KV cache?", "--max-new-tokens", "16"),
+                "`q4`, a long document": ("--prompt", "Who is this about?", "--max-new-tokens", "16", *quantized),
                 "`q4`, the stored document, to the first token": (
+                    "--prompt",
                     "Name one date in it.",
-                    "--max-tokens",
+                    "--max-new-tokens",
                     "1",
                     *quantized,
                 ),
@@ -235,18 +238,45 @@ def _setting_of(peer: Theirs) -> str:
     return peer.name.removeprefix("llama.cpp, ").replace(" weights", "")
 
 
+def compare_libraries() -> None:
+    """One matrix of the MLP, in kvfold's kernels and in PyTorch's, which are oneDNN's, or on Arm KleidiAI's."""
+    weight, aten = torch.randn(8192, 2048), torch.ops.aten
+    codes, ones = torch.randint(-8, 8, weight.shape, dtype=torch.int8), torch.ones(8192, dtype=torch.bfloat16)
+    nibbles, scales = aten._convert_weight_to_int4pack_for_cpu(codes.int() + 8, 1), torch.ones(64, 8192, 2).bfloat16()
+    packed = aten._dyn_quant_pack_4bit_weight(codes[:, ::2].byte(), torch.ones(8192, 64), None, 32, 2048, 8192)
+    kernels = {f"kvfold `{name}`": QuantizedWeight.quantize(weight, SCHEMES[name].linear).linear for name in SCHEMES}
+    kernels |= {
+        "`_int_mm`, 8 bits": lambda rows: torch._int_mm(rows.to(torch.int8), codes.T),
+        "`_weight_int8pack_mm`": lambda rows: aten._weight_int8pack_mm(rows.bfloat16(), codes, ones),
+        "`_weight_int4pack_mm_for_cpu`": lambda rows: aten._weight_int4pack_mm_for_cpu(
+            rows.bfloat16(), nibbles, 32, scales
+        ),
+        "`_dyn_quant_matmul_4bit`": lambda rows: aten._dyn_quant_matmul_4bit(rows, packed, 32, 2048, 8192),
+    }
+
+    def milliseconds(run: object, rows: int) -> str:
+        call = functools.partial(run, torch.randn(rows, 2048))
+        return f"{1000 * min(seconds_of(call, 1) for _ in range(3)):.2f}"
+
+    table = [[name, *(milliseconds(run, rows) for rows in (1, 8, 64))] for name, run in kernels.items()]
+    print_table(["8,192 x 2,048 weights, ms", "1 row", "8 rows", "64 rows"], table)
+
+
 CASES = "decode", "prefill", "loss", "commands"
 
 
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default. Or libraries")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--weights", action="append", choices=PEER_WEIGHTS, help="repeat it; both by default")
     parser.add_argument("--shape", action="append", choices=SHAPES, help="of a decode step; all by default")
     parser.add_argument("--text", type=Path, help="by default Python's language reference")
-    comparison = Comparison(arguments := parser.parse_args())
+    if (arguments := parser.parse_args()).cases == ["libraries"]:
+        compare_libraries()
+        return
+    comparison = Comparison(arguments)
     for case in arguments.cases or CASES:
         getattr(comparison, case)()
 
