@@ -47,7 +47,7 @@ _SETTLING_SECONDS = 0.05  # for the other process's threads to stop spinning
 
 FIRST_TOKEN = """
 import sys, time, torch, transformers
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel  # which it imports only when asked
 began = time.perf_counter()
 from kvfold.cli import main
 sys.argv[0] = "kvfold"
@@ -231,7 +231,7 @@ class Comparison:
             raise SystemExit(messages)
         note(output)
         tokens, seconds = json.loads(output)["prompt_tokens"], float(messages.split()[-1])
-        return [f"{tokens:,}", format_size(1024 * usage.ru_maxrss), f"{seconds:.1f}"]
+        return [f"{tokens:,}", f"{usage.ru_maxrss / 2**20:.2f} GiB", f"{seconds:.1f}"]
 
 
 def _setting_of(peer: Theirs) -> str:

@@ -220,7 +220,7 @@ def test_the_coded_samples_of_version_1_keep_their_meaning(name):
 
 
 def test_a_large_models_fingerprint_is_remembered_under_all_its_bytes(save, tmp_path, monkeypatch):
-    monkeypatch.setattr(fingerprint, "cache_directory", lambda: tmp_path / "notes")
+    monkeypatch.setattr("kvfold.utils.notes.cache_directory", lambda: tmp_path / "notes")
     monkeypatch.setattr(fingerprint, "_NOTED_ON_DISK_BYTES", 0)
     folder, widened, digest = save(build_model("llama", torch.bfloat16)), [], fingerprint.digest_tensor
     expected = fingerprint.fingerprint(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))

@@ -108,9 +108,9 @@ def test_bad_input_is_named(run, folder, tmp_path):
 def test_the_released_sample_opens_with_its_checkpoint_alone(tmp_path):
     expected = json.loads((SAMPLE / "logits.json").read_text())
     model = kvfold.load_model(SAMPLE, weights=SAMPLE / "q4.safetensors")
-    logits = model(torch.tensor([expected["ids"]])).logits[0]
-    # Another CPU may round an activation the other way. The weights' own error is several times as large.
-    assert (logits - torch.tensor(expected["logits"])).norm() < 0.02 * logits.norm()
+    ids, recorded = torch.tensor([expected["ids"]]), torch.tensor([expected["logits"]])
+    assert (model(ids).logits - recorded).norm() < 0.03 * recorded.norm()  # with its activations in 8 bits
+    torch.testing.assert_close(model.double()(ids).logits.float(), recorded, atol=1e-4, rtol=0)
     other = shutil.copytree(SAMPLE, tmp_path / "other")
     data = (other / "model.safetensors").read_bytes()
     (other / "model.safetensors").write_bytes(data[:-2] + bytes([data[-2] ^ 1]) + data[-1:])

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import gc
+import importlib
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -58,6 +60,7 @@ class ModelOptions:
     def start(self) -> None:
         """Import torch, and set its threads."""
         note(f"Loading {self.name}")
+        _import_libraries()
 
         from kvfold.utils.devices.threads import set_threads
 
@@ -70,6 +73,17 @@ class ModelOptions:
         from kvfold.models.loading import ModelLoader
 
         return ModelLoader.open(self.name, self.dtype.value, self.device, weights=self.weights, revision=self.revision)
+
+
+@functools.cache
+def _import_libraries() -> None:
+    """Their million objects stay for good, and each full collection would walk them all, in the midst of a step too."""
+    gc.disable()
+    try:
+        importlib.import_module("kvfold.models.loading")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def takes_model(command: Callable[..., None]) -> Callable[..., None]:

@@ -92,6 +92,6 @@ def test_weights_that_the_model_reads_itself_are_left_in_float32(tmp_path, monke
 
 
 def test_bad_names_are_refused(tmp_path):
-    for name, cause in ((tmp_path, "no config.json"), (None, "hub id or a folder")):
+    for name, cause in ((tmp_path, "no config.json"), (None, "hub id or a path")):
         with pytest.raises(kvfold.InputError, match=cause):
             kvfold.load_model(name)

@@ -146,7 +146,7 @@ def test_a_lora_on_top_runs_and_trains(model, folder):
 
 def test_a_method_that_would_widen_the_weights_in_each_step_is_refused(tmp_path):
     model = kvfold.load_model(save_checkpoint(tmp_path, num_hidden_layers=3), weights="q8")
-    with pytest.raises(kvfold.RecipeError, match="unquantised"):
+    with pytest.raises(kvfold.RecipeError, match="Use lossless weights"):
         calibrated(model, "dejavu")
 
 

@@ -1,5 +1,6 @@
 """Builds a model from its stored tensors, converting each as it is read, so that none is held twice."""
 
+import contextlib
 import copy
 import threading
 import warnings
@@ -37,6 +38,7 @@ class ModelReader:
             config = copy.deepcopy(source.config)
             self._skeleton = AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
         uses_our_kernels = is_for_cpu and dtype == torch.float32
+        self._parameters = dict(self._skeleton.named_parameters(remove_duplicate=False))
         self._narrowable = narrowable_weights(self._skeleton) if uses_our_kernels else set()
         self._roles = quantizable_weights(self._skeleton) if uses_our_kernels else {}
 
@@ -81,7 +83,10 @@ class ModelReader:
         feedback: Mapping[str, Tensor] | None = None,
     ) -> PreTrainedModel:
         """As `read`, from tensors under a checkpoint's names or the model's. 16-bit matrices await `narrow_weights`."""
-        owners = self._parameter_names()
+        quantized = (key for key, tensor in tensors.items() if scheme or isinstance(tensor.dtype, WeightFormat))
+        owners = {name: name for name in self._roles}
+        if not all(key in self._parameters for key in quantized):  # asking transformers takes most of a second
+            owners = self._parameter_names()
         jobs = {}
         for key, tensor in tensors.items():
             owner, held = owners.get(key, ""), self._held_as(tensor, owners.get(key), scheme)
@@ -245,7 +250,10 @@ class _Slice:
         return self
 
     def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Tensor:
-        with self.lock:  # a conversion uses every core, and holds its tensor twice
+        # A conversion uses every core, and holds its tensor twice. Plain reads go side by side.
+        is_converted = self.conversion.held != self.conversion.tensor.dtype
+        with self.lock if is_converted else contextlib.nullcontext():
             tensor = self.conversion.run(dtype)
+        with self.lock:
             self.on_progress(tensor.numel())
         return tensor

@@ -19,8 +19,8 @@ import xxhash
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.modeling_utils import str_to_torch_dtype
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file, get_checkpoint_shard_files
+from transformers.utils import CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file, extract_commit_hash, get_checkpoint_shard_files
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from kvfold.models.identity.digests import digest_json
@@ -78,10 +78,16 @@ class ModelSource:
     def __init__(self, name: str, revision: str | None = None) -> None:
         self.name, self.revision = name, revision
 
+    @cached_property
+    def _commit(self) -> str | None:
+        """The revision's commit. All files then come from one, and those on disk need no request to the hub."""
+        config_file = None if Path(self.name).exists() else cached_file(self.name, CONFIG_NAME, revision=self.revision)
+        return extract_commit_hash(config_file, None) or self.revision
+
     def fetch(self, loader: Any, what: str, **options: Any) -> Any:
         """Call `loader.from_pretrained`. Raises InputError, which says that `what` could not be loaded."""
         with self.explaining(what):
-            return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
+            return loader.from_pretrained(self.name, revision=self._commit, trust_remote_code=False, **options)
 
     @contextlib.contextmanager
     def explaining(self, what: str) -> Iterator[None]:
@@ -105,7 +111,7 @@ class ModelSource:
     def generation_config(self) -> GenerationConfig:
         """Load generation_config.json or, as `from_pretrained` does without it, the settings in config.json."""
         with self.explaining("generation settings"):
-            options: dict[str, Any] = {"revision": self.revision}
+            options: dict[str, Any] = {"revision": self._commit}
             try:
                 return GenerationConfig.from_pretrained(self.name, **options)
             except OSError:
@@ -125,7 +131,11 @@ class ModelSource:
         settings = "quantization_config", "transformers_weights", "extra_files"
         parts = self.config, self.config.get_text_config()
         is_special = any(getattr(part, key, None) for part in parts for key in settings)
-        return not is_special and not find_adapter_config_file(self.name, revision=self.revision)
+        return not is_special and not self._has_adapter
+
+    @cached_property
+    def _has_adapter(self) -> bool:
+        return bool(find_adapter_config_file(self.name, revision=self._commit))
 
     @contextlib.contextmanager
     def open_tensors(self) -> Iterator[Mapping[str, StoredTensor]]:
@@ -159,9 +169,9 @@ class ModelSource:
 
     @cached_property
     def _paths(self) -> list[str]:
-        options: dict[str, Any] = {"revision": self.revision, "_raise_exceptions_for_missing_entries": False}
+        options: dict[str, Any] = {"revision": self._commit, "_raise_exceptions_for_missing_entries": False}
         if single := cached_file(self.name, SAFE_WEIGHTS_NAME, **options):
             return [single]
         if index := cached_file(self.name, SAFE_WEIGHTS_INDEX_NAME, **options):
-            return list(get_checkpoint_shard_files(self.name, index, revision=self.revision)[0])
+            return list(get_checkpoint_shard_files(self.name, index, revision=self._commit)[0])
         raise OSError(f"it has no {SAFE_WEIGHTS_NAME}, and kvfold reads no pickled weights")
