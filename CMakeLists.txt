@@ -45,6 +45,9 @@ add_library(kvfold_core STATIC csrc/attention/attention.cpp csrc/attention/codin
                                csrc/decoder/decoder.cpp csrc/decoder/experts.cpp csrc/decoder/mlp.cpp csrc/weights/convert.cpp)
 target_include_directories(kvfold_core PUBLIC csrc)
 target_compile_options(kvfold_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+# Reading these is a third of the work of compiling each file.
+target_precompile_headers(kvfold_core PRIVATE <algorithm> <atomic> <cmath> <functional> <memory> <mutex> <optional> <span>
+                                              <stdexcept> <string> <thread> <vector>)
 find_package(OpenMP COMPONENTS CXX)
 if(OpenMP_CXX_FOUND)
   target_link_libraries(kvfold_core PUBLIC OpenMP::OpenMP_CXX)
@@ -103,6 +106,8 @@ if(NOT SKBUILD)
                              tests/native/offload_test.cpp tests/native/decoder_test.cpp
                              tests/native/weights_test.cpp tests/native/balance_test.cpp)
   target_link_libraries(kernel_test PRIVATE kvfold_core)
+  target_compile_options(kernel_test PRIVATE -O1)
+  target_precompile_headers(kernel_test PRIVATE tests/native/support.hpp)
   return()
 endif()
 

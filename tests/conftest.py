@@ -37,6 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # or each gc.collect() of a test walks through all of torch and transformers
+    gc.set_threshold(50_000)  # by default it collects after every 700 new objects
 
 
 @pytest.fixture(autouse=True)
