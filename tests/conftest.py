@@ -14,6 +14,7 @@ from support import KERNELS, REAL_MODEL, build_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from kvfold.cli import main
+from kvfold.utils.garbage import freeze_objects
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # which is read when a kernel is defined
@@ -36,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each gc.collect() of a test walks through all of torch and transformers
+    freeze_objects()  # or each gc.collect() of a test walks through all of torch and transformers
     gc.set_threshold(50_000)  # by default it collects after every 700 new objects
 
 

@@ -17,6 +17,7 @@ from kvfold.cli.output import note
 from kvfold.models.weights.formats import parse_weights, scheme_of, weights_name
 from kvfold.utils.devices.host import checked_device
 from kvfold.utils.errors import InputError
+from kvfold.utils.garbage import freeze_objects
 
 if TYPE_CHECKING:
     from kvfold.models.loading import ModelLoader
@@ -82,7 +83,7 @@ def _import_libraries() -> None:
     try:
         importlib.import_module("kvfold.models.loading")
     finally:
-        gc.freeze()
+        freeze_objects()
         gc.enable()
 
 

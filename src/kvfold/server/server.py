@@ -21,6 +21,7 @@ from kvfold.server.app import Service
 from kvfold.server.backend import Backend
 from kvfold.server.connections import KEEP_ALIVE_SECONDS, MOST_CONNECTIONS, Connection
 from kvfold.utils.errors import Error
+from kvfold.utils.garbage import freeze_objects
 
 _log = logging.getLogger("kvfold")
 _POLL_SECONDS = 0.05
@@ -79,7 +80,7 @@ def serve(
             signal.signal(number, lambda number, frame: signals.append(number))
         # Otherwise each full collection stops every thread while it walks the objects of torch and transformers.
         gc.collect()
-        gc.freeze()
+        freeze_objects()
         backend = service.attach(started)
         _log.info("Serving %s at %s/v1, with %s", service.model, address_of(listener), backend.describe())
         while not signals and not backend.failure:

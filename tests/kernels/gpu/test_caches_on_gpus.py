@@ -170,7 +170,9 @@ def test_an_engine_swaps_through_pinned_memory(gpu, monkeypatch):
     prompts, replies = tokens(2, 60).tolist(), []
     for model, memory in zip(pair(), ("8MiB", "110KiB"), strict=True):
         with kvfold.Engine(model, kv_memory=memory, preemption="swap", policy="chunked") as engine:
-            replies.append(engine.generate(prompts, max_tokens=8, temperature=0.01, top_p=0.5, seed=0, logit_bias={3: -1}))
+            replies.append(
+                engine.generate(prompts, max_tokens=8, temperature=0.01, top_p=0.5, seed=0, logit_bias={3: -1})
+            )
         if gpu and model.device.type == "cpu":
             gpu.bytes_on_copy_stream = 0
     assert [output.token_ids for output in replies[0]] == [output.token_ids for output in replies[1]]
