@@ -12,8 +12,10 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 from support import FIXTURES, KERNELS, build_model
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvfold
+from kvfold.models.loading import find_source
 from kvfold.models.weights import gguf_types
 from kvfold.models.weights.formats import WeightFormat
 from kvfold.models.weights.gguf_config import model_settings
@@ -112,6 +114,24 @@ def test_weights_stay_as_they_are_stored_and_plan_counts_them():
     for path, dtype in ((PLAIN, torch.float16), (SPLIT[0], torch.bfloat16)):
         matrices = [stored(weight) for weight in kvfold.load_model(path).parameters() if weight.ndim == 2]
         assert {matrix.dtype for matrix in matrices} == {dtype}
+
+
+class Allocations(TorchDispatchMode):
+    nbytes = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        if func in (torch.ops.aten.empty.memory_format, torch.ops.aten.clone.default):
+            self.nbytes += result.nbytes
+        return result
+
+
+@pytest.mark.parametrize("path", [PLAIN, PACKED], ids=["plain", "packed"])
+def test_torch_allocates_only_what_the_model_keeps(path):
+    """glibc does not reuse torch's freed buffers, so a temporary one would stay in the process's memory."""
+    with find_source(str(path)).open_tensors() as tensors, Allocations() as allocations:
+        weights = [tensor.read() for tensor in tensors.values()]
+    assert allocations.nbytes == sum(stored(weight).nbytes for weight in weights)
 
 
 def test_another_dtype_widens_the_weights_and_says_so():

@@ -5,7 +5,8 @@ import torch
 from batch_support import PROMPTS, completion
 from support import build_model
 
-from kvfold.tools.offline import heap, machine
+from kvfold.tools.offline import machine
+from kvfold.utils import heap
 
 
 @pytest.fixture(autouse=True)

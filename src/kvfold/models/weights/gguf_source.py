@@ -55,6 +55,10 @@ class _Parameter:
 
 @dataclass(frozen=True)
 class _GgufTensor:
+    """Temporary buffers come from NumPy. glibc cannot reuse one of PyTorch's aligned buffers for another of the same
+    size, so each would leave a hole as large as the weight, and the model would take twice its memory.
+    """
+
     parameter: _Parameter
     files: Mapping[str, int]
 
@@ -71,14 +75,21 @@ class _GgufTensor:
         tensor = parts[0] if len(parts) == 1 else torch.cat(parts, -2)
         del parts
         if heads := self.parameter.interleaved_heads:  # blocks lie within a row, so rows move without rounding
-            tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+            tensor = tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2)
         if isinstance(self.dtype, WeightFormat):
-            return QuantizedWeight.from_gguf(tensor, self.dtype, self.shape[-1])
+            blocks = np.ascontiguousarray(tensor.numpy()).reshape(*self.shape[:-1], -1)
+            return QuantizedWeight.from_gguf(torch.from_numpy(blocks), self.dtype, self.shape[-1])
+        tensor = tensor.reshape(self.shape)
         return tensor - self.parameter.offset if self.parameter.offset else tensor
 
     def _rows(self, info: TensorInfo) -> Tensor:
         """Return a tensor's rows as blocks if the parameter stays packed, and otherwise as values."""
-        data = _bytes_of(info, self.files).read()
+        stored = _bytes_of(info, self.files)
+        if info.type in gguf_types.FLOATS and not self.parameter.interleaved_heads:  # the model may keep this buffer
+            data = stored.read()
+        else:
+            data = torch.from_numpy(np.empty(stored.shape, np.uint8))
+            stored.read_into(data.numpy())
         rows: NDArray[np.uint8] = data.numpy()
         if isinstance(self.dtype, WeightFormat):
             return torch.from_numpy(gguf_types.packed_rows(rows, info.type))

@@ -20,6 +20,7 @@ from kvfold.models.weights.formats import SCHEMES, TILE_OUTPUTS, WeightFormat, W
 from kvfold.models.weights.narrow import HALVES, narrowable_weights
 from kvfold.models.weights.quantized import QuantizedWeight
 from kvfold.models.weights.source import ModelSource, StoredTensor
+from kvfold.utils import heap
 from kvfold.utils.devices.host import free_memory
 from kvfold.utils.errors import InputError, SlowKernelWarning, UnsupportedModelError, WeightsTooLargeError
 from kvfold.utils.sizes import format_size
@@ -97,7 +98,9 @@ class ModelReader:
         total, title = sum(tensor.shape.numel() for tensor in tensors.values()), "Quantising" if scheme else "Loading"
         with tqdm(total=total, desc=f"{title} weights", unit="", unit_scale=True, leave=False, disable=None) as bar:
             lock = threading.Lock()
-            return self._from_state_dict({key: _Slice(job, lock, bar.update) for key, job in jobs.items()})
+            model = self._from_state_dict({key: _Slice(job, lock, bar.update) for key, job in jobs.items()})
+        heap.trim()  # the tensors that were converted leave holes between those that stay
+        return model
 
     def _held_as(
         self, tensor: StoredTensor, parameter: str | None, scheme: WeightScheme | None

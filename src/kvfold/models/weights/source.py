@@ -13,9 +13,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import safetensors
 import torch
 import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig, PreTrainedTokenizerBase
 from transformers.modeling_utils import str_to_torch_dtype
@@ -55,12 +57,15 @@ class FileTensor:
 
     def read(self) -> Tensor:
         tensor = torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        left, offset = tensor.view(-1).view(torch.uint8).numpy(), self.offset
+        self.read_into(tensor.view(-1).view(torch.uint8).numpy())
+        return tensor
+
+    def read_into(self, target: NDArray[np.uint8]) -> None:
+        left, offset = target.reshape(-1), self.offset
         while len(left):
             if not (count := os.preadv(self.file, [left.data], offset)):
                 raise OSError("a file was cut short while it was being read")
             left, offset = left[count:], offset + count
-        return tensor
 
     def digest(self) -> str:
         state, end = xxhash.xxh3_128(), self.offset + self.shape.numel() * self.dtype.itemsize

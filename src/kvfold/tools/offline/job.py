@@ -32,7 +32,7 @@ from kvfold.models.weights.formats import WeightScheme, WeightsOption, parse_wei
 from kvfold.models.weights.narrow import distinct_weights
 from kvfold.models.weights.reader import ModelReader
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
-from kvfold.tools.offline import heap, machine, runner_choice
+from kvfold.tools.offline import machine, runner_choice
 from kvfold.tools.offline.checkpoint import Checkpoint
 from kvfold.tools.offline.feeder import BatchFeeder
 from kvfold.tools.offline.identity import identify_job
@@ -43,6 +43,7 @@ from kvfold.tools.offline.runner_choice import EngineSize
 from kvfold.tools.offline.schedule import BlockSchedule, check_schedule
 from kvfold.tools.offline.storage import MicroBatchStorage
 from kvfold.tools.offline.streamed import StreamedModel
+from kvfold.utils import heap
 from kvfold.utils.dates import parse_date
 from kvfold.utils.devices.choice import choose_device
 from kvfold.utils.devices.host import free_memory

@@ -20,8 +20,8 @@ from kvfold.paging.layout import PageFormat
 from kvfold.paging.pool import SLOT_BITS, Pool
 from kvfold.paging.slab import Slab
 from kvfold.paging.spill_file import SpillFile
-from kvfold.tools.offline import heap
 from kvfold.tools.offline.placement import MemoryTier
+from kvfold.utils import heap
 
 _LEAST_FILE_BYTES = 8 << 20
 _MERGED_GAP = 64 << 10
