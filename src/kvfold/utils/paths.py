@@ -13,6 +13,8 @@ from kvfold.utils.errors import InputError
 
 PathName = str | os.PathLike[str]
 
+_PARTIAL_PREFIX, _PARTIAL_SUFFIX = ".kvfold-", ".part"
+
 
 def cache_directory() -> Path:
     return platformdirs.user_cache_path("kvfold")
@@ -32,7 +34,7 @@ def replacing(name: Path) -> Iterator[BinaryIO]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise InputError(f"Cannot write {name}: it is not a file.")
     try:
-        descriptor, partial = tempfile.mkstemp(prefix=".kvfold-", suffix=".part", dir=path.parent)
+        descriptor, partial = tempfile.mkstemp(prefix=_PARTIAL_PREFIX, suffix=_PARTIAL_SUFFIX, dir=path.parent)
         try:
             with open(descriptor, "wb") as file:
                 yield file
@@ -44,3 +46,9 @@ def replacing(name: Path) -> Iterator[BinaryIO]:
             raise
     except OSError as error:
         raise InputError(f"Cannot write {name}: {error.strerror}.") from None
+
+
+def remove_partial_files(folder: Path) -> None:
+    """Delete what killed processes left of `replacing`. No other process may be writing to the folder."""
+    for partial in folder.glob(f"{_PARTIAL_PREFIX}*{_PARTIAL_SUFFIX}"):
+        partial.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from weights_support import formats_of, save_checkpoint
 import kvfold
 from kvfold.models.weights import weights_file
 from kvfold.models.weights.reader import ModelReader
+from kvfold.utils.paths import replacing
 
 pytestmark = [
     pytest.mark.skipif(not KERNELS[0].multiply, reason="quantised weights need the native kernel"),
@@ -119,6 +120,16 @@ def test_a_full_disk_leaves_no_part_of_a_file(folder, cache_home, monkeypatch):
     with pytest.warns(kvfold.StoreWarning, match="No space left"):
         logits(folder)
     assert files(cache_home) == []
+
+
+def test_what_a_killed_start_left_is_deleted(folder, cache_home):
+    (cached := cache_home / "weights-v1").mkdir(parents=True)
+    killed = replacing(cached / "weights")
+    killed.__enter__().write(b"half of the weights")
+    (partial,) = files(cache_home)
+    logits(folder)
+    assert [path.suffix for path in files(cache_home)] == [".safetensors"]
+    partial.touch()  # so that the suspended writer can end
 
 
 def test_a_start_that_overtakes_another_leaves_one_good_file(folder, cache_home, quantised, monkeypatch):

@@ -24,7 +24,7 @@ from kvfold.models.weights.reader import ModelReader
 from kvfold.models.weights.source import ModelSource
 from kvfold.utils import archive
 from kvfold.utils.errors import InputError, StoreWarning
-from kvfold.utils.paths import cache_directory, replacing
+from kvfold.utils.paths import cache_directory, remove_partial_files, replacing
 
 _ROUNDING_VERSION = 1  # of the quantiser's search. A new one makes new files in the cache.
 _CACHE_LINE = 64
@@ -123,6 +123,7 @@ def _locked(folder: Path) -> Iterator[None]:
             except BlockingIOError:
                 _log.info("Waiting for another process, which is quantising weights into %s", folder)
                 fcntl.flock(descriptor, fcntl.LOCK_EX)
+            remove_partial_files(folder)  # each is hidden, and may take gigabytes
         yield
 
 
