@@ -163,6 +163,34 @@ def test_replicas_get_the_options_and_find_the_weights_quantised(run, folder, ca
     assert started == [("q4", 1, 1), (str(Path("weights").absolute()), 1, 1)]
 
 
+def test_replicas_get_an_absolute_name_for_a_file_that_is_chosen_by_its_type(run, monkeypatch):
+    def start(cluster, address):
+        raise kvfold.InputError(f"They got {cluster.engine.model}.")
+
+    monkeypatch.setattr("kvfold.server.cluster.launch.running", start)
+    monkeypatch.setattr(sys.modules["kvfold.cli.serve"], "_log_to_standard_error", lambda: None)
+    shutil.copy(FIXTURES / "gguf/llama-Q8_0.gguf", ".")
+    assert f"They got {Path.cwd()}/.:Q8_0." in run("serve", ".:Q8_0", "--port", 0, "--replicas", 2)[2]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "eval --html",
+        "bench --profile-out",
+        "tune --context 128 --max-bytes 1MB --html",
+        "calibrate --recipe mixed --output",
+        "batch in.jsonl --output",
+    ],
+)
+def test_no_output_overwrites_the_model(run, folder, command):
+    verb, *options = command.split()
+    gguf, copy = shutil.copy(FIXTURES / "gguf/llama-Q8_0.gguf", "."), shutil.copytree(folder, "copy")
+    for name, output in ((gguf, gguf), (".:Q8_0", gguf), (copy, "copy/model.safetensors")):
+        status, _, notes = run(verb, name, *options, output)
+        assert (status, "would overwrite" in notes) == (2, True)
+
+
 def test_who_waited_for_another_quantisation_maps_its_file(folder, monkeypatch):
     kvfold.load_model(folder, weights="q4")
     (file,) = (cached := weights_file.cache_directory() / "weights-v1").iterdir()

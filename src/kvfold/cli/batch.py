@@ -77,7 +77,7 @@ def batch(
         None if size is None else parse_size(size, name)
         for size, name in ((memory, "--memory"), (device_memory, "--device-memory"))
     ]
-    check_writable(output, inputs=[model.weights_file, input, calibration])
+    check_writable(output, inputs=[*model.input_files, input, calibration])
     for package in ("scipy", "starlette"):
         if not importlib.util.find_spec(package):
             raise InputError(f"This needs the package {package}. Install kvfold with its extra: kvfold[batch].")

@@ -52,7 +52,7 @@ def bench(
     wanted = parse_context(context)
     corpus = read_text(text) if text else sample_text()
     if profile_out:
-        check_writable(profile_out, inputs=[model.weights_file, calibration, text])
+        check_writable(profile_out, inputs=[*model.input_files, calibration, text])
     fitted = read_calibration(calibration, recipes, model.name)
     loader = model.open()
 

@@ -45,7 +45,7 @@ def calibrate(
         options["context"] = parse_count(context, "--context")
         if not _LEAST_CONTEXT <= options["context"] <= _MOST_CONTEXT:
             raise InputError(f"--context must be from {_LEAST_CONTEXT} to {_MOST_CONTEXT:,}, not {context}.")
-    check_writable(output, inputs=[model.weights_file, text])
+    check_writable(output, inputs=[*model.input_files, text])
     with ProgressBar("Calibrating") as progress:
         options["on_progress"] = progress
         if recipes:

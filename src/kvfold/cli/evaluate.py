@@ -72,7 +72,7 @@ def evaluate(
     questions = read_questions(qa)[:qa_limit] if qa else []
     corpus = read_text(text) if text else sample_text()
     if html:
-        check_writable(html, inputs=[model.weights_file, calibration, text, qa])
+        check_writable(html, inputs=[*model.input_files, calibration, text, qa])
     fitted = read_calibration(calibration, recipes, model.name)
     loader = model.open()
 

@@ -15,6 +15,7 @@ import typer
 from kvfold.cli.options import DeviceOption, Dtype, DtypeOption, ModelArgument, RevisionOption
 from kvfold.cli.output import note
 from kvfold.models.weights.formats import parse_weights, scheme_of, weights_name
+from kvfold.models.weights.gguf_files import find_gguf, is_on_disk
 from kvfold.utils.devices.host import checked_device
 from kvfold.utils.errors import InputError
 from kvfold.utils.garbage import freeze_objects
@@ -57,6 +58,15 @@ class ModelOptions:
     @property
     def weights_file(self) -> Path | None:
         return weights if isinstance(weights := parse_weights(self.weights), Path) else None
+
+    @property
+    def input_files(self) -> list[Path | None]:
+        """The user's own files of weights, which no output may overwrite."""
+        if not is_on_disk(self.name):
+            return [self.weights_file]
+        if gguf := find_gguf(self.name):
+            return [self.weights_file, *map(Path, gguf.parts)]
+        return [self.weights_file, *Path(self.name).expanduser().glob("model*.safetensors")]
 
     def start(self) -> None:
         """Import torch, and set its threads."""

@@ -24,6 +24,7 @@ from kvfold.engine.sampling_params import checked_sampling
 from kvfold.engine.settings import SIZE_OPTIONS, SWAP_BYTES, EngineSettings, imported_predictor
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.models.weights.formats import SCHEMES
+from kvfold.models.weights.gguf_files import is_on_disk
 from kvfold.server.cluster.settings import MOST_REPLICAS, ClusterSettings
 from kvfold.server.router import ROUTINGS
 from kvfold.utils.dates import parse_date
@@ -140,9 +141,8 @@ def serve(
     checked_sampling(settings.sampling)
     cluster, numbers = None, (max_ttft, max_tbt, replica_cpus)
     if replicas or prefill_replicas or decode_replicas or ray_address or routing != "global" or numbers != (None,) * 3:
-        folder = Path(model.name).expanduser()
         cluster = ClusterSettings(
-            engine=dataclasses.replace(settings, model=str(folder.absolute())) if folder.exists() else settings,
+            engine=dataclasses.replace(settings, model=_absolute(model.name)) if is_on_disk(model.name) else settings,
             replicas=replicas,
             prefill_replicas=prefill_replicas,
             decode_replicas=decode_replicas,

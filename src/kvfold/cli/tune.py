@@ -57,7 +57,7 @@ def tune(
         raise InputError("--qa-truncate needs --qa FILE.")
     corpus, questions = read_text(text) if text else None, read_questions(qa) if qa else []
     if html:
-        check_writable(html, inputs=[model.weights_file, calibration, text, qa])
+        check_writable(html, inputs=[*model.input_files, calibration, text, qa])
     fitted = read_calibration(calibration, [], model.name)
     loader = model.open()
 

@@ -1,6 +1,7 @@
 """Reads a model's `config.json`. It imports neither torch nor transformers, which take seconds."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -127,7 +128,7 @@ def read_config(name: str, revision: str | None = None) -> Config:
     """Read the decoder's configuration from a file, a folder, a hub id or a GGUF file's header."""
     if files := find_gguf(name, revision):
         return _read_gguf(files)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
     if revision is not None and path.exists():
         raise InputError(f"A revision is for a model on the hub, and {name} is on this machine.")
     if path.is_dir():

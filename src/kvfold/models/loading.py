@@ -151,9 +151,13 @@ def find_source(name: str, revision: str | None = None) -> ModelSource:
         from kvfold.models.weights.gguf_source import GgufSource  # the gguf package is slow to import
 
         return GgufSource(files)
-    folder = Path(name).expanduser()
-    if folder.exists():
+    if os.path.exists(folder := Path(os.path.expanduser(name))):  # Path's own methods raise for some names
         name = str(folder)
+        if not folder.is_dir():
+            raise InputError(
+                f"{name} is neither a GGUF file nor a folder. Name the model's folder. A file from kvfold calibrate "
+                "goes in --weights or --calibration."
+            )
         if not (folder / "config.json").is_file():
             raise InputError(f"{name} is not a model folder: it has no config.json in it.")
         if revision is not None:

@@ -81,6 +81,12 @@ def find_gguf(name: str, revision: str | None = None) -> GgufFiles | None:
     return GgufFiles(parts)
 
 
+def is_on_disk(name: str) -> bool:
+    """Whether a model's name is a file, a folder or `folder:choice`, and so means nothing on the hub."""
+    path = os.path.expanduser(name)
+    return os.path.exists(path) or os.path.isdir(path.rpartition(":")[0])
+
+
 def check_not_only_gguf(repo: str, revision: str | None = None) -> None:
     """Raise InputError, with the files to choose from, if a hub repository has its weights only as GGUF."""
     if any(_is_cached(repo, file, revision) for file in ("model.safetensors", "model.safetensors.index.json")):

@@ -204,7 +204,8 @@ def is_quantized(model: torch.nn.Module) -> bool:
 
 def _read_only() -> InputError:
     return InputError(
-        "Quantised weights cannot be changed or saved as a checkpoint. Load the model without weights= for that."
+        "Quantised weights cannot be changed or saved as a checkpoint. For that, load the original model, or a "
+        "16-bit GGUF file, without weights=."
     )
 
 
