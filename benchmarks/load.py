@@ -1,6 +1,7 @@
 """The load generator, and its peer. A server returns the times at which a request's output tokens came."""
 
 import contextlib
+import itertools
 import queue
 import threading
 import time
@@ -59,36 +60,49 @@ def drive(stream: Stream, calls: list[Call]) -> Measured:
 
 
 @contextlib.contextmanager
-def transformers_server(model: PreTrainedModel, cache_tokens: int, batch_tokens: int) -> Iterator[Stream]:
-    """Its continuous batching, called directly, so that it pays nothing for HTTP or text."""
+def transformers_manager(
+    model: PreTrainedModel, cache_tokens: int, batch_tokens: int, eos_token_id: int = -1
+) -> Iterator[Callable[[list[int], int], Iterator[tuple[float, Any]]]]:
+    """Its continuous batching, called directly. Yields a function that yields a request's results, with their times."""
     settings = ContinuousBatchingConfig(
         page_size=_PEER_PAGE_TOKENS, num_blocks=cache_tokens // _PEER_PAGE_TOKENS, max_batch_tokens=batch_tokens
     )
-    generation = GenerationConfig(do_sample=False, eos_token_id=-1)
+    generation = GenerationConfig(do_sample=False, eos_token_id=eos_token_id)
     with model.continuous_batching_context_manager(generation, continuous_batching_config=settings) as manager:
         inboxes: dict[str, queue.SimpleQueue[Any]] = {}
-        is_over = threading.Event()
+        is_over, numbers = threading.Event(), itertools.count()
 
         def deliver() -> None:
             while not is_over.is_set():
                 if result := manager.get_result(timeout=0.5):
                     inboxes[result.request_id].put((time.perf_counter(), result))
 
-        def stream(prompt: list[int], output_tokens: int) -> list[float]:
-            inboxes[name := str(id(prompt))] = inbox = queue.SimpleQueue()
+        def generate(prompt: list[int], output_tokens: int) -> Iterator[tuple[float, Any]]:
+            inboxes[name := str(next(numbers))] = inbox = queue.SimpleQueue()
             manager.add_request(prompt, name, max_new_tokens=output_tokens, streaming=True)
-            times = []
             while True:
                 at, result = inbox.get()
                 assert result.error is None, result.error
-                times.append(at)
+                yield at, result
                 if result.is_finished():
-                    assert len(result.generated_tokens) == output_tokens
-                    return times
+                    return
 
         (courier := threading.Thread(target=deliver)).start()
         try:
-            yield stream
+            yield generate
         finally:
             is_over.set()
             courier.join()
+
+
+@contextlib.contextmanager
+def transformers_server(model: PreTrainedModel, cache_tokens: int, batch_tokens: int) -> Iterator[Stream]:
+    """It pays nothing for HTTP or text."""
+
+    def stream(prompt: list[int], output_tokens: int) -> list[float]:
+        times, results = zip(*generate(prompt, output_tokens), strict=True)
+        assert len(results[-1].generated_tokens) == output_tokens
+        return list(times)
+
+    with transformers_manager(model, cache_tokens, batch_tokens) as generate:
+        yield stream

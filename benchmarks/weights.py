@@ -268,7 +268,7 @@ CASES = "decode", "prefill", "loss", "commands"
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}; all by default. Or libraries")
+    parser.add_argument("cases", nargs="*", help=f"libraries, or any of {', '.join(CASES)}; all of those by default")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--weights", action="append", choices=PEER_WEIGHTS, help="repeat it; both by default")
     parser.add_argument("--shape", action="append", choices=SHAPES, help="of a decode step; all by default")

@@ -30,6 +30,8 @@ pytestmark = pytest.mark.skipif(not KERNELS[0].multiply, reason="this CPU's kern
 LAYERS = 4
 STEPS = [40, 1, 1, 1, 3, 3, 1]
 GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.1, "logits_scaling": 2.0}
+GRANITE_4 = {"layer_types": ["attention"] * LAYERS, "num_local_experts": 0, "position_embedding_type": "rope"}
+GRANITE_4 |= {"shared_intermediate_size": 96, "head_dim": None, "mamba_n_heads": 8}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512, "rope_theta": 1e4}
 VARIANTS = [
     ("llama", {}),
@@ -40,6 +42,7 @@ VARIANTS = [
     ("gemma2", {"final_logit_softcapping": 2.0}),
     ("gemma3_text", {}),
     ("granite", GRANITE),
+    ("granitemoehybrid", GRANITE | GRANITE_4),
     ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}),
     *EXPERTS.items(),
     ("llama", {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN, "tie_word_embeddings": True}),

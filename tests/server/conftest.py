@@ -36,7 +36,7 @@ def serving(loaded):
         with (
             socket.create_server(("127.0.0.1", 0)) as listener,
             answering(service, listener),
-            Engine(model or loaded[0], recipe, tokenizer=loaded[1], **options) as engine,
+            Engine(model or loaded[0], recipe, **{"tokenizer": loaded[1]} | options) as engine,
             openai.OpenAI(base_url=address_of(listener) + "/v1", api_key=KEY, max_retries=0) as client,
         ):
             service.attach(engine)

@@ -17,6 +17,7 @@ from kvfold.cli.history import Document, History, HistoryFile
 from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
+    EffortOption,
     JsonOption,
     RecipeOption,
     SpillOption,
@@ -24,9 +25,11 @@ from kvfold.cli.options import (
 )
 from kvfold.cli.output import note, print_error
 from kvfold.cli.session import ChatConfig, ChatSession
+from kvfold.engine.sampling_params import SamplingParams
 from kvfold.methods.recipe import DEFAULT_RECIPE
 from kvfold.utils.dates import parse_date
 from kvfold.utils.errors import Error, InputError, suggest
+from kvfold.utils.text import read_text
 
 FileOption = Annotated[
     list[Path] | None, typer.Option(metavar="DOC", help="A text file for the model to read first; repeat it.")
@@ -40,6 +43,10 @@ SeedOption = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Make
 MaxBytesOption = Annotated[str | None, typer.Option(metavar="SIZE", help="A cap on the cache, such as 64MiB.")]
 DateOption = Annotated[
     str | None, typer.Option(metavar="YYYY-MM-DD", help="The date for a chat template that has one.  [default: today]")
+]
+VariablesOption = Annotated[
+    str | None,
+    typer.Option(metavar="JSON", help='Variables for the chat template, such as {"enable_thinking": false}.'),
 ]
 
 _COMMANDS = "/help", "/reset", "/exit", "/quit"
@@ -67,10 +74,22 @@ def generate(
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     as_json: JsonOption = False,
+    reasoning_effort: EffortOption = None,
+    chat_template_kwargs: VariablesOption = None,
+    json_schema: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="The reply is JSON that keeps to this schema, or to one given inline."),
+    ] = None,
+    regex: Annotated[str | None, typer.Option(help="The reply matches this regular expression.")] = None,
+    choice: Annotated[list[str] | None, typer.Option(help="The reply is one of these texts; repeat it.")] = None,
+    grammar: Annotated[Path | None, typer.Option(metavar="FILE", help="The reply keeps to this GBNF or Lark.")] = None,
 ) -> None:
     """Answer one prompt, optionally about documents. What is piped in is a document too."""
     settings = ChatConfig(
-        model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json
+        *(model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json),
+        reasoning_effort=reasoning_effort,
+        chat_template_kwargs=chat_template_kwargs,
+        constraint=_constraint(json_schema, regex, choice, grammar),
     )
     history, question = _new_history(system, parse_date(date, "--date")), prompt.strip("\n") if prompt.strip() else ""
     documents = read_files(file)
@@ -102,10 +121,14 @@ def chat(
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     as_json: JsonOption = False,
+    reasoning_effort: EffortOption = None,
+    chat_template_kwargs: VariablesOption = None,
 ) -> None:
     """Talk to a model. In a terminal, type /help; piped input is a turn for each line."""
     settings = ChatConfig(
-        model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json
+        *(model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json),
+        reasoning_effort=reasoning_effort,
+        chat_template_kwargs=chat_template_kwargs,
     )
     if sys.stdin is None:
         raise InputError("chat reads its turns from standard input, which is closed.")
@@ -217,6 +240,21 @@ def _piped_turns() -> Iterator[str]:
             yield line.lstrip("\ufeff")
     except UnicodeDecodeError:
         raise InputError(f"Standard input is not {sys.stdin.encoding} text.") from None
+
+
+def _constraint(
+    json_schema: str | None, regex: str | None, choice: list[str] | None, grammar: Path | None
+) -> SamplingParams | None:
+    if json_schema is not None and not json_schema.lstrip().startswith("{"):
+        json_schema = read_text(Path(json_schema))
+    given = {
+        "json_schema": json_schema,
+        "regex": regex,
+        "choice": choice or None,
+        "grammar": grammar and read_text(grammar),
+    }
+    params = SamplingParams.of(given)
+    return params if params.needs_grammar else None
 
 
 def _new_history(system: str | None, date: datetime.date | None) -> History:

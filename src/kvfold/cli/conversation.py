@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import datetime
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.store import Store
 from kvfold.cli.history import Document, History
 from kvfold.engine.generate import generate_on_cache
+from kvfold.engine.sampling_params import SamplingParams
 from kvfold.models.probe import describe
 from kvfold.models.tokenization.prompts import Prompts, common_prefix, vocabulary_of
 from kvfold.utils.errors import ContextLengthError, Error, InputError, UnsupportedModelError
@@ -30,6 +31,7 @@ class Sampling:
     max_new_tokens: int = 256
     temperature: float = 0.0
     """0 is greedy decoding."""
+    constraint: SamplingParams | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,7 @@ class Conversation:
         system: str | None = None,
         chunk_tokens: int = 1024,
         store: Store | None = None,
+        template_variables: Mapping[str, object] | None = None,
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
@@ -70,6 +73,7 @@ class Conversation:
         self._context_length = None if endless else self._spec.context_length
         self._tokenizer = tokenizer
         self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
+        self._prompts.variables = template_variables or {}
         self.cache, self._store = cache, store
         self._chunk_tokens = chunk_tokens
         self.resume(History([{"role": "system", "content": system}] if system else []))
@@ -137,6 +141,7 @@ class Conversation:
                 max_new_tokens=longest,
                 temperature=sampling.temperature,
                 is_chat=self._prompts.has_template,
+                constraint=sampling.constraint,
                 on_text=_collecting(content, on_text),
                 on_reasoning=_collecting(reasoning, on_reasoning),
                 should_stop=should_stop,

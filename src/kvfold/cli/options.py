@@ -72,6 +72,12 @@ HtmlOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Also writ
 QaTruncateOption = Annotated[
     bool, typer.Option("--qa-truncate", help="Cut off the end of a document that the context cannot hold.")
 ]
+EffortOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="LEVEL", help="How much a reasoning model thinks: none, low, medium or high.  [default: its own]"
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 
 

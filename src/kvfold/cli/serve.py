@@ -14,6 +14,7 @@ import typer
 from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
+    EffortOption,
     RecipeOption,
     SpillOption,
     StoreOption,
@@ -81,6 +82,7 @@ def serve(
     top_p: Annotated[float | None, _default()] = None,
     min_p: Annotated[float | None, _default()] = None,
     repetition_penalty: Annotated[float | None, _default()] = None,
+    reasoning_effort: EffortOption = None,
     date: Annotated[
         str | None, typer.Option(metavar="YYYY-MM-DD", help="The date in the chat template.  [default: today]")
     ] = None,
@@ -189,6 +191,7 @@ def serve(
             allow_host=hosts,
             allow_origin=origins,
             request_memory=request_bytes,
+            reasoning_effort=reasoning_effort,
         )
         server.serve(service, listener, starting, drain_seconds)
 

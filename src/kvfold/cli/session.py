@@ -15,8 +15,10 @@ from kvfold.cli.history import Document, History
 from kvfold.cli.model_options import ModelOptions
 from kvfold.cli.options import read_calibration
 from kvfold.cli.output import ProgressBar, note, print_json
+from kvfold.engine.sampling_params import SamplingParams, check_effort
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import InputError
+from kvfold.utils.json_values import parsed_object
 from kvfold.utils.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -38,13 +40,24 @@ class ChatConfig:
     calibration: Path | None
     spill_dirs: list[Path] | None
     as_json: bool
+    reasoning_effort: str | None = None
+    chat_template_kwargs: str | None = None
+    constraint: SamplingParams | None = None
 
     def __post_init__(self) -> None:
         is_auto, cap = bool(Recipe.parse(self.recipe).format.levels), self.cap
         if not math.isfinite(self.temperature) or 0 < self.temperature < 1e-5:
             raise InputError(f"--temperature must be 0, or a number from 0.00001 up, not {self.temperature}.")
+        check_effort(self.reasoning_effort)
         if is_auto and cap is None:
             raise InputError("auto needs a size to stay within, such as --max-bytes 64MiB.")
+
+    @property
+    def template_variables(self) -> dict[str, object]:
+        from kvfold.engine.chat_options import template_variables
+
+        given = parsed_object(self.chat_template_kwargs or {}, "--chat-template-kwargs")
+        return template_variables({"reasoning_effort": self.reasoning_effort, "chat_template_kwargs": given})
 
     @property
     def cap(self) -> int | None:
@@ -74,10 +87,12 @@ class ChatSession:
         )
         model, tokenizer = loader.load(), loader.tokenizer
         cache = Cache(model, recipe, settings.cap, spill_dirs=settings.spill_dirs, calibration=calibration)
-        self.conversation = Conversation(model, tokenizer, cache, store=self._store)
+        self.conversation = Conversation(
+            model, tokenizer, cache, store=self._store, template_variables=settings.template_variables
+        )
         self.conversation.resume(history)
         longest = settings.max_new_tokens or GenerationSettings.of(model, tokenizer).max_new_tokens
-        self._sampling = Sampling(longest or Sampling.max_new_tokens, settings.temperature)
+        self._sampling = Sampling(longest or Sampling.max_new_tokens, settings.temperature, settings.constraint)
         self._as_json = settings.as_json
         dtype = str(model.dtype).removeprefix("torch.")
         self._about = {
@@ -152,16 +167,21 @@ class ChatSession:
 
 
 def _check_first_turn(loader: "ModelLoader", settings: ChatConfig, history: History | None) -> None:
-    """Refuse a prompt that the context or the memory cannot hold, before the weights are read."""
+    """Refuse a bad grammar, or a prompt that the context or the memory cannot hold, before the weights are read."""
     from kvfold.cli.conversation import Sampling, count_prompt_tokens
+    from kvfold.engine.output_decoder import OutputFormat
+    from kvfold.engine.structured_output import GrammarCompiler
     from kvfold.models.probe import context_length
     from kvfold.models.tokenization.prompts import Prompts
     from kvfold.tools.preflight import check_generation_fits
 
     recipe = Recipe.parse(settings.recipe)
     limit = None if recipe.scorer and recipe.scorer.shifts_positions else context_length(loader.source.config)
-    # Only the loaded embedding says which ids exist.
-    tokens = count_prompt_tokens(Prompts(sys.maxsize, loader.tokenizer, limit), history) if history else 0
+    if settings.constraint:
+        GrammarCompiler(OutputFormat(loader.tokenizer), 0).constraint(settings.constraint, None, ())
+    prompts = Prompts(sys.maxsize, loader.tokenizer, limit)  # only the loaded embedding says which ids exist
+    prompts.variables = settings.template_variables
+    tokens = count_prompt_tokens(prompts, history) if history else 0
     tokens += settings.max_new_tokens or Sampling.max_new_tokens
     check_generation_fits(loader, recipe, min(tokens, limit or tokens), settings.cap)
 

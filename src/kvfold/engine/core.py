@@ -315,7 +315,7 @@ class EngineCore:
         """Return the prefill chunks, shortened to end at a checkpoint or a replay, and to bound their logits."""
         chunks, scoring = [], sum(seq.lacks_prompt_logprobs for seq in scheduler_output.chunks)
         for seq, count in scheduler_output.chunks.items():
-            stops = seq.checkpoint, self._kv_manager.replay_point(seq.prompt_len, seq.hit)
+            stops = *self._checkpoints(seq), self._kv_manager.replay_point(seq.prompt_len, seq.hit)
             counts = [count, *(stop - seq.cached_len for stop in stops if stop > seq.cached_len)]
             if seq.lacks_prompt_logprobs and not seq.chunk_alignment:
                 counts.append(max(_MOST_SCORED_LOGITS // self._vocabulary // scoring, PAGE_TOKENS))
@@ -360,8 +360,14 @@ class EngineCore:
             self._counts["generated"] += seq.max_output > 0
         return seq.advance(logits, argmaxes)
 
+    def _checkpoints(self, seq: Sequence) -> list[int]:
+        """Return the lengths within a prompt at which its cache is kept, if it cannot be cropped to them later."""
+        kv_manager = self._kv_manager
+        is_needed = kv_manager.resumes_within_prompts and not kv_manager.resumes_anywhere
+        return [seq.checkpoint, seq.thinking_start] if is_needed else [seq.checkpoint]
+
     def _cache_prompt(self, seq: Sequence) -> None:
-        if not seq.output_len and (not seq.prefill_left or seq.cached_len == seq.checkpoint):
+        if not seq.output_len and (not seq.prefill_left or seq.cached_len in self._checkpoints(seq)):
             assert seq.kv_cache is not None
             self.memory.offer(seq, seq.kv_cache, is_last=False)
 

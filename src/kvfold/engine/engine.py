@@ -15,6 +15,7 @@ from transformers import PreTrainedTokenizerBase
 from kvfold.cache.auto import AutoRecipe
 from kvfold.cache.replay import find_replay_prompt
 from kvfold.cache.store.store import Store
+from kvfold.engine.chat_options import split_options
 from kvfold.engine.core import EngineCore
 from kvfold.engine.input_processor import InputProcessor, Predictor
 from kvfold.engine.kv_cache_manager import KVCacheManager, level_within
@@ -26,7 +27,7 @@ from kvfold.engine.policies.policy import SchedulerContext
 from kvfold.engine.policies.registry import POLICIES
 from kvfold.engine.policies.settings import DEFAULT_POLICY, checked_policy
 from kvfold.engine.request import Request, RequestOutput
-from kvfold.engine.sampling_params import SamplingParams, check_number, checked_sampling
+from kvfold.engine.sampling_params import check_number, checked_sampling
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.settings import SWAP_BYTES, EngineSettings
 from kvfold.engine.swap import Swap
@@ -193,11 +194,13 @@ class Engine:
 
     def submit(self, prompt: Prompt, **options: Any) -> Request:
         """Queue a text to continue, token ids, or a list of chat messages, and return at once."""
-        sequence = self.input_processor.sequence(
-            *self.input_processor.prompts.ids_of(prompt), SamplingParams.of(options)
-        )
+        sequence = self._sequence(prompt, options)
         self.submit_sequences([sequence])
         return sequence.request
+
+    def _sequence(self, given: Prompt, options: Mapping[str, Any]) -> Sequence:
+        prompt, params = split_options(given, options)
+        return self.input_processor.sequence(*self.input_processor.prompts.ids_of(prompt), params)
 
     def submit_sequences(self, sequences: list[Sequence]) -> None:
         self.loop.submit(sequences, self.max_waiting, self)
@@ -206,10 +209,7 @@ class Engine:
         """Return the outputs of all the prompts, in order. `max_waiting` does not apply."""
         if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
             raise InputError("generate() takes a list of prompts. Put a single one in brackets.")
-        params = SamplingParams.of(options)
-        sequences = [
-            self.input_processor.sequence(*self.input_processor.prompts.ids_of(prompt), params) for prompt in prompts
-        ]
+        sequences = [self._sequence(prompt, options) for prompt in prompts]
         self.loop.submit(sequences, None, self)
         try:
             return [sequence.request.result() for sequence in sequences]

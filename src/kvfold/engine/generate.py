@@ -1,5 +1,6 @@
 """Generates on a caller's `Cache`, for the commands. It samples with `Sequence.advance`, as the engine does."""
 
+import dataclasses
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,12 +9,14 @@ import torch
 import transformers
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from kvfold.engine.detokenizer import OutputFormat
 from kvfold.engine.generation_config import GenerationSettings
+from kvfold.engine.output_decoder import OutputFormat
 from kvfold.engine.request import RequestOutput
 from kvfold.engine.sampler import argmax_rows
 from kvfold.engine.sampling_params import SamplingParams
 from kvfold.engine.sequence import Sequence
+from kvfold.engine.structured_output import GrammarCompiler
+from kvfold.models.tokenization.prompts import vocabulary_of
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ def generate_on_cache(
     temperature: float = 0.0,
     seed: int | None = None,
     is_chat: bool = True,
+    constraint: SamplingParams | None = None,
     on_text: Callable[[str], None] = lambda text: None,
     on_reasoning: Callable[[str], None] = lambda text: None,
     should_stop: Callable[[], bool] = lambda: False,
@@ -46,9 +50,11 @@ def generate_on_cache(
     settings = GenerationSettings.of(model, tokenizer)
     if seed is None and temperature:
         seed = int(torch.randint(1 << 62, ()))
-    params = settings.resolve(SamplingParams(max_tokens=max_new_tokens, seed=seed), temperature)
+    params = dataclasses.replace(constraint or SamplingParams(), max_tokens=max_new_tokens, seed=seed)
+    params, output_format = settings.resolve(params, temperature), OutputFormat(tokenizer)
+    compiler = GrammarCompiler(output_format, vocabulary_of(model))
     sequence = Sequence(
-        prompt_ids, params, max_new_tokens, OutputFormat(tokenizer), settings, continues_text=not is_chat
+        prompt_ids, params, max_new_tokens, output_format, settings, compiler, continues_text=not is_chat
     )
     sequence.cached_len, deltas, device = cache.get_seq_length(), sequence.request.deltas, model.device
     reason, reported, token_times = None, 0, []

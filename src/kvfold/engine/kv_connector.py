@@ -111,7 +111,7 @@ class KVConnector:
         coming = [
             sequence
             for sequence in itertools.islice(waiting, _HINTED)
-            if sequence.hit is None and sequence.may_fetch and not sequence.lacks_prompt_logprobs
+            if sequence.hit is None and sequence.may_fetch and sequence.may_reuse_prefix
         ]
         if coming != self._hinted:
             self._hinted, self._chains = (

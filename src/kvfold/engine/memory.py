@@ -160,7 +160,7 @@ class PoolMemory:
         self.unshareable.discard(seq)
         (self.long_rope.add if len(seq.ids) >= kv_manager.long_rope_from else self.long_rope.discard)(seq)
         # A lossy cache is reproduced only by the same forward passes from the start.
-        may_share = not seq.lacks_prompt_logprobs and (is_new or kv_manager.is_lossless)
+        may_share = seq.may_reuse_prefix and (is_new or kv_manager.is_lossless)
         hit = self.prefix_cache.find(self._prefix_key(seq), np.array(seq.ids[:-1], np.int64)) if may_share else Hit()
         if (
             is_new

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,25 @@ class Logprob:
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str
+    """A JSON object."""
+
+    @property
+    def plain(self) -> dict[str, Any]:
+        """The call as it stands in a message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True)
 class RequestOutput:
     text: str
     token_ids: list[int]
     """All generated tokens, including an end token and those of a stop string."""
     finish_reason: str
-    """ "stop", "length" or "cancelled"."""
+    """ "stop", "tool_calls", "length" or "cancelled"."""
     prompt_tokens: int
     cached_tokens: int
     """The prompt tokens that did not have to be prefilled."""
@@ -35,6 +49,17 @@ class RequestOutput:
     preemptions: int
     reasoning_content: str = ""
     """What a chat model wrote before its answer, which is in `text`."""
+    reasoning_tokens: int = 0
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None
+    """The one that ended the reply."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as the next message of its chat."""
+        calls = [call.plain for call in self.tool_calls]
+        optional = {"reasoning_content": self.reasoning_content, "tool_calls": calls}
+        return {"role": "assistant", "content": self.text} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,13 @@ class Delta:
     text: str
     logprobs: list[Logprob] = field(default_factory=list)
     reasoning_content: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.text or self.logprobs or self.reasoning_content or self.tool_calls)
+
+    def __add__(self, later: "Delta") -> "Delta":
+        return Delta.joined([self, later]) if self else later
 
     @classmethod
     def joined(cls, deltas: Sequence["Delta"]) -> "Delta":
@@ -49,6 +81,7 @@ class Delta:
             "".join(delta.text for delta in deltas),
             [logprob for delta in deltas for logprob in delta.logprobs],
             "".join(delta.reasoning_content for delta in deltas),
+            [call for delta in deltas for call in delta.tool_calls],
         )
 
 
@@ -59,6 +92,8 @@ class Request:
         self.prompt_ids = prompt_ids
         self.deltas: list[Delta] = []
         self.prompt_logprobs: list[Logprob] = []
+        self.cached_tokens = 0
+        """It is known from the first delta on."""
         self._outcome: RequestOutput | Exception | None = None
         self._changed = threading.Condition()
         self.on_delta: Callable[[], None] = lambda: None

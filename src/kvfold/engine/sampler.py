@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
@@ -45,21 +45,31 @@ class Sampler:
         # As a text, since the sign of a number would be ignored.
         self._random = random.Random(None if params.seed is None else str(params.seed))
         self._counts: Counter[int] = Counter()
-        self._seen = set(prompt) if self._penalty != 1 else None
+        self._seen: set[int] | deque[int] | None = None
+        if self._penalty != 1:
+            self._seen = set(prompt) if params.repetition_window is None else deque(prompt, params.repetition_window)
         self._ids = None if self._processors == Processors() else torch.tensor([prompt])
         self._bias: tuple[Tensor, Tensor] | None = None
         self._generated = 0
 
-    def choose(self, logits: Tensor, argmax: int | None = None) -> int:
+    def choose(self, logits: Tensor, argmax: int | None = None, allowed: Tensor | None = None) -> int:
+        """Return the next token, which is one of those that the mask `allowed` has."""
         adjusted = self._adjusted(logits if self._ids is None else logits.cpu())
+        if allowed is not None:
+            adjusted = torch.where(allowed.to(adjusted.device), adjusted, -math.inf)
+            # A constraint wins over `min_tokens` and the model's bans.
+            if (self._min_tokens or self._ids is not None) and adjusted.max() == -math.inf:
+                adjusted = torch.where(allowed, logits, -math.inf).to(adjusted.device)
         if self._temperature >= _LEAST_TEMPERATURE:
             token = self._draw(adjusted)
         else:
             token = argmax if adjusted is logits and argmax is not None else int(adjusted.argmax())
         self._counts[token] += 1
         self._generated += 1
-        if self._seen is not None:
+        if isinstance(self._seen, set):
             self._seen.add(token)
+        elif self._seen is not None:
+            self._seen.append(token)
         if self._ids is not None:
             self._ids = torch.cat([self._ids, torch.tensor([[token]])], dim=1)
         return token

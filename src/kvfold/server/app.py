@@ -1,10 +1,12 @@
 """The HTTP routes."""
 
+import functools
 import hmac
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import PurePath
+from typing import Any, TypeVar
 
 from fastapi import FastAPI
 from fastapi import Request as HttpRequest
@@ -14,15 +16,21 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfold.engine.engine import Engine
+from kvfold.engine.sampling_params import check_effort
+from kvfold.server.apis import openapi
+from kvfold.server.apis.anthropic import MessagesBody
+from kvfold.server.apis.base import Context, GenerationBody, Json, Reply, UnknownFields
+from kvfold.server.apis.chat import ChatBody
+from kvfold.server.apis.completions import CompletionBody
+from kvfold.server.apis.responses import ResponsesBody
+from kvfold.server.apis.tokens import CountTokensBody, DetokenizeBody, TokenBody, TokenizeBody
 from kvfold.server.backend import Backend, LocalBackend
 from kvfold.server.budget import REQUEST_MEMORY, RequestMemory, RequestMemoryBudget
-from kvfold.server.choices import Json
 from kvfold.server.errors import CLIENT_LEFT, ApiError
+from kvfold.server.generation import Generation
 from kvfold.server.metrics import Metrics
-from kvfold.server.openai_request import OpenAIRequest
 from kvfold.server.origins import OriginGuard, Origins
-from kvfold.server.responses import CompletionResponse
-from kvfold.server.schema import ChatBody, CompletionBody
+from kvfold.server.sending import GenerationResponse
 from kvfold.server.token_bytes import TokenBytes
 from kvfold.server.uploads import Uploads
 from kvfold.server.workers import WorkerThreads
@@ -30,7 +38,19 @@ from kvfold.utils.errors import Error, log_failure
 
 _log = logging.getLogger("kvfold")
 
-_Parse = Callable[[bytearray], ChatBody | CompletionBody]
+T = TypeVar("T")
+
+_GENERATION_ROUTES: dict[str, type[GenerationBody]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_TOKEN_ROUTES: dict[str, type[TokenBody]] = {
+    "/v1/messages/count_tokens": CountTokensBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 
 
 class Service:
@@ -45,7 +65,10 @@ class Service:
         allow_host: Iterable[str] = (),
         allow_origin: Iterable[str] = (),
         request_memory: int | None = None,
+        reasoning_effort: str | None = None,
     ) -> None:
+        check_effort(reasoning_effort)
+        self._reasoning_effort = reasoning_effort
         self.model, self._api_key, self.origins = model, api_key, Origins(allow_host, allow_origin)
         self._uploads, self._workers = Uploads(max_body_bytes), WorkerThreads()
         self._budget = RequestMemoryBudget(request_memory or REQUEST_MEMORY)
@@ -53,19 +76,26 @@ class Service:
         self._backend: Backend | None = None
         self._metrics = Metrics(lambda: self._backend)
         routes = FastAPI(openapi_url=None, redirect_slashes=False)
-        routes.api_route("/health", methods=["GET", "HEAD"])(self._health)
+        routes.get("/health")(self._health)
+        routes.head("/health", include_in_schema=False)(self._health)
         routes.get("/metrics")(self._report)
         routes.get("/v1/models")(self._models)
         routes.get("/v1/models/{name:path}")(self._one_model)
-        routes.post("/v1/completions")(self._complete)
-        routes.post("/v1/chat/completions")(self._chat)
+        routes.get("/v1/responses/{response_id}")(self._get_response)
+        routes.delete("/v1/responses/{response_id}")(self._delete_response)
+        for path, body in _GENERATION_ROUTES.items():
+            routes.post(path, name=PurePath(path).name)(_route(self._generate, body))
+        for path, token_body in _TOKEN_ROUTES.items():
+            routes.post(path, name=PurePath(path).name)(_route(self._tokenize, token_body))
+        description = functools.cache(lambda: openapi.describe(routes, {**_GENERATION_ROUTES, **_TOKEN_ROUTES}))
+        routes.get("/openapi.json", include_in_schema=False)(lambda: JSONResponse(description()))
         for kind in (ApiError, Error, HTTPException, Exception):
             routes.add_exception_handler(kind, _refuse)
         self.app: ASGIApp = _Logged(OriginGuard(routes, self.origins), self._metrics)
 
     def attach(self, given: Engine | Backend) -> Backend:
         backend = LocalBackend(given) if isinstance(given, Engine) else given
-        self._token_bytes = TokenBytes(backend.tokenizer)
+        self._context = Context(self.model, TokenBytes(backend.tokenizer), UnknownFields(), self._reasoning_effort)
         backend.report_latencies(self._metrics.observe)
         self._backend = backend
         return backend
@@ -87,10 +117,12 @@ class Service:
 
     def _check_key(self, http: HttpRequest) -> None:
         scheme, _, key = http.headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
+        given = key if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", "")
+        if self._api_key and not any(
+            hmac.compare_digest(text.strip().encode("latin-1"), self._api_key.encode()) for text in given
         ):
-            raise ApiError(401, "Send the server's API key as 'Authorization: Bearer KEY'.", code="invalid_api_key")
+            message = "Send the server's API key as 'Authorization: Bearer KEY' or as 'x-api-key: KEY'."
+            raise ApiError(401, message, code="invalid_api_key")
 
     def _check_model(self, name: str | None) -> None:
         if name not in (None, "", self.model, PurePath(self.model).name):
@@ -110,48 +142,93 @@ class Service:
         self._check_model(name)
         return JSONResponse(self._describe())
 
-    async def _complete(self, http: HttpRequest) -> Response:
-        return await self._answer(http, CompletionBody.parse)
+    async def _get_response(self, http: HttpRequest, response_id: str, cache_salt: str = "") -> Response:
+        self._check_key(http)
+        self._ready()
+        return JSONResponse(self._context.responses.get(response_id, cache_salt).body)
 
-    async def _chat(self, http: HttpRequest) -> Response:
-        return await self._answer(http, ChatBody.parse)
+    async def _delete_response(self, http: HttpRequest, response_id: str, cache_salt: str = "") -> Response:
+        self._check_key(http)
+        self._ready()
+        self._context.responses.delete(response_id, cache_salt)
+        return JSONResponse({"id": response_id, "object": "response", "deleted": True})
 
-    async def _answer(self, http: HttpRequest, parse: _Parse) -> Response:
+    async def _tokenize(self, http: HttpRequest, kind: type[TokenBody]) -> Response:
+        self._check_key(http)
+        prompts = self._ready().input_processor.prompts
+
+        def answer(data: bytearray) -> Response:
+            body = kind.parse(data, self._context)
+            self._check_model(body.model)
+            return JSONResponse(body.answer(prompts, self._context))
+
+        async with self._uploads.body_of(http) as data:
+            return _raised(await self._workers.prepare(_caught(answer, data), len(data)))
+
+    async def _generate(self, http: HttpRequest, kind: type[GenerationBody]) -> Response:
         self._check_key(http)
         backend = self._ready()
         async with self._uploads.body_of(http) as data:
-            prepared = await self._workers.prepare(lambda: self._prepare(backend, parse, data), len(data))
-        if isinstance(prepared, Response):
-            return prepared
-        api_request, usage = prepared
+            usage = RequestMemory(backend.input_processor, len(data))
+            reply = _raised(await self._workers.prepare(_caught(self._prepare, kind, data, usage), len(data)))
+            if not isinstance(reply, Reply):
+                reply = _raised(await self._workers.compile(_caught(reply)))
         self._budget.admit(usage)
         try:
-            await self._ready().accept(api_request.sequences, is_streamed=api_request.body.stream)
+            await self._ready().accept(reply.generation.sequences, is_streamed=reply.is_streamed)
         except BaseException:
             self._budget.release(usage)
             raise
-        return CompletionResponse(api_request, usage, self._budget, self._workers)
+        return GenerationResponse(reply, usage, self._budget, self._workers)
 
     def _prepare(
-        self, backend: Backend, parse: _Parse, data: bytearray
-    ) -> tuple[OpenAIRequest, RequestMemory] | Response:
-        """Parse and tokenise a body. An error is returned, since a traceback would keep the parsed body alive."""
+        self, kind: type[GenerationBody], data: bytearray, usage: RequestMemory
+    ) -> Reply | Callable[[], Reply]:
+        """Parse and tokenise a body. If it has a grammar to compile, return the rest of the work instead."""
+        body = kind.parse(data, self._context)
+        self._check_model(body.model)
+        request = body.request(self._context)
+        encoded = request.encode(usage.prompts)
+
+        def finish() -> Reply:
+            return body.reply(Generation(request, encoded, usage), self._context)
+
+        return finish if request.params.needs_grammar else finish()
+
+
+def _route(handler: Callable[..., Awaitable[Response]], kind: type) -> Callable[[HttpRequest], Awaitable[Response]]:
+    async def route(http: HttpRequest) -> Response:
+        return await handler(http, kind)
+
+    return route
+
+
+def _caught(work: Callable[..., T], *arguments: Any) -> Callable[[], T | ApiError]:
+    """Make `work` return a copy of its error, since a traceback would keep the parsed body alive."""
+
+    def run() -> T | ApiError:
         try:
-            body, usage = parse(data), RequestMemory(backend.input_processor, len(data))
-            self._check_model(body.model)
-            api_request = OpenAIRequest(self.model, body, usage, self._token_bytes)
-            body.forget_prompts()
-            return api_request, usage
+            return work(*arguments)
         except (ApiError, Error) as error:
-            return ApiError.of(error).response
+            refusal = ApiError.of(error)
+            return ApiError(refusal.status, str(refusal), param=refusal.param, code=refusal.code)
+
+    return run
+
+
+def _raised(result: T | ApiError) -> T:
+    if isinstance(result, ApiError):
+        raise result
+    return result
 
 
 async def _refuse(http: HttpRequest, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        response = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path:.200}.").response
+        refusal = ApiError(error.status_code, f"{error.detail}: {http.method} {http.url.path:.200}.")
+        response = refusal.response(http.url.path)
         response.headers.update(error.headers or {})
         return response
-    return ApiError.of(error).response
+    return ApiError.of(error).response(http.url.path)
 
 
 class _Logged:

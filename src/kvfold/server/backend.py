@@ -7,7 +7,7 @@ from prometheus_client import Metric
 from transformers import PreTrainedTokenizerBase
 
 from kvfold.engine.engine import Engine
-from kvfold.server.openai_request import SequenceFactory
+from kvfold.server.generation import SequenceFactory
 from kvfold.utils.sizes import format_size
 from kvfold.utils.stats import EngineStats
 

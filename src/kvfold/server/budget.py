@@ -5,7 +5,7 @@ from typing import Any
 from kvfold.engine.request import Request
 from kvfold.engine.sampling_params import OptionError, SamplingParams
 from kvfold.server.errors import ApiError
-from kvfold.server.openai_request import SequenceFactory
+from kvfold.server.generation import SequenceFactory
 from kvfold.utils.sizes import format_size
 
 MOST_PROMPT_TOKENS = 1 << 21
@@ -42,7 +42,8 @@ class RequestMemory:
         self.nbytes += _CHOICE + _PROMPT_TOKEN * len(ids) + _BIAS * len(options.logit_bias)
         if options.logprobs is not None:
             self._alternatives, scored = options.logprobs, len(ids) * options.prompt_logprobs
-            self._asked_entries += (scored + (options.max_tokens or 0)) * (1 + options.logprobs)
+            longest = min(options.max_tokens or 0, self.input_processor.prompts.limit or MOST_LOGPROB_ENTRIES)
+            self._asked_entries += (scored + longest) * (1 + options.logprobs)
             _check_entries(self._asked_entries)
             self._add_logprobs(scored)
         return sequence

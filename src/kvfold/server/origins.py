@@ -57,9 +57,12 @@ class Origins:
         host = _host_of(header)
         return _ANY in self._hosts or (host is not None and (host in self._hosts or is_local(host)))
 
+    def is_named(self, origin: str) -> bool:
+        return bool(self._origins & {_ANY, origin.lower()})
+
     def allows_origin(self, header: str) -> bool:
         host = _host_of(header, _ORIGIN)
-        return bool(self._origins & {_ANY, header.lower()}) or (host is not None and is_local(host))
+        return self.is_named(header) or (host is not None and is_local(host))
 
     def refusal(self, scope: Scope) -> ApiError | None:
         is_enforced = self.is_enforced
@@ -80,17 +83,17 @@ class Origins:
 
 
 class OriginGuard(CORSMiddleware):
-    """Refuses foreign requests on every route, and adds the CORS headers that let allowed pages read responses."""
+    """Refuses foreign requests on every route, and adds the CORS headers that let pages of named origins read."""
 
     def __init__(self, app: ASGIApp, origins: Origins) -> None:
-        super().__init__(app, allow_methods=["GET", "HEAD", "POST"], allow_headers=["*"])
+        super().__init__(app, allow_methods=["GET", "HEAD", "POST", "DELETE"], allow_headers=["*"])
         self._origins = origins
 
     def is_allowed_origin(self, origin: str) -> bool:
-        return self._origins.allows_origin(origin)
+        return self._origins.is_named(origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http" and (refusal := self._origins.refusal(scope)):
-            await refusal.response(scope, receive, send)
+            await refusal.response(scope["path"])(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)

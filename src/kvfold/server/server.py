@@ -81,6 +81,8 @@ def serve(
         # Otherwise each full collection stops every thread while it walks the objects of torch and transformers.
         gc.collect()
         freeze_objects()
+        if isinstance(started, Engine):
+            started.input_processor.warm_up()
         backend = service.attach(started)
         _log.info("Serving %s at %s/v1, with %s", service.model, address_of(listener), backend.describe())
         while not signals and not backend.failure:

@@ -16,6 +16,7 @@ class WorkerThreads:
 
     def __init__(self) -> None:
         self._large, self._small, self._writing = asyncio.Lock(), asyncio.Semaphore(2), asyncio.Lock()
+        self._compiling = asyncio.Semaphore(2)
 
     async def prepare(self, work: Callable[[], T], body_bytes: int) -> T:
         """Run `work` in a thread. Large bodies take turns, and small ones do not wait behind them."""
@@ -25,6 +26,11 @@ class WorkerThreads:
         async with self._large:
             # Parsing holds the GIL, so the event loop gets to catch up between two bodies.
             await asyncio.sleep(_REST_SECONDS)
+            return await asyncio.to_thread(work)
+
+    async def compile(self, work: Callable[[], T]) -> T:
+        """Run `work`, which compiles a grammar. A slow one delays no request that has none."""
+        async with self._compiling:
             return await asyncio.to_thread(work)
 
     async def write(self, work: Callable[..., T], *arguments: Any) -> T:

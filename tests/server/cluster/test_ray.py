@@ -15,12 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from serving_support import stock_reply, wait_until
 from support import build_model, tokens
+from tool_support import ASKED, SPELLINGS, TOOLS, chat_model, saying, tokenizer_for
 
+import kvfold
 from kvfold import InputError
 from kvfold.engine.settings import EngineSettings
 from kvfold.server.cluster.settings import ClusterSettings
@@ -91,7 +94,8 @@ class Cluster:
 def started(tmp_path, *arguments):
     (folder := tmp_path / uuid.uuid4().hex).mkdir()
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, **pipes) as process:
+    environment = os.environ | {"RAY_worker_niceness": "0"}  # or other tests would starve the replicas
+    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, env=environment, **pipes) as process:
         cluster = Cluster(process, folder.name)
         try:
             cluster.connect()
@@ -143,7 +147,7 @@ def test_replicas_answer_as_one_server_does_and_outlive_faults(save, server, tmp
         streamed = "".join(chunk.choices[0].text for chunk in cluster.complete(prompts[0], stream=True))
         assert list(map(int, streamed.split())) == stock_reply(model, prompts[0], 6)
         with pytest.raises(openai.BadRequestError, match="context"):
-            cluster.complete(prompts[0], 5000, stream=True)
+            cluster.complete(prompts[0], 5000, stream=True, extra_body={"min_tokens": 5000})
         wait_until(lambda: cluster.metric("generated_tokens_total") == 9 * 6)
         assert all(cluster.metric("steps_total", replica=f"replica-{number}") for number in (0, 1))
         assert all(address.is_loopback for address in listening(cluster.processes()))
@@ -245,3 +249,40 @@ def test_the_application_with_prefill_and_decode_apart(save, tmp_path):
         assert cluster.metric("read_tokens_total", replica="decode-0") == 5 + 40
         with pytest.raises(openai.AuthenticationError):
             cluster.client.with_options(api_key="other").models.list()
+
+
+def test_a_reply_crosses_the_wire_whole():
+    from kvfold.server.cluster import wire
+
+    text = f"<think>Hm.</think>Wait.{SPELLINGS['hermes'].two_calls}"
+    with kvfold.Engine(chat_model(), tokenizer=tokenizer_for("hermes")) as engine, saying(engine.tokenizer, text):
+        output = (request := engine.submit(ASKED, tools=TOOLS, logprobs=1)).result()
+    assert len(output.tool_calls) == 2
+    assert wire.output_of(wire.plain_output(output)) == output
+    assert wire.delta_of(wire.plain_delta(request.deltas)).tool_calls == output.tool_calls
+
+
+@pytest.mark.slow
+def test_each_api_calls_tools_on_replicas(tmp_path):
+    chat_model().save_pretrained(folder := tmp_path / "model")
+    tokenizer_for("hermes").save_pretrained(folder)
+    options = "--prefill-replicas", 1, "--decode-replicas", 1, "--port", 0, "--reasoning-effort", "none"
+    with started(tmp_path, "-m", "kvfold", "serve", folder, *options) as cluster:
+        client, clock = cluster.client, {"name": "clock", "description": "The time."}
+        reply = client.chat.completions.create(
+            model="", messages=ASKED, tools=TOOLS[1:], tool_choice="required", parallel_tool_calls=False
+        )
+        assert reply.choices[0].message.tool_calls[0].function.name == "clock"
+        tools = {"tools": [{"type": "function", **clock}], "tool_choice": {"type": "function", "name": "clock"}}
+        with client.responses.stream(model="", input=ASKED, **tools) as events:
+            (call,) = (response := events.get_final_response()).output
+        result = {"type": "function_call_output", "call_id": call.call_id, "output": "Noon"}
+        later = client.responses.create(model="", input=[result], previous_response_id=response.id, **tools)
+        assert later.usage.input_tokens_details.cached_tokens >= response.usage.input_tokens - 5
+        messages = anthropic.Anthropic(base_url=cluster.address, api_key="k", timeout=200).messages
+        tools = {"tools": [clock | {"input_schema": {}}], "tool_choice": {"type": "tool", "name": "clock"}}
+        with messages.stream(model="", messages=ASKED, max_tokens=32_000, **tools) as events:
+            assert next(events).message.usage.cache_read_input_tokens > 0
+            assert events.get_final_message().content[0].input == {}
+        with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+            client.completions.create(model="", prompt="a", stream=True, extra_body={"guided_regex": "("})

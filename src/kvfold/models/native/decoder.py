@@ -47,12 +47,12 @@ class NativeDecoder:
         try:
             self._rotary = decoder.rotary_emb
             self._rope_types: list[str | None] = self._rotary.layer_types if family.has_rope_per_layer_type else [None]
+            self._has_varying_rope = any(name in str(self._rotary.rope_type) for name in _VARYING_ROPES)
             self._decoder = convert_decoder(decoder, family, kernel, self._rope_types)
         except (AttributeError, TypeError, ValueError, RuntimeError) as error:
             raise NotNativeError(f"its modules do not fit the native decoder ({error})") from None
         self._attentions = [layer.self_attn for layer in decoder.layers[: decoder.config.num_hidden_layers]]
         self._hidden_size = decoder.embed_tokens.weight.shape[1]
-        self._has_varying_rope = any(name in str(self._rotary.rope_type) for name in _VARYING_ROPES)
         self._tolerance = _TRIAL_TOLERANCE
         if is_quantized(decoder):
             self._tolerance = _ROUTED_TOLERANCE if family.has_experts else _QUANTIZED_TOLERANCE

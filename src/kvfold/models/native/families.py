@@ -9,6 +9,8 @@ class Family:
 
     has_fused_projections: bool = False
     """`qkv_proj` and `gate_up_proj`."""
+    has_shared_mlp: bool = False
+    """Granite 4's `shared_mlp`, which is all of the MLP in its dense models."""
     has_qk_norm: bool = False
     has_output_norms: bool = False
     """The outputs of attention and of the MLP are normalised before they join the residual."""
@@ -38,6 +40,7 @@ FAMILIES = {
     "gemma2": replace(_GEMMA, has_attention_softcap=True),
     "gemma3_text": replace(_GEMMA, has_qk_norm=True, has_rope_per_layer_type=True),
     "granite": Family(has_multipliers=True),
+    "granitemoehybrid": Family(has_multipliers=True, has_shared_mlp=True),
     "smollm3": Family(has_nope_layers=True),
     "mixtral": Family(has_experts=True),
     "qwen3_moe": Family(has_qk_norm=True, has_experts=True, may_skip_renormalising=True),

@@ -115,7 +115,11 @@ class NativeForward(PassiveForward):
         if (hidden := cache.run_natively(native.first_attention, native.layer_count, positions, run)) is None:
             return None
         last_hidden_state: Any = torch.from_numpy(hidden.reshape(rows, count, -1))
-        kind: Any = MoeModelOutputWithPast if native.family.has_experts else BaseModelOutputWithPast
+        kind: Any = (
+            MoeModelOutputWithPast
+            if native.family.has_experts or native.family.has_shared_mlp
+            else BaseModelOutputWithPast
+        )
         output: ModelOutput = kind(last_hidden_state=last_hidden_state, cache=cache)
         return output
 

@@ -112,7 +112,7 @@ def _convert_layer(layer: Any, index: int, family: Family, rope_types: list[str 
         attention_softcap=attention_softcap(attention, family),
         attention_output_norm=after_attention if family.has_output_norms else None,
         mlp_norm=_norm(layer.pre_feedforward_layernorm, family) if family.has_output_norms else after_attention,
-        mlp=_convert_mlp(layer.mlp, family),
+        mlp=_convert_shared_mlp(layer) if family.has_shared_mlp else _convert_mlp(layer.mlp, family),
         mlp_output_norm=_norm(layer.post_feedforward_layernorm, family) if family.has_output_norms else None,
         residual_scale=layer.residual_multiplier if family.has_multipliers else 1.0,
     )
@@ -126,6 +126,14 @@ def _convert_mlp(mlp: Any, family: Family) -> _native.FeedForward:
     else:
         gate, up, activation = _linear(mlp.gate_proj), _linear(mlp.up_proj), mlp.act_fn
     return _native.FeedForward.mlp(gate=gate, up=up, down=_linear(mlp.down_proj), activation=_activation(activation))
+
+
+def _convert_shared_mlp(layer: Any) -> _native.FeedForward:
+    if layer.has_experts:
+        raise NotNativeError("it has experts beside a shared MLP")
+    mlp = layer.shared_mlp
+    (gate, up), down = _split(mlp.input_linear, [mlp.output_linear.in_features] * 2), _linear(mlp.output_linear)
+    return _native.FeedForward.mlp(gate=gate, up=up, down=down, activation=_activation(mlp.activation))
 
 
 def _convert_experts(router: Any, experts: Any, family: Family) -> _native.FeedForward:

@@ -11,8 +11,9 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.models.tokenization.chats import Messages
 from kvfold.models.tokenization.reasoning import ReasoningFormat
-from kvfold.models.tokenization.templates import ChatTemplate, Messages
+from kvfold.models.tokenization.templates import ChatTemplate
 from kvfold.models.tokenization.vocabulary import added_tokens, pattern_of, special_tokens
 
 _LAST_STAND_IN = 0xDBFF
@@ -26,6 +27,7 @@ class ControlTokens:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> None:
         special, reasoning = special_tokens(tokenizer), ReasoningFormat(tokenizer)
         turns = "\0".join(template.samples())
+        written = template.source, template.tool_source, turns
         declared = getattr(tokenizer, "chat_control_tokens", None) or ()
         self.ids = {
             spelling: token
@@ -34,7 +36,7 @@ class ControlTokens:
             or token in reasoning.markers
             or spelling in declared
             or _BARRED.fullmatch(spelling)
-            or ((spelling in template.source or spelling in turns) and not _WORDS.fullmatch(spelling.strip()))
+            or (any(spelling in text for text in written) and not _WORDS.fullmatch(spelling.strip()))
             if spelling.strip()
         }
         self._pattern = pattern_of(self.ids)

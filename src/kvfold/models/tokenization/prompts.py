@@ -1,5 +1,6 @@
 """Turns messages and texts into the ids that a model reads."""
 
+import copy
 import datetime
 import functools
 import math
@@ -9,10 +10,12 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from kvfold.models.tokenization.chats import Chat, Messages
 from kvfold.models.tokenization.control import ControlTokens, texts_of
 from kvfold.models.tokenization.encoder import LONG_TEXT, Beginning, Encoder
 from kvfold.models.tokenization.message_fields import REASONING_FIELDS, fields_with_content
-from kvfold.models.tokenization.templates import ChatTemplate, Messages
+from kvfold.models.tokenization.templates import ChatTemplate
+from kvfold.models.tokenization.tool_use import ToolUse
 from kvfold.utils.dates import parse_date
 from kvfold.utils.errors import ContextLengthError, InputError
 
@@ -39,6 +42,8 @@ class Prompts:
         date: datetime.date | str | None = None,
     ) -> None:
         self.vocabulary, self.limit, self._date = vocabulary, limit, parse_date(date)
+        self.variables: Mapping[str, object] = {}
+        """What `encode` gives the template."""
         self._codec = None if tokenizer is None else _Codec(tokenizer, self._date)
 
     @property
@@ -79,18 +84,25 @@ class Prompts:
             if all(issubclass(kind, int | np.integer) and kind is not bool for kind in kinds):
                 self._check_length(len(prompt))
                 return self.checked([int(token) for token in prompt]), True
-            if all(
-                isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
-                for message in prompt
-            ):
-                self._check_far_too_long(prompt)
-                _check_fields(prompt, self._text.template)
-                return self.checked(self._text.encode_chat(prompt, enough)), False
+            prompt = Chat(prompt)
+        if isinstance(prompt, Chat) and all(
+            isinstance(message, Mapping) and all(isinstance(message.get(key), str) for key in ("role", "content"))
+            for message in prompt.messages
+        ):
+            self._check_far_too_long(chat := self._text.fitted(prompt))
+            _check_fields(chat.messages, self._text.template)
+            return self.checked(self._text.encode_chat(chat, enough)), chat.continue_final_message
         raise InputError("A prompt is a text, a list of token ids, or a list of messages with a role and a content.")
+
+    def with_limit(self, limit: int) -> "Prompts":
+        """Return a copy for another context length, such as to count the tokens of a prompt that does not fit."""
+        prompts = copy.copy(self)
+        prompts.limit = limit
+        return prompts
 
     def encode(self, messages: Messages) -> list[int]:
         """Encode a chat up to where the reply begins. Without a template, the messages are joined as plain text."""
-        return self._text.encode_chat(messages, 2 * (self.limit or math.inf))
+        return self._text.encode_chat(Chat(messages, (), self.variables), 2 * (self.limit or math.inf))
 
     def encode_plain(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Encode a user's text or a document, outside any template."""
@@ -111,9 +123,9 @@ class Prompts:
             )
         return ids
 
-    def _check_far_too_long(self, prompt: str | Messages) -> None:
+    def _check_far_too_long(self, prompt: str | Chat) -> None:
         """Refuse a very long prompt cheaply, since tokenising up to a limit of a million tokens takes seconds."""
-        if self.limit and sum(map(len, texts_of(prompt))) >= LONG_TEXT:
+        if self.limit and sum(map(len, _texts_in(prompt))) >= LONG_TEXT:
             text = self._text.rendered(prompt)
             if len(text) > (most := max(MOST_CHARACTERS_A_TOKEN * self.limit, LONG_TEXT)):
                 raise ContextLengthError(
@@ -141,12 +153,22 @@ class _Codec:
     def _control(self) -> ControlTokens:
         return ControlTokens(self._tokenizer, self.template)
 
-    def rendered(self, prompt: str | Messages) -> str:
+    @functools.cached_property
+    def _tool_use(self) -> ToolUse:
+        return ToolUse(self.template)
+
+    def fitted(self, chat: Chat) -> Chat:
+        if not (chat.tools or any(message.get("tool_calls") for message in chat.messages)):
+            return chat
+        _check_unicode(_texts_in(chat))
+        return self._tool_use.fitted(chat)
+
+    def rendered(self, prompt: str | Chat) -> str:
         """Return roughly the text that would be tokenised. A template may leave text out."""
-        _check_unicode(texts_of(prompt))
+        _check_unicode(_texts_in(prompt))
         if isinstance(prompt, str):
             return prompt
-        return self.template.render(prompt) if self.template.source else _joined(prompt)
+        return self.template.render_chat(prompt) if self.template.source else _joined(prompt.messages)
 
     def least_tokens(self, text: str) -> int:
         return self._encoder.least_tokens(text)
@@ -160,24 +182,26 @@ class _Codec:
         control = self._control.ids.values()
         return self._encoder.encode_pieces([text], control, enough, add_special_tokens=add_special_tokens)
 
-    def encode_chat(self, messages: Messages, enough: float) -> list[int]:
-        template, encoder = self.template, self._encoder
+    def encode_chat(self, chat: Chat, enough: float) -> list[int]:
+        template, encoder, messages, parts = self.template, self._encoder, chat.messages, chat.parts
         if not template.exists:
             return self.encode_plain(_joined(messages), enough, add_special_tokens=True)
-        _check_unicode(texts_of(messages))
+        _check_unicode(texts_of(parts))
         if template.is_mistral_common:
-            return encoder.overflow(_joined(messages), enough) or template.encode_with_mistral_common(messages)
+            return encoder.overflow(_joined(messages), enough) or template.encode_with_mistral_common(chat)
         template.check_roles(messages)
-        ids = encoder.encode(rendered := template.render(messages), enough)
-        if isinstance(ids, Beginning):
+        rendered = template.render_chat(chat)
+        if chat.tools and chat.tools[-1]["name"] not in rendered:
+            raise InputError("The model's chat template leaves the tools out of this conversation.")
+        if isinstance(ids := encoder.encode(rendered, enough), Beginning):
             return ids
         control = self._control
-        if (escaped := control.escape(messages)) != messages:
-            rendered = template.render(escaped)
+        if (escaped := control.escape(parts)) != parts:
+            rendered = template.render_chat(chat.with_parts(escaped))
         # A control token can also form where the template joins or edits texts, or in the tokenizer's normaliser.
         control_ids = set(control.ids.values())
-        if control.are_in(messages) or sum(map(control_ids.__contains__, ids)) > control.count(rendered):
-            return encoder.encode_pieces(control.split(rendered, messages), control_ids, enough)
+        if control.are_in(parts) or sum(map(control_ids.__contains__, ids)) > control.count(rendered):
+            return encoder.encode_pieces(control.split(rendered, parts), control_ids, enough)
         return ids
 
 
@@ -186,8 +210,12 @@ def _check_fields(messages: Messages, template: ChatTemplate) -> None:
     known = {"role", "content", "name", "tool_call_id", *REASONING_FIELDS}
     known |= {"tool_calls"} if template.is_mistral_common else set()
     for name in dict.fromkeys(name for message in messages for name in fields_with_content(message)):
-        if name not in known and str(name) not in template.source:
+        if name not in known and str(name) not in template.source + template.tool_source:
             raise InputError(f"A message has the field {name!r:.80}, which the model's chat template does not read.")
+
+
+def _texts_in(prompt: str | Chat) -> Iterable[str]:
+    return texts_of(prompt.parts if isinstance(prompt, Chat) else prompt)
 
 
 def _joined(messages: Messages) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,10 @@ from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from transformers import PreTrainedTokenizerBase
 
+from kvfold.models.tokenization.chats import Chat, Messages
 from kvfold.models.tokenization.vocabulary import is_mistral_common
 from kvfold.utils.errors import InputError
 from kvfold.utils.text import read_text
-
-Messages = Sequence[Mapping[str, Any]]
 
 # A processor reads its template from these files, in this order. A tokenizer reads neither.
 _PROCESSOR_FILES = "processor_config.json", "chat_template.json"
@@ -40,6 +39,8 @@ class ChatTemplate:
         only = next(iter(self._named.values())) if len(self._named) == 1 else ""
         self.source: str = self._named.get("default", only)
         """The Jinja text, if there is one."""
+        self.tool_source: str = self._named.get("tool_use", self.source)
+        """The one for a chat with tools."""
         self._dropped: dict[tuple[str, bool], bool] = {}
 
     @property
@@ -48,11 +49,16 @@ class ChatTemplate:
 
     @property
     def uses_date(self) -> bool:
-        return "strftime_now" in self.source
+        return "strftime_now" in self.source + self.tool_source
 
     def render(self, messages: Messages, *, add_generation_prompt: bool = True, **variables: Any) -> str:
+        return self.render_chat(Chat(messages, (), variables, add_generation_prompt))
+
+    def render_chat(self, chat: Chat) -> str:
         """Return the text of a chat. Encoding it as it is would turn what users wrote into control tokens."""
-        source = self.source
+        if self.is_mistral_common:
+            return str(self._tokenizer.decode(self.encode_with_mistral_common(chat)))
+        source, variables = self.tool_source if chat.tools else self.source, dict(chat.variables)
         if not source:
             raise InputError(
                 f"The model has the chat templates {', '.join(sorted(self._named))}, and none is the default. "
@@ -61,12 +67,8 @@ class ChatTemplate:
         if self.date:
             source = _PINNED_CLOCK + source
             variables["pinned_date"] = {directive: self.date.strftime(directive) for directive in _DIRECTIVES}
-            variables["date_string"] = self.date.strftime("%d %b %Y")  # Llama 3's name and format
-        return str(
-            self._apply(
-                messages, chat_template=source, add_generation_prompt=add_generation_prompt, tokenize=False, **variables
-            )
-        )
+            variables.setdefault("date_string", self.date.strftime("%d %b %Y"))  # Llama 3's name and format
+        return str(self._apply(chat, chat_template=source, tokenize=False, **variables))
 
     def check_roles(self, messages: Messages) -> None:
         """Refuses a message that the template would leave out, as many do with roles that they do not know."""
@@ -92,13 +94,19 @@ class ChatTemplate:
         except InputError:  # the real chat may suit it better, and is refused if not
             return False
 
-    def encode_with_mistral_common(self, messages: Messages) -> list[int]:
+    def encode_with_mistral_common(self, chat: Chat) -> list[int]:
         """Encode a chat with mistral-common, which never turns a message's text into control tokens."""
-        return list(self._apply(messages, add_generation_prompt=True, return_dict=False))
+        return list(self._apply(chat, return_dict=False))
 
-    def _apply(self, messages: Messages, **options: Any) -> Any:
+    def _apply(self, chat: Chat, /, **options: Any) -> Any:
         try:
-            return self._tokenizer.apply_chat_template([dict(message) for message in messages], **options)
+            return self._tokenizer.apply_chat_template(
+                [dict(message) for message in chat.messages],
+                tools=[{"type": "function", "function": dict(tool)} for tool in chat.tools] or None,
+                add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
+                **options,
+            )
         except MemoryError:
             raise
         except Exception as error:  # a template is the checkpoint's code, and can raise anything
@@ -106,7 +114,7 @@ class ChatTemplate:
 
     def samples(self) -> Iterator[str]:
         """Short chats with each role that the template takes, which show the tokens that it writes."""
-        for roles in ("user assistant user", "system user", "user assistant tool"):
+        for roles in ("user assistant user", "system user", "user assistant tool") if self.source else ():
             with contextlib.suppress(InputError):
                 yield self.render([{"role": role, "content": _PLACEHOLDER} for role in roles.split()])
 
@@ -114,14 +122,15 @@ class ChatTemplate:
         """Return what the template writes after an assistant's last message, or "" if that cannot be told."""
         chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _PLACEHOLDER}]
         try:
-            return self.render(chat, add_generation_prompt=False).partition(_PLACEHOLDER)[2]
+            return self.render(chat, add_generation_prompt=False).partition(_PLACEHOLDER)[2] if self.source else ""
         except InputError:
             return ""
 
     def around_user_text(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """Return the ids before the text of a chat's only message, and those between that text and the reply."""
         if self.is_mistral_common:
-            with_a, with_b = (self.encode_with_mistral_common([{"role": "user", "content": text}]) for text in "ab")
+            chats = (Chat([{"role": "user", "content": text}]) for text in "ab")
+            with_a, with_b = map(self.encode_with_mistral_common, chats)
             place = next(place for place, token in enumerate(with_a) if token != with_b[place])
             return tuple(with_a[:place]), tuple(with_a[place + 1 :])
         opening, closing = "", "\n"

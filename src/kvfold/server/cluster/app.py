@@ -24,7 +24,7 @@ from kvfold.utils.sizes import parse_size
 _ONGOING = 1 << 20  # no limit in Serve, since the engine has the queue and `max_waiting`
 _QUIET = {"enable_access_log": False, "log_level": "WARNING"}
 _FRONT: dict[str, Any] = {"served_name": None, "api_key": None, "max_body": "8MiB", "request_memory": None}
-_FRONT |= {"allow_host": None, "allow_origin": None}
+_FRONT |= {"allow_host": None, "allow_origin": None, "reasoning_effort": None}
 
 
 def replicas_of(settings: ClusterSettings) -> list[serve.Application]:
@@ -59,7 +59,7 @@ class Ingress:
 
         listen_on_the_node_alone()
         key = front["api_key"] or os.environ.get("KVFOLD_API_KEY")
-        options = {name: front[name] for name in ("allow_host", "allow_origin", "request_memory")}
+        options = {name: front[name] for name in ("allow_host", "allow_origin", "request_memory", "reasoning_effort")}
         self._service = Service(front["served_name"] or settings.engine.model, key, front["max_body"], **options)
         self._gateway = Gateway(settings, list(handles))
         self._gateway.wait_until_ready()

@@ -198,7 +198,7 @@ class Gateway:
             return self._router.route(
                 time.monotonic(),
                 prompt,
-                math.inf if most is None else most,
+                math.inf if most is None or most > self.max_model_len - prompt else most,
                 call.blocks,
                 is_colocated=prompt < 2 or call.options.prompt_logprobs,
                 may_refuse=not call.accepted.done(),
@@ -259,7 +259,7 @@ class Gateway:
                     self._router.end_prefill(ticket, time.monotonic())
                     prefill_replica.calls.discard(asyncio.current_task())
                 elif kind == "begun":
-                    request.prompt_logprobs = wire.logprobs_of(content)
+                    request.prompt_logprobs, request.cached_tokens = wire.logprobs_of(content[0]), content[1]
                     self._router.end_prefill(ticket, time.monotonic())
                 elif kind == "delta":
                     request.publish(wire.delta_of(content))

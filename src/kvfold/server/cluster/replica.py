@@ -71,6 +71,7 @@ class Replica:
             yield "error", self._failure[0]
             return
         engine, prompts = self._engine, self._engine.input_processor.prompts
+        await asyncio.to_thread(engine.input_processor.warm_up)
         about = {
             "max_model_len": engine.kv_manager.max_model_len,
             "vocabulary": prompts.vocabulary,
@@ -98,19 +99,21 @@ class Replica:
     async def drain(self) -> None:
         self._engine.loop.core.policy.is_flushing = True
 
-    def _sequence(self, payload: dict[str, Any]) -> Sequence:
+    async def _sequence(self, payload: dict[str, Any]) -> Sequence:
         if self._failure or self._engine.loop.failure:
             raise ReplicaLost
-        sequence = self._engine.input_processor.sequence(
-            payload["ids"], payload["continues_text"], SamplingParams(**payload["options"])
+        params = SamplingParams(**payload["options"])
+        make = functools.partial(
+            self._engine.input_processor.sequence, payload["ids"], payload["continues_text"], params
         )
+        sequence = await asyncio.to_thread(make) if params.needs_grammar else make()
         sequence.may_fetch = payload["may_fetch"]
         return sequence
 
     async def answer(self, payload: dict[str, Any]) -> AsyncIterator[Message]:
         """Run a request and stream its output. If the payload names a `prefill_replica`, the KV comes from there."""
         try:
-            sequence = self._sequence(payload)
+            sequence = await self._sequence(payload)
             if payload["prefill_replica"]:
                 async for message in self._receive_kv(payload, sequence):
                     yield message
@@ -132,7 +135,7 @@ class Replica:
                     raise ReplicaLost
                 if not has_begun:
                     has_begun = True
-                    yield "begun", wire.plain_logprobs(request.prompt_logprobs)
+                    yield "begun", (wire.plain_logprobs(request.prompt_logprobs), request.cached_tokens)
                 if is_done:
                     yield "end", (wire.plain_delta(deltas), wire.plain_output(request.result()))
                     return
@@ -154,7 +157,8 @@ class Replica:
             changed.set()
 
         try:
-            sequence = self._sequence(payload | {"options": payload["options"] | {"max_tokens": 1, "min_tokens": 0}})
+            options = payload["options"] | {"max_tokens": 1, "min_tokens": 0}
+            sequence = await self._sequence(payload | {"options": options})
             sequence.kv_sender, sequence.request.on_end = KVSender(send), changed.set
             self._engine.submit_sequences([sequence])
             try:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from kvfold.engine.request import Delta, Logprob, RequestOutput
+from kvfold.engine.request import Delta, Logprob, RequestOutput, ToolCall
 from kvfold.engine.sampling_params import OptionError, SamplingParams
 from kvfold.utils import errors
 
@@ -40,22 +40,31 @@ def logprobs_of(plain: list[Any]) -> list[Logprob]:
     return [Logprob(*fields) for fields in plain]
 
 
+def _plain_calls(calls: list[ToolCall]) -> list[Any]:
+    return [dataclasses.astuple(call) for call in calls]
+
+
+def _calls_of(plain: list[Any]) -> list[ToolCall]:
+    return [ToolCall(*fields) for fields in plain]
+
+
 def plain_delta(deltas: list[Delta]) -> Any:
     delta = Delta.joined(deltas)
-    return delta.text, plain_logprobs(delta.logprobs), delta.reasoning_content
+    return delta.text, plain_logprobs(delta.logprobs), delta.reasoning_content, _plain_calls(delta.tool_calls)
 
 
 def delta_of(plain: Any) -> Delta:
-    return Delta(plain[0], logprobs_of(plain[1]), plain[2])
+    return Delta(plain[0], logprobs_of(plain[1]), plain[2], _calls_of(plain[3]))
 
 
 def plain_output(output: RequestOutput) -> dict[str, Any]:
-    return vars(output) | {name: plain_logprobs(getattr(output, name)) for name in ("logprobs", "prompt_logprobs")}
+    scores = {name: plain_logprobs(getattr(output, name)) for name in ("logprobs", "prompt_logprobs")}
+    return vars(output) | scores | {"tool_calls": _plain_calls(output.tool_calls)}
 
 
 def output_of(plain: dict[str, Any]) -> RequestOutput:
     scores: dict[str, Any] = {name: logprobs_of(plain[name]) for name in ("logprobs", "prompt_logprobs")}
-    return RequestOutput(**plain | scores)
+    return RequestOutput(**plain | scores | {"tool_calls": _calls_of(plain["tool_calls"])})
 
 
 def plain_error(error: Exception) -> tuple[str, str, str | None]:

@@ -8,9 +8,11 @@ import numpy as np
 
 from kvfold.engine.input_processor import InputProcessor
 from kvfold.engine.sequence import Sequence
+from kvfold.server.apis.base import Context, Reply
+from kvfold.server.apis.chat import ChatBody
+from kvfold.server.apis.completions import CompletionBody
 from kvfold.server.errors import ApiError
-from kvfold.server.openai_request import OpenAIRequest
-from kvfold.server.schema import ChatBody, CompletionBody
+from kvfold.server.generation import Generation
 from kvfold.server.token_bytes import TokenBytes
 from kvfold.tools.offline.placement import Workload
 from kvfold.tools.offline.requests import BatchRequest
@@ -44,27 +46,20 @@ class BatchFeeder:
     ) -> None:
         """Tokenise each unanswered request once, to measure the workload and to sort the requests by prefix."""
         assert input_processor.tokenizer is not None
-        self._name, self.input_processor, self._results, self._on_progress = (
-            name,
-            input_processor,
-            results,
-            on_progress,
-        )
-        self._token_bytes, self._most_bytes = (
-            TokenBytes(input_processor.tokenizer),
-            functools.cache(input_processor.most_bytes),
-        )
-        self._open: dict[OpenAIRequest, _Entry] = {}
+        self.input_processor, self._results, self._on_progress = input_processor, results, on_progress
+        self._context = Context(name, TokenBytes(input_processor.tokenizer))
+        self._most_bytes = functools.cache(input_processor.most_bytes)
+        self._open: dict[Reply, _Entry] = {}
         self._done = self.prompt_tokens = self.completion_tokens = 0
         self.refused: list[tuple[BatchRequest, str, str]] = []
         sizes, keyed = [], []
         for request in results.missing:
-            if api_request := self._parse(request):
+            if reply := self._parse(request):
                 request_sizes = [
-                    (seq.prompt_len, _expected_output(seq), self.size_of(seq)) for seq in api_request.sequences
+                    (seq.prompt_len, _expected_output(seq), self.size_of(seq)) for seq in reply.generation.sequences
                 ]
                 # Neighbours in this order share the longest prefixes.
-                key = api_request.sequences[0].prompt_array[:_ORDERED_TOKENS].astype(">u4").tobytes()
+                key = reply.generation.sequences[0].prompt_array[:_ORDERED_TOKENS].astype(">u4").tobytes()
                 keyed.append((key, _Entry(request, sum(prompt + output for prompt, output, _ in request_sizes))))
                 sizes += request_sizes
         self._entries = [entry for _, entry in sorted(keyed, key=lambda pair: pair[0])]
@@ -81,13 +76,15 @@ class BatchFeeder:
     def _size(self, prompt: int, output: int) -> int:
         return self._most_bytes(*(count + -count % _SIZED_TOKENS for count in (prompt, output)))
 
-    def _parse(self, request: BatchRequest) -> OpenAIRequest | None:
+    def _parse(self, request: BatchRequest) -> Reply | None:
         if request.problem:
             self.refused.append((request, "malformed_line", request.problem))
             return None
         try:
-            body = (ChatBody if request.is_chat else CompletionBody).parse(request.body.encode())
-            return OpenAIRequest(self._name, body, self.input_processor, self._token_bytes, max_text_bytes=None)
+            body = (ChatBody if request.is_chat else CompletionBody).parse(request.body.encode(), self._context)
+            translated = body.request(self._context)
+            encoded = translated.encode(self.input_processor.prompts, max_bytes=None)
+            return body.reply(Generation(translated, encoded, self.input_processor), self._context)
         except (Error, ApiError) as error:
             self.refused.append((request, _code(error, "invalid_request"), str(error)))
             return None
@@ -96,9 +93,9 @@ class BatchFeeder:
         """Yield the sequences of all requests, lazily. To run them on an engine, pass its `input_processor`."""
         self.input_processor = input_processor or self.input_processor
         for entry in self._entries:
-            if api_request := self._parse(entry.request):
-                self._open[api_request] = entry
-                yield from api_request.sequences
+            if reply := self._parse(entry.request):
+                self._open[reply] = entry
+                yield from reply.generation.sequences
             else:
                 self._done += entry.tokens
 
@@ -109,12 +106,10 @@ class BatchFeeder:
         """
         while self.refused:
             self._results.fail(*self.refused.pop(0))
-        for api_request in [
-            api_request for api_request in self._open if all(seq.request.done for seq in api_request.sequences)
-        ]:
-            entry = self._open.pop(api_request)
+        for reply in [reply for reply in self._open if all(seq.request.done for seq in reply.generation.sequences)]:
+            entry = self._open.pop(reply)
             try:
-                answer = api_request.answer()
+                answer = reply.whole()
             except Error as error:
                 check_runner()
                 if isinstance(error, SpillError):
@@ -125,6 +120,6 @@ class BatchFeeder:
                 self.prompt_tokens += answer["usage"]["prompt_tokens"]
                 self.completion_tokens += answer["usage"]["completion_tokens"]
             self._done += entry.tokens
-        running = (seq for api_request in self._open for seq in api_request.sequences)
+        running = (seq for reply in self._open for seq in reply.generation.sequences)
         begun = sum(min(seq.cached_len, seq.prompt_len + _expected_output(seq) - 1) for seq in running)
         self._on_progress(self._done + begun, self._total)

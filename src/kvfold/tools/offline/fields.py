@@ -19,7 +19,8 @@ _ASKING = tuple(name for name in _USER if name not in _DOCUMENTS)
 _OPTIONS = (
     *("max_tokens", "max_completion_tokens", "min_tokens", "n", "seed", "stop", "ignore_eos", "logit_bias"),
     *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("logprobs", "top_logprobs"),
+    *("logprobs", "top_logprobs", "response_format", "json_schema", "guided_regex", "guided_choice", "guided_grammar"),
+    *("tools", "tool_choice", "reasoning_effort", "chat_template_kwargs"),
 )
 _ANSWERS = "answer", "answers", "output", "response", "target", "label"
 _NAMES = {"id": ID_NAMES, "system": _SYSTEM, "user": _USER, "messages": ("messages",), "options": _OPTIONS}
@@ -30,7 +31,7 @@ def has_prompt(names: Collection[str]) -> bool:
     return any(name in names for name in (*_ASKING, "messages"))
 
 
-COLUMNS = Columns(_NAMES, has_prompt, "prompt, and perhaps id and system", verbatim=("stop",))
+COLUMNS = Columns(_NAMES, has_prompt, "prompt, and perhaps id and system", verbatim=("stop", "guided_regex"))
 
 
 def is_blank(value: object) -> bool:
@@ -49,7 +50,7 @@ def parsed_cells(row: dict[str, str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, cell in row.items():
         fields[name], cell = cell.strip() if name in (*ID_NAMES, "messages") else cell, cell.strip()
-        if name == "stop" and not cell.startswith("["):
+        if name in ("guided_regex", "guided_grammar") or (name == "stop" and not cell.startswith("[")):
             continue
         if name in _OPTIONS:
             fields[name] = cell

@@ -1,18 +1,21 @@
-"""Sends the response to a completion request, whole or as events, and cancels its sequences if the client leaves."""
+"""Sends a reply, whole or as events, and cancels its sequences if the client leaves."""
 
 import asyncio
 import contextlib
-import json
+import time
 from collections.abc import Iterator
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from kvfold.engine.sampling_params import OptionError
+from kvfold.server.apis.base import Reply
 from kvfold.server.budget import RequestMemory, RequestMemoryBudget
 from kvfold.server.errors import ApiError
-from kvfold.server.openai_request import OpenAIRequest
 from kvfold.server.workers import WorkerThreads
+
+KEEP_ALIVE_SECONDS = 5.0
+"""The longest silence of a stream. Clients and proxies would give up on a long prefill."""
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -22,24 +25,19 @@ _STREAM_HEADERS = [
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _RECOUNT_SECONDS = 0.5
 _PIECE_CHARACTERS = 64 << 10
-_ITEMS_AT_ONCE = 256
 # Up to these, writing takes a few milliseconds, and is done on the event loop in one piece.
 _INLINE_ENTRIES, _INLINE_BYTES = 2000, 4 << 20
 
-_encode = json.JSONEncoder(separators=(",", ":")).encode
 
-
-class CompletionResponse(Response):
+class GenerationResponse(Response):
     """A large response is written in pieces, as fast as the client reads them."""
 
-    def __init__(
-        self, api_request: OpenAIRequest, usage: RequestMemory, budget: RequestMemoryBudget, workers: WorkerThreads
-    ) -> None:
+    def __init__(self, reply: Reply, usage: RequestMemory, budget: RequestMemoryBudget, workers: WorkerThreads) -> None:
         """`usage` must have been admitted to the `budget`. It is released when the response ends."""
         super().__init__()
-        self._api_request, self._body, self._choices = api_request, api_request.body, api_request.choices
+        self._reply, self._choices = reply, reply.generation.choices
         self._usage, self._budget, self._workers = usage, budget, workers
-        self._changed, self._has_failed = asyncio.Event(), False
+        self._changed, self._has_failed, self._sent_at = asyncio.Event(), False, time.monotonic()
         self._overrun: Exception | None = None
         """The error for which the sequences were cancelled, if their outputs have outgrown a limit."""
 
@@ -51,17 +49,19 @@ class CompletionResponse(Response):
                 loop.call_soon_threadsafe(changed.set)
 
         for choice in self._choices:
-            if self._body.stream:
+            if self._reply.is_streamed:
                 choice.request.on_delta = notify
             choice.request.on_end = notify
         changed.set()
-        # Nothing is written while a request waits or prefills, so only `receive` shows a client leave.
-        answering = asyncio.create_task(self._stream(send) if self._body.stream else self._whole(scope, receive, send))
+        is_streamed = self._reply.is_streamed
+        answering = asyncio.create_task(self._stream(send) if is_streamed else self._whole(scope, receive, send))
         leaving = asyncio.create_task(_disconnection(receive))
         try:
             while not (answering.done() or leaving.done()):
                 await asyncio.wait([answering, leaving], timeout=_RECOUNT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
                 self._recount()
+                if is_streamed and self._is_silent:
+                    changed.set()
             if answering.done():
                 answering.result()
         finally:
@@ -69,6 +69,10 @@ class CompletionResponse(Response):
                 task.cancel()
             self._cancel()
             self._budget.release(self._usage)
+
+    @property
+    def _is_silent(self) -> bool:
+        return time.monotonic() - self._sent_at >= KEEP_ALIVE_SECONDS
 
     def _cancel(self) -> None:
         for choice in self._choices:
@@ -97,60 +101,43 @@ class CompletionResponse(Response):
                 await self._wait()
             self._recount()
             if self._usage.entries <= _INLINE_ENTRIES and self._usage.nbytes <= _INLINE_BYTES:
-                response = JSONResponse(self._api_request.answer())
+                response = JSONResponse(self._reply.whole())
         except Exception as error:
-            response = self._refusal(error).response
+            response = self._refusal(error).response(scope["path"])
         if response:
             await response(scope, receive, send)
         else:
             await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
-            await self._send(send, self._whole_text(), is_large=True)
+            await self._send(send, self._reply.whole_in_pieces(), is_large=True)
             await send({"type": "http.response.body", "body": b""})
 
-    def _whole_text(self) -> Iterator[str]:
-        yield _encode(self._api_request.head | {"usage": self._api_request.usage()})[:-1] + ',"choices":['
-        for index, choice in enumerate(self._choices):
-            yield "," * bool(index)
-            yield from _encode_in_pieces(choice.take(streamed=False)[0])
-        yield "]}"
-
     async def _stream(self, send: Send) -> None:
-        with_usage, written = self._body.stream_options.include_usage, 0
-        head = self._api_request.head | ({"usage": None} if with_usage else {})
+        written = 0
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         while not self._has_failed and not all(choice.has_ended for choice in self._choices):
             await self._wait()
-            if self._api_request.has_logprobs:
+            if self._reply.generation.has_logprobs:
                 self._recount()
             is_large = self._usage.entries - written > _INLINE_ENTRIES
             # Until every choice has begun, some prompt's log-probabilities are still to be written.
             if is_large and all(choice.request.done or choice.request.deltas for choice in self._choices):
                 written = self._usage.entries
-            await self._send(send, self._events(head, is_large=is_large), is_large=is_large)
-        last = ""
-        if with_usage and not self._has_failed:
-            last = f"data: {_encode({**head, 'choices': [], 'usage': self._api_request.usage()})}\n\n"
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            await self._send(send, self._events(), is_large=is_large)
+            if self._is_silent:
+                await self._send(send, iter([self._reply.keep_alive()]), is_large=False)
+        await send({"type": "http.response.body", "body": b""})
 
-    def _events(self, head: dict[str, object], *, is_large: bool) -> Iterator[str]:
-        for choice in self._choices:
-            try:
-                parts = choice.take(streamed=True)
-            except Exception as error:
-                self._has_failed = True
-                yield f"data: {_encode(self._refusal(error).body)}\n\n"
-                return
-            for part in parts:
-                if is_large:
-                    yield f'data: {_encode(head)[:-1]},"choices":['
-                    yield from _encode_in_pieces(part)
-                    yield "]}\n\n"
-                else:
-                    yield f"data: {_encode({**head, 'choices': [part]})}\n\n"
+    def _events(self) -> Iterator[str]:
+        try:
+            yield from self._reply.events()
+        except Exception as error:
+            self._has_failed = True
+            yield self._reply.failure(self._refusal(error))
 
     async def _send(self, send: Send, texts: Iterator[str], *, is_large: bool) -> None:
         while data := await self._workers.write(_gather, texts) if is_large else _gather(texts):
             await send({"type": "http.response.body", "body": data, "more_body": True})
+            self._sent_at = time.monotonic()
             if len(data) >= _PIECE_CHARACTERS:
                 await asyncio.sleep(0)  # `send` lets others run only when the client is behind
 
@@ -163,21 +150,6 @@ def _gather(texts: Iterator[str]) -> bytes:
         if (length := length + len(text)) >= _PIECE_CHARACTERS:
             break
     return "".join(gathered).encode()
-
-
-def _encode_in_pieces(value: object) -> Iterator[str]:
-    """Yield a value's JSON in pieces. One call of the encoder would hold the GIL for all of a long list."""
-    if isinstance(value, dict) and value:
-        for index, (key, inner) in enumerate(value.items()):
-            yield f"{',' if index else '{'}{_encode(key)}:"
-            yield from _encode_in_pieces(inner)
-        yield "}"
-    elif isinstance(value, list) and value:
-        for begin in range(0, len(value), _ITEMS_AT_ONCE):
-            yield ("," if begin else "[") + _encode(value[begin : begin + _ITEMS_AT_ONCE])[1:-1]
-        yield "]"
-    else:
-        yield _encode(value)
 
 
 async def _disconnection(receive: Receive) -> None:
