@@ -4,7 +4,7 @@ import contextlib
 import datetime
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +64,8 @@ class ChatTemplate:
                 f"The model has the chat templates {', '.join(sorted(self._named))}, and none is the default. "
                 "Save the one to use as chat_template.jinja in its folder."
             )
+        if chat.tools and "xml_tools" in source:  # SmolLM3's first template knows no other name for them
+            variables.setdefault("xml_tools", _wrapped(chat.tools))
         if self.date:
             source = _PINNED_CLOCK + source
             variables["pinned_date"] = {directive: self.date.strftime(directive) for directive in _DIRECTIVES}
@@ -102,7 +104,7 @@ class ChatTemplate:
         try:
             return self._tokenizer.apply_chat_template(
                 [dict(message) for message in chat.messages],
-                tools=[{"type": "function", "function": dict(tool)} for tool in chat.tools] or None,
+                tools=_wrapped(chat.tools) or None,
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 **options,
@@ -139,6 +141,10 @@ class ChatTemplate:
             opening, _, closing = text.partition(_PLACEHOLDER)
         first, last = (tuple(self._tokenizer.encode(text, add_special_tokens=False)) for text in (opening, closing))
         return first, last
+
+
+def _wrapped(tools: Iterable[Mapping[str, Any]]) -> list[Any]:
+    return [{"type": "function", "function": dict(tool)} for tool in tools]
 
 
 def adopt_chat_template(tokenizer: PreTrainedTokenizerBase) -> None:

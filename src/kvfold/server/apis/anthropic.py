@@ -155,7 +155,7 @@ class MessagesReply(BlockReply):
         }
 
     def _on_begin(self) -> list[Json]:
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(None)}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage(None)}
         return [{"type": "message_start", "message": {**self._head, **empty}}]
 
     def _on_open(self, block: Block) -> list[Json]:

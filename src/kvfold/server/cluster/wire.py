@@ -63,8 +63,9 @@ def plain_output(output: RequestOutput) -> dict[str, Any]:
 
 
 def output_of(plain: dict[str, Any]) -> RequestOutput:
-    scores: dict[str, Any] = {name: logprobs_of(plain[name]) for name in ("logprobs", "prompt_logprobs")}
-    return RequestOutput(**plain | scores | {"tool_calls": _calls_of(plain["tool_calls"])})
+    nested: dict[str, Any] = {name: logprobs_of(plain[name]) for name in ("logprobs", "prompt_logprobs")}
+    nested["tool_calls"] = _calls_of(plain["tool_calls"])
+    return RequestOutput(**plain | nested)
 
 
 def plain_error(error: Exception) -> tuple[str, str, str | None]:
