@@ -11,6 +11,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from serving_support import call, gated, send
+from support import KERNELS
 from tool_support import ASKED, SPELLINGS, TOOLS, WEATHER, chat_model, saying, tokenizer_for
 
 import kvfold
@@ -327,11 +328,12 @@ def test_langchain(served, monkeypatch, use_responses_api, stream):
 
 def test_a_real_model_runs_a_tool_loop(serving):
     name = "ibm-granite/granite-4.0-350m"
-    with serving("f16", kvfold.load_model(name), tokenizer=kvfold.load_tokenizer(name)) as served:
+    with serving("f16", kvfold.load_model(name, weights="q8"), tokenizer=kvfold.load_tokenizer(name)) as served:
         history = [{"role": "user", "content": "What is the weather in Oslo?"}]
         (_, _, calls), sent, _ = ask_chat(served, history, stream=True, temperature=0)
         assert [(name, arguments["city"]) for name, arguments in calls] == [("weather", "Oslo")]
         history[-1]["content"] = "Snow"
         (_, text, _), _, cached = ask_chat(served, history, stream=False, temperature=0, max_tokens=60)
+        assert served.engine.stats().decoder == "native" or not KERNELS[0].multiply
     assert "snow" in text.lower()
     assert cached > sent

@@ -72,7 +72,13 @@ def test_other_servers_fields_are_honoured(served, fields, expected):
 def test_repeat_penalty_looks_at_the_last_tokens_only(served, fields, gap):
     """Unless it is penalised, the model prefers one token."""
     with saying(TOKENIZER, [100] * 70):
-        options = {"temperature": 0, "max_tokens": 70, "logprobs": 0, "logit_bias": dict.fromkeys(range(101, 180), 50), "repeat_penalty": 100}
+        options = {
+            "temperature": 0,
+            "max_tokens": 70,
+            "logprobs": 0,
+            "logit_bias": dict.fromkeys(range(101, 180), 50),
+            "repeat_penalty": 100,
+        }
         answer = call(served.port, "/v1/completions", {"prompt": "Hi", **options, **fields})[1]
     places = [
         place

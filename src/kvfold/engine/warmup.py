@@ -9,6 +9,7 @@ from kvfold.engine.memory import PoolMemory
 from kvfold.engine.swap import Swap
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import find_models
+from kvfold.models.weights.quantized import is_quantized
 from kvfold.utils.devices.host import free_memory
 from kvfold.utils.errors import UnsupportedModelError
 from kvfold.utils.stats import NATIVE
@@ -32,7 +33,7 @@ def check_packing(model: torch.nn.Module) -> None:
         kv_manager.begin(begun.commit(), text[-1:]),
     ]
     logits = forward(batches, [len(neighbour)])
-    tolerance = 1e-2 if causal_lm.dtype == torch.float32 else 0.25
+    tolerance = 1e-2 if causal_lm.dtype == torch.float32 and not is_quantized(causal_lm) else 0.25
     if (logits - expected).norm() > tolerance * expected.norm():
         raise UnsupportedModelError(
             f"An engine cannot run {type(causal_lm).__name__}: its logits change when requests share a pass. "

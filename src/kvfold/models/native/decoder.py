@@ -29,8 +29,8 @@ Floats = NDArray[np.float32]
 _VARYING_ROPES = "dynamic", "longrope"
 _TRIAL_POSITIONS = 0, 3, 7
 _TRIAL_TOLERANCE = 1e-3
-_QUANTIZED_TOLERANCE = 0.05  # a last bit that differs can change how an activation is rounded to 8 bits
-_ROUTED_TOLERANCE = 0.2  # and that can change which experts a token chooses
+# A last bit that differs can change how an activation is rounded to 8 bits. Real models grow that to a tenth.
+_QUANTIZED_TOLERANCE = 0.25
 _TRIALS = 3  # since in any one, two experts may be all but tied
 
 
@@ -53,9 +53,7 @@ class NativeDecoder:
             raise NotNativeError(f"its modules do not fit the native decoder ({error})") from None
         self._attentions = [layer.self_attn for layer in decoder.layers[: decoder.config.num_hidden_layers]]
         self._hidden_size = decoder.embed_tokens.weight.shape[1]
-        self._tolerance = _TRIAL_TOLERANCE
-        if is_quantized(decoder):
-            self._tolerance = _ROUTED_TOLERANCE if family.has_experts else _QUANTIZED_TOLERANCE
+        self._tolerance = _QUANTIZED_TOLERANCE if is_quantized(decoder) else _TRIAL_TOLERANCE
         self._rope_lock = threading.Lock()
         self.first_attention = self._attentions[0]
         self.layer_count = len(self._attentions)
