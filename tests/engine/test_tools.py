@@ -241,3 +241,22 @@ def test_xml_values_get_the_types_of_their_schema():
     body = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in values)
     calls, _ = QwenXml().parse(f"<function=f>\n{body}</function>", {"f": {"properties": types}})
     assert calls == [("f", {"a": "1\n 2", "b": True, "c": "007", "d": [1], "e": 3})]
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"$defs": {"Weather": WEATHER}, "$ref": "#/$defs/Weather"},
+        {"properties": {"city": {"type": "string"}}, "anyOf": [WEATHER]},
+        {"type": "object"},
+    ],
+    ids=["reference", "combination", "any object"],
+)
+def test_a_required_call_keeps_arguments_that_are_not_listed_at_the_top(hermes, schema):
+    tools = [{"function": {"name": "weather", "parameters": schema, "strict": True}}]
+    assert calls_of(reply(hermes, CALL, tools=tools, tool_choice="required")) == [OSLO]
+
+
+def test_a_constrained_answer_keeps_its_leading_space_after_reasoning(hermes):
+    output = reply(hermes, "<think>So.</think>\n\n yes", tools=None, choice=[" yes"])
+    assert (output.reasoning_content, output.text) == ("So.", " yes")

@@ -35,6 +35,8 @@ class Detokenizer:
         self._raw_offsets: list[int] = []  # for each character of the raw text, its place in the text
         self.skips_whitespace = False
         """While it is set, leading whitespace is dropped."""
+        self.whitespace: str | None = None
+        """The characters that count as such, if not all do."""
         self.released = 0
         """How many characters have been returned so far."""
         self.stop_string: str | None = None
@@ -90,7 +92,7 @@ class Detokenizer:
 
     def _release(self, new: str, *, may_stop: bool) -> str:
         if self.skips_whitespace:
-            new = new.lstrip()
+            new = new.lstrip(self.whitespace)
             self.skips_whitespace = not new
         old, self._held = len(self._held), self._held + new
         if self._spanning:

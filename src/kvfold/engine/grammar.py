@@ -88,8 +88,11 @@ def reply_grammar(
 
 
 def _arguments_schema(tool: Mapping[str, Any], *, is_loose: bool) -> Mapping[str, Any]:
-    # JSON Schema allows any further property by default, which no tool wants.
-    return {"type": "object"} if is_loose else {"additionalProperties": False, **tool["parameters"], "type": "object"}
+    schema = {} if is_loose else tool["parameters"]
+    # JSON Schema allows any further property by default, which a tool that lists its own does not want. But
+    # additionalProperties sees only the list beside it, and would ban those of a reference or a combination.
+    is_closed = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    return {**({"additionalProperties": False} if is_closed else {}), **schema, "type": "object"}
 
 
 def _answer(params: SamplingParams, rules: _Rules) -> str:

@@ -62,6 +62,8 @@ class OutputDecoder:
                 stops = [*stops, *(stop.replace(marker, sign) for stop in stops if marker in stop)]
         before = prompt if continues_text else []
         self.content = Detokenizer(tokenizer, before, stops, output_format.spanning(stops), keeps_stop=keeps_stop)
+        if params.constraint_name:  # its grammar allows only line breaks after the reasoning, and a space is its own
+            self.content.whitespace = "\n"
         self._current = self._reasoning = self.content
         self.reasoning_parser = None
         if output_format.reasoning and output_format.markers and not continues_text:
