@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 from importlib import resources
 
 import jsonschema
@@ -13,7 +14,9 @@ from support import build_model
 from tool_support import ASKED, SPELLINGS, TOOLS, WEATHER, chat_model, plain_tokenizer, saying, tokenizer_for
 
 import kvfold
+from kvfold.engine.chat_options import split_options
 from kvfold.engine.tool_parser import ToolParser
+from kvfold.models.tokenization import tool_use
 from kvfold.models.tokenization.tool_formats import Hermes, Llama3, MistralNamed, QwenXml
 
 OSLO, CLOCK = ("weather", {"city": "Oslo", "days": 2}), ("clock", {})
@@ -260,3 +263,34 @@ def test_a_required_call_keeps_arguments_that_are_not_listed_at_the_top(hermes, 
 def test_a_constrained_answer_keeps_its_leading_space_after_reasoning(hermes):
     output = reply(hermes, "<think>So.</think>\n\n yes", tools=None, choice=[" yes"])
     assert (output.reasoning_content, output.text) == ("So.", " yes")
+
+
+def test_large_inputs_take_linear_time(hermes):
+    calls = [{"id": str(number)} for number in range(20_000)]
+    results = [{"role": "tool", "tool_call_id": call["id"]} for call in reversed(calls)]
+    began = time.thread_time()
+    assert Hermes().is_inside_value('{"text": "' + '\\"' * 50_000)
+    series = list(tool_use._one_call_at_a_time([{"role": "assistant", "tool_calls": calls}, *results]))
+    request = hermes.submit(ASKED, grammar="\n" * 8000 + " " * 8000 + 'start: "a"', reasoning_effort="none")
+    assert time.thread_time() - began < 3
+    assert [message["tool_calls"][0] for message in series[::2]] == calls[::-1]
+    assert series[1::2] == results
+    assert request.result().text == "a"
+
+
+def test_copies_of_definitions_are_bounded(model):
+    def tools(value):
+        properties = {f"key{number}": value for number in range(40)}
+        definitions = {"Count": {"type": "integer", "description": "A count. " * 10_000}}
+        return [{"function": {"name": "count", "parameters": {"properties": properties, "$defs": definitions}}}]
+
+    tokenizer = tokenizer_for("qwen xml")
+    with kvfold.Engine(model, tokenizer=tokenizer) as engine:
+
+        def compile_for(value):
+            _, params = split_options(ASKED, {"tools": tools(value), "tool_choice": "required"})
+            return engine.input_processor.sequence([1], False, params)
+
+        assert compile_for({"type": "integer"}).options.needs_grammar
+        with pytest.raises(kvfold.Error, match="smaller definitions"):
+            compile_for({"$ref": "#/$defs/Count"})

@@ -16,6 +16,8 @@ from tool_support import ASKED, SPELLINGS, TOOLS, WEATHER, chat_model, saying, t
 
 import kvfold
 from kvfold.server import response_store, sending
+from kvfold.server.apis.anthropic import MessagesBody
+from kvfold.server.apis.responses import ResponsesBody
 
 TOKENIZER, CALL = tokenizer_for("hermes"), SPELLINGS["hermes"].one_call
 EVERYTHING = f"<think>\nTwo things.\n</think>\n\nOne moment.\n{SPELLINGS['hermes'].two_calls}"
@@ -337,3 +339,10 @@ def test_a_real_model_runs_a_tool_loop(serving):
         assert served.engine.stats().decoder == "native" or not KERNELS[0].multiply
     assert "snow" in text.lower()
     assert cached > sent
+
+
+@pytest.mark.parametrize(("body", "name"), [(MessagesBody, "stop_sequences"), (ResponsesBody, "tools")])
+def test_validation_stops_at_the_first_bad_item(body, name):
+    with pytest.raises(pydantic.ValidationError) as caught:
+        body.model_validate({"messages": ASKED, name: [1] * 9})
+    assert caught.value.error_count() == 1

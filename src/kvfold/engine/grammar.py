@@ -9,7 +9,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvfold.engine.output_decoder import OutputFormat
-from kvfold.engine.sampling_params import OptionError, SamplingParams
+from kvfold.engine.sampling_params import MOST_SCHEMA_CHARACTERS, OptionError, SamplingParams
 from kvfold.models.tokenization.reasoning import HarmonyParser, TagParser
 from kvfold.models.tokenization.vocabulary import pattern_of
 
@@ -17,6 +17,7 @@ from kvfold.models.tokenization.vocabulary import pattern_of
 _JSON_OPTIONS = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 _ANY_TEXT = "/(?s:.*)/"
 _NOT_AN_OBJECT = r"/\s*[^{\s](?s:.*)/"
+_MOST_EXPANDED_CHARACTERS = 8 * MOST_SCHEMA_CHARACTERS
 
 
 class _Rules:
@@ -26,12 +27,20 @@ class _Rules:
         self._tokens, self._markers = tokens, pattern_of(tokens)
         self._lines: list[str] = []
         self._grammars: list[dict[str, Any]] = []
+        self._schema_characters = 0
 
     def literal(self, text: str) -> str:
         pieces = enumerate(self._markers.split(text))
         return " ".join(f"<[{self._tokens[piece]}]>" if at % 2 else _quoted(piece) for at, piece in pieces if piece)
 
     def json(self, schema: Mapping[str, Any]) -> str:
+        self._schema_characters += len(json.dumps(schema, ensure_ascii=False))
+        if self._schema_characters > _MOST_EXPANDED_CHARACTERS:
+            raise OptionError(
+                "tools",
+                f"tools cannot be enforced: this model needs a copy of $defs for each parameter with a $ref, and the "
+                f"copies have over {_MOST_EXPANDED_CHARACTERS:,} characters. Use fewer or smaller definitions.",
+            )
         return self.embedded(json_schema={**schema, "x-guidance": _JSON_OPTIONS})
 
     def until(self, ending: str) -> str:
@@ -105,7 +114,7 @@ def _answer(params: SamplingParams, rules: _Rules) -> str:
     if params.grammar is None:
         return ""
     try:
-        is_gbnf = re.search(r"^\s*[\w-]+\s*::=", params.grammar, re.MULTILINE)
+        is_gbnf = re.search(r"^[ \t]*+[\w-]++\s*+::=", params.grammar, re.MULTILINE)
         return rules.embedded(lark_grammar=any_to_lark(params.grammar) if is_gbnf else params.grammar)
     except Exception as error:  # the converter raises nothing narrower
         raise OptionError("grammar", f"grammar is not valid GBNF: {error!s:.300}") from None

@@ -20,7 +20,7 @@ from kvfold.models.tokenization.vocabulary import is_mistral_common
 from kvfold.utils.errors import InputError
 
 _CACHED_GRAMMARS = 32
-# The other limits are llguidance's own. They bound a compilation to about a second, and a step to some 20 ms.
+# The other limits are llguidance's own. They bound a compilation to some seconds, and a step to some 20 ms.
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 
 _vocabularies: "weakref.WeakKeyDictionary[PreTrainedTokenizerBase, dict[object, llguidance.LLTokenizer]]"
@@ -78,7 +78,9 @@ class GrammarCompiler:
         if matcher.is_error():
             option = params.constraint_name or "tools"
             subject = f"{option} or a tool's schema" if params.constraint_name and params.may_call else option
-            raise OptionError(option, f"{subject} cannot be enforced: {matcher.get_error().strip():.500}")
+            error = matcher.get_error().strip()
+            reason = "it is too large or too complex for llguidance." if error.startswith("panic") else error
+            raise OptionError(option, f"{subject} cannot be enforced: {reason:.500}")
         return Constraint(matcher.deep_copy())
 
 

@@ -21,6 +21,8 @@ def checked_json(value: object, name: str) -> str:
     for _ in range(MOST_DEPTH):
         members = (item.values() if isinstance(item, Mapping) else item for item in level if _is_container(item))
         level = [member for group in members for member in group]  # type: ignore[attr-defined]
+        if not level:
+            break
     if not text or any(map(_is_container, level)):
         raise InputError(f"{name} is nested too deeply: the limit is {MOST_DEPTH} levels.")
     return text

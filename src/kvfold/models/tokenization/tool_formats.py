@@ -15,7 +15,7 @@ Schemas = Mapping[str, Mapping[str, Any]]
 Call = tuple[str, dict[str, Any]]
 
 _DECODER = json.JSONDecoder(strict=False)  # models often put a raw line break in a string
-_JSON_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"', re.DOTALL)
+_CLOSED_STRINGS = re.compile(r'(?:[^"]|"(?:[^"\\]|\\.)*+")*+', re.DOTALL)
 _JSON_TYPES = {type(None): "null", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 
@@ -67,7 +67,7 @@ class ToolFormat(ABC):
 
     def is_inside_value(self, body: str) -> bool:
         """Whether the body so far ends inside an argument, where a marker is only text."""
-        return '"' in _JSON_STRING.sub("", body)
+        return not _CLOSED_STRINGS.fullmatch(body)
 
 
 def _call_of(value: object) -> Call:
@@ -133,10 +133,11 @@ class QwenXml(ToolFormat):
     def body_rule(self, name: str, schema: Mapping[str, Any], rules: Rules) -> str:
         parts, ending = [rules.literal(f"\n<function={name}>\n")], "\n</parameter>\n"
         definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
-        required = schema["required"] if isinstance(schema.get("required"), list) else []
+        required = set(map(str, schema["required"])) if isinstance(schema.get("required"), list) else set()
         for key, value in _properties(schema).items():
             if not _is_plain_string(value):
-                rule = f"{rules.json({**definitions, **value})} {rules.literal(ending)}"
+                whole = {**definitions, **value} if '"$ref"' in json.dumps(value) else value
+                rule = f"{rules.json(whole)} {rules.literal(ending)}"
             elif isinstance(value.get("enum"), list):
                 rule = f"({' | '.join(rules.literal(f'{option}{ending}') for option in value['enum'])})"
             else:

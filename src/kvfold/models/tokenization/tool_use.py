@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -108,7 +109,7 @@ def _with_calls_in_content(message: Message) -> Message:
 
 def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     """Turn parallel calls into a series of single calls, each followed by its result."""
-    unanswered: list[Message] = []
+    unanswered: dict[str, deque[Message]] = {}  # by id, which some clients repeat or leave out
 
     def alone(call: Message) -> Message:
         return {"role": "assistant", "content": "", "tool_calls": [call]}
@@ -116,14 +117,15 @@ def _one_call_at_a_time(messages: list[Message]) -> Iterator[Message]:
     opening: Message = {}
     for message in [*messages, {"role": ""}]:
         if message["role"] == "tool":
-            answered = [call for call in unanswered if call["id"] == message["tool_call_id"]][:1]
+            answered = [waiting.popleft()] if (waiting := unanswered.get(message["tool_call_id"])) else []
         else:
-            answered = list(unanswered)
+            answered, unanswered = [call for calls in unanswered.values() for call in calls], {}
         for call in answered:
-            unanswered.remove(call)
             yield alone(call) | opening
             opening = {}
         if len(message.get("tool_calls", ())) > 1:
-            unanswered, opening = message.pop("tool_calls"), message
+            for call in message.pop("tool_calls"):
+                unanswered.setdefault(call["id"], deque()).append(call)
+            opening = message
         elif message["role"]:
             yield message

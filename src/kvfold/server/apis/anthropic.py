@@ -6,7 +6,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BaseModel, Field, SkipValidation
 
 from kvfold.engine.request import RequestOutput
-from kvfold.server.apis.base import Context, GenerationBody, Json, Reply, new_id
+from kvfold.server.apis.base import Context, GenerationBody, Json, ListOf, Reply, new_id
 from kvfold.server.apis.block_reply import Block, BlockReply
 from kvfold.server.apis.content import check_no_media, format_options, system_text_of, text_of
 from kvfold.server.errors import ApiError
@@ -83,8 +83,8 @@ class MessagesBody(GenerationBody):
     messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
     system: SkipValidation[str | list[Json]] = ""
     max_tokens: Annotated[int | None, Field(ge=1)] = None
-    stop_sequences: list[str] | None = None
-    tools: list[Json] = []
+    stop_sequences: ListOf[str] | None = None
+    tools: ListOf[Json] = []
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()

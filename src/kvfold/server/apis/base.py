@@ -8,9 +8,9 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-from pydantic import BaseModel, SkipValidation, ValidationError
+from pydantic import BaseModel, Field, SkipValidation, ValidationError
 
 from kvfold.engine.sampling_params import OptionError
 from kvfold.server.errors import ApiError
@@ -21,10 +21,14 @@ from kvfold.server.token_bytes import TokenBytes
 from kvfold.utils.errors import first_invalid_field, suggest
 
 Json = dict[str, Any]
+T = TypeVar("T")
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+"""Validation stops at the first bad item. An error for each of a million would hold the GIL for seconds."""
 
 MOST_MESSAGES = 20_000
 MOST_BIASES = 65_536
 
+_MOST_ENTRIES = {"messages": MOST_MESSAGES, "input": MOST_MESSAGES, "logit_bias": MOST_BIASES, "metadata": 1024}
 _MOST_LOGGED_NAMES = 256
 _ITEMS_AT_ONCE = 256
 _PLAIN_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -89,7 +93,7 @@ class Body(BaseModel):
                 raise OptionError(name, f"{name} is not supported. Leave it out{neutral}.")
             if name not in cls.unsupported:
                 context.on_unknown(name, known)
-        for name, most in (("messages", MOST_MESSAGES), ("input", MOST_MESSAGES), ("logit_bias", MOST_BIASES)):
+        for name, most in _MOST_ENTRIES.items():
             if isinstance(value := given.get(name), list | dict) and len(value) > most:
                 raise OptionError(name, f"{name} has {len(value):,} entries, and the limit is {most:,}.")
         try:

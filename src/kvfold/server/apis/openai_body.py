@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BaseModel, Field, SkipValidation, field_validator
 
 from kvfold.engine.sampling_params import CONSTRAINTS, OptionError, check_number
-from kvfold.server.apis.base import MOST_BIASES, Context, GenerationBody, Json
+from kvfold.server.apis.base import MOST_BIASES, Context, GenerationBody, Json, ListOf
 from kvfold.server.apis.content import format_options
 
 MOST_CHOICES = 128
@@ -31,7 +31,7 @@ class OpenAIBody(GenerationBody):
     structured_outputs: Json = {}
     guided_json: SkipValidation[Json | str | None] = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = None
+    guided_choice: ListOf[str] | None = None
     guided_grammar: str | None = None
     # llama.cpp's
     n_predict: int | None = None

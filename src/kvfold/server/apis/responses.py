@@ -8,7 +8,7 @@ from pydantic import Field, PrivateAttr, SkipValidation
 
 from kvfold.engine.request import RequestOutput
 from kvfold.engine.sampling_params import OptionError
-from kvfold.server.apis.base import MOST_MESSAGES, Context, GenerationBody, Json, Reply, new_id
+from kvfold.server.apis.base import MOST_MESSAGES, Context, GenerationBody, Json, ListOf, Reply, new_id
 from kvfold.server.apis.block_reply import Block, BlockReply
 from kvfold.server.apis.content import effort_of, format_options, nested_tool, system_text_of, text_of
 from kvfold.server.errors import ApiError
@@ -24,12 +24,12 @@ class ResponsesBody(GenerationBody):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: Annotated[int | None, Field(ge=1)] = None
-    tools: list[Json] = []
+    tools: ListOf[Json] = []
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: Json = {}
     reasoning: Json = {}
-    include: list[str] = []
+    include: ListOf[str] = []
     metadata: dict[str, str] = {}
     chat_template_kwargs: Json = {}
 

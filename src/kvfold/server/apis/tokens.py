@@ -7,7 +7,7 @@ from pydantic import SkipValidation
 from kvfold.engine.sampling_params import OptionError
 from kvfold.models.tokenization.prompts import Prompts
 from kvfold.server.apis.anthropic import MessagesBody
-from kvfold.server.apis.base import Body, Context, Json
+from kvfold.server.apis.base import Body, Context, Json, ListOf
 from kvfold.server.apis.chat import ChatBody, ChatMessage
 
 MOST_TOKENS = 1 << 19
@@ -29,7 +29,7 @@ def _widened(prompts: Prompts) -> Prompts:
 
 
 class TokenizeBody(ChatBody):
-    messages: list[ChatMessage] = []
+    messages: ListOf[ChatMessage] = []
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
