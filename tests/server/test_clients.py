@@ -346,3 +346,38 @@ def test_validation_stops_at_the_first_bad_item(body, name):
     with pytest.raises(pydantic.ValidationError) as caught:
         body.model_validate({"messages": ASKED, name: [1] * 9})
     assert caught.value.error_count() == 1
+
+
+@both_ways
+def test_blocks_keep_the_order_in_which_the_model_wrote_them(served, stream):
+    options = {"model": "tiny", "max_tokens": 200, "messages": ASKED, "tools": ANTHROPIC_TOOLS}
+    with saying(TOKENIZER, f"First.\n{CALL}\nThen.\n{CALL}"):
+        if stream:
+            with claude(served).stream(**options) as events:
+                message = events.get_final_message()
+        else:
+            message = claude(served).create(**options)
+    assert [block.type for block in message.content] == ["text", "tool_use", "text", "tool_use"]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"metadata": {"key": "\udc00"}},
+        {"tool_choice": {"type": "function", "name": "clock", "note": float("nan")}},
+        {"text": {"format": {"type": "text", "name": "\udc00"}}},
+    ],
+    ids=["metadata", "tool_choice", "text"],
+)
+def test_what_a_response_could_not_echo_is_refused(served, fields):
+    status, answer, _ = call(served.port, "/v1/responses", BODIES["/v1/responses"] | {"max_output_tokens": 1} | fields)
+    assert (status, answer["error"]["message"].split()[0]) == (400, *fields)
+
+
+def test_an_inherited_conversation_counts_as_request_memory(served, monkeypatch):
+    budget, admitted = served.service._budget, []
+    monkeypatch.setattr(budget, "admit", lambda usage: admitted.append(usage.nbytes))
+    thought = {"type": "reasoning", "content": "x" * 90_000}  # which the template drops
+    first = served.client.responses.create(model="tiny", input=[*ASKED, thought, *ASKED], max_output_tokens=1)
+    served.client.responses.create(model="tiny", input="More", previous_response_id=first.id, max_output_tokens=1)
+    assert admitted[1] >= admitted[0] > 90_000

@@ -1,5 +1,6 @@
 """A request as its caller sees it. The engine only ever appends to it, so a slow reader holds nobody up."""
 
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -83,6 +84,15 @@ class Delta:
             "".join(delta.reasoning_content for delta in deltas),
             [call for delta in deltas for call in delta.tool_calls],
         )
+
+    @classmethod
+    def runs(cls, deltas: Sequence["Delta"]) -> list["Delta"]:
+        """Join only neighbours with the same kind of text, so that reasoning, text and calls keep their order."""
+
+        def key(delta: Delta) -> object:
+            return object() if delta.tool_calls or (delta.text and delta.reasoning_content) else bool(delta.text)
+
+        return [cls.joined(list(run)) for _, run in itertools.groupby(deltas, key)]
 
 
 class Request:

@@ -188,6 +188,7 @@ class Service:
         body = kind.parse(data, self._context)
         self._check_model(body.model)
         request = body.request(self._context)
+        usage.add_body(body.stored_bytes)
         encoded = request.encode(usage.prompts)
 
         def finish() -> Reply:

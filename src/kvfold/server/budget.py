@@ -32,6 +32,9 @@ class RequestMemory:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.input_processor, name)
 
+    def add_body(self, body_bytes: int) -> None:
+        self.nbytes += _BODY_BYTE * body_bytes
+
     def sequence(self, ids: list[int], continues_text: bool, options: SamplingParams) -> Any:
         self._prompt_tokens += len(ids)
         if self._prompt_tokens > MOST_PROMPT_TOKENS:

@@ -81,14 +81,14 @@ class Choice:
             raise ApiError(503, "The server has shut down before the reply was finished.")
         return output
 
-    def take(self) -> tuple[Delta, RequestOutput | None] | None:
+    def take(self) -> tuple[list[Delta], RequestOutput | None] | None:
         """Return what has come since the last call, with the whole output if that was the last. None if nothing has."""
         output = self.output()
         deltas = self.request.deltas[self._taken :]
         if self.has_ended or not (deltas or output):
             return None
         self._taken, self.has_ended = self._taken + len(deltas), output is not None
-        return Delta.joined(deltas), output
+        return deltas, output
 
 
 class Generation:

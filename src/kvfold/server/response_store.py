@@ -18,6 +18,7 @@ class StoredResponse:
     body: dict[str, Any]
     messages: list[dict[str, Any]]
     """The whole conversation up to its end, so that it needs no earlier response."""
+    nbytes: int
 
 
 class ResponseStore:
@@ -40,7 +41,8 @@ class ResponseStore:
         with self._lock:
             data = self._entries[key := self._known_key(response_id, salt)]
             self._entries.move_to_end(key)
-        return StoredResponse(*json.loads(data))
+        body, messages = json.loads(data)
+        return StoredResponse(body, messages, len(data))
 
     def delete(self, response_id: str, salt: str | None) -> None:
         with self._lock:

@@ -259,7 +259,9 @@ def test_a_reply_crosses_the_wire_whole():
         output = (request := engine.submit(ASKED, tools=TOOLS, logprobs=1)).result()
     assert len(output.tool_calls) == 2
     assert wire.output_of(wire.plain_output(output)) == output
-    assert wire.delta_of(wire.plain_delta(request.deltas)).tool_calls == output.tool_calls
+    runs = wire.deltas_of(wire.plain_deltas(request.deltas))
+    assert [call for run in runs for call in run.tool_calls] == output.tool_calls
+    assert [run.reasoning_content + run.text for run in runs if not run.tool_calls][:2] == ["Hm.", "Wait."]
 
 
 @pytest.mark.slow

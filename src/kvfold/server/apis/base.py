@@ -127,6 +127,11 @@ class _Sampling(BaseModel):
 class GenerationBody(_Sampling, Body, ABC):
     stream: bool = False
 
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the stored JSON that `request` has read, which counts as part of the body."""
+        return 0
+
     @abstractmethod
     def request(self, context: Context) -> GenerationRequest: ...
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvfold.engine.request import RequestOutput, ToolCall
+from kvfold.engine.request import Delta, RequestOutput, ToolCall
 from kvfold.server.apis.base import Json, Reply, encode
 from kvfold.server.generation import Generation
 
@@ -73,16 +73,22 @@ class BlockReply(Reply):
     def _read(self) -> Iterator[Json]:
         if not (taken := self.generation.choices[0].take()):
             return
-        delta, output = taken
+        deltas, output = taken
         yield from self._begin()
+        for delta in Delta.runs(deltas):
+            yield from self._add_delta(delta)
+        if output and not (output.text or output.tool_calls):  # clients expect one or the other
+            yield from self._add("text", "")
+        if output:
+            yield from self._close()
+
+    def _add_delta(self, delta: Delta) -> Iterator[Json]:
         if delta.reasoning_content:
             yield from self._add("reasoning", delta.reasoning_content)
-        if delta.text or (output and not (output.text or output.tool_calls)):  # clients expect one or the other
+        if delta.text:
             yield from self._add("text", delta.text)
         for call in delta.tool_calls:
             yield from self._add("call", call.arguments, call)
-            yield from self._close()
-        if output:
             yield from self._close()
 
     def _add(self, kind: Kind, text: str, call: ToolCall | None = None) -> Iterator[Json]:

@@ -39,7 +39,7 @@ class OpenAIReply(Reply):
             if taken := choice.take():
                 is_first = index not in self._begun
                 self._begun.add(index)
-                yield from self._write(index, *taken, is_first=is_first)
+                yield from self._write(index, Delta.joined(taken[0]), taken[1], is_first=is_first)
 
     def _usage(self) -> Json:
         usage = self.generation.usage()

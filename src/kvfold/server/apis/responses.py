@@ -13,6 +13,7 @@ from kvfold.server.apis.block_reply import Block, BlockReply
 from kvfold.server.apis.content import effort_of, format_options, nested_tool, system_text_of, text_of
 from kvfold.server.errors import ApiError
 from kvfold.server.generation import Generation, GenerationRequest
+from kvfold.utils.json_values import checked_json
 
 _ID_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
 _EVENTS = {"reasoning": "reasoning_text", "text": "output_text", "call": "function_call_arguments"}
@@ -46,12 +47,20 @@ class ResponsesBody(GenerationBody):
 
     _history: list[Json] = PrivateAttr([])
     """The messages without the instructions, which a later request does not inherit."""
+    _stored_bytes: int = PrivateAttr(0)
+
+    @property
+    def stored_bytes(self) -> int:
+        return self._stored_bytes
 
     def request(self, context: Context) -> GenerationRequest:
         if "message.output_text.logprobs" in self.include:
             raise OptionError("include", "Log-probabilities are not supported here. Use /v1/chat/completions.")
-        earlier = self.previous_response_id
-        self._history = [*(context.responses.get(earlier, self.cache_salt).messages if earlier else ())]
+        for name in ("metadata", "tool_choice", "text"):  # the reply echoes them
+            checked_json(getattr(self, name), name)
+        if self.previous_response_id:
+            earlier = context.responses.get(self.previous_response_id, self.cache_salt)
+            self._history, self._stored_bytes = earlier.messages, earlier.nbytes
         self._history += _messages_of(self.input)
         if not 0 < len(self._history) <= MOST_MESSAGES:
             raise OptionError("input", f"input must have from 1 to {MOST_MESSAGES:,} messages, with the earlier ones.")

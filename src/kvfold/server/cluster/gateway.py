@@ -17,7 +17,7 @@ from ray.serve.handle import DeploymentHandle
 
 from kvfold.cache.store import disk, remote
 from kvfold.cache.store.store_keys import digest_of
-from kvfold.engine.request import Request
+from kvfold.engine.request import Delta, Request
 from kvfold.engine.sampling_params import SamplingParams
 from kvfold.engine.waves import Waves
 from kvfold.models.loading import load_tokenizer, open_source, silence_transformers
@@ -262,9 +262,13 @@ class Gateway:
                     request.prompt_logprobs, request.cached_tokens = wire.logprobs_of(content[0]), content[1]
                     self._router.end_prefill(ticket, time.monotonic())
                 elif kind == "delta":
-                    request.publish(wire.delta_of(content))
+                    for delta in wire.deltas_of(content):
+                        request.publish(delta)
                 elif kind == "end":
-                    request.publish(wire.delta_of(content[0]), wire.output_of(content[1]))
+                    *earlier, last = wire.deltas_of(content[0]) or [Delta("")]
+                    for delta in earlier:
+                        request.publish(delta)
+                    request.publish(last, wire.output_of(content[1]))
                     return
             raise ReplicaLost
         finally:

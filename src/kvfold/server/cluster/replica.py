@@ -137,13 +137,13 @@ class Replica:
                     has_begun = True
                     yield "begun", (wire.plain_logprobs(request.prompt_logprobs), request.cached_tokens)
                 if is_done:
-                    yield "end", (wire.plain_delta(deltas), wire.plain_output(request.result()))
+                    yield "end", (wire.plain_deltas(deltas), wire.plain_output(request.result()))
                     return
                 if not is_streamed:
                     request.on_delta = lambda: None
                 elif deltas:
                     read += len(deltas)
-                    yield "delta", wire.plain_delta(deltas)
+                    yield "delta", wire.plain_deltas(deltas)
         finally:
             request.cancel()
 

@@ -48,13 +48,15 @@ def _calls_of(plain: list[Any]) -> list[ToolCall]:
     return [ToolCall(*fields) for fields in plain]
 
 
-def plain_delta(deltas: list[Delta]) -> Any:
-    delta = Delta.joined(deltas)
-    return delta.text, plain_logprobs(delta.logprobs), delta.reasoning_content, _plain_calls(delta.tool_calls)
+def plain_deltas(deltas: list[Delta]) -> list[Any]:
+    return [
+        (run.text, plain_logprobs(run.logprobs), run.reasoning_content, _plain_calls(run.tool_calls))
+        for run in Delta.runs(deltas)
+    ]
 
 
-def delta_of(plain: Any) -> Delta:
-    return Delta(plain[0], logprobs_of(plain[1]), plain[2], _calls_of(plain[3]))
+def deltas_of(plain: list[Any]) -> list[Delta]:
+    return [Delta(text, logprobs_of(scores), reasoning, _calls_of(calls)) for text, scores, reasoning, calls in plain]
 
 
 def plain_output(output: RequestOutput) -> dict[str, Any]:
