@@ -44,6 +44,7 @@ from schemas import SCHEMAS
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 CLIENTS, TURNS, NOTES_TOKENS, RESULT_TOKENS, REPLY_TOKENS = 8, 10, 600, 48, 32
 SLOT_TOKENS = 2048
+PEER_WEIGHTS = {"q4": "Q4_0", "q8": "Q8_0"}
 PEER_CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
 PAGE = {"type": "object", "properties": {"page": {"type": "integer"}}, "required": ["page"]}
 READ = {"name": "read_page", "description": "Returns one page of the report.", "parameters": PAGE}
@@ -144,7 +145,16 @@ class Bench:
 
     def _kvfold(self, *options: object) -> contextlib.AbstractContextManager[str]:
         return started(
-            sys.executable, "-m", "kvfold", "serve", self._name, "--weights", "q4", "--recipe", "q4", *options
+            sys.executable,
+            "-m",
+            "kvfold",
+            "serve",
+            self._name,
+            "--weights",
+            self._arguments.weights,
+            "--recipe",
+            "q4",
+            *options,
         )
 
     def reuse(self) -> None:
@@ -196,7 +206,12 @@ class Bench:
             0,
         )
         options += "--parallel", CLIENTS, "--ctx-size", CLIENTS * SLOT_TOKENS, "--threads", torch.get_num_threads()
-        command = PEER / "server/bin/llama-server", "--model", gguf_file(Worker(), self._name, "Q4_0"), "--offline"
+        command = (
+            PEER / "server/bin/llama-server",
+            "--model",
+            gguf_file(Worker(), self._name, PEER_WEIGHTS[self._arguments.weights]),
+            "--offline",
+        )
         return self._over_http(started(*command, *options, environment={"OMP_PROC_BIND": "true"}))
 
     @contextlib.contextmanager
@@ -314,6 +329,7 @@ def main() -> None:
     parser.add_argument(
         "--server", action="append", help="kvfold, transformers, or llama.cpp's as f16,f16,off,no-kv-unified; repeat it"
     )
+    parser.add_argument("--weights", default="q4", choices=PEER_WEIGHTS)
     parser.add_argument("--seconds", type=float, default=3600, help="after which a server begins no more turns")
     parser.add_argument("--text", type=Path, help="by default Python's language reference")
     note(describe_machine())
