@@ -19,6 +19,8 @@ def save_checkpoint(folder, family="llama", **settings):
         settings = {"layer_types": defaults["layer_types"] * (settings.get("num_hidden_layers", 2) // 2), **settings}
     if family.startswith("granite"):  # whose default of 1 makes attention so sharp that it magnifies any rounding
         settings["attention_multiplier"] = 0.2
+    if family == "granitemoehybrid":  # as the dense Granite 4 models are
+        settings |= {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
     model = build_model(family, torch.bfloat16, **{"vocab_size": 112, **EXPERTS.get(family, {}), **settings})
     for name, weight in model.named_parameters():
         if "norm" in name or name.endswith("bias"):

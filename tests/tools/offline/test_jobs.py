@@ -173,7 +173,7 @@ def test_a_dry_run_writes_nothing(saved, files, run):
 
 
 def test_a_dry_run_counts_what_cannot_be_run(saved, files, run):
-    files[0].write_text(json.dumps(completion(0, [3], max_tokens=10**6)))
+    files[0].write_text(json.dumps(completion(0, [3] * 5000)))
     _, printed, _ = run("batch", saved[0], files[0], "--output", files[1], "--dry-run")
     assert printed.splitlines()[1:] == ["1 of them cannot be run, and will be error rows."]
 
