@@ -38,7 +38,8 @@ struct Range {
 struct Scratch {
     std::vector<Query> queries;
     std::vector<Piece> keys, values;
-    Buffer scaled_queries, scores, tiles, result;
+    Format new_keys, new_values; // of those pieces that are not in pages
+    Buffer scaled_queries, scores, tiles, block_sums, result, narrowed, key_logits;
 };
 
 inline size_t tile_floats(const PageSpans& keys, const PageSpans& values) {

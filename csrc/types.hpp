@@ -177,6 +177,7 @@ struct Task {
     float* scaled_queries; // [query_count, the queries' width]
     float* scores;         // [query_count, kScoreStride], and twice that if it is latent
     float* tiles;          // [2, kPieceTokens, the larger width], or for coded pages [2, kCodedTileFloats]
+    float* block_sums;     // [query_count, value_width]
 
     // The running softmax, which the task continues: the answer is weighted / total, and its log-sum-exp is
     // peak + log(total).
@@ -193,6 +194,10 @@ struct Task {
     bool is_latent;
 
     int32_t dilation = 1; // a query sees only the keys that lie a multiple of this before its last one
+
+    // In a decode step, the queries of one token. The arithmetic is chosen for that many, however many drafts follow.
+    int32_t step_queries = 0;
+    float* key_logits = nullptr; // [the pieces' tokens + kScoreSlack]: each key's scores, summed over the queries
 };
 
 constexpr int kSketchBlock = 32; // a sketch's channels are padded to a multiple of this

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <list>
 
 #include "attention/work.hpp"
 
@@ -18,10 +19,11 @@ float log_add_exp(float a, float b) { return std::max(a, b) + std::log1p(std::ex
 
 AttentionMetadata::AttentionMetadata(Kernel kernel, PageSpans keys, PageSpans values, std::vector<Sequence> sequences,
                                      int layers, int kv_heads, int window, std::vector<int32_t> first_visible,
-                                     FetchOptions fetch_options, bool is_latent)
+                                     FetchOptions fetch_options, bool is_latent,
+                                     std::optional<Verification> verification)
     : kernel_(kernel), keys_(std::move(keys)), values_(std::move(values)), sequences_(std::move(sequences)),
       layers_(layers), kv_heads_(kv_heads), window_(window), first_visible_(std::move(first_visible)),
-      fetch_options_(std::move(fetch_options)), is_latent_(is_latent) {
+      fetch_options_(std::move(fetch_options)), is_latent_(is_latent), verification_(std::move(verification)) {
     require(layers > 0 && kv_heads > 0 && window >= 0, "attention needs layers, heads and a window of 0 or more");
     const size_t heads = sequences_.size() * layers * kv_heads;
     require(keys_.heads() == heads && values_.heads() == heads, "the tables do not match the number of heads");
@@ -39,6 +41,9 @@ AttentionMetadata::AttentionMetadata(Kernel kernel, PageSpans keys, PageSpans va
             "coded pages lie in memory, and are not latent");
     require(!fetch_options_.index || !(is_coded || is_latent), "coded and latent heads have no index");
     if (fetch_options_.index) fetch_options_.index->check(keys_);
+    if (verification_ && verification_->draft_pages)
+        for (const PageSpans* side : {&verification_->draft_pages->keys, &verification_->draft_pages->values})
+            require(side->heads() == heads && side->is_resident(), "a draft cache needs all heads, in memory");
 }
 
 void AttentionMetadata::check(const Call& call) const {
@@ -77,9 +82,10 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
             // Later tokens see more keys. They go first, so that the threads end on small tasks.
             for (int last = sequence.count; last > first; last -= step) {
                 const int token = std::max(first, last - step);
+                const bool is_decode = decodes(sequence);
                 const int begin = first_visible(head, token),
-                          end = keys_.length(head) + (fetch_options_.stored_only ? 0 : last);
-                if (begin >= end) continue;
+                          end = keys_.length(head) + (fetch_options_.stored_only ? 0 : last - is_decode);
+                if (begin >= end && !is_decode) continue;
                 whole.push_back({.sequence = &sequence,
                                  .head = head,
                                  .kv_head = kv_head,
@@ -88,18 +94,23 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
                                  .queries = (last - token) * group,
                                  .begin = begin,
                                  .end = end,
-                                 .parts = 1});
+                                 .parts = 1,
+                                 .is_decode = is_decode});
                 cost += whole.back().cost(), all_keys += end - begin;
             }
         }
     }
     threads = int(std::clamp<int64_t>(cost / least_shared(kLeastSharedCost), 1, call.threads));
-    if (threads == 1) return whole;
 
     // Few heads on many threads are cut finer, but not below a page, so that no part is empty.
     const int least = int(std::clamp<int64_t>(all_keys / (kTasksPerThread * threads), kMaxPageTokens, kLeastSplitKeys));
     std::vector<Work> works;
     for (Work rest : whole) {
+        if (rest.is_decode || threads == 1) {
+            rest.is_decode ? split_decode(rest, call.threads, works) : works.push_back(rest);
+            cost = std::max(cost - rest.cost(), int64_t{1});
+            continue;
+        }
         // Each part is a share of what is left, so the threads end together even if one of them is slowed down.
         const size_t first = works.size();
         while (rest.begin < rest.end) {
@@ -127,13 +138,14 @@ void AttentionMetadata::list_queries(const Call& call, const Work& work) const {
     for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
         for (int head = work.kv_head * group; head < (work.kv_head + 1) * group; ++head)
             queries.push_back({address(call.queries, sequence.row, head, first_query + token),
-                               first_visible(work.head, token), keys_.length(work.head) + token + 1});
+                               first_visible(work.head, token), keys_.length(work.head) + token + !work.is_decode});
 }
 
 // Runs the kernel on the queries and the pieces that the thread's scratch memory lists.
 void AttentionMetadata::attend_pieces(const Call& call, const Work& work, int first_key, const Partial& result) const {
     Scratch& scratch = thread_scratch();
     const size_t queries = work.queries;
+    float* key_logits = work.top_tokens ? scratch.key_logits.reserve(work.end - first_key + kScoreSlack) : nullptr;
     kernel_.attend({.queries = scratch.queries.data(),
                     .query_count = work.queries,
                     .query_kind = call.queries.kind,
@@ -148,11 +160,15 @@ void AttentionMetadata::attend_pieces(const Call& call, const Work& work, int fi
                     .scaled_queries = scratch.scaled_queries.reserve(queries * query_width()),
                     .scores = scratch.scores.reserve(queries * kScoreStride * (1 + is_latent_)),
                     .tiles = scratch.tiles.reserve(tile_floats(keys_, values_)),
+                    .block_sums = scratch.block_sums.reserve(queries * values_.width()),
                     .weighted = result.weighted,
                     .peak = result.peak,
                     .total = result.total,
                     .is_latent = is_latent_,
-                    .dilation = work.dilation});
+                    .dilation = work.dilation,
+                    .step_queries = work.is_decode ? work.queries / work.tokens : 0,
+                    .key_logits = key_logits});
+    if (key_logits) work.top_tokens->offer(scratch.keys, scratch.values, first_key, key_logits);
 }
 
 // Attends to the listed pieces, which end with the stored tokens or with the work, and to the new tokens after them.
@@ -162,10 +178,14 @@ void AttentionMetadata::attend_to_end(const Call& call, const Work& work, int fi
     const Format new_keys{call.keys.kind, 0, kPieceTokens, keys_.width(), 0};
     const Format new_values{call.values.kind, 0, kPieceTokens, values_.width(), 0};
     const int stored = keys_.length(work.head), begin = std::max(work.begin - stored, 0), end = work.end - stored;
-    list_new(new_keys, call.keys, address(call.keys, sequence.row, work.kv_head, sequence.start), begin, end,
-             scratch.keys);
-    list_new(new_values, call.values, address(call.values, sequence.row, work.kv_head, sequence.start), begin, end,
-             scratch.values);
+    if (work.is_decode && begin < end) {
+        list_as_stored(call, work, begin, end);
+    } else {
+        list_new(new_keys, call.keys.strides[2], address(call.keys, sequence.row, work.kv_head, sequence.start), begin,
+                 end, scratch.keys);
+        list_new(new_values, call.values.strides[2], address(call.values, sequence.row, work.kv_head, sequence.start),
+                 begin, end, scratch.values);
+    }
     link_prefetches(scratch.keys), link_prefetches(scratch.values);
     attend_pieces(call, work, first_key, result);
 }
@@ -216,6 +236,7 @@ void AttentionMetadata::finish(const Call& call, const Work& work, const Partial
     const int group = work.queries / work.tokens, width = values_.width();
     const int64_t* shape = call.queries.shape;
     const int64_t first_query = work.sequence->start + work.first_token - (call.keys.shape[2] - shape[2]);
+    if (work.is_decode) attend_to_self(call, work, parts[work.parts - 1]);
     for (int q = 0; q < work.queries; ++q) {
         const int head = int(work.kv_head * shape[1] / kv_heads_) + work.skipped_heads + q % group;
         const int64_t place = (work.sequence->row * shape[2] + first_query + q / group) * shape[1] + head;
@@ -245,8 +266,18 @@ void AttentionMetadata::run(const Call& call) const {
 
 void AttentionMetadata::run_dense(const Call& call) const {
     int threads = 1;
-    const std::vector<Work> works = divide(call, threads);
+    std::vector<Work> works = divide(call, threads);
     const int width = values_.width();
+
+    std::list<TopTokens> top_tokens;
+    const DraftPages* draft_pages =
+        verification_ && verification_->draft_pages ? &*verification_->draft_pages : nullptr;
+    for (Work& work : works) {
+        const int count = work.sequence->count;
+        if (!draft_pages || !draft_pages->keys.length(work.head) || work.first_token + work.tokens < count) continue;
+        if (work.part == 0) top_tokens.emplace_back(*draft_pages, work.head, keys_.length(work.head), count);
+        work.top_tokens = &top_tokens.back();
+    }
 
     // Works that split their keys keep their results until all have run.
     size_t floats = 0;

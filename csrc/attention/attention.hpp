@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "attention/selection.hpp"
+#include "attention/top_tokens.hpp"
 
 namespace kvfold {
 
@@ -48,6 +49,12 @@ struct FetchOptions {
     bool stored_only = false;   // the new keys and values are attended to elsewhere, and give only their shape
 };
 
+// Says that each sequence's new tokens are a decode token and its drafts.
+struct Verification {
+    bool stores_float16;
+    std::optional<DraftPages> draft_pages;
+};
+
 // What all layers of a group share in one forward pass. Heads are ordered [sequence, layer, KV head].
 class AttentionMetadata {
   public:
@@ -55,7 +62,7 @@ class AttentionMetadata {
     // `first_visible` [heads, the most new tokens] gives the index of the first one instead; else it is empty.
     AttentionMetadata(Kernel kernel, PageSpans keys, PageSpans values, std::vector<Sequence> sequences, int layers,
                       int kv_heads, int window, std::vector<int32_t> first_visible, FetchOptions fetch_options = {},
-                      bool is_latent = false);
+                      bool is_latent = false, std::optional<Verification> verification = {});
 
     // It changes no page, but calls that overlap would share the fetch buffer. Throws std::invalid_argument
     // if the tensors do not fit the metadata, and ReadError if a spill file fails.
@@ -71,6 +78,10 @@ class AttentionMetadata {
     int query_width() const { return keys_.width() + (is_latent_ ? values_.width() : 0); }
     void check(const Call& call) const;
     std::vector<Work> divide(const Call& call, int& threads) const;
+    bool decodes(const Sequence& sequence) const;
+    void split_decode(const Work& whole, int threads, std::vector<Work>& works) const;
+    void list_as_stored(const Call& call, const Work& work, int begin, int end) const;
+    void attend_to_self(const Call& call, const Work& work, const Partial& result) const;
     int first_visible(size_t head, int token) const;
     bool selects(const Call& call, size_t sequence) const;
     void list_queries(const Call& call, const Work& work) const;
@@ -102,6 +113,7 @@ class AttentionMetadata {
     std::vector<int32_t> first_visible_;
     FetchOptions fetch_options_;
     bool is_latent_;
+    std::optional<Verification> verification_;
     mutable Coldness is_cold_{false};
 };
 

@@ -101,7 +101,7 @@ void AttentionMetadata::attend_runs(const Call& call, const Work& work, const st
         pieces.clear();
         for (const Range& run : runs) {
             if (run.begin < stored) tables.list_pieces(work.head, run.begin, run.end, pieces);
-            list_new(format, tensor, first, std::max(run.begin - stored, 0), run.end - stored, pieces);
+            list_new(format, tensor.strides[2], first, std::max(run.begin - stored, 0), run.end - stored, pieces);
         }
         link_prefetches(pieces);
     };
@@ -139,9 +139,9 @@ void AttentionMetadata::attend_columns(const Call& call, const Work& work, const
     const Format key_format{Kind::float32, 0, kPieceTokens, keys_.width(), 0};
     const Format value_format{Kind::float32, 0, kPieceTokens, values_.width(), 0};
     const auto list = [&](const Format& format, const float* rows, std::vector<Piece>& pieces) {
-        const Tensor matrix{nullptr, Kind::float32, {}, {0, 0, int64_t{4} * format.width}};
         pieces.clear();
-        list_new(format, matrix, reinterpret_cast<const uint8_t*>(rows), 0, int(taken.size()), pieces);
+        list_new(format, int64_t{sizeof(float)} * format.width, reinterpret_cast<const uint8_t*>(rows), 0,
+                 int(taken.size()), pieces);
         link_prefetches(pieces);
     };
     list(key_format, keys, scratch.keys), list(value_format, values, scratch.values);

@@ -319,7 +319,8 @@ class Decoder {
 
     void project(const Instruction& step) {
         mix_plain<false>({const_cast<float*>(floats_at(step.table)), step.count}, step.rows,
-                         tile_rows(tile_, step.count, tokens_), {spare_ + step.row * tokens_, tokens_}, false);
+                         tile_rows(tile_, step.count, tokens_), {spare_ + step.row * tokens_, tokens_},
+                         Output::replace);
         float* const result = spare_;
         spare_ = tile_, tile_ = result;
     }
@@ -380,10 +381,10 @@ void score_coded(const Task& task, const Piece& piece, const Matrix queries, con
             turned = {decoder.spare(), width};
         }
         if (piece.count == tokens) {
-            mix_plain<false>(turned, count, keys, scores.from(first, 0), false);
+            mix_plain<false>(turned, count, keys, scores.from(first, 0), Output::replace);
             continue;
         }
-        mix_plain<false>(turned, count, keys, {whole[0], kMaxPageTokens}, false);
+        mix_plain<false>(turned, count, keys, {whole[0], kMaxPageTokens}, Output::replace);
         for (int q = 0; q < count; ++q)
             __builtin_memcpy(scores.row(first + q), whole[q] + piece.first, sizeof(float) * piece.count);
     }
@@ -397,7 +398,8 @@ void gather_coded(const Task& task, const Piece& piece, const Matrix weights, co
     if (count < tokens || task.query_count > 2 * kMostQueries) {
         const float* rows =
             reinterpret_cast<const float*>(transpose_rows(tile_rows(tile, width, tokens), decoder.spare()).data);
-        return mix_plain<false>(weights, task.query_count, tile_rows(rows + first * width, count, width), out, true);
+        return mix_plain<false>(weights, task.query_count, tile_rows(rows + first * width, count, width), out,
+                                Output::add);
     }
     const Matrix sums{decoder.spare(), width};
     dot_plain(weights, task.query_count, tile_rows(tile, width, tokens), sums);

@@ -18,6 +18,20 @@ template <class Body> KVFOLD_INLINE void with_plain_rows(const Piece& piece, Bod
     else body(PlainRows<BrainHalf>{data, piece.stride, piece.count, width, ahead});
 }
 
+// A place among the keys or the values, which need not be cut into pieces at the same tokens.
+struct Cursor {
+    const Piece* piece;
+    int used;
+
+    // Moves on by up to `most` tokens of one piece, and returns those.
+    KVFOLD_INLINE Piece take(int most) {
+        Piece part = *piece;
+        part.first += used, part.count = smaller(part.count - used, most);
+        if ((used += part.count) == piece->count) ++piece, used = 0;
+        return part;
+    }
+};
+
 int query_width(const Task& task) { return task.key_width + (task.is_latent ? task.value_width : 0); }
 
 void load_queries(const Task& task) {
@@ -50,8 +64,9 @@ void score_part_of_page(const Task& task, const Piece& piece, const Matrix queri
 // May write up to kScoreSlack scores past the piece's own, which the next piece overwrites.
 void score_rows(const Task& task, const Piece& piece, const Matrix queries, const Matrix scores) {
     const auto score = [&](const auto& rows) {
-        if (task.query_count <= kFewRows) dot_plain(queries, task.query_count, rows, scores);
-        else mix_plain<false>(queries, task.query_count, transpose_rows(rows, task.tiles), scores, false);
+        if ((task.step_queries ? task.step_queries : task.query_count) <= kFewRows)
+            dot_plain(queries, task.query_count, rows, scores);
+        else mix_plain<false>(queries, task.query_count, transpose_rows(rows, task.tiles), scores, Output::replace);
     };
     if (piece.format->kind != Kind::rows) return with_plain_rows(piece, score);
     with_bits(piece.format->bits, [&](auto bits) {
@@ -59,18 +74,21 @@ void score_rows(const Task& task, const Piece& piece, const Matrix queries, cons
     });
 }
 
-// Scores as many of the next pieces as fit in a block, moves `keys` past them, and returns their tokens.
-int score_block(const Task& task, const Piece*& keys, const Matrix scores) {
+// Scores as many of the next keys as fit in a block, moves `keys` past them, and returns their number. Plain rows fill
+// the block to its end, so that it does not matter where their pieces are cut.
+int score_block(const Task& task, Cursor& keys, const Matrix scores) {
     const Matrix queries{task.scaled_queries, query_width(task)};
-    const Piece* const last = task.keys + task.key_pieces;
     PackedMixer mixer(queries, scores, task.query_count);
     int count = 0;
-    for (; keys < last && count + keys->count <= kBlockTokens; count += keys++->count) {
-        const Format& format = *keys->format;
-        if (format.kind == Kind::coded) score_coded(task, *keys, queries, scores.from(0, count));
-        else if (format.kind != Kind::columns) score_rows(task, *keys, queries, scores.from(0, count));
-        else if (keys->count < format.tokens) score_part_of_page(task, *keys, queries, scores.from(0, count));
-        else mixer.queue(PackedRows(*keys), 0, format.width, 0, count, false);
+    while (keys.piece < task.keys + task.key_pieces && count < kBlockTokens) {
+        const Format& format = *keys.piece->format;
+        if (format.kind > Kind::bfloat16 && count + keys.piece->count > kBlockTokens) break;
+        const Piece piece = keys.take(kBlockTokens - count);
+        if (format.kind == Kind::coded) score_coded(task, piece, queries, scores.from(0, count));
+        else if (format.kind != Kind::columns) score_rows(task, piece, queries, scores.from(0, count));
+        else if (piece.count < format.tokens) score_part_of_page(task, piece, queries, scores.from(0, count));
+        else mixer.queue(PackedRows(piece), 0, format.width, 0, count, false);
+        count += piece.count;
     }
     mixer.run();
     return count;
@@ -128,20 +146,6 @@ KVFOLD_INLINE void update_softmax(const Task& task, int q, float* scores, int fi
     task.total[q] += reduce<Sum>(total)[0];
 }
 
-// A place among the values, which need not be cut into pieces at the same tokens as the keys.
-struct Cursor {
-    const Piece* piece;
-    int used;
-
-    // Moves on by up to `most` tokens of one piece, and returns those.
-    KVFOLD_INLINE Piece take(int most) {
-        Piece part = *piece;
-        part.first += used, part.count = smaller(part.count - used, most);
-        if ((used += part.count) == piece->count) ++piece, used = 0;
-        return part;
-    }
-};
-
 void add_latent_scores(const Task& task, Cursor& values, const Matrix scores, int count) {
     const Matrix queries{task.scaled_queries + task.key_width, query_width(task)},
         more = scores.from(task.query_count, 0);
@@ -156,8 +160,9 @@ void add_latent_scores(const Task& task, Cursor& values, const Matrix scores, in
 }
 
 void gather_values(const Task& task, Cursor& values, const Matrix weights, int count) {
-    const Matrix out{task.weighted, task.value_width};
+    const Matrix out{task.weighted, task.value_width}, plain_sums{task.block_sums, task.value_width};
     PackedMixer mixer(weights, out, task.query_count);
+    Output output = Output::replace;
     for (int done = 0; done < count;) {
         const Piece piece = values.take(count - done);
         const Matrix piece_weights = weights.from(0, done);
@@ -167,13 +172,25 @@ void gather_values(const Task& task, Cursor& values, const Matrix weights, int c
             gather_coded(task, piece, piece_weights, out);
         } else {
             with_plain_rows(piece, [&](const auto& rows) {
-                if (task.query_count <= kFewRows) mix_plain<true>(piece_weights, task.query_count, rows, out, true);
-                else mix_plain<false>(piece_weights, task.query_count, copy_rows(rows, task.tiles), out, true);
+                if (task.query_count <= kFewRows)
+                    mix_plain<true>(piece_weights, task.query_count, rows, plain_sums, output);
+                else mix_plain<false>(piece_weights, task.query_count, copy_rows(rows, task.tiles), plain_sums, output);
             });
+            output = Output::resume;
         }
         done += piece.count;
     }
     mixer.run();
+    for (int i = 0; output == Output::resume && i < task.query_count * task.value_width; i += kLanes)
+        store(task.weighted + i, load(task.weighted + i) + load(task.block_sums + i));
+}
+
+void sum_logits(const Task& task, const Matrix scores, int count, float* logits) {
+    for (int t = 0; t < count; t += kLanes) {
+        Floats sum{};
+        for (int q = 0; q < task.query_count; ++q) sum += load(scores.row(q) + t);
+        store(logits + t, sum);
+    }
 }
 
 template <Reduction Kind> void reduce_block(const Task& task, const Matrix scores, int first, int count) {
@@ -200,9 +217,8 @@ template <Reduction Kind> void reduce_block(const Task& task, const Matrix score
 }
 
 void score_keys(const Task& task, const Matrix scores) {
-    const Piece* keys = task.keys;
-    Cursor values{task.values, 0};
-    for (int first = task.first_key, count; keys < task.keys + task.key_pieces; first += count) {
+    Cursor keys{task.keys, 0}, values{task.values, 0};
+    for (int first = task.first_key, count; keys.piece < task.keys + task.key_pieces; first += count) {
         count = score_block(task, keys, scores);
         if (task.is_latent) add_latent_scores(task, values, scores, count);
         if (task.reduction == Reduction::sum) reduce_block<Reduction::sum>(task, scores, first, count);
@@ -216,11 +232,11 @@ void attend(const Task& task) {
     const Matrix scores{task.scores + kScoreSlack, kScoreStride};
     if (task.key_scores) return score_keys(task, scores);
 
-    const Piece* keys = task.keys;
-    Cursor values{task.values, 0};
-    for (int first = task.first_key; keys < task.keys + task.key_pieces;) {
+    Cursor keys{task.keys, 0}, values{task.values, 0};
+    for (int first = task.first_key; keys.piece < task.keys + task.key_pieces;) {
         const int count = score_block(task, keys, scores);
         if (Cursor same = values; task.is_latent) add_latent_scores(task, same, scores, count);
+        if (task.key_logits) sum_logits(task, scores, count, task.key_logits + first - task.first_key);
         for (int q = 0; q < task.query_count; ++q) update_softmax(task, q, scores.row(q), first, count);
         gather_values(task, values, scores, count);
         first += count;

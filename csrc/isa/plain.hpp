@@ -50,11 +50,24 @@ KVFOLD_INLINE void cap_scores(float cap, float* scores, int count) {
     }
 }
 
+// What a weighted sum does with the numbers that its output holds.
+enum class Output {
+    replace,
+    add,    // to the finished sum, so that they do not round its small terms away
+    resume, // from them, which gives the same bits wherever a run of rows is cut
+};
+
 // Inlined among its many siblings, a strip would keep its sums in memory.
 template <int Queries, int Vectors, bool Prefetch, class T>
 __attribute__((noinline)) void mix_plain_strip(const Matrix weights, const PlainRows<T> rows, int column,
-                                               const Matrix out, bool add) {
-    Floats sums[Queries][Vectors] = {}; // not from `out`, beside which small terms would be rounded away
+                                               const Matrix out, Output output) {
+    Floats sums[Queries][Vectors];
+    KVFOLD_UNROLL
+    for (int q = 0; q < Queries; ++q) {
+        KVFOLD_UNROLL
+        for (int v = 0; v < Vectors; ++v)
+            sums[q][v] = output == Output::resume ? load(out.row(q) + column + v * kLanes) : Floats{};
+    }
     int r = 0;
     do {
         const T* from = rows.row(r) + column;
@@ -76,19 +89,19 @@ __attribute__((noinline)) void mix_plain_strip(const Matrix weights, const Plain
         KVFOLD_UNROLL
         for (int v = 0; v < Vectors; ++v) {
             float* to = out.row(q) + column + v * kLanes;
-            store(to, add ? load(to) + sums[q][v] : sums[q][v]);
+            store(to, output == Output::add ? load(to) + sums[q][v] : sums[q][v]);
         }
     }
 }
 
 // out[q] = (or +=) the sum over r of weights[q][r] * rows[r].
 template <bool Prefetch, class T>
-void mix_plain(const Matrix weights, int queries, const PlainRows<T>& rows, const Matrix out, bool add) {
+void mix_plain(const Matrix weights, int queries, const PlainRows<T>& rows, const Matrix out, Output output) {
     for_runs<kMostQueries>(queries, [&](auto run, int q) {
         constexpr int kQueries = decltype(run)::value;
         for_runs<most_blocks(kQueries)>(rows.width / kCodeBlock, [&](auto blocks, int block) {
             mix_plain_strip<kQueries, decltype(blocks)::value * kBlockVectors, Prefetch>(
-                weights.from(q, 0), rows, block * kCodeBlock, out.from(q, 0), add);
+                weights.from(q, 0), rows, block * kCodeBlock, out.from(q, 0), output);
         });
     });
 }

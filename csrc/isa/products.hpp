@@ -62,7 +62,7 @@ template <class T> void multiply_many(const Product& product) {
                 smaller(kPanelOutputs, product.outputs - output), smaller(kPanelInputs, product.inputs - input),
                 is_last ? kPanelOutputs * stride - input * intptr_t{sizeof(T)} : kPanelInputs * intptr_t{sizeof(T)}};
             mix_plain<false>(numbers.from(0, input), product.rows, transpose_rows(weights, panel),
-                             result.from(0, output), input > 0);
+                             result.from(0, output), input > 0 ? Output::add : Output::replace);
         }
     }
 }

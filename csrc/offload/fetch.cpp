@@ -97,8 +97,11 @@ void Fetcher::fetch(Range range, const Consumer& consume, bool reads_ahead) {
             require(are_paired(key, value), "a page of keys is not beside the page of its values");
         }
         const Place place = key.slab->segment.place;
-        const int count = key.count = value.count =
-            place == Place::file ? std::min(value.count, kPieceTokens) : value.count;
+        int count = place == Place::file ? std::min(value.count, kPieceTokens) : value.count;
+        if (const int room = kBlockTokens - (tile_.end - tile_.begin);
+            room > 0 && !key_side_.pieces.empty() && key.slab->format.kind <= Kind::bfloat16)
+            count = std::min(count, room); // plain rows fill a tile, as they fill a block in the kernel
+        key.count = value.count = count;
         if (tile_.end - tile_.begin + count > kBlockTokens) flush(consume);
         if (key_side_.pieces.empty()) tile_ = {range.begin, range.begin};
         if (place == Place::memory) {

@@ -136,6 +136,19 @@ struct IndexArguments {
     }
 };
 
+struct VerificationArguments {
+    bool stores_float16;
+    std::vector<std::optional<SlabArguments>> draft_slabs;
+    std::optional<SpansArguments> draft_keys, draft_values;
+
+    Verification make() const {
+        if (!draft_keys || !draft_values) return {stores_float16};
+        Slabs slabs;
+        for (const auto& slab : draft_slabs) slabs.push_back(slab ? std::optional(&*slab) : std::nullopt);
+        return {stores_float16, DraftPages{draft_keys->make(slabs, true), draft_values->make(slabs, false)}};
+    }
+};
+
 struct ColumnsArguments {
     IntArray<3> indices;
     FloatArray<4> keys, values;
@@ -189,16 +202,18 @@ Tensor make_tensor(const Strided& array) {
 void make_metadata(BoundMetadata* self, const std::string& kernel, const Slabs& slabs, const SpansArguments& keys,
                    const SpansArguments& values, TripleArray sequences, int layers, int kv_heads, int window,
                    Array<const int32_t> first_visible, ByteArray<1> fetch_buffer, const IndexArguments* index,
-                   bool stored_only, bool is_latent) {
+                   bool stored_only, bool is_latent, const VerificationArguments* verification) {
     FetchOptions fetch_options{.buffer = {fetch_buffer.data(), fetch_buffer.size()}, .stored_only = stored_only};
     if (index) fetch_options.index = index->make(slabs, keys.width);
-    std::vector<nb::object> borrowed{nb::find(keys), nb::find(values), nb::cast(fetch_buffer), nb::find(index)};
+    std::vector<nb::object> borrowed{nb::find(keys), nb::find(values), nb::cast(fetch_buffer), nb::find(index),
+                                     nb::find(verification)};
     for (const auto& slab : slabs) borrowed.push_back(nb::find(slab.value_or(nullptr)));
-    new (self) BoundMetadata{.metadata = AttentionMetadata(find_kernel(kernel), keys.make(slabs, true),
-                                                           values.make(slabs, false), copy_as<Sequence>(sequences),
-                                                           layers, kv_heads, window, copy_as<int32_t>(first_visible),
-                                                           std::move(fetch_options), is_latent),
-                             .borrowed = std::move(borrowed)};
+    new (self) BoundMetadata{
+        .metadata = AttentionMetadata(find_kernel(kernel), keys.make(slabs, true), values.make(slabs, false),
+                                      copy_as<Sequence>(sequences), layers, kv_heads, window,
+                                      copy_as<int32_t>(first_visible), std::move(fetch_options), is_latent,
+                                      verification ? std::optional(verification->make()) : std::nullopt),
+        .borrowed = std::move(borrowed)};
 }
 
 void run_attention(const BoundMetadata& self, int layer, Strided queries, Strided keys, Strided values, float scale,
@@ -329,10 +344,15 @@ void bind_patterns(nb::module_& module) {
 void bind_attention(nb::module_& module) {
     bind_pages(module);
     bind_patterns(module);
+    nb::class_<VerificationArguments>(module, "Verification")
+        .def(nb::init<bool, decltype(VerificationArguments::draft_slabs), std::optional<SpansArguments>,
+                      std::optional<SpansArguments>>(),
+             nb::kw_only(), "stores_float16"_a, "draft_slabs"_a, "draft_keys"_a.none(), "draft_values"_a.none());
     nb::class_<BoundMetadata>(module, "AttentionMetadata")
         .def("__init__", &make_metadata, nb::kw_only(), "kernel"_a, "slabs"_a, "keys"_a, "values"_a, "sequences"_a,
              "layers"_a, "kv_heads"_a, "window"_a, "first_visible"_a.none(), "fetch_buffer"_a.none(),
-             "index"_a.none() = nb::none(), "stored_only"_a = false, "is_latent"_a = false)
+             "index"_a.none() = nb::none(), "stored_only"_a = false, "is_latent"_a = false,
+             "verification"_a.none() = nb::none())
         .def("run", &run_attention, "layer"_a, "queries"_a, "keys"_a, "values"_a, nb::kw_only(), "scale"_a, "softcap"_a,
              "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a,
              "sparsity"_a.none() = nb::none());
