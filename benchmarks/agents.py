@@ -291,7 +291,7 @@ class Bench:
     def schemas(self) -> None:
         """Each constrained reply is followed by a free one of as many tokens, alone and in batches of ten."""
         rows, sampling = [], {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-        with kvfold.Engine(self._name, "f16") as engine:
+        with kvfold.Engine(self._name, "f16", draft=None) as engine:
 
             def timed(prompt: object, options: list[Json]) -> tuple[list[Any], float]:
                 requests = [engine.submit(prompt, seed=seed, **sampling, **given) for seed, given in enumerate(options)]

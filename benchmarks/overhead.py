@@ -61,7 +61,9 @@ def main() -> None:
     model, tokenizer = kvfold.load_model(arguments.model), transformers.AutoTokenizer.from_pretrained(arguments.model)
     ids, new = torch.arange(100, 100 + arguments.tokens)[None], arguments.steps + 2
     for recipe in arguments.recipe or ("f16", "q4"):
-        with kvfold.Engine(model, recipe, tokenizer=tokenizer, kv_memory="1GiB", share_prefixes=False) as engine:
+        with kvfold.Engine(
+            model, recipe, tokenizer=tokenizer, kv_memory="1GiB", draft=None, share_prefixes=False
+        ) as engine:
             ways = {
                 "`Engine`": lambda: engine.generate(ids.tolist(), max_tokens=new, temperature=0, ignore_eos=True),
                 "`generate()`": lambda recipe=recipe: model.generate(

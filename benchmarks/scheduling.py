@@ -137,7 +137,7 @@ def server(arguments: argparse.Namespace) -> None:
         note(f"{name}: {count} of {lengths} at {workload.rate:.2f} a second, {recipe} in {tokens:,} tokens")
         for policy in policies:
             options = {"kv_memory": simulated.capacity, "preemption": "recompute", "share_prefixes": False}
-            engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, **options)
+            engine = kvfold.Engine(model, recipe, tokenizer=tokenizer, policy=policy, draft=None, **options)
             steps = watch_steps(engine)
             with served(engine) as client:
                 measured, preemptions = drive(client, calls), sum(engine.stats().preemptions.values())

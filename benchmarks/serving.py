@@ -41,7 +41,7 @@ class Bench:
         return passages(self.model, self.tokenizer, self.text, count, length).tolist()
 
     def engine(self, recipe: str = "q4", **options: object) -> kvfold.Engine:
-        return kvfold.Engine(self.model, recipe, tokenizer=self.tokenizer, **options)
+        return kvfold.Engine(self.model, recipe, tokenizer=self.tokenizer, draft=None, **options)
 
     def crowd(self) -> None:
         users, context, reply = self.arguments.users, self.arguments.context, self.arguments.reply

@@ -7,7 +7,7 @@ output = model.generate(**inputs, cache=cache)
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from kvfold import attention, eviction, formats, placement
+from kvfold import attention, drafts, eviction, formats, placement
 from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import (
@@ -66,6 +66,7 @@ __all__ = [
     "attention",
     "calibrate",
     "calibrate_weights",
+    "drafts",
     "eviction",
     "formats",
     "load_model",

@@ -85,7 +85,7 @@ def test_an_empty_cache_a_cap_and_pending_drafts_are_saved(path):
         cache.save(path)
         loaded = kvfold.Cache.load(model, path)
         assert (loaded.get_seq_length(), loaded.max_bytes) == (count, 300_000)
-        cache.activate_past_recording()
+        cache.activate_past_recording(), loaded.activate_past_recording()
         assert torch.equal(*(feed(model, kv, tokens(1, 5), 5) for kv in (loaded, cache)))
     saved(path, "exact")
     with pytest.raises(kvfold.CacheFullError):

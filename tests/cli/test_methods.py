@@ -35,7 +35,16 @@ def test_every_recipe_runs_as_it_stands_or_asks_for_the_calibration_that_is_list
 
 def test_every_part_and_policy_is_listed_or_original():
     built_in = {name for name, part in METHODS_BY_NAME.items() if part.is_built_in()}
-    assert built_in - {method.part for method in METHODS} == {"exact", "f16", "q8", "q4", "q2", "mixed", "auto"}
+    assert built_in - {method.part for method in METHODS} == {
+        "exact",
+        "f16",
+        "q8",
+        "q4",
+        "q2",
+        "mixed",
+        "auto",
+        "lossless",
+    }
     assert all(find(policy) for policy in OPTIONS if policy != "paced")
 
 

@@ -105,6 +105,7 @@ class Cache(CacheAdapter):
             kernel=self.state.kv_config.kernel_name,
             recipe=str(self.state.kv_config.recipe),
             decoder=self.state.decoder_name,
+            **self.state.draft_counts,
         )
 
     def save(self, path: PathName) -> None:
@@ -252,6 +253,11 @@ class Cache(CacheAdapter):
             except (InputError, SpillError, torch.OutOfMemoryError):
                 self.state.pending = uncropped
                 raise
+            if not uncropped.is_prefill:
+                rows, drafted = len(uncropped.valid), pending_count - 1
+                self.state.draft_counts.update(
+                    drafted_tokens=rows * drafted, accepted_tokens=rows * max(drafted - count, 0)
+                )
 
     def batch_select_indices(self, indices: Tensor | Sequence[int]) -> None:
         """Keep these rows of the batch, in this order. Repeated rows share their pages."""

@@ -30,6 +30,7 @@ from kvfold.paging.index import PageIndex
 from kvfold.paging.pool import Pool
 from kvfold.paging.spill import Spiller
 from kvfold.paging.spill_dirs import SpillDirs, checked_directories
+from kvfold.utils.errors import RecipeError
 
 Pools = dict[tuple[torch.device, bool], tuple[Pool, OffloadBackend]]
 """Keyed by device, and by whether the layers store their input."""
@@ -65,6 +66,8 @@ class KVCacheConfig:
         spec = spec or describe(model)
         backends = {shape.device: choose_backend(shape.device) for shape in spec.layers.values()}
         check_model_support(recipe, spec)
+        if recipe.draft_cache_tokens and not all(backend.fills_draft_caches for backend in backends.values()):
+            raise RecipeError(f"{recipe} needs kvfold's CPU kernels. Use offload+f16, which gives the same output.")
         fitted = calibration_for(model, recipe, calibration)
         directories = checked_directories(spill_dirs) if recipe.placement else []
         context = ModelContext(model, spec, recipe, fitted)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvfold.cache.draft_cache import DraftCache, draft_pages
 from kvfold.cache.layer_io import NoGradient, check_shapes, from_cache_basis, to_cache_basis
 from kvfold.cache.layer_tokens import LayerTokens, Observer, PendingTokens
 from kvfold.cache.padding import PADDING
@@ -23,6 +24,7 @@ from kvfold.models.hf_attention import AttentionCall, LayerGroup, Segment
 from kvfold.models.module_overrides import spread
 from kvfold.paging.budget import TokenBudget
 from kvfold.paging.indexing import Indices, Mask, is_full, on_device
+from kvfold.paging.metadata import Verification
 from kvfold.utils.errors import InputError
 
 # Up to either of these, storing all layers of a pass at once costs little memory and saves much time.
@@ -48,7 +50,8 @@ class ForwardBatch:
         token_ids: For `ModelRunner`, which feeds the model itself. They go row after row.
         prompt_lengths: In a prefill, each row's length at the end of its prompt.
         deferred: How many of the last tokens wait for `commit`. By default all of a short pass, and else none.
-        drafts: How many of the last tokens a crop may take back from a recurrent layer.
+        drafts: How many of the last tokens may be taken back. Outside a prefill, that makes the pass a verification.
+        draft_caches: For a verification to fill, one or None for each row.
         observer: Gets each layer's tokens, with their queries, in place of the cache. There is then nothing to commit.
     """
 
@@ -62,6 +65,7 @@ class ForwardBatch:
         prompt_lengths: Indices | None = None,
         deferred: int | None = None,
         drafts: int = 0,
+        draft_caches: Sequence[DraftCache | None] = (),
         observer: Observer | None = None,
     ) -> None:
         self.valid, self.budget, self.token_ids, self.prompt_lengths = valid, budget, token_ids, prompt_lengths
@@ -75,6 +79,8 @@ class ForwardBatch:
         self.on_layer_stored: Callable[[PagedKVCache, int], None] | None = None
         """Called with the cache and the layer, after a long pass has stored that layer."""
         self._kv_config, self._observer = kv_cache.kv_config, observer
+        self._verifies = bool(drafts) and not budget.is_prefill and not self._kv_config.recipe.attention_methods
+        self._draft_caches = draft_caches
         self._past_lengths = kv_cache.padding_mask.live_counts
         self._keeps_queries = bool(observer) or self._kv_config.recipe.needs_queries
         self._range_check = RangeCheck(self._kv_config.range_limits)
@@ -119,9 +125,21 @@ class ForwardBatch:
                 kv_cache.provenance = kv_cache.provenance.cacheable_up_to(
                     0
                 )  # its pages would show drafts that are dropped
-        self._attends = [
-            _plan_group(kv_cache, group, self.valid, prompt_lengths) for group in range(len(kv_cache.groups))
-        ]
+        self._attends = [self._plan(group) for group in range(len(kv_cache.groups))]
+
+    def _plan(self, group: int) -> Attend:
+        if self._verifies and is_full(self.valid):
+            return self._plan_verification(group, _whole_rows(self.rows, self.count))
+        return _plan_group(self.kv_cache, group, self.valid, self.prompt_lengths)
+
+    def _plan_verification(self, group: int, sequences: Indices) -> Attend:
+        group_cache = self.kv_cache.groups[group]
+        layout, pages = (
+            group_cache.keys.layout,
+            draft_pages(self._draft_caches, group_cache, group, sequences[:, 2].tolist()),
+        )
+        stored_as = layout.exact_dtype if layout.residual else layout.body.kind
+        return self.kv_cache.plan_group(group, sequences, None, Verification(stored_as == "float16", pages))
 
     def native_segment(self, positions: Tensor | None = None) -> Segment:
         """Return what the native decoder needs to do the `attend` step. `positions` are the model's position ids.

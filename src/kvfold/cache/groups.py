@@ -64,7 +64,11 @@ def check_model_support(recipe: Recipe, spec: ModelSpec) -> None:
     shapes = spec.layers.values()
     has_mla, all_slide = any(shape.is_latent for shape in shapes), all(shape.window for shape in shapes)
     shares_kv = max(spec.readers.values()) > 1
-    recipe.check_model(ModelTraits(has_mla=has_mla, all_layers_slide=all_slide, shares_kv=shares_kv))
+    recipe.check_model(
+        ModelTraits(
+            has_mla=has_mla, all_layers_slide=all_slide, shares_kv=shares_kv, has_recurrent_layers=bool(spec.states)
+        )
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The keys, values and recurrent states of every layer and every row of a batch."""
 
 import copy
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +22,7 @@ from kvfold.paging.budget import TokenBudget
 from kvfold.paging.group_cache import GroupCache, NewKV
 from kvfold.paging.indexing import Indices, Mask, is_full, on_device, ranges
 from kvfold.paging.layout import MAX_TOKENS
-from kvfold.paging.metadata import Queries
+from kvfold.paging.metadata import Queries, Verification
 from kvfold.paging.pool import Pool
 from kvfold.utils.devices.memory import DeviceFullError, has_room
 from kvfold.utils.errors import InputError
@@ -132,7 +133,13 @@ class PagedKVCache:
         is_stepwise = self.kv_config.spec.scan_forgets and self.padding_mask.length > 0
         return RecurrentPass(self.states, count, drafts, is_stepwise=is_stepwise)
 
-    def plan_group(self, group: int, sequences: Indices, prompt_lengths: Indices | None = None) -> Attend:
+    def plan_group(
+        self,
+        group: int,
+        sequences: Indices,
+        prompt_lengths: Indices | None = None,
+        verification: Verification | None = None,
+    ) -> Attend:
         """Plan one group's attention, and wrap it in the recipe's attention methods.
 
         `sequences` is [n, 3]: a row, the column of its first new token, and its number of new tokens. `prompt_lengths`
@@ -140,6 +147,8 @@ class PagedKVCache:
         """
         kv_config, shape, layers = self.kv_config, self.shapes[group], self.group_layers[group]
         metadata = self.groups[group].plan(sequences)
+        if verification:
+            metadata = dataclasses.replace(metadata, verification=verification)
         if layers[0] in kv_config.projections:
             return attend_to_inputs(metadata, shape, [kv_config.projections[layer] for layer in layers])
         attend, worker_pool = (
@@ -177,6 +186,10 @@ class PagedKVCache:
     def decodes_in_place(self) -> bool:
         """Return whether one more token in each row needs neither a new page nor a copy of a shared one."""
         return all(group_cache.cursors() for group_cache in self.groups)
+
+    def steady_steps(self, budget: TokenBudget) -> Indices:
+        """Return how many more tokens each row can store before an earlier one is quantised or evicted."""
+        return np.asarray(np.min([group_cache.steady_steps(budget) for group_cache in self.groups], axis=0))
 
     def may_spill(self, valid: Mask) -> bool:
         """Return whether storing these tokens could offload a page."""

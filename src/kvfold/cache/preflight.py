@@ -8,6 +8,7 @@ import torch
 from kvfold.cache.advice import advice
 from kvfold.cache.cache import Cache
 from kvfold.cache.limits import Limits
+from kvfold.cache.sizing import SizeModel
 from kvfold.utils.devices.host import free_memory
 from kvfold.utils.errors import CacheFullError
 from kvfold.utils.sizes import format_size
@@ -50,7 +51,8 @@ def predicted_bytes(cache: Cache, tokens: int, rows: int = 1) -> int:
     valid = np.ones((rows, tokens), bool)
     budget = limits.budget(kv_cache, np.full(rows, tokens), is_prefill=True)
     limits.place(kv_cache, valid, 0)
-    return limits.bytes_after(kv_cache, valid, 0, budget)
+    draft_bytes = SizeModel.of_spec(cache.state.spec).draft_cache_bytes(cache.recipe, tokens)
+    return limits.bytes_after(kv_cache, valid, 0, budget) + draft_bytes
 
 
 def _free_bytes(cache: Cache) -> int:

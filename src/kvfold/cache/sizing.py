@@ -21,7 +21,15 @@ from kvfold.methods.eviction.base import Scorer
 from kvfold.methods.quant.coded import CodedFormat
 from kvfold.methods.recipe import Recipe
 from kvfold.models.anatomy import Attention, Layer
-from kvfold.paging.layout import MAX_TOKENS, PAGE_TOKENS, POSITIONS, HeadShape, Layout, fetch_buffer_bytes
+from kvfold.paging.layout import (
+    MAX_TOKENS,
+    MAX_VERIFIED_TOKENS,
+    PAGE_TOKENS,
+    POSITIONS,
+    HeadShape,
+    Layout,
+    fetch_buffer_bytes,
+)
 from kvfold.paging.sizes import (
     EVICTED_COUNTER_BYTES,
     PAGE_ID_BYTES,
@@ -211,7 +219,9 @@ class SizeModel:
     def check(self, recipe: Recipe) -> None:
         """Raise RecipeError if the recipe does not suit the model, or if `size` cannot predict its bytes."""
         has_mla, all_slide = any(group.is_latent for group in self.groups), all(group.window for group in self.groups)
-        recipe.check_model(ModelTraits(has_mla=has_mla, all_layers_slide=all_slide))
+        recipe.check_model(
+            ModelTraits(has_mla=has_mla, all_layers_slide=all_slide, has_recurrent_layers=bool(self.state_bytes))
+        )
         for method in recipe.methods:
             method.check_sizable()
 
@@ -224,9 +234,21 @@ class SizeModel:
         """Return the bytes of one token in the body pages of all heads."""
         return sum(group.count * layout.body.nbytes / layout.body.tokens for group, layout in self._page_tables(recipe))
 
+    def draft_cache_bytes(self, recipe: Recipe, tokens: int) -> int:
+        """Return the most bytes of a sequence's draft cache. It has one only once it is too long to fit in it."""
+        if not 0 < (kept := recipe.draft_cache_tokens) < tokens:
+            return 0
+        total = sum(group.count for group in self.groups) * EVICTED_COUNTER_BYTES
+        for group, layout in self._page_tables(recipe):
+            # With one round's accepted tokens, and the next round's drafts.
+            longest = visible_tokens(kept, group.window) + 2 * MAX_VERIFIED_TOKENS
+            total += int(group.count * head_bytes(layout, body_pages(layout, longest)))
+        return total
+
     def size(self, recipe: Recipe, tokens: int) -> Size:
-        """Return the size after a prefill of `tokens`."""
-        groups, total = [group.under(recipe) for group in self.groups], self.state_bytes
+        """Return the size after a prefill of `tokens`, with any draft cache that decoding then adds."""
+        groups = [group.under(recipe) for group in self.groups]
+        total = self.state_bytes + self.draft_cache_bytes(recipe, tokens)
         if coded := recipe.coded_format:
             full_attention = sorted(layer for group in groups if not group.window for layer in group.layers)
             coded_layers = set(coded.coded_layers(full_attention))

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import warnings
+from collections import Counter
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.utils.hooks import RemovableHandle
 from kvfold.cache.alignment import align, cut_to_prefix, match_prefix, starts_over
 from kvfold.cache.auto import AutoRecipe, level_for_pass, move_tokens
 from kvfold.cache.config import KVCacheConfig
+from kvfold.cache.draft_cache import DraftCache
 from kvfold.cache.forward_batch import SHORT_PASS_TOKENS, ForwardBatch
 from kvfold.cache.layer_tokens import LayerTokens, PendingTokens
 from kvfold.cache.limits import Limits, unlimited
@@ -23,7 +25,7 @@ from kvfold.models.hf_attention import PassShape
 from kvfold.models.identity.fingerprint import ModelIdentity, identify
 from kvfold.models.recurrent import States
 from kvfold.paging.budget import TokenBudget
-from kvfold.paging.indexing import Indices, Mask
+from kvfold.paging.indexing import Indices, Mask, all_valid
 from kvfold.utils.errors import CacheFullError, ContextLengthError, InputError, SpillError
 
 _MOST_DRAFTS = 512  # tokens that a speculative pass holds unpacked until its crop
@@ -61,6 +63,10 @@ class CacheState:
         self.expected_drafts: int | None = None
         self.starts_assisted = False
         """Whether the next pass is the first of assisted decoding."""
+        self.draft_cache: DraftCache | None = None
+        """For the next verification to fill."""
+        self.draft_counts: Counter[str] = Counter()
+        """The fields of `DraftStats`."""
         self.peak_bytes = 0
         self.decoder_name = ""
 
@@ -71,11 +77,12 @@ class CacheState:
 
     @property
     def nbytes(self) -> int:
-        return self.kv_cache.nbytes + (self.pending.nbytes if self.pending else 0)
+        return self.kv_cache.nbytes + sum(part.nbytes for part in (self.pending, self.draft_cache) if part)
 
     def fork(self) -> Self:
         forked = copy.copy(self)
         forked.kv_cache, forked.hooks_at_check, forked.is_model_checked = self.kv_cache.fork(), None, False
+        forked.draft_cache, forked.draft_counts = None, self.draft_counts.copy()
         forked.peak_bytes = forked.nbytes
         return forked
 
@@ -147,6 +154,7 @@ class CacheState:
         """Store a pass's tokens, or keep them pending if a crop may take some back."""
         before, self.starts_assisted = self.kv_cache, False
         self.kv_cache, self.pending = batch.finish_pass()
+        self.draft_counts["decode_steps"] += 0 if batch.budget.is_prefill else batch.rows
         if not self.is_speculative and self.pending:
             try:
                 self.store_pending(batch.budget)
@@ -323,7 +331,13 @@ class CacheState:
                 kv_cache, kv_cache.unpacked_bytes(drafts), self._reserved_bytes(kv_cache, valid)
             )
         return ForwardBatch(
-            kv_cache, valid, budget, prompt_lengths=prompt_lengths, deferred=drafts or None, drafts=revocable
+            kv_cache,
+            valid,
+            budget,
+            prompt_lengths=prompt_lengths,
+            deferred=drafts or None,
+            drafts=revocable,
+            draft_caches=[self.draft_cache] if self.draft_cache and len(valid) == 1 else (),
         )
 
     def _classify_pass(self, count: int, past_length: int) -> tuple[int, bool]:
@@ -348,6 +362,10 @@ class CacheState:
         return self.limits.budget(
             kv_cache, lengths, is_prefill=is_prefill, reserved_bytes=self._reserved_bytes(kv_cache, valid)
         )
+
+    def decode_budget(self) -> TokenBudget:
+        """Return the token budget of the next decode step."""
+        return self._budget(self.kv_cache, all_valid(self.kv_cache.padding_mask.rows, 1), is_prefill=False)
 
     def _reserved_bytes(self, kv_cache: PagedKVCache, valid: Mask) -> int:
         """Return the part of `max_bytes` that tokens cannot have: the padding mask, and room for the next drafts."""

@@ -10,14 +10,18 @@ import typer
 from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
+    DraftModelOption,
+    DraftOption,
     JsonOption,
     SpillOption,
     parse_context,
     read_calibration,
 )
 from kvfold.cli.output import ProgressBar, check_writable, note, print_json, print_table
+from kvfold.engine.speculation.options import DEFAULT_DRAFT, DraftConfig
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.models.weights.formats import describe_weights
+from kvfold.utils.errors import InputError
 from kvfold.utils.sizes import format_sizes
 from kvfold.utils.text import read_text, sample_text
 
@@ -43,20 +47,31 @@ def bench(
     profile_out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also time a server's steps, for kvfold simulate --profile.")
     ] = None,
+    draft: DraftOption = DEFAULT_DRAFT,
+    draft_model: DraftModelOption = None,
     calibration: CalibrationOption = None,
     spill_dir: SpillOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Compare recipes with the stock cache: size, speed and fidelity."""
     recipes = [Recipe.parse(name) for name in recipe or [DEFAULT_RECIPE]]
-    wanted = parse_context(context)
+    wanted, draft_config = parse_context(context), DraftConfig.parse(draft)
+    if batch > 1 and (draft_config.is_named or draft_model is not None):
+        raise InputError("bench measures drafts for one sequence. Leave out --batch, or the draft options.")
     corpus = read_text(text) if text else sample_text()
     if profile_out:
         check_writable(profile_out, inputs=[*model.input_files, calibration, text])
     fitted = read_calibration(calibration, recipes, model.name)
     loader = model.open()
 
-    from kvfold.tools.evaluation.bench import check_memory, compare, contenders_for, fitting_context, passage_ids
+    from kvfold.tools.evaluation.bench import (
+        check_memory,
+        compare,
+        contenders_for,
+        drafting_for,
+        fitting_context,
+        passage_ids,
+    )
     from kvfold.tools.evaluation.machine import describe_machine
     from kvfold.tools.preflight import check_comparison_fits
 
@@ -69,8 +84,11 @@ def bench(
     network = loader.load()
     contenders = contenders_for(network, recipes, spill_dir, fitted)
     check_memory(contenders, network, ids)
+    drafting = drafting_for(network, tokenizer, contenders, ids, steps, draft_config, draft_model) if batch == 1 else {}
     with ProgressBar("Measuring") as progress:
-        results = compare(network, contenders, ids, steps=steps, repeats=repeats, on_progress=progress)
+        results = compare(
+            network, contenders, ids, steps=steps, repeats=repeats, drafting=drafting, on_progress=progress
+        )
 
     dtype_name = str(network.dtype).removeprefix("torch.")
     if as_json:
@@ -91,6 +109,7 @@ def bench(
         )
         print(f"{describe_machine(network.device)}, kernel {results[-1].kernel}\n")
         print_results(results)
+        _print_drafts([result for result in results if result.draft_speedup])
     if profile_out:
         from kvfold.tools.evaluation.profiling import fit_profile
         from kvfold.tools.simulation.profile import write_profile
@@ -128,3 +147,20 @@ def print_results(results: Iterable["Result"]) -> None:
             for result in results
         ),
     )
+
+
+def _print_drafts(results: list["Result"]) -> None:
+    if results:
+        print()
+        print_table(
+            ["Continuing the text with drafts", "Accepted", "Tokens a step", "Speed-up"],
+            (
+                [
+                    result.cache,
+                    f"{result.acceptance:.0%}",
+                    f"{result.tokens_per_step:.2f}",
+                    f"{result.draft_speedup:.2f}x",
+                ]
+                for result in results
+            ),
+        )

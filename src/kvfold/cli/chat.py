@@ -17,6 +17,8 @@ from kvfold.cli.history import Document, History, HistoryFile
 from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
+    DraftModelOption,
+    DraftOption,
     EffortOption,
     JsonOption,
     RecipeOption,
@@ -26,6 +28,7 @@ from kvfold.cli.options import (
 from kvfold.cli.output import note, print_error
 from kvfold.cli.session import ChatConfig, ChatSession
 from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.speculation.options import DEFAULT_DRAFT, DraftConfig
 from kvfold.methods.recipe import DEFAULT_RECIPE
 from kvfold.utils.dates import parse_date
 from kvfold.utils.errors import Error, InputError, suggest
@@ -76,6 +79,8 @@ def generate(
     as_json: JsonOption = False,
     reasoning_effort: EffortOption = None,
     chat_template_kwargs: VariablesOption = None,
+    draft: DraftOption = DEFAULT_DRAFT,
+    draft_model: DraftModelOption = None,
     json_schema: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="The reply is JSON that keeps to this schema, or to one given inline."),
@@ -89,6 +94,8 @@ def generate(
         *(model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json),
         reasoning_effort=reasoning_effort,
         chat_template_kwargs=chat_template_kwargs,
+        draft=DraftConfig.parse(draft),
+        draft_model=draft_model,
         constraint=_constraint(json_schema, regex, choice, grammar),
     )
     history, question = _new_history(system, parse_date(date, "--date")), prompt.strip("\n") if prompt.strip() else ""
@@ -123,12 +130,16 @@ def chat(
     as_json: JsonOption = False,
     reasoning_effort: EffortOption = None,
     chat_template_kwargs: VariablesOption = None,
+    draft: DraftOption = DEFAULT_DRAFT,
+    draft_model: DraftModelOption = None,
 ) -> None:
     """Talk to a model. In a terminal, type /help; piped input is a turn for each line."""
     settings = ChatConfig(
         *(model, recipe, max_new_tokens, temperature, seed, max_bytes, store, calibration, spill_dir, as_json),
         reasoning_effort=reasoning_effort,
         chat_template_kwargs=chat_template_kwargs,
+        draft=DraftConfig.parse(draft),
+        draft_model=draft_model,
     )
     if sys.stdin is None:
         raise InputError("chat reads its turns from standard input, which is closed.")

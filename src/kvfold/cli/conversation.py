@@ -21,6 +21,7 @@ from kvfold.cache.store.store import Store
 from kvfold.cli.history import Document, History
 from kvfold.engine.generate import generate_on_cache
 from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.speculation.speculator import Speculator
 from kvfold.models.probe import describe
 from kvfold.models.tokenization.prompts import Prompts, common_prefix, vocabulary_of
 from kvfold.utils.errors import ContextLengthError, Error, InputError, UnsupportedModelError
@@ -66,6 +67,7 @@ class Conversation:
         chunk_tokens: int = 1024,
         store: Store | None = None,
         template_variables: Mapping[str, object] | None = None,
+        speculator: Speculator | None = None,
     ) -> None:
         self._model: Any = model
         self._spec = describe(model)
@@ -74,7 +76,7 @@ class Conversation:
         self._tokenizer = tokenizer
         self._prompts = Prompts(vocabulary_of(model), tokenizer, self._context_length)
         self._prompts.variables = template_variables or {}
-        self.cache, self._store = cache, store
+        self.cache, self._store, self._speculator = cache, store, speculator
         self._chunk_tokens = chunk_tokens
         self.resume(History([{"role": "system", "content": system}] if system else []))
         self._cached: list[int] = []
@@ -142,6 +144,7 @@ class Conversation:
                 temperature=sampling.temperature,
                 is_chat=self._prompts.has_template,
                 constraint=sampling.constraint,
+                speculator=self._speculator,
                 on_text=_collecting(content, on_text),
                 on_reasoning=_collecting(reasoning, on_reasoning),
                 should_stop=should_stop,
@@ -167,7 +170,7 @@ class Conversation:
             dropped_messages=history.dropped,
             new_tokens=len(reply.token_ids),
             first_token_s=first - began,
-            tokens_per_s=len(later) / (later[-1] - first) if later else None,
+            tokens_per_s=len(later) / (later[-1] - first) if later and later[-1] > first else None,
         )
 
     def _empty_cache(self) -> None:

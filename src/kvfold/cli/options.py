@@ -59,7 +59,7 @@ DeviceOption = Annotated[
 SpillOption = Annotated[
     list[Path] | None,
     typer.Option(
-        metavar="DIR", help="For the files of recall and offload; repeat it.  [default: your cache directory]"
+        metavar="DIR", help="For the files of lossless, recall and offload; repeat it.  [default: your cache directory]"
     ),
 ]
 CalibrationOption = Annotated[
@@ -77,6 +77,15 @@ EffortOption = Annotated[
     typer.Option(
         metavar="LEVEL", help="How much a reasoning model thinks: none, low, medium or high.  [default: its own]"
     ),
+]
+DraftOption = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME", help="Who guesses the next tokens: text, none, or auto for text where it changes no result."
+    ),
+]
+DraftModelOption = Annotated[
+    str | None, typer.Option(metavar="MODEL", help="A smaller model with the same vocabulary, to guess tokens too.")
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else, on standard output.")]
 

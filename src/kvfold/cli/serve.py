@@ -14,6 +14,8 @@ import typer
 from kvfold.cli.model_options import ModelOptions, takes_model
 from kvfold.cli.options import (
     CalibrationOption,
+    DraftModelOption,
+    DraftOption,
     EffortOption,
     RecipeOption,
     SpillOption,
@@ -23,6 +25,7 @@ from kvfold.cli.options import (
 from kvfold.engine.policies.settings import DEFAULT_POLICY, OPTIONS, checked_policy
 from kvfold.engine.sampling_params import checked_sampling
 from kvfold.engine.settings import SIZE_OPTIONS, SWAP_BYTES, EngineSettings, imported_predictor
+from kvfold.engine.speculation.options import DEFAULT_DRAFT, DraftConfig
 from kvfold.methods.recipe import DEFAULT_RECIPE, Recipe
 from kvfold.models.weights.formats import SCHEMES
 from kvfold.models.weights.gguf_files import is_on_disk
@@ -91,6 +94,8 @@ def serve(
     redis: Annotated[str | None, typer.Option(metavar="URL", help="Share caches through this Redis server.")] = None,
     redis_bytes: Annotated[str | None, _size("The cap on --redis, which that server remembers.")] = None,
     share_prefixes: Annotated[bool, typer.Option(help="Keep finished caches in the pool for later requests.")] = True,
+    draft: DraftOption = DEFAULT_DRAFT,
+    draft_model: DraftModelOption = None,
     policy: Annotated[str, typer.Option(metavar="NAME", help=f"One of {', '.join(OPTIONS)}.")] = DEFAULT_POLICY,
     predictor: Annotated[
         str | None, typer.Option(metavar="MODULE:FUNCTION", help="Predicts output lengths for the policy wait.")
@@ -136,6 +141,7 @@ def serve(
     if (disk_bytes and store is None) or (redis_bytes and redis is None):
         raise InputError("--disk-bytes needs --store, and --redis-bytes needs --redis.")
     parse_date(date, "--date")
+    DraftConfig.parse(draft)
     checked_policy(policy, imported_predictor(predictor))
     if api_key is not None and not (api_key := api_key.strip()):
         raise InputError("--api-key is empty. Give a key, or leave the option out to serve without one.")
@@ -204,6 +210,8 @@ def _engine_settings(options: dict[str, Any], model: ModelOptions) -> EngineSett
     given = {name: options[name] for name in names if options[name] is not None}
     given |= {name: parse_size(given[name], f"--{name.replace('_', '-')}") for name in SIZE_OPTIONS if name in given}
     given |= {name: _absolute(given[name]) for name in ("store", "calibration") if name in given}
+    if "draft_model" in given and is_on_disk(given["draft_model"]):
+        given["draft_model"] = _absolute(given["draft_model"])
     given |= {name: str(given[name]) for name in ("preemption", "dtype")}
     given |= {"spill_dir": tuple(map(_absolute, given.get("spill_dir", ()))), "device": checked_device(given["device"])}
     return EngineSettings(**given)

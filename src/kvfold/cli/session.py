@@ -16,6 +16,7 @@ from kvfold.cli.model_options import ModelOptions
 from kvfold.cli.options import read_calibration
 from kvfold.cli.output import ProgressBar, note, print_json
 from kvfold.engine.sampling_params import SamplingParams, check_effort
+from kvfold.engine.speculation.options import DraftConfig
 from kvfold.methods.recipe import Recipe
 from kvfold.utils.errors import InputError
 from kvfold.utils.json_values import parsed_object
@@ -40,6 +41,8 @@ class ChatConfig:
     calibration: Path | None
     spill_dirs: list[Path] | None
     as_json: bool
+    draft: DraftConfig
+    draft_model: str | None = None
     reasoning_effort: str | None = None
     chat_template_kwargs: str | None = None
     constraint: SamplingParams | None = None
@@ -79,16 +82,26 @@ class ChatSession:
         from kvfold.cache.store.store import Store
         from kvfold.cli.conversation import Conversation, Sampling
         from kvfold.engine.generation_config import GenerationSettings
+        from kvfold.engine.speculation.model_drafters import check_draft_vocabulary
+        from kvfold.engine.speculation.speculator import Speculator
 
         self._store = Store(disk=settings.store) if settings.store else None
         is_blank = question is None and not (history.opening or history.documents or documents)
         _check_first_turn(
             loader, settings, None if is_blank else history.with_turn("?" if question is None else question, documents)
         )
+        if settings.draft_model is not None:
+            check_draft_vocabulary(settings.draft_model, loader.tokenizer)
         model, tokenizer = loader.load(), loader.tokenizer
         cache = Cache(model, recipe, settings.cap, spill_dirs=settings.spill_dirs, calibration=calibration)
+        speculator = Speculator.of(model, cache.state.kv_config, settings.draft, settings.draft_model, tokenizer)
         self.conversation = Conversation(
-            model, tokenizer, cache, store=self._store, template_variables=settings.template_variables
+            model,
+            tokenizer,
+            cache,
+            store=self._store,
+            speculator=speculator,
+            template_variables=settings.template_variables,
         )
         self.conversation.resume(history)
         longest = settings.max_new_tokens or GenerationSettings.of(model, tokenizer).max_new_tokens
@@ -139,17 +152,24 @@ class ChatSession:
         assert isinstance(cache, Cache)
         stats = cache.stats()
         if self._as_json:
-            figures = {**dataclasses.asdict(stats), "ratio": stats.ratio}
+            figures = {
+                **dataclasses.asdict(stats),
+                "ratio": stats.ratio,
+                "acceptance": stats.acceptance,
+                "tokens_per_step": stats.tokens_per_step,
+            }
             print_json({**self._about, **dataclasses.asdict(reply), "stats": figures})
             return
         ending = {"length": ", cut at the limit", "interrupted": ", interrupted"}.get(reply.finish_reason, "")
         speed = f" at {reply.tokens_per_s:.1f} tokens/s" if reply.tokens_per_s else ""
         cached = f", {reply.cached_tokens:,} of them cached," if reply.cached_tokens else ""
         offloaded = f"; {format_size(stats.offloaded_bytes)} offloaded" if stats.offloaded_bytes else ""
+        drafts = f"; {stats.tokens_per_step:.1f} tokens a step, {stats.acceptance:.0%} of drafts accepted"
         note(
             f"[{reply.prompt_tokens:,} prompt tokens{cached} in {reply.first_token_s:.1f} s; "
             f"{reply.new_tokens:,} new{speed}"
-            f"{ending}; {stats.recipe} cache {format_size(stats.bytes)} ({stats.bytes:,} bytes), "
+            f"{ending}{drafts * bool(stats.drafted_tokens)}; {stats.recipe} cache {format_size(stats.bytes)} "
+            f"({stats.bytes:,} bytes), "
             f"ratio {stats.ratio:.2f}x to 16-bit{offloaded}; kernel {stats.kernel}]"
         )
 

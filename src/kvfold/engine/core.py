@@ -1,6 +1,7 @@
 """`EngineCore`, which runs an engine's steps: schedule, one forward pass, and sampling. It is not thread-safe."""
 
 import dataclasses
+import functools
 import itertools
 import time
 import weakref
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from kvfold.cache.auto import AutoRecipe, move_tokens
 from kvfold.cache.forward_batch import ForwardBatch
+from kvfold.cache.layer_tokens import PendingTokens
+from kvfold.cache.verification import VerificationBatch
 from kvfold.engine.kv_cache_manager import KVCacheManager, level_for_load
 from kvfold.engine.memory import PoolMemory
 from kvfold.engine.model_watch import Change, ModelWatch
@@ -19,13 +22,15 @@ from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.policies.policy import Policy
 from kvfold.engine.sampler import argmax_rows, check_finite
 from kvfold.engine.sequence import Sequence
+from kvfold.engine.speculation.draft import Draft
+from kvfold.engine.speculation.speculator import DecodeStep, Speculator, room_for_drafts
 from kvfold.engine.timing import StepTimes
 from kvfold.models.probe import find_models
 from kvfold.models.tokenization.prompts import vocabulary_of
 from kvfold.paging.layout import PAGE_TOKENS
 from kvfold.utils.errors import CacheFullError, ContextLengthError, Error, SpillError, forget_frames, log_failure
 from kvfold.utils.sizes import format_size
-from kvfold.utils.stats import EngineStats
+from kvfold.utils.stats import NATIVE, EngineStats
 
 _MOST_SCORED_LOGITS = 1 << 24  # in one forward pass, for prompt log-probabilities
 _MOST_RESTARTS = 8  # for changes of the model, with no new token in between
@@ -39,10 +44,11 @@ class EngineCore:
         auto: AutoRecipe[KVCacheManager] | None,
         watch: ModelWatch | None,
         rebuild: Callable[[], tuple[KVCacheManager, AutoRecipe[KVCacheManager] | None]],
+        speculator: Speculator | None,
     ) -> None:
         """`watch` is None if the model never changes. After a change, `rebuild` makes the new KV cache manager."""
         self.memory, self.policy, self._auto, self._watch, self._rebuild = memory, policy, auto, watch, rebuild
-        self._is_outdated = False
+        self.speculator, self._is_outdated = speculator, False
         self._restarts: weakref.WeakKeyDictionary[Sequence, Counter[int]] = weakref.WeakKeyDictionary()
         self._vocabulary = vocabulary_of(find_models(memory.kv_manager.model)[0])
         self._kv_manager, self._running_batch = memory.kv_manager, memory.running_batch
@@ -97,6 +103,8 @@ class EngineCore:
             change = self._watch.check(is_thorough=is_thorough)
             if is_thorough or change is not Change.NONE:
                 self._kv_manager.runner.refresh()
+                if self.speculator:
+                    self.speculator.refresh()
             if change is Change.NONE and not self._is_outdated:
                 return
             self._is_outdated |= change is Change.MODEL
@@ -241,60 +249,97 @@ class EngineCore:
             self._try_forward(scheduler_output)
 
     def _try_forward(self, scheduler_output: SchedulerOutput[Sequence]) -> None:
+        drafts = []
         try:
-            self._forward(scheduler_output)
+            self._running_batch.arrange(scheduler_output.decodes)
+            chunks = self._cut_chunks(scheduler_output)
+            drafts = self._propose(scheduler_output, sum(count for _, count in chunks))
+            self._forward(drafts, chunks)
         except Exception as error:  # whatever it is, the other requests go on
             forget_frames(error)
-            self._recover([*scheduler_output.decodes, *scheduler_output.chunks], error)
+            involved = [*scheduler_output.decodes, *scheduler_output.chunks]
+            self._recover(involved, error, may_retry=any(draft.tokens for draft in drafts))
 
-    def _forward(self, scheduler_output: SchedulerOutput[Sequence]) -> None:
+    def _propose(self, scheduler_output: SchedulerOutput[Sequence], prefilled: int) -> list[Draft]:
+        """Return a draft for each row of the decode batch, or none at all if the engine does not draft."""
+        running_batch, kv_manager = self._running_batch, self._kv_manager
+        if not (self.speculator and (kv_cache := running_batch.kv_cache)):
+            return []
+        rows = running_batch.rows
+        # Memory is reserved for one pass, so a step that runs as several has no drafts.
+        is_whole = len(rows) + len(running_batch.prefilling) == len(running_batch)
+        step = DecodeStep(
+            rows,
+            kv_cache,
+            kv_manager.mask_and_budget(kv_cache, 1, None)[1],
+            room=min(room_for_drafts(len(rows), prefilled), self.policy.chunk_tokens - len(rows)) * is_whole,
+            longest_text=kv_manager.max_model_len if rows[0] in self.memory.long_rope else kv_manager.long_rope_from,
+            is_native=kv_manager.runner.decoder_name == NATIVE,
+            has_room=functools.partial(self.memory.has_room_for_drafts, scheduler_output),
+        )
+        return self.speculator.propose(step)
+
+    def _begin_decodes(self, drafts: list[Draft]) -> ForwardBatch:
+        kv_cache, rows, kv_manager = self._running_batch.kv_cache, self._running_batch.rows, self._kv_manager
+        assert kv_cache is not None
+        token_ids = [seq.ids[seq.cached_len] for seq in rows]
+        if not any(draft.tokens or draft.sequence.draft_cache for draft in drafts):
+            return kv_manager.begin(kv_cache, token_ids)
+        budget = kv_manager.mask_and_budget(kv_cache, 1 + max(len(draft.tokens) for draft in drafts), None)[1]
+        by_row = [[token, *draft.tokens] for token, draft in zip(token_ids, drafts, strict=True)]
+        return VerificationBatch(kv_cache, budget, by_row, [seq.draft_cache for seq in rows])
+
+    def _begin_chunk(self, seq: Sequence, count: int) -> ForwardBatch:
+        assert seq.kv_cache is not None
+        batch = self._kv_manager.begin(seq.kv_cache, seq.next_ids(count), seq.cached_len + seq.prefill_left)
+        # A replay may yet cut what the last chunk has stored.
+        if seq.kv_sender and count == seq.prefill_left and not self._kv_manager.replay_point(seq.prompt_len, seq.hit):
+            batch.on_layer_stored = seq.kv_sender.send_layer
+        return batch
+
+    def _forward(self, drafts: list[Draft], chunks: list[tuple[Sequence, int]]) -> None:
         """Run one forward pass, commit its tokens to the caches, and sample."""
         began, kv_manager, running_batch = time.perf_counter(), self._kv_manager, self._running_batch
-        running_batch.arrange(scheduler_output.decodes)
-        scheduled = [(seq, 1) for seq in running_batch.rows] + self._cut_chunks(scheduler_output)
-        forward_batches = []
-        if running_batch.kv_cache:
-            forward_batches.append(
-                kv_manager.begin(running_batch.kv_cache, [seq.ids[seq.cached_len] for seq in running_batch.rows])
-            )
-        for seq, count in scheduled[len(running_batch.rows) :]:
-            assert seq.kv_cache is not None
-            forward_batches.append(
-                kv_manager.begin(seq.kv_cache, seq.next_ids(count), seq.cached_len + seq.prefill_left)
-            )
-            # A replay may yet cut what the last chunk has stored.
-            if seq.kv_sender and count == seq.prefill_left and not kv_manager.replay_point(seq.prompt_len, seq.hit):
-                forward_batches[-1].on_layer_stored = seq.kv_sender.send_layer
+        rows, drafts_by_row = list(running_batch.rows), {draft.sequence: draft for draft in drafts}
+        scheduled = [(seq, 1 + (len(drafts_by_row[seq].tokens) if drafts else 0)) for seq in rows] + chunks
+        batches = [(rows, self._begin_decodes(drafts))] if rows else []
+        batches += [([seq], self._begin_chunk(seq, count)) for seq, count in chunks]
         logit_tokens: list[int] = []
         spans, end = [], 0
         for seq, count in scheduled:
             end += count
-            kept = seq.logits_needed(count)
+            kept = count if count > 1 and seq in drafts_by_row else seq.logits_needed(count)
             spans.append(slice(len(logit_tokens), len(logit_tokens) + kept))
             logit_tokens += range(end - kept, end)
-        logits = kv_manager.runner.forward(
-            forward_batches, logit_tokens, kv_manager.long_rope_from if scheduled[0][0] in self.memory.long_rope else 0
-        )
+        rope_length = kv_manager.long_rope_from if scheduled[0][0] in self.memory.long_rope else 0
+        logits = kv_manager.runner.forward([batch for _, batch in batches], logit_tokens, rope_length)
+        verification = pending = None
+        if isinstance(batches[0][1], VerificationBatch):  # which is committed once sampling has said what to keep
+            verification = batches[0][1]
+            pending = batches.pop(0)[1].finish_pass()[1]
 
         # Only now does anything change, and a failure from here on is that of one batch.
-        failed = self._commit(forward_batches, list(scheduler_output.chunks))
-        rate = self.memory.prefill_rate if scheduler_output.chunks else self.memory.decode_rate
-        rate.add(time.perf_counter() - began, end)
-        self.step_times.add(
-            len(scheduler_output.decodes), end - len(scheduler_output.decodes), time.perf_counter() - began
-        )
-        self._counts["steps"] += 1
+        failed = self._commit(batches)
+        self._count_step(len(rows), end, time.perf_counter() - began, has_prefill=bool(chunks))
         argmaxes = argmax_rows(logits)
         outcomes: dict[Sequence, str | Exception] = {}
         for (seq, count), span in zip(scheduled, spans, strict=True):
             try:
                 if seq in failed:
                     continue
-                if reason := self._advance(seq, count, logits[span], argmaxes[span]):
+                if draft := drafts_by_row.get(seq):
+                    reason = self._verify(draft, logits[span], argmaxes[span])
+                else:
+                    reason = self._advance(seq, count, logits[span], argmaxes[span])
+                if reason:
                     outcomes[seq] = reason
             except Exception as error:
                 forget_frames(error)
                 outcomes[seq] = error
+        if verification and pending:
+            failed |= self._store_accepted(verification, pending, drafts, outcomes)
+        if self.speculator and drafts and failed.isdisjoint(rows):
+            self.speculator.observe(drafts, None if chunks else time.perf_counter() - began)
         if outcomes:  # otherwise `publish` sees the same peak
             self._peak_bytes = max(self._peak_bytes, self.memory.used_bytes)
             running_batch.detach(outcomes)
@@ -303,6 +348,37 @@ class EngineCore:
         for seq, _ in scheduled[::-1]:
             if len(seq.ids) == kv_manager.long_rope_from and seq not in self.memory.long_rope and seq in running_batch:
                 self._restart_as_long(seq)
+
+    def _count_step(self, decodes: int, tokens: int, seconds: float, *, has_prefill: bool) -> None:
+        (self.memory.prefill_rate if has_prefill else self.memory.decode_rate).add(seconds, tokens)
+        self.step_times.add(decodes, tokens - decodes, seconds)
+        self._counts["steps"] += 1
+        self._counts["decode_steps"] += decodes
+
+    def _verify(self, draft: Draft, logits: Tensor, argmaxes: list[int]) -> str | None:
+        reason = draft.verify(lambda at: self._advance(draft.sequence, 1, logits[at : at + 1], argmaxes[at : at + 1]))
+        self._counts["drafted"] += len(draft.tokens)
+        self._counts["accepted"] += draft.accepted
+        return reason
+
+    def _store_accepted(
+        self,
+        batch: VerificationBatch,
+        pending: PendingTokens,
+        drafts: list[Draft],
+        outcomes: dict[Sequence, str | Exception],
+    ) -> set[Sequence]:
+        """Commit a verification. Returns the sequences whose commit failed, which keep the tokens that they sampled."""
+        try:
+            batch.store_accepted(pending, [1 + draft.accepted for draft in drafts])
+        except Exception as error:
+            forget_frames(error)
+            for draft in drafts:
+                draft.sequence.cached_len, draft.sequence.draft_cache = draft.cached_len, None
+            unfinished = [draft.sequence for draft in drafts if draft.sequence not in outcomes]
+            self._recover(unfinished, error, may_retry=len(drafts) > 1)
+            return {draft.sequence for draft in drafts}
+        return set()
 
     def _restart_as_long(self, seq: Sequence) -> None:
         """Requeue a request that has reached `longrope`'s threshold, past which all its keys have other frequencies."""
@@ -322,13 +398,13 @@ class EngineCore:
             chunks.append((seq, max(min(counts), self.memory.first_pass_tokens(seq) - seq.cached_len)))
         return chunks
 
-    def _commit(self, forward_batches: list[ForwardBatch], prefilling: list[Sequence]) -> set[Sequence]:
-        """Commit each batch to its cache. Returns the sequences whose commit failed."""
+    def _commit(self, batches: list[tuple[list[Sequence], ForwardBatch]]) -> set[Sequence]:
+        """Commit each batch to the cache of its sequences, and drop it. Returns the sequences whose commit failed."""
         running_batch, failed = self._running_batch, set()
-        owners = [list(running_batch.rows)] * bool(running_batch.rows) + [[seq] for seq in prefilling]
-        for sequences in owners:
+        while batches:
+            sequences = batches[0][0]
             try:
-                kv_cache = forward_batches.pop(0).commit()
+                kv_cache = batches.pop(0)[1].commit()
             except Exception as error:
                 forget_frames(error)
                 failed.update(sequences)
@@ -384,16 +460,16 @@ class EngineCore:
             forget_frames(error)
             self._recover([seq], error)
 
-    def _recover(self, involved: list[Sequence], error: Exception) -> None:
-        """Fail a request that was alone in a failed forward pass. If there were several, retry each alone."""
+    def _recover(self, involved: list[Sequence], error: Exception, *, may_retry: bool = False) -> None:
+        """Retry each request of a failed pass alone and without drafts. One that already ran like that fails."""
         involved = [seq for seq in involved if seq in self._running_batch]
         self._spill_has_failed |= isinstance(error, SpillError)
-        if len(involved) == 1:
+        if len(involved) == 1 and not may_retry:
             self.end(involved[0], error)
             return
         self._running_batch.detach(involved)
         for seq in reversed(involved):
-            seq.is_suspect = True
+            seq.is_suspect, seq.draft_cache = True, None
             if not seq.kv_cache or not seq.kv_cache.is_intact:
                 self.memory.release(seq)
                 self.policy.requeue(seq)
@@ -421,6 +497,8 @@ class EngineCore:
         memory, has_failed = self.memory, isinstance(outcome, Exception)
         seq.has_stopped = outcome == "stop"
         self.policy.remove(seq)
+        if self.speculator:
+            self.speculator.finish(seq)
         memory.forget_load(seq)
         kv_cache = memory.release(seq)
         if seq.swapped:
@@ -437,6 +515,7 @@ class EngineCore:
     def _current_stats(self) -> EngineStats:
         memory, counts = self.memory, self._counts
         used, running = memory.used_bytes, memory.held_by(self._running_batch)
+        running += sum(seq.draft_cache.nbytes for seq in self.policy.running if seq.draft_cache)
         self._peak_bytes = max(self._peak_bytes, used)
         return EngineStats(
             kv_memory=memory.capacity,
@@ -450,6 +529,9 @@ class EngineCore:
             peak_running=self._peak_running,
             waiting=len(self.policy.waiting),
             steps=counts["steps"],
+            decode_steps=counts["decode_steps"],
+            drafted_tokens=counts["drafted"],
+            accepted_tokens=counts["accepted"],
             read_tokens=counts["prefilled"],
             generated_tokens=counts["generated"],
             recomputed_tokens=counts["recomputed"],

@@ -30,6 +30,9 @@ from kvfold.engine.request import Request, RequestOutput
 from kvfold.engine.sampling_params import check_number, checked_sampling
 from kvfold.engine.sequence import Sequence
 from kvfold.engine.settings import SWAP_BYTES, EngineSettings
+from kvfold.engine.speculation.model_drafters import DraftModelOption
+from kvfold.engine.speculation.options import DEFAULT_DRAFT, DraftConfig, DraftOption
+from kvfold.engine.speculation.speculator import Speculator
 from kvfold.engine.swap import Swap
 from kvfold.engine.warmup import check_packing, default_capacity, measure_costs
 from kvfold.methods.base import Method
@@ -61,6 +64,9 @@ class Engine:
         tokenizer: Without one, prompts are token ids and outputs have no text.
         kv_memory: The size of the pool. By default, a share of the memory that is free.
         store: A store in which prefixes are also looked up and saved. Close it after the engine.
+        draft: Who guesses the next tokens, for one step to verify: "text", another drafter, or None for nobody. "auto"
+            is "text" wherever that changes no result.
+        draft_model: A smaller model with the same vocabulary, or its name, which drafts too.
         policy: Which requests run in each step, such as "chunked" or "wait(max_wait=2)".
         predictor: For `wait`. It is given a prompt's ids and its `max_tokens`, and returns the output's likely length.
         preemption: How a request is preempted when the pool is full: "recompute", "swap", or "auto" for the cheaper.
@@ -90,6 +96,8 @@ class Engine:
         tokenizer: PreTrainedTokenizerBase | None = None,
         kv_memory: int | str | None = None,
         store: Store | None = None,
+        draft: DraftOption = DEFAULT_DRAFT,
+        draft_model: DraftModelOption = None,
         policy: str = DEFAULT_POLICY,
         predictor: Predictor | None = None,
         preemption: str = "auto",
@@ -119,7 +127,15 @@ class Engine:
         check_number("max_running", max_running, 1)
         check_number("max_waiting", max_waiting, 0)
         settings = checked_policy(policy, predictor)
-        self._policy = str(settings)
+        self._policy, draft_config = str(settings), DraftConfig.parse(draft)
+        allows_drafts = POLICIES[settings.name].allows_drafts
+        if not allows_drafts and (
+            draft_config.is_named or draft_model is not None or (recipe.draft_cache_tokens and draft_config.drafter)
+        ):
+            raise InputError(
+                f"The policy {settings.name} counts on one token a step, so it takes no drafts. "
+                f"Use the policy {DEFAULT_POLICY}, or set draft to none."
+            )
         chunk_tokens = settings.chunk_tokens or chunk_tokens
         settings = settings.with_defaults(max_running=max(max_running, settings.cap or 0), chunk_tokens=chunk_tokens)
         if settings.name != "paced":
@@ -159,6 +175,11 @@ class Engine:
                 f"{format_size(least)} with this model and {recipe}."
             )
         check_packing(model)
+        speculator = None
+        if allows_drafts:
+            speculator = Speculator.of(
+                model, kv_manager.kv_config, draft_config, draft_model, tokenizer, shares_replies=share_prefixes
+            )
 
         self.loop = loop = EngineLoop()
         swap = None if auto else _open_swap(kv_manager, spill_dirs, swap_bytes, is_needed=preemption == "swap")
@@ -181,7 +202,9 @@ class Engine:
         )
         measure_costs(memory, swap)
         context = SchedulerContext(kv_manager.footprint, format_size, _warn, None, max(_LONGEST_CHUNK, chunk_tokens))
-        loop.start(EngineCore(memory, POLICIES[settings.name](memory, settings, context), auto, watch, build))
+        loop.start(
+            EngineCore(memory, POLICIES[settings.name](memory, settings, context), auto, watch, build, speculator)
+        )
         self._finalizer = weakref.finalize(self, loop.close, 0)
 
     @property

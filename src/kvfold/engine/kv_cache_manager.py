@@ -164,7 +164,8 @@ class KVCacheManager:
             for spiller in filter(None, (group_cache.spiller for group_cache in kv_cache.groups)):
                 spiller.page_budget = resident_pages
             sizes.append(self._most_bytes(kv_cache, prompt, output))
-        return min(max(sizes[0], placement.resident_bytes), sizes[1])
+        draft_bytes = self.size_model.draft_cache_bytes(self.recipe, prompt + output)
+        return min(max(sizes[0], placement.resident_bytes), sizes[1]) + draft_bytes
 
     def _most_bytes(self, kv_cache: PagedKVCache, prompt: int, output: int) -> int:
         scorer, tokens = self.recipe.scorer, prompt + output

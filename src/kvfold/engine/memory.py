@@ -126,7 +126,23 @@ class PoolMemory:
         if self._make_room(lambda: self._reserved_bytes(batch)):
             return True
         # Running requests come first. The one that was loading will prefill its prompt instead.
-        return self.give_up_load() and self.fits(batch)
+        return (self.give_up_load() or self._drop_draft_caches()) and self.fits(batch)
+
+    def _drop_draft_caches(self) -> bool:
+        """Free the draft caches, which only add speed. Returns whether there were any."""
+        holders = [seq for seq in self.running_batch.sequences if seq.draft_cache]
+        for seq in holders:
+            seq.draft_cache = None
+        return bool(holders)
+
+    def has_room_for_drafts(self, batch: SchedulerOutput[Sequence], drafts: int, extra_bytes: int) -> bool:
+        """Whether each of the batch's decodes can store `drafts` more tokens. No request is preempted for that."""
+        kv_cache = self.running_batch.kv_cache
+        assert kv_cache is not None
+        growth = self.kv_manager.growth
+        return self._has_room(
+            batch, lambda alone: extra_bytes + (drafts and growth(kv_cache, 1 + drafts, if_alone=alone))
+        )
 
     def _has_room(
         self, batch: SchedulerOutput[Sequence], needed: Callable[[bool], int], *newcomer: PagedKVCache
@@ -352,6 +368,7 @@ class PoolMemory:
     def release(self, seq: Sequence) -> PagedKVCache | None:
         """Take the sequence's cache out of the running batch. Returns the cache if it is intact."""
         self.replay_queue.remove(seq)
+        seq.draft_cache = None
         return self.running_batch.take(seq)
 
     def preempt(self, seq: Sequence) -> None:

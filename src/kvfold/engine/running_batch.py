@@ -29,6 +29,10 @@ class RunningBatch:
         return sequence in self._unbatched or sequence in self.rows
 
     @property
+    def sequences(self) -> list[Sequence]:
+        return [*self.rows, *self._unbatched]
+
+    @property
     def prefilling(self) -> list[Sequence]:
         return [sequence for sequence in self._unbatched if sequence.prefill_left]
 

@@ -1,5 +1,6 @@
 """Samples a request's next token. Each request has a separate random generator, so batching changes nothing."""
 
+import copy
 import math
 import random
 from collections import Counter, deque
@@ -64,6 +65,26 @@ class Sampler:
             token = self._draw(adjusted)
         else:
             token = argmax if adjusted is logits and argmax is not None else int(adjusted.argmax())
+        self._record(token)
+        return token
+
+    def guess(self, logits: Tensor, argmax: int, draft: Sequence[int]) -> int:
+        """Return what `choose` would, after choosing the tokens of `draft`. It changes nothing.
+
+        It uses the random number that `choose` will use, so similar logits mostly give the same token.
+        """
+        state = self._random, self._counts, self._seen, self._generated, self._ids
+        self._random, self._counts = copy.copy(self._random), self._counts.copy()
+        self._seen = copy.copy(self._seen)
+        try:
+            for token in draft:
+                self._random.random()
+                self._record(token)
+            return self.choose(logits, argmax)
+        finally:
+            self._random, self._counts, self._seen, self._generated, self._ids = state
+
+    def _record(self, token: int) -> None:
         self._counts[token] += 1
         self._generated += 1
         if isinstance(self._seen, set):
@@ -72,7 +93,6 @@ class Sampler:
             self._seen.append(token)
         if self._ids is not None:
             self._ids = torch.cat([self._ids, torch.tensor([[token]])], dim=1)
-        return token
 
     def _processed(self, logits: Tensor, processors: Sequence[Processor]) -> Tensor:
         for processor in processors:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfold.cache.draft_cache import DraftCache
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.cache.store.store_keys import digest_of
 from kvfold.engine.generation_config import GenerationSettings
@@ -48,6 +49,7 @@ class Sequence(Job):
 
         self.kv_cache: PagedKVCache | None = None
         """None while the sequence is a row of the decode batch, or is not running."""
+        self.draft_cache: DraftCache | None = None
         self.swapped: Swapped | None = None
         self.lookup: Lookup | None = None
         self.may_fetch = True
@@ -71,18 +73,18 @@ class Sequence(Job):
         self.last_token_at = 0.0
 
         self._decoder = OutputDecoder(output_format, prompt, params, continues_text=continues_text)
-        self._reasoning_tokens, self._constraint = 0, None
+        self._reasoning_tokens, self.constraint = 0, None
         if params.needs_grammar:
-            self._constraint = compiler.constraint(params, self._decoder.reasoning_parser, settings.eos_token_ids)
-        self._eos_token_ids = {*params.stop_token_ids, *(() if params.ignore_eos else settings.eos_token_ids)}
+            self.constraint = compiler.constraint(params, self._decoder.reasoning_parser, settings.eos_token_ids)
+        self.eos_token_ids = {*params.stop_token_ids, *(() if params.ignore_eos else settings.eos_token_ids)}
         if params.tools and (opening := output_format.added.get(output_format.tools.opening)) is not None:
             if isinstance(output_format.tools, Harmony):  # whose opening begins every message
-                self._eos_token_ids.add(output_format.added[Harmony.closing])
+                self.eos_token_ids.add(output_format.added[Harmony.closing])
             elif not params.may_call:
                 params = dataclasses.replace(params, logit_bias={**params.logit_bias, opening: -math.inf})
         if stops := params.stops:  # so that min_tokens holds these back too
-            self._eos_token_ids |= {token for token, spelling in output_format.special.items() if spelling in stops}
-        self._sampler = Sampler(params, prompt, self._eos_token_ids, settings.processors(prompt, max_output))
+            self.eos_token_ids |= {token for token, spelling in output_format.special.items() if spelling in stops}
+        self.sampler = Sampler(params, prompt, self.eos_token_ids, settings.processors(prompt, max_output))
         self._held_logprobs: deque[tuple[int, Logprob]] = deque()  # each with how much text must be out before it
 
     def cached_ids(self) -> Indices:
@@ -95,6 +97,12 @@ class Sequence(Job):
     @property
     def may_reuse_prefix(self) -> bool:
         return self.options.cache_prompt and not self.lacks_prompt_logprobs
+
+    @property
+    def may_draft(self) -> bool:
+        """Whether its next step samples a token, and nothing else."""
+        is_due = self.cached_len == len(self.ids) - 1 and self.cached_len > 0
+        return is_due and not (self.is_suspect or self.lacks_prompt_logprobs)
 
     def next_ids(self, count: int) -> list[int]:
         """Return the next `count` tokens that are not in the cache yet."""
@@ -126,13 +134,13 @@ class Sequence(Job):
         """Sample and publish one token. Returns the finish reason if it is the last."""
         if not self.max_output:
             return "length"
-        token = self._sampler.choose(logits, argmax, self._allowed(logits))
-        if self._constraint:
-            self._constraint.advance(token)
+        token = self.sampler.choose(logits, argmax, self._allowed(logits))
+        if self.constraint:
+            self.constraint.advance(token)
         self.request.cached_tokens = self.hit or 0
         self.ids.append(token)
         self.output_len += 1
-        decoder, is_eos = self._decoder, token in self._eos_token_ids
+        decoder, is_eos = self._decoder, token in self.eos_token_ids
         begin, may_stop = decoder.content.length, self.output_len >= (self.options.min_tokens or 0)
         delta = decoder.add(token, may_stop=may_stop, is_eos=is_eos)
         self._reasoning_tokens += not decoder.is_content
@@ -144,13 +152,13 @@ class Sequence(Job):
                 self._held_logprobs.append((begin, dataclasses.replace(logprob, is_content=False)))
         if delta := self._with_logprobs(delta, is_all=False):
             self.request.publish(delta)
-        if is_eos or decoder.has_stopped or (self._constraint and self._constraint.is_complete):
+        if is_eos or decoder.has_stopped or (self.constraint and self.constraint.is_complete):
             return "stop"
         return "length" if self.output_len >= self.max_output else None
 
     def _allowed(self, logits: Tensor) -> Tensor | None:
         """Return the mask of the tokens that the constraint and the thinking budget allow, or None for all."""
-        allowed = self._constraint.allowed(logits) if self._constraint else None
+        allowed = self.constraint.allowed(logits) if self.constraint else None
         budget, parser = self.options.thinking_budget, self._decoder.reasoning_parser
         closing = parser.closing if parser and budget is not None and self._reasoning_tokens >= budget else None
         if closing is not None and (allowed is None or allowed[closing]):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvfold.engine.policies.settings import DEFAULT_POLICY
 from kvfold.engine.sampling_params import DEFAULTABLE_OPTIONS
+from kvfold.engine.speculation.options import DEFAULT_DRAFT
 from kvfold.methods.recipe import DEFAULT_RECIPE
 from kvfold.models.weights.formats import LOSSLESS
 from kvfold.utils.errors import InputError
@@ -32,6 +33,8 @@ class EngineSettings:
     redis: str | None = field(default=None, repr=False)  # it may hold a password
     redis_bytes: int | None = None
     share_prefixes: bool = True
+    draft: str = DEFAULT_DRAFT
+    draft_model: str | None = None
     policy: str = DEFAULT_POLICY
     predictor: str | None = None
     preemption: str = "auto"

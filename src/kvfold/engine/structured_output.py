@@ -48,6 +48,17 @@ class Constraint:
         self._matcher.consume_token(token)
         self._check()
 
+    def fork(self) -> "Constraint":
+        return Constraint(self._matcher.deep_copy())
+
+    def forced_token(self) -> int | None:
+        """Return the next token if the grammar leaves no choice."""
+        return next(iter(self._matcher.compute_ff_tokens()), None)
+
+    def try_advance(self, token: int) -> bool:
+        """Advance if the token is allowed, and return whether it was."""
+        return bool(self._matcher.try_consume_tokens([token]))
+
     def _check(self) -> None:
         if self._matcher.is_error():
             raise InputError(f"The reply cannot keep to its schema or grammar: {self._matcher.get_error():.300}")

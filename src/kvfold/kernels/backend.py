@@ -125,3 +125,5 @@ class AttentionBackend:
     """Whether the backend can attend to pages of these layouts."""
     is_sparse: bool = False
     """Whether `prepare` returns a `SparseAttend`."""
+    fills_draft_caches: bool = False
+    """Whether it writes to the `draft_pages` of a `Verification`."""

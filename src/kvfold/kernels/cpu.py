@@ -13,7 +13,7 @@ from kvfold.kernels import _native
 from kvfold.kernels.backend import AttentionBackend, NativeAttend, Reduction, Sparsity
 from kvfold.kernels.descriptors import native_format, offloaded_slab
 from kvfold.paging.indexing import Indices
-from kvfold.paging.metadata import AttentionMetadata, Queries
+from kvfold.paging.metadata import AttentionMetadata, Queries, Verification
 from kvfold.paging.offload_segment import OffloadedSlab
 from kvfold.paging.pool import Pool
 from kvfold.paging.slab import Slab
@@ -37,6 +37,7 @@ def kernels() -> list[AttentionBackend]:
             None if name == "cpu-portable" else functools.partial(_multiply, name),
             write_plain=functools.partial(_write_plain, name),
             is_sparse=True,
+            fills_draft_caches=True,
         )
         for name in _native.kernel_names()
     ]
@@ -67,6 +68,7 @@ class _CpuAttend(NativeAttend):
             fetch_buffer=np.empty(metadata.buffer_bytes, np.uint8) if metadata.buffer_bytes else None,
             index=_index(metadata.summaries) if metadata.summaries else None,
             is_latent=metadata.is_latent,
+            verification=_verification(metadata.verification) if metadata.verification else None,
         )
 
     def __call__(
@@ -173,6 +175,16 @@ def _page_spans(spans: PageSpans) -> _native.PageSpans:
         turns=coding.turns,
     )
     return _native.PageSpans(pages=spans.pages, spans=spans.spans, width=spans.width, coding=native_coding)
+
+
+def _verification(verification: Verification) -> _native.Verification:
+    pages = verification.draft_pages
+    return _native.Verification(
+        stores_float16=verification.stores_float16,
+        draft_slabs=_slabs(pages[0].pool) if pages else [],
+        draft_keys=_page_spans(pages[0]) if pages else None,
+        draft_values=_page_spans(pages[1]) if pages else None,
+    )
 
 
 def _sparsity(sparsity: Sparsity) -> _native.Sparsity:

@@ -6,14 +6,10 @@ the traits and hooks that `Method` and its role declare.
 
 from __future__ import annotations
 
-import dataclasses
-import math
-import numbers
-import re
-import typing
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+from kvfold.methods.plugin import Plugin
 from kvfold.utils.errors import RecipeError
 
 if TYPE_CHECKING:
@@ -34,8 +30,6 @@ SLOTS = (
     "format",
 )
 """A recipe has at most one method in each. The order is that of its string, and so part of the store's keys."""
-
-_TYPE_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "a word"}
 
 
 @dataclass(frozen=True)
@@ -60,17 +54,21 @@ class ModelTraits:
     all_layers_slide: bool
     shares_kv: bool = False
     """Whether some layers attend to an earlier layer's keys and values."""
+    has_recurrent_layers: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
-class Method:
+class Method(Plugin):
     """A frozen dataclass whose fields are its options. A subclass that sets `name` can be used in recipes."""
 
-    name: ClassVar[str]
+    registry = METHODS_BY_NAME
+    noun = "recipe part"
     slot: ClassVar[str]
     family: ClassVar[str]
     """Its heading in `kvfold methods`."""
     papers: ClassVar[tuple[Paper, ...]] = ()
+    default_format: ClassVar[str | None] = None
+    """The format of a recipe that names none, if that is not `exact`."""
     is_experimental: ClassVar[bool] = False
     is_lossless: ClassVar[bool] = False
     """Whether it keeps and reads every token in 16 bits or more, so that the size of a pass does not matter."""
@@ -84,62 +82,6 @@ class Method:
     """Whether the format should quantise keys by token, so that single tokens can move without being coded again."""
     calibration_cost: ClassVar[int] = 100
     """Its weight in the progress of `kvfold.calibrate`."""
-
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
-        if "name" not in vars(cls):
-            return
-        if not re.fullmatch(r"[a-z_][a-z0-9_]*", cls.name):
-            raise RecipeError(f"{cls.name!r} cannot name a part. Use lower-case letters, digits and underscores.")
-        if cls.name in METHODS_BY_NAME and METHODS_BY_NAME[cls.name].is_built_in():
-            raise RecipeError(f"kvfold already has a part named '{cls.name}'. Choose another name.")
-        METHODS_BY_NAME[cls.name] = cls
-
-    @classmethod
-    def is_built_in(cls) -> bool:
-        return cls.__module__.startswith("kvfold.")
-
-    # Options
-
-    def __post_init__(self) -> None:
-        hints = typing.get_type_hints(type(self))
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, self._typed(field.name, hints[field.name]))
-        self.check()
-
-    def _typed(self, option: str, hint: Any) -> object:
-        value = getattr(self, option)
-        allowed = typing.get_args(hint) or (hint,)
-        if not isinstance(value, bool):
-            if int in allowed and isinstance(value, numbers.Integral):
-                return int(value)
-            if float in allowed and isinstance(value, numbers.Real) and math.isfinite(value):
-                return float(value)
-        if type(value) in allowed and not isinstance(value, float):
-            return value
-        raise RecipeError(f"{self.name}: {option} must be {_TYPE_NAMES[allowed[0]]}, not {value!r}.")
-
-    def check(self) -> None:
-        """Raise RecipeError for options that cannot work. Their types are already right."""
-
-    def require(self, option: str, holds: bool, expected: str) -> None:
-        """Raise a RecipeError which says that `option` must be `expected`, unless `holds`."""
-        if not holds:
-            raise RecipeError(f"{self.name}: {option} must be {expected}, not {getattr(self, option)!r}.")
-
-    def to_string(self, *, with_defaults: bool = False) -> str:
-        options = [
-            f"{field.name}={self._option_string(field.name)}"
-            for field in dataclasses.fields(self)
-            if getattr(self, field.name) != field.default or (with_defaults and field.default is not None)
-        ]
-        return f"{self.name}({', '.join(options)})" if options else self.name
-
-    def _option_string(self, option: str) -> str:
-        return str(getattr(self, option)).lower()
-
-    def __str__(self) -> str:
-        return self.to_string()
 
     # Traits that may depend on the options. A subclass can also set one as a class attribute.
 

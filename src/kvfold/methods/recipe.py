@@ -2,12 +2,10 @@
 
 import dataclasses
 import functools
-import importlib
 import itertools
-import os
 import re
-import runpy
 import shlex
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -18,8 +16,7 @@ from kvfold.methods.offload.base import Placement
 from kvfold.methods.quant.base import Format
 from kvfold.methods.quant.coded import CodedFormat
 from kvfold.paging.layout import HeadShape, Layouts, Selection
-from kvfold.utils.errors import InputError, RecipeError, suggest
-from kvfold.utils.options import parse_options, split_call
+from kvfold.utils.errors import RecipeError
 
 DEFAULT_RECIPE = "f16"
 """What every command uses unless it is given a recipe."""
@@ -51,7 +48,7 @@ class Recipe:
                     f"A recipe takes one {method.slot}, but has both {by_slot[method.slot]} and {method}."
                 )
             by_slot[method.slot] = method
-        by_slot.setdefault("format", _implied_format())
+        by_slot.setdefault("format", _implied_format(methods))
         object.__setattr__(self, "methods", tuple(by_slot[slot] for slot in sorted(by_slot, key=SLOTS.index)))
         for method, other in itertools.permutations(reversed(self.methods), 2):
             if reason := method.conflict(other):
@@ -73,10 +70,10 @@ class Recipe:
         texts = [" ".join(text.split()) for text in _PLUS_OUTSIDE_BRACKETS.split(recipe.lower())]
         if not all(texts):
             raise RecipeError(f"The recipe {recipe!r} has an empty part. Name one, such as 'q4' or 'exact'.")
-        return cls(*map(_parse_method, texts))
+        return cls(*map(Method.parse, texts))
 
     def __str__(self) -> str:
-        is_implied = len(self.methods) > 1 and self.format == _implied_format()
+        is_implied = len(self.methods) > 1 and self.format == _implied_format(self.methods)
         return "+".join(map(str, self.methods[:-1] if is_implied else self.methods))
 
     def __repr__(self) -> str:
@@ -153,6 +150,10 @@ class Recipe:
     @cached_property
     def selection(self) -> Selection | None:
         return next((method.selection for method in self.methods if method.selection), None)
+
+    @cached_property
+    def draft_cache_tokens(self) -> int:
+        return self.placement.draft_cache_tokens if self.placement else 0
 
     @cached_property
     def overrides_modules(self) -> bool:
@@ -236,28 +237,10 @@ class Recipe:
             )
 
 
-@functools.cache
-def _implied_format() -> Method:
-    return METHODS_BY_NAME[_IMPLIED_FORMAT]()
-
-
-def _parse_method(text: str) -> Method:
-    if not (call := split_call(text)):
-        raise RecipeError(f"Cannot read {text!r}. Write parts as name or name(key=value, ...), joined by '+'.")
-    name, arguments = call
-    if name not in METHODS_BY_NAME:
-        for plugin in filter(None, map(str.strip, os.environ.get("KVFOLD_PLUGINS", "").split(","))):
-            _load_plugin(plugin)
-    if name not in METHODS_BY_NAME:
-        raise RecipeError(f"Unknown recipe part '{name}'. {suggest(name, METHODS_BY_NAME)}")
-    options = [field.name for field in dataclasses.fields(METHODS_BY_NAME[name])]
-    return METHODS_BY_NAME[name](**parse_options(name, arguments, options, RecipeError))
+def _implied_format(methods: Iterable[Method]) -> Method:
+    return _format_named(next(filter(None, (method.default_format for method in methods)), _IMPLIED_FORMAT))
 
 
 @functools.cache
-def _load_plugin(name: str) -> object:
-    """Run a module or a `.py` file, whose classes register themselves."""
-    try:
-        return runpy.run_path(name) if name.endswith(".py") else importlib.import_module(name)
-    except (ImportError, OSError, SyntaxError) as error:
-        raise InputError(f"Cannot load '{name}', which KVFOLD_PLUGINS names: {error}") from error
+def _format_named(name: str) -> Method:
+    return METHODS_BY_NAME[name]()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvfold.paging.index import PageIndex
 from kvfold.paging.indexing import Indices, Mask, on_device, ranges
-from kvfold.paging.layout import POSITIONS, Layout
+from kvfold.paging.layout import MAX_TOKENS, POSITIONS, Layout
 from kvfold.paging.metadata import AttentionMetadata, Queries
 from kvfold.paging.page_table import AppendCursor, PageTable
 from kvfold.paging.pool import Pool
@@ -151,6 +151,14 @@ class GroupCache:
             return None
         keys, values = self.keys.cursor(), self.values.cursor()
         return (keys, values) if keys and values else None
+
+    def steady_steps(self, budget: "TokenBudget") -> Indices:
+        """Return how many more tokens each sequence can store before an earlier one is quantised or evicted."""
+        steps = np.full(len(self.evicted), MAX_TOKENS)
+        for table in (self.keys, self.values):
+            if not table.layout.body.is_plain:
+                steps = np.minimum(steps, table.layout.residual - (table.length - table.packed))
+        return np.asarray(steps.reshape(-1, self.layers * self.kv_heads).min(1))
 
     def plan(self, sequences: Indices) -> AttentionMetadata:
         """Return the attention metadata of a forward pass.

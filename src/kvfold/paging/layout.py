@@ -6,6 +6,7 @@ from typing import Literal, Self
 
 PAGE_TOKENS = 64
 BAND_SLACK = 64  # tokens that have left a sliding window and are not yet evicted
+MAX_VERIFIED_TOKENS = 24  # in one step. With more rows, the CPU's linear layers add in another order
 CODE_BITS = (2, 4, 8)
 CODE_BLOCK = 16
 MAX_WIDTH = 1024

@@ -10,6 +10,19 @@ from kvfold.paging.summaries import Summaries
 
 
 @dataclass(frozen=True)
+class Verification:
+    """Says that each sequence's new tokens are a decode token and its drafts.
+
+    The CPU kernels then give each token the very bits that a decode step would. Other backends ignore it.
+    """
+
+    stores_float16: bool
+    """Whether new tokens are rounded to float16 when they are stored."""
+    draft_pages: tuple[PageSpans, PageSpans] | None = None
+    """The keys and values of draft caches, which attention overwrites with the tokens that it weighs most."""
+
+
+@dataclass(frozen=True)
 class AttentionMetadata:
     """What all layers of a group share in one forward pass. Heads are ordered [sequence, layer, KV head]."""
 
@@ -29,6 +42,7 @@ class AttentionMetadata:
     """If given, a decoding sequence reads only the best-scoring of the tokens that the summaries cover."""
     is_latent: bool = False
     """Whether this is MLA: a query is longer than a key, and its remaining channels are scored against the values."""
+    verification: Verification | None = None
 
 
 @dataclass(frozen=True)

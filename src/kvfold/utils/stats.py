@@ -6,8 +6,26 @@ NATIVE, MODULES = "native", "transformers"
 """The values of `decoder`."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class DraftStats:
+    decode_steps: int = field(default=0, compare=False)
+    """A step counts once for each sequence that decodes in it."""
+    drafted_tokens: int = field(default=0, compare=False)
+    accepted_tokens: int = field(default=0, compare=False)
+
+    @property
+    def acceptance(self) -> float:
+        """The share of the drafted tokens that the model accepted."""
+        return self.accepted_tokens / self.drafted_tokens if self.drafted_tokens else 0.0
+
+    @property
+    def tokens_per_step(self) -> float:
+        """The mean number of tokens that a decode step has given a sequence. Without drafts it is 1."""
+        return 1 + self.accepted_tokens / self.decode_steps if self.decode_steps else 1.0
+
+
 @dataclass(frozen=True)
-class Stats:
+class Stats(DraftStats):
     """A cache's size between two forward passes. Bytes cover the whole batch."""
 
     tokens_seen: int
@@ -50,7 +68,7 @@ class StoreStats:
 
 
 @dataclass(frozen=True)
-class EngineStats:
+class EngineStats(DraftStats):
     """An engine after its last step. Counts are since its start."""
 
     kv_memory: int

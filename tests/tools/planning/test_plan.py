@@ -11,7 +11,9 @@ from compression_support import CHANGED_BASES, CODED, calibrated, prepared
 from support import FAMILIES, HYBRIDS, REAL_MODEL, STORED_RECIPES, build_model, tokens
 
 import kvfold
+from kvfold.cache.draft_cache import DraftCache
 from kvfold.models import configs
+from kvfold.paging.layout import MAX_VERIFIED_TOKENS
 from kvfold.tools.planning.scenarios import SCENARIOS
 
 LLAMA_2_7B = {
@@ -44,6 +46,10 @@ def assert_sizes_agree(model, choices, calibration=None, length=LENGTH):
     for choice in choices:
         cache = kvfold.Cache(model, choice.recipe, calibration=calibration)
         cache.prefill(tokens(1, length), tokenizer=ShortRequests())
+        if cache.recipe.draft_cache_tokens:  # which decoding adds
+            cache.state.draft_cache = DraftCache(cache.state.kv_config)
+            for index, group in enumerate(cache.state.kv_cache.groups):
+                cache.state.draft_cache.make_room(index, int(group.stored[0]), 2 * MAX_VERIFIED_TOKENS)
         stats = cache.stats()
         assert choice.bytes == pytest.approx(stats.bytes, rel=0.03), choice.recipe
         assert choice.offloaded_bytes == pytest.approx(stats.offloaded_bytes, rel=0.03), choice.recipe
@@ -207,9 +213,9 @@ def test_advice_follows_the_scenario_and_the_room(config):
         planned = kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario, weights="lossless")
         return planned.recommendation.recipe
 
-    assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "offload+f16"]
+    assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "lossless"]
     assert [advice("drop-in", size)[:6] for size in ("40g", "26g", "22g", "18g")] == ["f16", "q8", "q4", "snapkv"]
-    assert [advice("multi-turn", size) for size in ("26g", "19g", "17.5g")] == ["q8", "recall(bits=2)", "recall"]
+    assert [advice("multi-turn", size) for size in ("40g", "26g", "17.5g")] == ["f16", "lossless", "lossless"]
 
 
 @pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"accuracy"}))
@@ -244,10 +250,11 @@ def test_weights_and_cache_share_the_memory(config):
         assert (f"--weights {planned.weights}" in planned.recommendation.command) == (planned.weights != "lossless")
         return planned.weights, planned.recommendation.recipe
 
-    expected = [("lossless", "q8"), ("q8", "q8"), ("q8", "q4"), ("q8", "recall(bits=2)"), ("q4", "recall(bits=2)")]
-    assert [advice(size) for size in ("26g", "22g", "16g", "13g", "9g")] == expected
+    assert [advice(size) for size in ("22g", "13g", "9g")] == [(name, "lossless") for name in ("lossless", "q8", "q4")]
+    expected = [("lossless", "q8"), ("q8", "q8"), ("q8", "q4")]
+    assert [advice(size, scenario="drop-in") for size in ("26g", "22g", "16g")] == expected
     assert advice("26g", weights="q4") == ("q4", "f16")
-    assert advice("22g", scenario="accuracy") == ("lossless", "offload+f16")
+    assert advice("22g", scenario="accuracy") == ("lossless", "lossless")
     for settings, options in (({"quantization_config": {"bits": 4}}, {}), ({}, {"dtype": "bfloat16"})):
         with pytest.raises(kvfold.InputError, match="Cannot plan for quantised weights"):
             kvfold.plan(config(LLAMA_3_8B | settings), 100, weights="q4", **options)

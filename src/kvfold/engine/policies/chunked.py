@@ -7,6 +7,8 @@ from kvfold.engine.policies.policy import Policy
 class Chunked(Policy[J]):
     """A step has a token budget. Each decode takes one token, and unfinished and new prefills share the rest."""
 
+    allows_drafts = True
+
     def schedule(self, now: float) -> SchedulerOutput[J]:
         return self._share_out(self.running)
 

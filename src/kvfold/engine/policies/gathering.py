@@ -25,6 +25,7 @@ class InfeasibleError(InputError):
 
 
 class Gathering(Policy[J]):
+    allows_drafts = False
     spare_share = 0.0  # the thresholds are what bounds the memory
 
     def __init__(self, memory: Memory[J], settings: PolicyConfig, context: SchedulerContext) -> None:

@@ -7,6 +7,8 @@ from kvfold.engine.policies.policy import Policy
 class PrefillFirst(Policy[J]):
     """Whole prompts are prefilled in separate steps, during which no request decodes."""
 
+    allows_drafts = True
+
     def schedule(self, now: float) -> SchedulerOutput[J]:
         batch: SchedulerOutput[J] = SchedulerOutput()
         self._add_whole([job for job in self.running if job.prefill_left], batch)

@@ -106,6 +106,16 @@ class EvictingGroupCache(StatefulGroupCache):
         if self.totals and (slid := self.keys.start[new.heads] - start).any():
             self._keep_totals(new.heads, slid)
 
+    def steady_steps(self, budget: TokenBudget) -> Indices:
+        steps, counts = super().steady_steps(budget), self.stored.reshape(-1, self.layers, self.kv_heads).mean(2)
+        for row in np.flatnonzero(np.isfinite(budget.budgets)).tolist():
+            mean, seen = float(budget.budgets[row]), int(self.seen[row * self.layers * self.kv_heads])
+            limits = np.array(
+                [self.recipe.layer_budget(place, self.layers, mean, seen) for place in range(self.layers)]
+            )
+            steps[row] = min(steps[row], max(int((limits + self.scorer.slack_for(int(mean)) - counts[row]).min()), 0))
+        return steps
+
     def cut(self, budget: TokenBudget) -> None:
         self.absorb(self.no_new_tokens(self.head_ids().ravel()), None, budget)
 

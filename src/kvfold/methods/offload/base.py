@@ -26,6 +26,11 @@ class Placement(Method):
         return 0
 
     @property
+    def draft_cache_tokens(self) -> int:
+        """How many of each head's most attended tokens are also held in memory, for the model to draft on."""
+        return 0
+
+    @property
     def uses_workers(self) -> bool:
         """Whether worker processes hold the offloaded pages and attend to them."""
         return False

@@ -4,8 +4,8 @@ import copy
 import functools
 import statistics
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 import torch
 import transformers
@@ -14,6 +14,10 @@ from transformers import DynamicCache, PreTrainedConfig, PreTrainedModel, PreTra
 
 from kvfold.cache.cache import Cache
 from kvfold.cache.preflight import check_comparison_fits
+from kvfold.engine.generate import generate_on_cache
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.speculation.options import DraftConfig
+from kvfold.engine.speculation.speculator import Speculator
 from kvfold.methods.calibration.file import Calibrated
 from kvfold.methods.recipe import Recipe
 from kvfold.models.probe import context_length
@@ -46,6 +50,11 @@ class Result:
     kl: float
     top1_agreement: float
     max_logit_error: float
+    acceptance: float | None = None
+    """This and the next two are of a greedy continuation with drafts, if one was run."""
+    tokens_per_step: float | None = None
+    draft_speedup: float | None = None
+    """Against the same cache without drafts."""
 
 
 def contenders_for(
@@ -59,6 +68,39 @@ def contenders_for(
         )
         contenders[str(recipe)]()  # refuses now what would fail after minutes of measuring
     return contenders
+
+
+def drafting_for(
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    contenders: Contenders,
+    ids: Tensor,
+    steps: int,
+    draft: DraftConfig,
+    draft_model: str | None,
+) -> dict[str, Callable[[Cache], None]]:
+    """Return `compare`'s `drafting`, for one sequence. It continues the passage greedily."""
+    drafting: dict[str, Callable[[Cache], None]] = {}
+
+    def continue_passage(speculator: Speculator, cache: Cache) -> None:
+        prompt, endless = ids[0, : ids.shape[1] - steps + 1].tolist(), SamplingParams(ignore_eos=True)
+        generate_on_cache(
+            model,
+            tokenizer,
+            prompt,
+            cache,
+            max_new_tokens=steps,
+            is_chat=False,
+            constraint=endless,
+            speculator=speculator,
+        )
+
+    for name, make in contenders.items():
+        if isinstance(cache := make(), Cache) and (
+            speculator := Speculator.of(model, cache.state.kv_config, draft, draft_model, tokenizer)
+        ):
+            drafting[name] = functools.partial(continue_passage, speculator)
+    return drafting
 
 
 def check_memory(contenders: Contenders, model: PreTrainedModel, ids: Tensor) -> None:
@@ -117,11 +159,13 @@ def compare(
     steps: int,
     repeats: int,
     prefill_repeats: int = 1,
+    drafting: Mapping[str, Callable[[Cache], None]] | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> list[Result]:
     """Prefill all but the last `steps` tokens in one forward pass, and then decode those one at a time.
 
-    A step's time is the mean over the steps, so that packing counts, and the median over the repeats.
+    A step's time is the mean over the steps, so that packing counts, and the median over the repeats. `drafting`
+    has, for some contenders, what generates as many tokens with drafts after the same prefill.
     """
     context, total = ids.shape[1] - steps, (prefill_repeats + repeats) * steps
     on_progress(0, total)
@@ -176,6 +220,13 @@ def compare(
                 max_logit_error=float(error.max()),
             )
         )
+        if drafting and name in drafting and isinstance(cache, Cache):
+            began = _clock(ids.device)
+            drafting[name](cache)
+            speedup, stats = steps * statistics.median(decodes[name]) / (_clock(ids.device) - began), cache.stats()
+            results[-1] = replace(
+                results[-1], acceptance=stats.acceptance, tokens_per_step=stats.tokens_per_step, draft_speedup=speedup
+            )
     return results
 
 

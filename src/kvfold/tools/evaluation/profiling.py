@@ -42,7 +42,9 @@ def fit_profile(
     """
     timings, trials = {}, list(_trials(len(ids))) * _ROUNDS
     for index, recipe in enumerate(recipes):
-        engine = Engine(model, recipe, tokenizer=tokenizer, policy="chunked", share_prefixes=False, **options)
+        engine = Engine(
+            model, recipe, tokenizer=tokenizer, policy="chunked", draft=None, share_prefixes=False, **options
+        )
         with _asking(engine) as ask:
             steps: Steps = []
             _time(engine, ask, ids, [(8, 2)])  # warms it up

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvfold.models.weights.formats import LOSSLESS
 from kvfold.tools.planning.scenarios import EVICTING
 
-WEIGHT_LOSSES = {LOSSLESS: 0.0, "q8": 0.001, "q4": 0.09}
+WEIGHT_LOSSES = {LOSSLESS: 0.0, "q8": 0.0024, "q4": 0.13}
 WEIGHTS_MEASURED_ON = "SmolLM2-1.7B"
 
 # Rounded from measured.json. Eviction counts as more than any of them, since it can lose the very fact that is needed.

@@ -38,7 +38,8 @@ from kvfold.utils.devices.host import checked_device, free_memory
 from kvfold.utils.errors import InputError, RecipeError, suggest
 from kvfold.utils.sizes import parse_count, parse_size
 
-_LISTED = "exact", "f16", "q8", "q4", "mixed", "q2", EVICTING, "recall(bits=2)", "recall", "offload+f16", "offload+q4"
+_IN_MEMORY = "exact", "f16", "q8", "q4", "mixed", "q2", EVICTING
+_LISTED = *_IN_MEMORY, "lossless", "recall(bits=2)", "recall", "offload+f16", "offload+q4"
 _LEAST_BUDGET = 128  # below it, eviction leaves a model little but its last sentences
 
 
@@ -249,7 +250,8 @@ class _Planner:
         self.listed = {}
         for name in _LISTED:
             with contextlib.suppress(RecipeError):  # it does not suit this model
-                self.listed[name] = self.choice(self.fitted(name))
+                if on_cpu or not self.fitted(name).draft_cache_tokens:  # which only the CPU kernels fill
+                    self.listed[name] = self.choice(self.fitted(name))
         best, self.recommendation = self._recommend()
         self.loss = total_loss(self._scheme_name, best, self._scenario.preferred)
 

@@ -8,6 +8,7 @@ EVICTING = "snapkv(budget={budget})+adakv+q4"
 REASONS = {
     "exact": "It loses nothing, and it fits.",
     "f16": "A plain 16-bit cache fits, so nothing has to be quantised.",
+    "lossless": "It gives the output of f16 from a file, which it reads once for several tokens.",
     "q8": "It halves the cache with next to no loss, and needs no calibration or disk.",
     "q4": "It takes under a third of the bytes, but can change an answer. Check it with kvfold eval.",
     "mixed": "Below q4's size, it loses the least of the formats that keep every token. It needs a calibration.",
@@ -29,25 +30,28 @@ class Scenario:
 
 
 _IN_MEMORY = "f16", "q8", "q4"
-_ON_DISK = "recall(bits=2)", "recall", "offload+f16"
+_WITH_DISK = "f16", "lossless", "q8", "q4", "recall(bits=2)", "recall", "offload+f16"
 SCENARIOS = {
-    "long-context": Scenario("One long text, of which any part may matter.", (*_IN_MEMORY, *_ON_DISK), "generate"),
+    "long-context": Scenario("One long text, of which any part may matter.", _WITH_DISK, "generate"),
     "drop-in": Scenario("No calibration, no disk, and the least change.", (*_IN_MEMORY, EVICTING), "generate"),
     "throughput": Scenario("All the users at once, in memory.", (*_IN_MEMORY, "mixed", EVICTING), "serve"),
     "edge": Scenario("Little memory, and no disk to spare.", (*_IN_MEMORY, "mixed", EVICTING), "chat"),
     "multi-turn": Scenario(
         "A later turn may ask about anything, so nothing is evicted, and a store keeps the cache between runs.",
-        (*_IN_MEMORY, *_ON_DISK),
+        _WITH_DISK,
         "chat",
         uses_store=True,
     ),
     "prefill-heavy": Scenario(
         "Compression does not shorten a prefill, but a store does away with it for any text that comes again.",
-        (*_IN_MEMORY, *_ON_DISK),
+        _WITH_DISK,
         "generate",
         uses_store=True,
     ),
     "accuracy": Scenario(
-        "Nothing is quantised or forgotten.", ("exact", "f16", "offload+f16"), "generate", quantizes_weights=False
+        "Nothing is quantised or forgotten.",
+        ("exact", "f16", "lossless", "offload+f16"),
+        "generate",
+        quantizes_weights=False,
     ),
 }

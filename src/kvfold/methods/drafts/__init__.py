@@ -1,0 +1,1 @@
+"""Drafters, which guess the next tokens without running a model."""
