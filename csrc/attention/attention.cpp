@@ -83,8 +83,8 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
             for (int last = sequence.count; last > first; last -= step) {
                 const int token = std::max(first, last - step);
                 const bool is_decode = decodes(sequence);
-                const int begin = first_visible(head, token),
-                          end = keys_.length(head) + (fetch_options_.stored_only ? 0 : last - is_decode);
+                const int new_keys = fetch_options_.stored_only ? 0 : is_decode ? last - 1 : last;
+                const int begin = first_visible(head, token), end = keys_.length(head) + new_keys;
                 if (begin >= end && !is_decode) continue;
                 whole.push_back({.sequence = &sequence,
                                  .head = head,
@@ -107,7 +107,8 @@ std::vector<AttentionMetadata::Work> AttentionMetadata::divide(const Call& call,
     std::vector<Work> works;
     for (Work rest : whole) {
         if (rest.is_decode || threads == 1) {
-            rest.is_decode ? split_decode(rest, call.threads, works) : works.push_back(rest);
+            if (rest.is_decode) split_decode(rest, call.threads, works);
+            else works.push_back(rest);
             cost = std::max(cost - rest.cost(), int64_t{1});
             continue;
         }
@@ -138,7 +139,8 @@ void AttentionMetadata::list_queries(const Call& call, const Work& work) const {
     for (int token = work.first_token; token < work.first_token + work.tokens; ++token)
         for (int head = work.kv_head * group; head < (work.kv_head + 1) * group; ++head)
             queries.push_back({address(call.queries, sequence.row, head, first_query + token),
-                               first_visible(work.head, token), keys_.length(work.head) + token + !work.is_decode});
+                               first_visible(work.head, token),
+                               keys_.length(work.head) + token + (work.is_decode ? 0 : 1)});
 }
 
 // Runs the kernel on the queries and the pieces that the thread's scratch memory lists.

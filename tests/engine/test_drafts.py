@@ -1,8 +1,10 @@
 """Drafts in the engine and the commands, against the stock model and against the same run without them."""
 
 import collections
+import gc
 import json
 import random
+import weakref
 from dataclasses import dataclass
 
 import pytest
@@ -207,6 +209,7 @@ def test_an_earlier_reply_drafts_only_for_its_own_salt():
         ("gemma2", "f16", {}, False),
         ("llama", "h2o(budget=60)", {}, False),
         ("llama", "recall", {}, False),
+        ("llama", "auto", {}, False),
         ("llama", "f16", {"policy": "wait(max_wait=0)"}, False),
         ("llama", "f16", {"draft": " None"}, False),
         ("lfm2", "exact", {}, False),
@@ -234,6 +237,44 @@ def test_drafts_are_on_by_default_only_where_they_change_no_result(family, recip
 def test_drafts_that_cannot_work_are_refused(family, recipe, options, cause):
     with pytest.raises(kvfold.Error, match=cause):
         kvfold.Engine(model_pair(family)[0], recipe, **options)
+
+
+@needs_cpu_kernels
+def test_by_default_a_queue_of_requests_gets_the_same_bits():
+    model, prompts = model_pair("llama")[0], [prompt * 3 for prompt in prompts_of(*range(8, 18))]
+    (expected, _), (actual, stats) = (
+        run_engine(model, "q4", prompts, {"max_running": 4, "draft": draft}, logprobs=1, logit_bias={7: 5})
+        for draft in (None, "auto")
+    )
+    assert [output.logprobs for output in actual] == [output.logprobs for output in expected]
+    assert stats.accepted_tokens
+
+
+def test_short_and_long_requests_of_a_longrope_model_both_draft():
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "rope_theta": 1e4}
+    model = build_model("phi3", original_max_position_embeddings=100, rope_parameters=rope)
+    expected, actual, stats = with_and_without(model, "exact")
+    assert ids_of(actual) == ids_of(expected)
+    assert stats.tokens_per_step > 2
+
+
+@needs_cpu_kernels
+def test_a_closed_engine_holds_no_pool():
+    with kvfold.Engine(model_pair("llama")[0], "lossless(top=32)") as engine:
+        engine.generate(PROMPTS[2:], max_tokens=8)
+        pool = weakref.ref(engine.kv_manager.pools[0])
+    gc.collect()
+    assert pool() is None
+
+
+@pytest.mark.parametrize("size", [101, 128])
+def test_a_draft_model_may_pad_its_embedding_otherwise(size, save):
+    folder, options = save(build_model("llama", vocab_size=112)), {"logit_bias": {110: 3}}
+    expected, _ = run_engine(folder, "exact", PROMPTS[1:2], {"draft": None}, **options)
+    other = {"draft_model": save(build_model("llama", vocab_size=size))}
+    actual, stats = run_engine(folder, "exact", PROMPTS[1:2], other, **options)
+    assert ids_of(actual) == ids_of(expected)
+    assert (110 in actual[0].token_ids, stats.drafted_tokens > 10) == (True, True)
 
 
 def test_timed_drafts_fall_to_nothing_under_load():

@@ -133,6 +133,8 @@ class CacheState:
             token_keys = np.full((tokens.rows, tokens.count), UNKNOWN)
         if self.pending:
             self.is_speculative = False  # assisted generate() leaves it on when it returns
+        if not self.is_speculative:
+            self.draft_cache = None
         self.store_pending()
         kv_cache = self.kv_cache
         if starts_over(kv_cache.padding_mask.length, tokens, positions, assisted=self.starts_assisted):

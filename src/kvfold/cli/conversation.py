@@ -135,6 +135,8 @@ class Conversation:
             reused = self._reuse_prefix(prompt, history)
             self._cached = prompt[:-1]
             self._prefill(prompt, history, reused, report_progress)
+            if isinstance(self.cache, Cache):
+                self.cache.state.draft_counts.clear()  # so that its stats are this reply's
             generated = generate_on_cache(
                 self._model,
                 self._tokenizer,

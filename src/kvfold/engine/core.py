@@ -257,8 +257,11 @@ class EngineCore:
             self._forward(drafts, chunks)
         except Exception as error:  # whatever it is, the other requests go on
             forget_frames(error)
-            involved = [*scheduler_output.decodes, *scheduler_output.chunks]
-            self._recover(involved, error, may_retry=any(draft.tokens for draft in drafts))
+            if drafting := [draft.sequence for draft in drafts if draft.tokens]:
+                log_failure(error, "A step with drafts, whose requests go on without them,")
+            for seq in drafting:
+                seq.allows_drafts = False
+            self._recover([*scheduler_output.decodes, *scheduler_output.chunks], error, may_retry=bool(drafting))
 
     def _propose(self, scheduler_output: SchedulerOutput[Sequence], prefilled: int) -> list[Draft]:
         """Return a draft for each row of the decode batch, or none at all if the engine does not draft."""
@@ -266,13 +269,12 @@ class EngineCore:
         if not (self.speculator and (kv_cache := running_batch.kv_cache)):
             return []
         rows = running_batch.rows
-        # Memory is reserved for one pass, so a step that runs as several has no drafts.
-        is_whole = len(rows) + len(running_batch.prefilling) == len(running_batch)
         step = DecodeStep(
             rows,
             kv_cache,
             kv_manager.mask_and_budget(kv_cache, 1, None)[1],
-            room=min(room_for_drafts(len(rows), prefilled), self.policy.chunk_tokens - len(rows)) * is_whole,
+            room=min(room_for_drafts(len(rows), prefilled), self.policy.chunk_tokens - len(rows)),
+            has_pending_prefills=bool(self.policy.waiting or running_batch.prefilling),
             longest_text=kv_manager.max_model_len if rows[0] in self.memory.long_rope else kv_manager.long_rope_from,
             is_native=kv_manager.runner.decoder_name == NATIVE,
             has_room=functools.partial(self.memory.has_room_for_drafts, scheduler_output),

@@ -176,7 +176,8 @@ class Engine:
             )
         check_packing(model)
         speculator = None
-        if allows_drafts:
+        # `auto` changes its level between two steps, so drafts would move the token at which it does.
+        if allows_drafts and (not auto or draft_config.is_named or draft_model is not None):
             speculator = Speculator.of(
                 model, kv_manager.kv_config, draft_config, draft_model, tokenizer, shares_replies=share_prefixes
             )

@@ -105,6 +105,7 @@ def _step_with_drafts(model: PreTrainedModel, cache: Cache, sequence: Sequence, 
         state.kv_cache,
         state.decode_budget(),
         room=0 if state.limits.sets_budget else room_for_drafts(1, 0),  # room for drafts would lower that budget
+        has_pending_prefills=False,
         longest_text=_longest_text(state),
         is_native=state.decoder_name == NATIVE,
         has_room=functools.partial(_has_room, state),

@@ -137,12 +137,16 @@ class PoolMemory:
 
     def has_room_for_drafts(self, batch: SchedulerOutput[Sequence], drafts: int, extra_bytes: int) -> bool:
         """Whether each of the batch's decodes can store `drafts` more tokens. No request is preempted for that."""
-        kv_cache = self.running_batch.kv_cache
-        assert kv_cache is not None
-        growth = self.kv_manager.growth
-        return self._has_room(
-            batch, lambda alone: extra_bytes + (drafts and growth(kv_cache, 1 + drafts, if_alone=alone))
-        )
+        kv_cache, growth = self.running_batch.kv_cache, self.kv_manager.growth
+        # A step may run as several passes, and the others' decodes are then not in the batch.
+        others = [seq.kv_cache for seq in self.running_batch.sequences if seq.kv_cache and not seq.prefill_left]
+
+        def needed(if_alone: bool) -> int:
+            assert kv_cache is not None
+            drafted = growth(kv_cache, 1 + drafts, if_alone=if_alone) if drafts else 0
+            return extra_bytes + drafted + sum(growth(other, 1, if_alone=if_alone) for other in others)
+
+        return self._has_room(batch, needed)
 
     def _has_room(
         self, batch: SchedulerOutput[Sequence], needed: Callable[[bool], int], *newcomer: PagedKVCache

@@ -69,6 +69,7 @@ class Sequence(Job):
         """The most tokens that its cache has had. Computing one of those again counts as recomputation."""
         self.is_suspect = False
         """Whether it was in a forward pass that failed, and so runs alone until it gets past `furthest`."""
+        self.allows_drafts = True
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
 
@@ -102,7 +103,7 @@ class Sequence(Job):
     def may_draft(self) -> bool:
         """Whether its next step samples a token, and nothing else."""
         is_due = self.cached_len == len(self.ids) - 1 and self.cached_len > 0
-        return is_due and not (self.is_suspect or self.lacks_prompt_logprobs)
+        return is_due and self.allows_drafts and not (self.is_suspect or self.lacks_prompt_logprobs)
 
     def next_ids(self, count: int) -> list[int]:
         """Return the next `count` tokens that are not in the cache yet."""

@@ -203,5 +203,5 @@ def test_a_faulty_scorer_is_told_what_is_wrong(score, message):
 
 
 def test_a_built_in_name_cannot_be_taken():
-    with pytest.raises(kvfold.RecipeError, match="already has a part named 'h2o'"):
+    with pytest.raises(kvfold.RecipeError, match="already has a recipe part named 'h2o'"):
         type("Impostor", (kvfold.Scorer,), {"name": "h2o"})

@@ -36,7 +36,7 @@ class SchedulerContext:
 
 class Policy(ABC, Generic[J]):
     allows_drafts = False
-    """Whether a job may gain several tokens in a step. A policy that plans by decode stages or a pace needs one."""
+    """Whether a job may gain several tokens in a step. A policy that plans by decode stages needs exactly one."""
     spare_share = 0.01
     """The share of the memory that admission leaves free for running jobs to grow into."""
 

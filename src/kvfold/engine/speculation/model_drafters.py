@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 import time
@@ -53,7 +54,7 @@ class ModelDrafter(ABC):
 
     @abstractmethod
     def _open(self, draft: Draft) -> tuple[list[int], PagedKVCache | None]:
-        """Set the draft's `kv_cache`. Return the sequence's tokens that it lacks, and any cache that keeps those."""
+        """Set the draft's `kv_cache`. Return the sampled tokens that it lacks, and any cache to keep those in."""
 
     @abstractmethod
     def _confidence(self, probability: float) -> float:
@@ -68,25 +69,25 @@ class ModelDrafter(ABC):
 
     def guess(self, drafts: list[Draft]) -> list[Candidate]:
         """Run one forward pass, and return a candidate for the next token of each draft."""
-        began, batches, lasting, ends = time.perf_counter(), [], [], [-1]
+        began, batches = time.perf_counter(), []
+        sampled: list[tuple[list[int], PagedKVCache | None]] = []
         for draft in drafts:
-            lacking, kv_cache = ([], None) if draft.kv_cache else self._open(draft)
+            sampled.append(([], None) if draft.kv_cache else self._open(draft))
             assert draft.kv_cache is not None
-            ids, draft.fed = self._known(lacking + draft.tokens[draft.fed :]), len(draft.tokens)
+            ids, draft.fed = self._known(sampled[-1][0] + draft.tokens[draft.fed :]), len(draft.tokens)
             valid, budget = all_valid(1, len(ids)), unlimited(1, False)
             batches.append(ForwardBatch(draft.kv_cache, valid, budget, token_ids=ids, deferred=len(ids)))
-            lasting.append((kv_cache, len(lacking)))
-            ends.append(ends[-1] + len(ids))
-        logits = self._runner.forward(batches, ends[1:])
-        for batch, (kv_cache, count) in zip(batches, lasting, strict=True):
-            tentative, pending = batch.finish_pass()
+        ends = list(itertools.accumulate(batch.count for batch in batches))
+        logits = self._runner.forward(batches, [end - 1 for end in ends])
+        for batch, (sampled_ids, kept_cache) in zip(batches, sampled, strict=True):
+            drafting_cache, pending = batch.finish_pass()
             assert pending is not None
-            tentative.store_pending(pending, batch.budget)
-            if kv_cache:
-                kv_cache.store_pending(pending.first(count), batch.budget)
+            drafting_cache.store_pending(pending, batch.budget)
+            if kept_cache:
+                kept_cache.store_pending(pending.first(len(sampled_ids)), batch.budget)
         logits = functional.pad(logits, (0, self._vocabulary - logits.shape[1]), value=-torch.inf)
         candidates = list(map(self._candidate, drafts, logits, argmax_rows(logits)))
-        if (tokens := ends[-1] + 1) <= MAX_VERIFIED_TOKENS:
+        if (tokens := ends[-1]) <= MAX_VERIFIED_TOKENS:
             seconds = (time.perf_counter() - began) / (1 + _ROW_SHARE * (tokens - 1))
             self._token_seconds = 0.8 * (self._token_seconds or seconds) + 0.2 * seconds
         return candidates

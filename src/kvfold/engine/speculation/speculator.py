@@ -1,5 +1,6 @@
 """`Speculator`: chooses each step's drafts, from the grammar, the drafter and a drafting model."""
 
+import dataclasses
 import heapq
 import numbers
 import warnings
@@ -34,7 +35,7 @@ from kvfold.models.probe import find_models
 from kvfold.models.tokenization.prompts import vocabulary_of
 from kvfold.models.weights.quantized import is_quantized
 from kvfold.paging.budget import TokenBudget
-from kvfold.paging.layout import MAX_TOKENS, MAX_VERIFIED_TOKENS
+from kvfold.paging.layout import MAX_VERIFIED_TOKENS
 from kvfold.utils.errors import RecipeError, forget_frames
 
 _FORCED_CONFIDENCE = 0.99
@@ -51,6 +52,8 @@ class DecodeStep:
     budget: TokenBudget
     room: int
     """The most drafted tokens, in all rows together."""
+    has_pending_prefills: bool
+    """Whether other requests wait, or are still prefilling."""
     longest_text: int
     """No sequence may grow past it in this step."""
     is_native: bool
@@ -79,19 +82,18 @@ class Speculator:
         shares_replies: bool,
     ) -> None:
         causal_lm, recipe = find_models(model)[0], kv_config.recipe
-        self._is_named = config.is_named or draft_model is not None
+        self._may_change_bits = config.is_named or draft_model is not None or bool(recipe.draft_cache_tokens)
         self._drafter, self._shares_replies, self._vocabulary = config.drafter, shares_replies, vocabulary_of(causal_lm)
         self._has_quantized_weights, self._size_model = is_quantized(causal_lm), SizeModel.of_spec(kv_config.spec)
         self._draft_model = draft_model
         self._model_drafter: ModelDrafter | None = self._draft_model
         self._runner = None
         if recipe.draft_cache_tokens and config.drafter and not self._draft_model:
-            self._runner = ModelRunner(model, kv_config)
+            self._runner = ModelRunner(model, dataclasses.replace(kv_config, pools=None))
             self._model_drafter = SelfDrafter(self._runner, self._vocabulary)
         self.costs = StepCosts()
         self._shared: dict[str, Any] = {}
         self._states: weakref.WeakKeyDictionary[Sequence, _RequestState] = weakref.WeakKeyDictionary()
-        self._longest: tuple[tuple[int, bool], KVCacheConfig, int] | None = None
 
     @classmethod
     def of(
@@ -163,14 +165,16 @@ class Speculator:
 
     def _limits(self, step: DecodeStep) -> list[int]:
         """Return the most tokens that each sequence may draft."""
-        kv_config = step.kv_cache.kv_config
-        if not self._longest or self._longest[0] != (id(kv_config), step.is_native):
-            longest = longest_unchanged_text(
+        kv_config, longest = step.kv_cache.kv_config, step.longest_text
+        if why_no_drafts(kv_config):
+            longest = 0
+        elif not self._may_change_bits:
+            unchanged = longest_unchanged_text(
                 kv_config, is_native=step.is_native, has_quantized_weights=self._has_quantized_weights
             )
-            longest = MAX_TOKENS if self._is_named or self._runner else longest
-            self._longest = (id(kv_config), step.is_native), kv_config, 0 if why_no_drafts(kv_config) else longest
-        longest = min(self._longest[2], step.longest_text)
+            # Drafts would change which tokens share a large pass, in which sums are rounded otherwise.
+            is_large = step.has_pending_prefills or len(step.sequences) > MAX_VERIFIED_TOKENS
+            longest = 0 if is_large else min(longest, unchanged)
         if not longest or step.room <= 0:
             return [0] * len(step.sequences)
         # Drafts stop where a decode step would quantise or evict, since the later ones would not see that.
@@ -197,18 +201,16 @@ class Speculator:
 
     def _paying(self, model: ModelDrafter, drafts: list[Draft], plan: StepPlan) -> list[Draft]:
         """Return the drafts for which one more pass of the model is expected to pay."""
-        offers = [
-            (
-                draft,
-                draft.chance * draft.acceptance.chance(SOURCE, model.acceptance),
-                plan.draft_seconds(draft.cached_len),
-            )
-            for draft in drafts
-            if draft.is_open and self._state(draft.sequence).may_use_model
-        ]
-        offers = [offer for offer in offers if plan.pays(*offer[1:])][: max(plan.room, 0)]
-        seconds = model.pass_seconds(len(offers)) + sum(offer[2] for offer in offers)
-        return [offer[0] for offer in offers] if plan.pays(sum(offer[1] for offer in offers), seconds) else []
+        paying: list[Draft] = []
+        tokens = seconds = 0.0
+        for draft in drafts:
+            gain = draft.chance * draft.acceptance.chance(SOURCE, model.acceptance)
+            cost = plan.draft_seconds(draft.cached_len)
+            may_grow = draft.is_open and len(paying) < plan.room and self._state(draft.sequence).may_use_model
+            if may_grow and plan.pays(gain, cost):
+                paying.append(draft)
+                tokens, seconds = tokens + gain, seconds + cost
+        return paying if plan.pays(tokens, seconds + model.pass_seconds(len(paying))) else []
 
     def _extend_by_model(self, model: ModelDrafter, drafts: list[Draft], plan: StepPlan) -> None:
         def least_chance(draft: Draft) -> float:

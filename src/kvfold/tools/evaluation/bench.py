@@ -224,9 +224,13 @@ def compare(
             began = _clock(ids.device)
             drafting[name](cache)
             speedup, stats = steps * statistics.median(decodes[name]) / (_clock(ids.device) - began), cache.stats()
-            results[-1] = replace(
-                results[-1], acceptance=stats.acceptance, tokens_per_step=stats.tokens_per_step, draft_speedup=speedup
-            )
+            if stats.drafted_tokens:
+                results[-1] = replace(
+                    results[-1],
+                    acceptance=stats.acceptance,
+                    tokens_per_step=stats.tokens_per_step,
+                    draft_speedup=speedup,
+                )
     return results
 
 

@@ -23,6 +23,7 @@ from kvfold.engine.input_processor import InputProcessor
 from kvfold.engine.kv_cache_manager import KVCacheManager
 from kvfold.engine.sampling_params import SamplingParams, check_number
 from kvfold.engine.sequence import Sequence
+from kvfold.engine.speculation.options import DEFAULT_DRAFT
 from kvfold.methods.base import Method
 from kvfold.methods.calibration.file import Calibrated, Calibration, opened, sketch_by
 from kvfold.methods.recipe import Recipe
@@ -382,6 +383,8 @@ class _Job:
             options: dict[str, Any] = {
                 "spill_dirs": self.spill_dirs,
                 "calibration": self.calibration,
+                # A job's full batches gain nothing from drafts, unless they save reads of a file.
+                "draft": DEFAULT_DRAFT if self.recipe.draft_cache_tokens else None,
                 **settings.options,
             }
             seal(model)
