@@ -262,7 +262,7 @@ class Bench:
     def loop(self) -> None:
         pool, wide = self._bytes(*[PEER_CACHE_BITS["q4_0"]] * 2), self._bytes(16, 16)
         servers = {
-            "kvfold": ("kvfold `q4`", pool, lambda: self._over_http(self._kvfold("--kv-memory", pool))),
+            "kvfold": ("kvfold `q4`", pool, lambda: self._over_http(self._kvfold("--kv-memory", pool, "--draft", "none"))),
             "transformers": (
                 "transformers, float16 cache",
                 pool,

@@ -10,7 +10,9 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import tempfile
+import textwrap
 import urllib.request
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -60,7 +62,7 @@ def user(text: str) -> Chat:
 
 def edits() -> list[Chat]:
     changes = {
-        os.removedirs: "Rename name to path",
+        textwrap.indent: "Rename prefix to margin",
         colorsys.rgb_to_hls: "Rename maxc to largest and minc to smallest",
     }
     request = "```python\n{}```\n\n{} in this function, and change nothing else. Reply with the whole function."
@@ -148,8 +150,8 @@ class Bench:
         self._model, self._tokenizer = load(self._name, weights=arguments.weights)
         self._title = f"{Path(self._name).name.removesuffix('-Instruct')}, `{arguments.weights}` weights"
         text = read_text(arguments.text) if arguments.text else sample_text()
-        text = text[:100_000].replace(" @-@ ", "-").replace(" @,@ ", ",").replace(" @.@ ", ".")  # WikiText's spellings
-        self._paragraphs = [" ".join(line.split()) for line in text.splitlines() if len(line) > 500]
+        text = re.sub(r" @(.)@ | ([,.;:)'])|([(]) ", r"\1\2\3", text)  # WikiText has spaces around these
+        self._paragraphs = [" ".join(line.split()) for line in text.splitlines() if len(line) > 500 and line.count("<unk>") < 3]
 
     def _engine(self, recipe: str = "f16", **options: Any) -> kvfold.Engine:
         return kvfold.Engine(self._model, recipe, tokenizer=self._tokenizer, kv_memory="6GiB", **options)
@@ -158,15 +160,16 @@ class Bench:
         return self._tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False)
 
     def _quote(self, paragraph: str) -> str:
-        return f'Quote, word for word, the whole paragraph that begins with "{" ".join(paragraph.split()[:8])}".'
+        start, end = (" ".join(words) for words in (paragraph.split()[:8], paragraph.split()[-8:]))
+        return f'Copy out the long paragraph that begins with "{start}" and ends with "{end}", with every sentence.'
 
     def _tasks(self) -> dict[str, tuple[list[list[Chat]], int]]:
         """Each task has batches of prompts, which the contenders take in turns, and the length of a reply."""
-        document = "\n\n".join(self._paragraphs[:3])
+        documents = [self._paragraphs[first : first + 3] for first in (0, 30)]
         chats = [user(f"Tell me {topic}.") for topic in TOPICS]
         tasks = {
             "Editing": ([[chat] for chat in edits()], REPLY_TOKENS),
-            "Quoting": ([[user(f"{document}\n\n{self._quote(text)}")] for text in self._paragraphs[1:3]], REPLY_TOKENS),
+            "Quoting": ([[user("\n\n".join([*texts, self._quote(texts[1])]))] for texts in documents], REPLY_TOKENS),
             "An agent's loop": ([[chat] for chat in agent_turns()], REPLY_TOKENS),
             "Open chat": ([[chat] for chat in chats[:4]], CHAT_TOKENS),
             f"Open chat, {CLIENTS} clients": ([chats], CHAT_TOKENS),
@@ -178,16 +181,11 @@ class Bench:
         rows = []
         for name, (batches, length) in self._tasks().items():
             plain, drafted = Tally(), Tally()
-            with (
-                kvfold.Store(ram="4GiB") as store,  # so that the prompts are prefilled only once
-                self._engine(store=store, draft=None) as without,
-                self._engine(store=store, draft_model=self._arguments.draft_model) as drafting,
-            ):
+            with self._engine(draft=None) as without, self._engine(draft_model=self._arguments.draft_model) as drafting:
                 for batch in batches:
-                    without.generate(batch, max_tokens=1)
-                    store.flush()
-                    drafted.run(drafting, batch, max_tokens=length)
-                    plain.run(without, batch, max_tokens=length)
+                    for tally, engine in ((drafted, drafting), (plain, without)):
+                        engine.generate(batch, max_tokens=1)  # so that no request waits for another's prefill
+                        tally.run(engine, batch, max_tokens=length)
             same = sum(first == second for first, second in zip(plain.replies, drafted.replies, strict=True))
             rows.append([name, *drafted.cells(plain), f"{same} of {len(plain.replies)}"])
             note(str(rows[-1]))
@@ -240,7 +238,7 @@ class Bench:
 
     def _long_prompts(self) -> tuple[list[int], dict[str, list[list[int]]]]:
         """Return the ids that all prompts begin with, and the prompts of each kind."""
-        ids = self._tokenizer.encode("\n\n".join(self._paragraphs), add_special_tokens=False)
+        ids = self._tokenizer.encode("\n\n".join(self._paragraphs[:100]), add_special_tokens=False)
         document = self._tokenizer.decode(ids[: LONG_PROMPT_TOKENS - 72])
         inside = [paragraph for paragraph in self._paragraphs if paragraph in document]
         kinds: dict[str, Callable[[str], str]] = {
