@@ -49,6 +49,8 @@ PEER_CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
 PAGE = {"type": "object", "properties": {"page": {"type": "integer"}}, "required": ["page"]}
 READ = {"name": "read_page", "description": "Returns one page of the report.", "parameters": PAGE}
 TOOLS = [{"type": "function", "function": READ}]
+LONG_TASK = "Read the report from page {} on, and call read_page each time you are told of a page."
+SHORT_TASK = "Call read_page for page {}."
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 
 Json = dict[str, Any]
@@ -134,10 +136,9 @@ class Bench:
     def _text(self, start: int, count: int) -> str:
         return self._tokenizer.decode(self._ids[start : start + count])
 
-    def _opening(self, client: int) -> list[Json]:
+    def _opening(self, client: int, task: str = LONG_TASK) -> list[Json]:
         system = f"You read reports with a tool, one call in each turn. Your notes:\n\n{self._text(0, NOTES_TOKENS)}"
-        task = f"Read the report from page {100 * client + 1} on, and call read_page each time you are told of a page."
-        return [{"role": "system", "content": system}, {"role": "user", "content": task}]
+        return [{"role": "system", "content": system}, {"role": "user", "content": task.format(100 * client + 1)}]
 
     def _result(self, client: int, turn: int) -> str:
         text = self._text(NOTES_TOKENS + (client * TURNS + turn) * RESULT_TOKENS, RESULT_TOKENS)
@@ -161,7 +162,7 @@ class Bench:
         """The server is restarted on the same store after five turns."""
         asks = {"Chat completions": ask_chat, "Responses": ask_responses, "Messages": ask_messages}
         histories, turns = (
-            {name: self._opening(client) for client, name in enumerate(asks)},
+            {name: self._opening(client, SHORT_TASK) for client, name in enumerate(asks)},
             {name: [] for name in asks},
         )
 
@@ -262,7 +263,11 @@ class Bench:
     def loop(self) -> None:
         pool, wide = self._bytes(*[PEER_CACHE_BITS["q4_0"]] * 2), self._bytes(16, 16)
         servers = {
-            "kvfold": ("kvfold `q4`", pool, lambda: self._over_http(self._kvfold("--kv-memory", pool, "--draft", "none"))),
+            "kvfold": (
+                "kvfold `q4`",
+                pool,
+                lambda: self._over_http(self._kvfold("--kv-memory", pool, "--draft", "none")),
+            ),
             "transformers": (
                 "transformers, float16 cache",
                 pool,

@@ -8,6 +8,7 @@ import argparse
 import colorsys
 import contextlib
 import inspect
+import itertools
 import json
 import os
 import re
@@ -30,7 +31,11 @@ import kvfold
 from kvfold.cache.model_runner import ModelRunner
 from kvfold.cli.output import note, print_table
 from kvfold.drafts import Drafter, DraftRequest
+from kvfold.engine.generate import generate_on_cache
 from kvfold.engine.request import RequestOutput
+from kvfold.engine.sampling_params import SamplingParams
+from kvfold.engine.speculation.options import DraftConfig
+from kvfold.engine.speculation.speculator import Speculator
 from kvfold.models.loading import load
 from kvfold.models.tokenization.prompts import common_prefix
 from kvfold.tools.evaluation.machine import describe_machine
@@ -39,7 +44,7 @@ from kvfold.utils.text import read_text, sample_text
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 REPLY_TOKENS, CHAT_TOKENS, CLIENTS = 160, 48, 16
-LONG_PROMPT_TOKENS, LONG_REPLY_TOKENS, PLAIN_STEPS, COLD_STEPS = 7680, 256, 32, 6
+LONG_PROMPT_TOKENS, LONG_REPLY_TOKENS, PLAIN_STEPS, COLD_STEPS = 7680, 256, 16, 6
 TOPICS = (
     *("why the sky is blue", "how to bake bread", "what inflation is", "how vaccines work", "why cats purr"),
     *("how to plan a trip", "what a black hole is", "how to learn a language", "why leaves fall", "how tides arise"),
@@ -47,7 +52,6 @@ TOPICS = (
 )
 PEER_DRAFTS = {
     "no drafts": "none",
-    "ngram-simple": "ngram-simple",
     "ngram-mod": "ngram-mod",
     "ngram-simple, 16 after 4": "ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 16",
     "ngram-map-k, 24 after 6": "ngram-map-k --spec-ngram-map-k-size-n 6 --spec-ngram-map-k-size-m 24",
@@ -151,7 +155,9 @@ class Bench:
         self._title = f"{Path(self._name).name.removesuffix('-Instruct')}, `{arguments.weights}` weights"
         text = read_text(arguments.text) if arguments.text else sample_text()
         text = re.sub(r" @(.)@ | ([,.;:)'])|([(]) ", r"\1\2\3", text)  # WikiText has spaces around these
-        self._paragraphs = [" ".join(line.split()) for line in text.splitlines() if len(line) > 500 and line.count("<unk>") < 3]
+        self._paragraphs = [
+            " ".join(line.split()) for line in text.splitlines() if len(line) > 500 and line.count("<unk>") < 3
+        ]
 
     def _engine(self, recipe: str = "f16", **options: Any) -> kvfold.Engine:
         return kvfold.Engine(self._model, recipe, tokenizer=self._tokenizer, kv_memory="6GiB", **options)
@@ -255,8 +261,8 @@ class Bench:
         return first[: common_prefix(first, other)], prompts
 
     def lossless(self) -> None:
-        """`f16` takes a few steps after each of `lossless`'s replies, and in the end checks them all."""
-        (opening, prompts), rows, same = self._long_prompts(), [], 0
+        """`f16` takes a few steps after each of `lossless`'s replies."""
+        (opening, prompts), rows = self._long_prompts(), []
         reply = {"max_tokens": LONG_REPLY_TOKENS, "ignore_eos": True}
         with tempfile.TemporaryDirectory() as folder, kvfold.Store(disk=self._arguments.store or folder) as store:
             with self._engine(store=store, draft=None) as plain, self._engine("lossless", store=store) as lossless:
@@ -265,21 +271,38 @@ class Bench:
                 tallies = defaultdict(lambda: (Tally(), Tally()))
                 for kind, each in prompts.items():
                     for prompt in each:
-                        (output,) = tallies[kind][0].run(lossless, [prompt], **reply)
-                        KNOWN_REPLIES[tuple(prompt)] = output.token_ids
+                        tallies[kind][0].run(lossless, [prompt], **reply)
                         tallies[kind][1].run(plain, [prompt], max_tokens=PLAIN_STEPS, ignore_eos=True)
                         note(f"{kind}: {tallies[kind][0].cells(tallies[kind][1])}")
                     rows.append([f"{kind}, beside `f16`", *tallies[kind][0].cells(tallies[kind][1])])
-            with self._engine(store=store, draft=Known()) as checking:
-                for prompt, expected in KNOWN_REPLIES.items():
-                    same += checking.generate([list(prompt)], **reply)[0].token_ids == expected
             held = self._cold_rows(store, prompts, rows)
         print_table([self._title, "Tokens/s", "`lossless`", "Speed", "Accepted", "Tokens a step"], rows)
         full = len(opening) * kvfold.plan(self._model, len(opening)).bytes_per_token
-        print(
-            f"{same} of {len(KNOWN_REPLIES)} replies of {LONG_REPLY_TOKENS} tokens are those of `f16`. `lossless` held "
-            f"at most {format_size(held)} in memory, {full / held:.1f}x less than `f16`."
-        )
+        print(f"`lossless` held at most {format_size(held)} in memory, {full / held:.1f}x less than `f16`.")
+
+    def same(self) -> None:
+        """Both recipes prefill a question in one pass on the same document, since other chunks round otherwise."""
+        (opening, prompts), same = self._long_prompts(), []
+        (f16 := kvfold.Cache(self._model, "f16")).prefill(opening)
+        with kvfold.Store(ram="4GiB") as store:
+            store.put(f16, opening)
+            store.flush()
+            lossless = store.open(self._model, "lossless", [*opening, 0])
+        assert lossless.get_seq_length() == len(opening)
+
+        def reply(document: kvfold.Cache, prompt: list[int], draft: str | Drafter) -> list[int]:
+            (cache := document.fork()).prefill(prompt[len(opening) : -1])
+            speculator = Speculator.of(self._model, cache.state.kv_config, DraftConfig.parse(draft))
+            options = {"max_new_tokens": LONG_REPLY_TOKENS, "constraint": SamplingParams(ignore_eos=True)}
+            return generate_on_cache(
+                self._model, self._tokenizer, prompt, cache, speculator=speculator, **options
+            ).output.token_ids
+
+        for prompt in itertools.chain(*zip(*prompts.values(), strict=True)):
+            expected = KNOWN_REPLIES[tuple(prompt)] = reply(lossless, prompt, "auto")
+            same.append(reply(f16, prompt, Known()) == expected)
+            note(f"{sum(same)} of {len(same)}")
+        print(f"{sum(same)} of {len(same)} replies of {LONG_REPLY_TOKENS} tokens are those of `f16`.")
 
     def _cold_rows(self, store: kvfold.Store, prompts: dict[str, list[list[int]]], rows: list[list[str]]) -> int:
         """Add a row for each kind's first prompt. Return the most bytes that `lossless` held while it decoded."""
@@ -295,7 +318,7 @@ class Bench:
         return max(held)
 
 
-CASES = "text", "peer", "lossless"
+CASES = "text", "peer", "lossless", "same"
 
 
 def main() -> None:
@@ -306,7 +329,7 @@ def main() -> None:
     parser.add_argument("--draft-model")
     parser.add_argument("--task", type=int, action="append", help="of `text`, by its row from 0; all by default")
     parser.add_argument("--flash", default="on", choices=["on", "off"], help="llama.cpp's flash attention")
-    parser.add_argument("--prompts", type=int, default=20, help="of `lossless`")
+    parser.add_argument("--prompts", type=int, default=20, help="of `lossless` and `same`")
     parser.add_argument("--store", type=Path, help="keeps the long prefill for another run")
     parser.add_argument("--text", type=Path, help="by default Python's language reference")
     arguments = parser.parse_args()
