@@ -8,13 +8,9 @@ import argparse
 import contextlib
 import functools
 import json
-import os
-import socket
-import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,6 +26,7 @@ import torch
 import transformers
 from llama import PEER, Worker, gguf_file
 from load import transformers_manager
+from servers import PEER_WEIGHTS, started
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 import kvfold
@@ -44,7 +41,6 @@ from schemas import SCHEMAS
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 CLIENTS, TURNS, NOTES_TOKENS, RESULT_TOKENS, REPLY_TOKENS = 8, 10, 600, 48, 32
 SLOT_TOKENS = 2048
-PEER_WEIGHTS = {"q4": "Q4_0", "q8": "Q8_0"}
 PEER_CACHE_BITS = {"f16": 16, "q8_0": 8.5, "q4_0": 4.5}
 PAGE = {"type": "object", "properties": {"page": {"type": "integer"}}, "required": ["page"]}
 READ = {"name": "read_page", "description": "Returns one page of the report.", "parameters": PAGE}
@@ -100,29 +96,6 @@ def ask_messages(url: str, history: list[Json], result: str) -> Turn:
     history += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results or result}]
     cached = usage.cache_read_input_tokens
     return Turn(usage.input_tokens + cached, cached, usage.output_tokens, bool(calls))
-
-
-@contextlib.contextmanager
-def started(*command: object, environment: dict[str, str] | None = None) -> Iterator[str]:
-    """Run a server on a free port of loopback, and yield its address once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | (environment or {})) as process,
-    ):
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-                    break
-                time.sleep(0.2)
-            else:
-                log.seek(0)
-                raise SystemExit(log.read())
-            yield url
-        finally:
-            process.terminate()
 
 
 class Bench:

@@ -24,8 +24,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from agents import PEER_WEIGHTS, started
 from llama import PEER, Worker, gguf_file
+from servers import PEER_WEIGHTS, started
 
 import kvfold
 from kvfold.cache.model_runner import ModelRunner
