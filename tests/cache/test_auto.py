@@ -145,7 +145,7 @@ def test_an_engine_follows_its_load(disk):
     model, levels = build_model("llama", max_position_embeddings=8192), []
     with Engine(model, Auto(disk=disk), kv_memory="600KiB") as engine:
         core = engine.loop.core
-        core.on_batch = lambda batch: levels.append(str(core._kv_manager.recipe))
+        core.on_batch = lambda batch: levels.append(str(core.memory.kv_manager.recipe))
 
         def levels_for(lengths, new):
             levels.clear()

@@ -32,8 +32,16 @@ class VerificationBatch(ForwardBatch):
         draft_caches: Sequence[DraftCache | None] = (),
     ) -> None:
         token_ids = [token for row in rows for token in row]
-        options = {"token_ids": token_ids, "deferred": len(token_ids), "drafts": len(token_ids)}
-        super().__init__(kv_cache, all_valid(1, len(token_ids)), budget, draft_caches=draft_caches, **options)  # type: ignore[arg-type]
+        count = len(token_ids)
+        super().__init__(
+            kv_cache,
+            all_valid(1, count),
+            budget,
+            token_ids=token_ids,
+            deferred=count,
+            drafts=count,
+            draft_caches=draft_caches,
+        )
         self._counts = np.array([len(row) for row in rows])
         self._starts = self._counts.cumsum() - self._counts
 

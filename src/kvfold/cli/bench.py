@@ -56,7 +56,7 @@ def bench(
     """Compare recipes with the stock cache: size, speed and fidelity."""
     recipes = [Recipe.parse(name) for name in recipe or [DEFAULT_RECIPE]]
     wanted, draft_config = parse_context(context), DraftConfig.parse(draft)
-    if batch > 1 and (draft_config.is_named or draft_model is not None):
+    if batch > 1 and draft_config.is_requested(draft_model):
         raise InputError("bench measures drafts for one sequence. Leave out --batch, or the draft options.")
     corpus = read_text(text) if text else sample_text()
     if profile_out:

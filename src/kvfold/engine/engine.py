@@ -130,7 +130,7 @@ class Engine:
         self._policy, draft_config = str(settings), DraftConfig.parse(draft)
         allows_drafts = POLICIES[settings.name].allows_drafts
         if not allows_drafts and (
-            draft_config.is_named or draft_model is not None or (recipe.draft_cache_tokens and draft_config.drafter)
+            draft_config.is_requested(draft_model) or (recipe.draft_cache_tokens and draft_config.drafter)
         ):
             raise InputError(
                 f"The policy {settings.name} counts on one token a step, so it takes no drafts. "
@@ -177,7 +177,7 @@ class Engine:
         check_packing(model)
         speculator = None
         # `auto` changes its level between two steps, so drafts would move the token at which it does.
-        if allows_drafts and (not auto or draft_config.is_named or draft_model is not None):
+        if allows_drafts and (not auto or draft_config.is_requested(draft_model)):
             speculator = Speculator.of(
                 model, kv_manager.kv_config, draft_config, draft_model, tokenizer, shares_replies=share_prefixes
             )

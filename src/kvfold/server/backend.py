@@ -87,7 +87,7 @@ class LocalBackend:
         return ()
 
     def report_latencies(self, observe: Callable[[str, float], None]) -> None:
-        self._engine.loop.core.on_latency = observe
+        self._engine.loop.core.ledger.on_latency = observe
 
     def drain(self) -> None:
         self._engine.loop.core.policy.is_flushing = True

@@ -20,7 +20,10 @@ class StepCosts:
         self._steps: deque[tuple[float, ...]] = deque(maxlen=_REMEMBERED_STEPS)
         self._unfitted = 0
         self.seconds: list[float] = _PRIOR.tolist()
-        self.is_measured = False
+
+    @property
+    def is_measured(self) -> bool:
+        return bool(self._steps)
 
     def add(self, cached_lens: list[int], draft_lens: list[int], seconds: float) -> None:
         pairs = sum(cached * drafted for cached, drafted in zip(cached_lens, draft_lens, strict=True))
@@ -37,7 +40,7 @@ class StepCosts:
         factors = np.linalg.solve(
             relative.T @ relative + _PRIOR_WEIGHT * np.eye(len(_PRIOR)), relative.sum(0) + _PRIOR_WEIGHT
         )
-        self.seconds, self._unfitted, self.is_measured = (scale * _PRIOR * factors.clip(0.1)).tolist(), 0, True
+        self.seconds, self._unfitted = (scale * _PRIOR * factors.clip(0.1)).tolist(), 0
 
 
 class StepPlan:

@@ -28,3 +28,7 @@ class DraftConfig:
             return cls(None, is_named=False)
         is_named = text != DEFAULT_DRAFT
         return cls(Drafter.parse(text if is_named else _DEFAULT_DRAFTER), is_named)
+
+    def is_requested(self, draft_model: object | None) -> bool:
+        """Return whether the user asked for drafts, by naming a drafter or by giving this draft model."""
+        return self.is_named or draft_model is not None

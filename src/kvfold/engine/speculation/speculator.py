@@ -82,7 +82,7 @@ class Speculator:
         shares_replies: bool,
     ) -> None:
         causal_lm, recipe = find_models(model)[0], kv_config.recipe
-        self._may_change_bits = config.is_named or draft_model is not None or bool(recipe.draft_cache_tokens)
+        self._may_change_bits = config.is_requested(draft_model) or bool(recipe.draft_cache_tokens)
         self._drafter, self._shares_replies, self._vocabulary = config.drafter, shares_replies, vocabulary_of(causal_lm)
         self._has_quantized_weights, self._size_model = is_quantized(causal_lm), SizeModel.of_spec(kv_config.spec)
         self._draft_model = draft_model
@@ -109,7 +109,7 @@ class Speculator:
         """Return None if nobody drafts. Raises RecipeError for drafts that were named, and that cannot be verified."""
         if not config.drafter and draft_model is None:
             return None
-        if (config.is_named or draft_model is not None) and (reason := why_no_drafts(kv_config)):
+        if config.is_requested(draft_model) and (reason := why_no_drafts(kv_config)):
             raise RecipeError(f"There can be no drafts with {kv_config.recipe}: {reason}. Leave out the draft options.")
         causal_lm = find_models(model)[0]
         loaded = load_draft_model(draft_model, vocabulary_of(causal_lm), tokenizer, causal_lm.device)

@@ -54,7 +54,7 @@ class Replica:
         except Error as error:  # reported by `watch`, since Serve would only retry
             self._failure = wire.plain_error(error), time.monotonic()
         else:
-            self._engine.loop.core.on_latency = lambda *latency: self._latencies.append(latency)
+            self._engine.loop.core.ledger.on_latency = lambda *latency: self._latencies.append(latency)
 
     async def check_health(self) -> None:
         if time.monotonic() > self._failure[1] + _FAILED_SECONDS if self._failure else self._engine.loop.failure:
@@ -87,7 +87,9 @@ class Replica:
         core = self._engine.loop.core
         memory, connector = core.memory, core.memory.connector
         token_bytes = max(memory.kv_manager.footprint.token_size, 1)
-        step_s, decode_s, prefill_s = core.step_times.fitted(memory.decode_rate.of(1), memory.prefill_rate.of(1))
+        step_s, decode_s, prefill_s = core.executor.step_times.fitted(
+            memory.decode_rate.of(1), memory.prefill_rate.of(1)
+        )
         return {
             "seconds": {"step": step_s, "decode": decode_s, "prefill": prefill_s},
             "fetch_s": (connector and connector.rate.of(1)) or token_bytes / _FETCHED_BYTES_A_SECOND,

@@ -250,8 +250,9 @@ class _Planner:
         self.listed = {}
         for name in _LISTED:
             with contextlib.suppress(RecipeError):  # it does not suit this model
-                if on_cpu or not self.fitted(name).draft_cache_tokens:  # which only the CPU kernels fill
-                    self.listed[name] = self.choice(self.fitted(name))
+                recipe = self.fitted(name)
+                if on_cpu or not recipe.draft_cache_tokens:  # which only the CPU kernels fill
+                    self.listed[name] = self.choice(recipe)
         best, self.recommendation = self._recommend()
         self.loss = total_loss(self._scheme_name, best, self._scenario.preferred)
 
