@@ -92,8 +92,7 @@ def test_a_failure_in_the_model_reaches_only_its_client(serving, loaded):
         assert create(model="tiny", prompt=[5, 6], temperature=0).usage.completion_tokens == 16
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(1000, marks=pytest.mark.slow)])
-def test_mixed_requests_leave_nothing_behind(serving, count):
+def test_two_thousand_mixed_requests_leave_nothing_behind(serving):
     def request(seed):
         choose = random.Random(seed)
         prompt = [9] * choose.choice([0, 70]) + [choose.randrange(3, 100) for _ in range(choose.randint(1, 60))]
@@ -113,7 +112,7 @@ def test_mixed_requests_leave_nothing_behind(serving, count):
 
     with serving("q4", build_model("llama", max_position_embeddings=600), kv_memory=600_000, max_waiting=9) as served:
         outcomes, objects = collections.Counter(), []
-        for seeds in (range(count), range(count, 2 * count)):
+        for seeds in (range(1000), range(1000, 2000)):
             with ThreadPoolExecutor(16) as clients:
                 outcomes.update(clients.map(request, seeds))
             assert_no_page_has_leaked(served.engine)

@@ -29,7 +29,7 @@ def assert_close(actual, expected):
     assert (actual.cpu() - expected).norm() <= 0.02 * expected.norm()
 
 
-@pytest.mark.sampled(every=6)
+@pytest.mark.sampled(every=3)
 @pytest.mark.filterwarnings("error::kvfold.SlowKernelWarning")
 @pytest.mark.parametrize("recipe", [*STORED_RECIPES, "rotate+q4", "offload(resident=0)+q4"])
 def test_a_cache_goes_from_one_kind_of_device_to_the_other(recipe, tmp_path, tokenizer):
@@ -78,7 +78,7 @@ def test_beams_in_a_padded_batch_are_the_stock_caches():
     assert actual.sequences.tolist() == generate(on_cpu, ids, mask, new=3, num_beams=2).sequences.tolist()
 
 
-@pytest.mark.sampled(every=3)
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("recipe", ["exact", "q4", "h2o(budget=400)+q4", "recall(top=8)", "offload(resident=0)+q4"])
 def test_once_a_step_is_planned_the_host_never_waits(recipe, never_waiting, monkeypatch):
     """The first step packs a page, and spills it. The one wait for the range check has its own test."""
@@ -119,7 +119,6 @@ def test_a_step_sends_no_table_and_starts_two_kernels_a_layer(simulation):
     assert simulation.launches == ["attend_to_pages", "attend_to_rest"] * 2 + ["copy_rows"] * 2
 
 
-@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("recipe", ["offload(resident=0)", "recall(top=16)+q4"])
 def test_pinned_memory_fills_before_files(recipe, monkeypatch):
     monkeypatch.setenv("KVFOLD_HOST_BYTES", "40KiB" if "offload" in recipe else "8KiB")

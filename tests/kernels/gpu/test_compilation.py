@@ -20,7 +20,7 @@ def compiled(target, *cases):
     return json.loads(subprocess.check_output([*command, *(f"--case={case}" for case in cases)]))
 
 
-@pytest.mark.slow
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("target", [80, 90])
 def test_kernels_use_tensor_cores_and_spill_nothing(target):
     kernels = compiled(target, *CASES)

@@ -209,13 +209,17 @@ def test_the_smallest_budget_that_it_names_works(run, config, scenario):
 
 
 def test_advice_follows_the_scenario_and_the_room(config):
-    def advice(scenario, memory):
-        planned = kvfold.plan(config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario, weights="lossless")
+    def advice(scenario, memory, **options):
+        planned = kvfold.plan(
+            config(LLAMA_3_8B), "128k", memory=memory, scenario=scenario, weights="lossless", **options
+        )
         return planned.recommendation.recipe
 
     assert [advice("accuracy", size) for size in ("50g", "40g", "24g")] == ["exact", "f16", "lossless"]
     assert [advice("drop-in", size)[:6] for size in ("40g", "26g", "22g", "18g")] == ["f16", "q8", "q4", "snapkv"]
     assert [advice("multi-turn", size) for size in ("40g", "26g", "17.5g")] == ["f16", "lossless", "lossless"]
+    on_gpu = [advice("multi-turn", size, device="cuda") for size in ("26g", "19g", "17.5g")]
+    assert on_gpu == ["q8", "recall(bits=2)", "recall"]
 
 
 @pytest.mark.parametrize("scenario", sorted(set(SCENARIOS) - {"accuracy"}))
