@@ -43,7 +43,7 @@ endif()
 add_library(kvfold_core STATIC csrc/attention/attention.cpp csrc/attention/coding.cpp csrc/isa/dispatch.cpp csrc/offload/fetch.cpp csrc/offload/files.cpp
                                csrc/decoder/linear.cpp csrc/attention/selection.cpp csrc/attention/sparse.cpp csrc/attention/tables.cpp csrc/attention/scores.cpp
                                csrc/decoder/decoder.cpp csrc/decoder/experts.cpp csrc/decoder/mlp.cpp csrc/weights/convert.cpp
-                               csrc/attention/decode.cpp csrc/attention/top_tokens.cpp csrc/attention/biases.cpp)
+                               csrc/attention/decode.cpp csrc/attention/top_tokens.cpp csrc/attention/biases.cpp csrc/attention/reading.cpp)
 target_include_directories(kvfold_core PUBLIC csrc)
 target_compile_options(kvfold_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 # Reading these is a third of the work of compiling each file.

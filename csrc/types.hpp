@@ -247,6 +247,8 @@ enum class Activation : int32_t { silu, gelu_tanh };
 // What is compiled once for each instruction set.
 struct Kernel {
     void (*attend)(const Task&);
+    // Writes a piece's tokens to `rows` as float32. `tiles` is scratch memory, [2, kMaxPageTokens, width].
+    void (*unpack)(const Piece&, float* tiles, float* rows);
     void (*scan_sketches)(const Scan&);
     void (*scan_boxes)(const Scan&);
     // Replaces the first row of a scan of sketches by numbers that are ordered as the sums of each entry's weights,

@@ -235,13 +235,25 @@ void score_keys(const Task& task, const Matrix scores) {
     }
 }
 
-void attend(const Task& task) {
+// Leaves out the leading queries that see no key from `first` on. They come in the order of their tokens, which in a
+// blend lie far apart. Enough stay that the arithmetic is the same as for all of them.
+void drop_finished_queries(Task& task, int first) {
+    if (task.step_queries || task.key_logits) return;
+    int done = 0;
+    while (task.query_count - done > kFewRows + 1 && task.queries[done].end <= first) ++done;
+    task.queries += done, task.query_count -= done, task.peak += done, task.total += done;
+    task.scaled_queries += done * query_width(task), task.weighted += done * task.value_width;
+}
+
+void attend(const Task& whole) {
+    Task task = whole;
     load_queries(task);
     const Matrix scores{task.scores + kScoreSlack, kScoreStride};
     if (task.key_scores) return score_keys(task, scores);
 
     Cursor keys{task.keys, 0}, values{task.values, 0};
     for (int first = task.first_key; keys.piece < task.keys + task.key_pieces;) {
+        drop_finished_queries(task, first);
         const int count = score_block(task, keys, scores);
         if (Cursor same = values; task.is_latent) add_latent_scores(task, same, scores, count);
         if (task.key_logits) sum_logits(task, scores, count, task.key_logits + first - task.first_key);
@@ -251,10 +263,22 @@ void attend(const Task& task) {
     }
 }
 
+void unpack(const Piece& piece, float* tiles, float* rows) {
+    const Format& format = *piece.format;
+    if (format.kind <= Kind::bfloat16) return with_plain_rows(piece, [&](const auto& plain) { copy_rows(plain, rows); });
+    with_bits(format.bits, [&](auto bits) {
+        constexpr int kBits = decltype(bits)::value;
+        if (format.kind == Kind::rows) return void(unpack_rows<kBits>(piece, rows));
+        const auto page = transpose_rows(unpack_columns<kBits>(piece, tiles), tiles + kMaxPageTokens * format.width);
+        __builtin_memcpy(rows, page.row(piece.first), sizeof(float) * piece.count * format.width);
+    });
+}
+
 } // namespace
 
 extern const Kernel KVFOLD_KERNEL;
 const Kernel KVFOLD_KERNEL{.attend = attend,
+                           .unpack = unpack,
                            .scan_sketches = scan_sketches,
                            .scan_boxes = scan_boxes,
                            .add_weights = add_weights,

@@ -379,5 +379,26 @@ template <int Bits> PlainRows<float> unpack_rows(const Piece& piece, float* tile
     return tile_rows(tile, piece.count, page.columns);
 }
 
+// Decodes a whole page of columns, with a row for each channel.
+template <int Bits> PlainRows<float> unpack_columns(const Piece& piece, float* tile) {
+    const PackedRows page(piece);
+    for (int first = 0; first < page.rows; first += kLanes) {
+        for (int column = 0, scale = first; column < page.columns; column += page.group, scale += page.rows) {
+            const Floats scales = load(page.scales + scale), zeros = load(page.zeros + scale);
+            for (int i = 0, r = first; i < kLanes; ++i, ++r) {
+                for (int at = column; at < column + page.group; at += kCodeBlock) {
+                    KVFOLD_UNROLL
+                    for (int v = 0; v < kBlockVectors; ++v) {
+                        const Words words = load_codes<Bits>(page.pair(r, at), v) >> (r % 2 * 16);
+                        store(tile + r * page.columns + at + v * kLanes,
+                              unshifted_codes<Bits>(words, v) * unshift<Bits>(v) * scales[i] + zeros[i]);
+                    }
+                }
+            }
+        }
+    }
+    return tile_rows(tile, page.rows, page.columns);
+}
+
 } // namespace
 } // namespace kvfold

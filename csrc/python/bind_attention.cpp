@@ -1,6 +1,7 @@
 // Attention and attention scores, for Python. kernels/backend.py says what the arrays mean.
 #include <cstring>
 
+#include "attention/reading.hpp"
 #include "attention/scores.hpp"
 #include "python/bindings.hpp"
 
@@ -283,14 +284,32 @@ void run_attention_scores(const std::string& kernel, const Slabs& slabs, const S
                       .latents = latent_tables ? &*latent_tables : nullptr});
 }
 
+void run_read_tokens(const std::string& kernel, const Slabs& slabs, const SpansArguments& spans, int begin,
+                     nb::ndarray<float, nb::device::cpu, nb::ndim<3>> output, Vector cos, Vector sin, bool interleaved,
+                     int threads) {
+    const PageSpans tables = spans.make(slabs, true);
+    require(output.shape(0) == tables.heads() && int64_t(output.shape(2)) == tables.width() && output.stride(2) == 1 &&
+                (output.shape(1) == 1 || output.stride(1) == tables.width()) && cos.size() == sin.size(),
+            "the output needs a contiguous row for each head and token, and each angle a cosine and a sine");
+    const Kernel chosen = find_kernel(kernel);
+    nb::gil_scoped_release unlocked;
+    read_tokens(chosen, tables,
+                {.begin = begin,
+                 .count = int(output.shape(1)),
+                 .output = output.data(),
+                 .head_stride = output.stride(0),
+                 .rotation = {cos.data(), sin.data(), int(cos.size()), interleaved},
+                 .threads = threads});
+}
+
 void write_rows(const std::string& kernel, const Slabs& arguments, IntArray<1> pages,
-                Array<const int64_t, nb::ndim<1>> rows, Array<const float> tokens) {
-    require(pages.size() == rows.size() && pages.size() && tokens.size() % pages.size() == 0,
+                Array<const int64_t, nb::ndim<1>> rows, Array<const float> tokens, int threads) {
+    require(pages.size() == rows.size() && pages.size() && tokens.size() % pages.size() == 0 && threads > 0,
             "each token needs a page and a row");
     const std::vector<Slab> slabs = make_slabs(arguments);
     const Kernel chosen = find_kernel(kernel);
     const size_t width = tokens.size() / pages.size();
-    for (size_t i = 0; i < pages.size(); ++i) {
+    const auto write = [&](int64_t i) {
         const int32_t page = pages(i), slot = page & kSlotMask;
         require(page >= 0 && size_t(page >> kSlotBits) < slabs.size(), "a page id is not in the pool");
         const Slab& slab = slabs[page >> kSlotBits];
@@ -303,7 +322,8 @@ void write_rows(const std::string& kernel, const Slabs& arguments, IntArray<1> p
         uint8_t* target = const_cast<uint8_t*>(slab.data) + slot * slab.page_bytes + rows(i) * row_bytes;
         if (is_half) chosen.narrow(tokens.data() + i * width, int(width), reinterpret_cast<uint16_t*>(target));
         else std::memcpy(target, tokens.data() + i * width, row_bytes);
-    }
+    };
+    run_each(pages.size(), width, threads, write);
 }
 
 void bind_pages(nb::module_& module) {
@@ -366,8 +386,11 @@ void bind_attention(nb::module_& module) {
         .def("run", &run_attention, "layer"_a, "queries"_a, "keys"_a, "values"_a, nb::kw_only(), "scale"_a, "softcap"_a,
              "sink_logits"_a.none(), "output"_a.noconvert(), "log_sum_exp"_a.noconvert(), "threads"_a,
              "sparsity"_a.none() = nb::none(), "query_tokens"_a.none() = nb::none());
-    module.def("write_rows", &write_rows, "kernel"_a, "slabs"_a, "pages"_a, "rows"_a, "tokens"_a,
+    module.def("write_rows", &write_rows, "kernel"_a, "slabs"_a, "pages"_a, "rows"_a, "tokens"_a, "threads"_a,
                "Writes float32 token i to a row of a float32 or float16 page.");
+    module.def("read_tokens", &run_read_tokens, nb::kw_only(), "kernel"_a, "slabs"_a, "spans"_a, "begin"_a,
+               "output"_a.noconvert(), "cos"_a, "sin"_a, "interleaved"_a, "threads"_a,
+               "Fills `output` with each head's tokens from `begin` on, rotated by these angles.");
     nb::enum_<Reduction>(module, "Reduction")
         .value("sum", Reduction::sum)
         .value("max", Reduction::max)

@@ -1,4 +1,5 @@
 // Checks every kernel that this CPU can run against float64 attention, without Python.
+#include "attention/reading.hpp"
 #include "attention/scores.hpp"
 #include "support.hpp"
 
@@ -226,7 +227,33 @@ void check_refusal(const std::string& what, const std::function<void(Case&, Span
     }
 }
 
+void check_reading(int seed) {
+    generator.seed(seed);
+    Side keys{one_of({16, 64, 80, 576}), true};
+    const int length = between(1, 400), begin = between(0, length - 1), count = between(1, length - begin);
+    keys.add_head(length), keys.add_head(length);
+    const int width = keys.width, pairs = one_of({0, 4, width / 2}), step = between(1, 2);
+    std::vector<float> cos, sin;
+    for (int pair = 0; pair < pairs; ++pair) cos.push_back(std::cos(pair + 1)), sin.push_back(std::sin(pair + 1));
+    for (const std::string& kernel : float_kernel_names()) {
+        std::vector<float> output(2 * count * width, NAN);
+        read_tokens(find_kernel(kernel), keys.tables(),
+                    {begin, count, output.data(), count * width, {cos.data(), sin.data(), pairs, step == 2}, 2});
+        bool ok = true;
+        for (int row = 0; row < 2 * count; ++row) {
+            std::vector<double> wanted = keys.heads[row / count][begin + row % count];
+            for (int pair = 0; pair < pairs; ++pair) {
+                double &x = wanted[step * pair], &y = wanted[step == 2 ? 2 * pair + 1 : pair + pairs];
+                std::tie(x, y) = std::pair(x * cos[pair] - y * sin[pair], y * cos[pair] + x * sin[pair]);
+            }
+            for (int c = 0; c < width; ++c) ok &= std::abs(output[row * width + c] - wanted[c]) < 1e-4;
+        }
+        record(ok, kernel + " reads tokens, seed " + std::to_string(seed));
+    }
+}
+
 void check_attention() {
+    for (int seed = 0; seed < 30; ++seed) check_reading(seed);
     for (int seed = 0; seed < 120; ++seed) check_against_float64(seed);
     for (int seed = 0; seed < 30; ++seed) check_attention_scores(seed);
     for (int seed = 0; seed < 90; ++seed) check_files_and_selection(seed);

@@ -74,8 +74,13 @@ class AttentionMetadata:
 
     def run(self, layer: int, queries: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], keys: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], values: Annotated[NDArray, dict(shape=(None, None, None, None), device='cpu', writable=False)], *, scale: float, softcap: float, sink_logits: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None, output: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None, None), order='C', device='cpu')], log_sum_exp: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None), order='C', device='cpu')], threads: int, sparsity: Sparsity | None = None, query_tokens: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)] | None = None) -> None: ...
 
-def write_rows(kernel: str, slabs: Sequence[Slab | None], pages: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], tokens: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)]) -> None:
+def write_rows(kernel: str, slabs: Sequence[Slab | None], pages: Annotated[NDArray[numpy.int32], dict(shape=(None,), order='C', device='cpu', writable=False)], rows: Annotated[NDArray[numpy.int64], dict(shape=(None,), order='C', device='cpu', writable=False)], tokens: Annotated[NDArray[numpy.float32], dict(order='C', device='cpu', writable=False)], threads: int) -> None:
     """Writes float32 token i to a row of a float32 or float16 page."""
+
+def read_tokens(*, kernel: str, slabs: Sequence[Slab | None], spans: PageSpans, begin: int, output: Annotated[NDArray[numpy.float32], dict(shape=(None, None, None), device='cpu')], cos: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], sin: Annotated[NDArray[numpy.float32], dict(shape=(None,), order='C', device='cpu', writable=False)], interleaved: bool, threads: int) -> None:
+    """
+    Fills `output` with each head's tokens from `begin` on, rotated by these angles.
+    """
 
 class Reduction(enum.Enum):
     sum = 0

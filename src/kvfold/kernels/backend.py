@@ -110,6 +110,14 @@ class AttentionScores(Protocol):
         """
 
 
+class ReadTokens(Protocol):
+    def __call__(self, spans: PageSpans, begin: int, output: Tensor, angles: Tensor, interleaved: bool) -> None:
+        """Fill float32 `output` [heads, tokens, head_dim] with each head's tokens from `begin` on.
+
+        The leading pairs of channels are rotated by `angles`, which may be empty. Pages must be resident and not coded.
+        """
+
+
 @dataclass(frozen=True)
 class AttentionBackend:
     name: str
@@ -121,6 +129,8 @@ class AttentionBackend:
     write: Writer | None = None
     """Quantises and writes tokens in place of the PyTorch codec."""
     write_plain: PlainWriter | None = None
+    read_tokens: ReadTokens | None = None
+    """Dequantises tokens in place of the PyTorch codec."""
     reads: Callable[[Layouts], bool] = lambda layouts: True
     """Whether the backend can attend to pages of these layouts."""
     is_sparse: bool = False

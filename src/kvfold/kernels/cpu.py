@@ -36,6 +36,7 @@ def kernels() -> list[AttentionBackend]:
             functools.partial(_attention_scores, name),
             None if name == "cpu-portable" else functools.partial(_multiply, name),
             write_plain=functools.partial(_write_plain, name),
+            read_tokens=functools.partial(_read_tokens, name),
             is_sparse=True,
             takes_query_tokens=True,
             fills_draft_caches=True,
@@ -150,7 +151,21 @@ def _multiply(name: str, input: Tensor, weight: Tensor) -> Tensor:
 
 
 def _write_plain(name: str, pool: Pool, pages: Indices, rows: Indices, tokens: Tensor) -> None:
-    _native.write_rows(name, _slabs(pool), pages, rows, export(tokens))
+    _native.write_rows(name, _slabs(pool), pages, rows, export(tokens), torch.get_num_threads())
+
+
+def _read_tokens(name: str, spans: PageSpans, begin: int, output: Tensor, angles: Tensor, interleaved: bool) -> None:
+    _native.read_tokens(
+        kernel=name,
+        slabs=_slabs(spans.pool),
+        spans=_page_spans(spans),
+        begin=begin,
+        output=output.numpy(),
+        cos=angles.cos().float().numpy(),
+        sin=angles.sin().float().numpy(),
+        interleaved=interleaved,
+        threads=torch.get_num_threads(),
+    )
 
 
 def _slabs(pool: Pool) -> list[_native.Slab | None]:

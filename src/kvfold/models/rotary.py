@@ -66,7 +66,7 @@ class Rotary:
         return self.rotate(keys, -positions)
 
 
-_NONE = Rotary(torch.empty(0, dtype=torch.float64))
+NO_ROTARY = Rotary(torch.empty(0, dtype=torch.float64))
 _rotaries: weakref.WeakKeyDictionary[PreTrainedModel, tuple[ModelSpec, dict[int, Rotary]]] = weakref.WeakKeyDictionary()
 
 
@@ -79,7 +79,7 @@ def find_rotaries(model: object, *, or_none: bool = False) -> dict[int, Rotary]:
     spec = describe(model)
     whole, decoder = find_models(model)
     if or_none and not any(name.endswith("inv_freq") for name, _ in decoder.named_buffers()):
-        return dict.fromkeys(spec.layers, _NONE)
+        return dict.fromkeys(spec.layers, NO_ROTARY)
     if whole not in _rotaries or _rotaries[whole][0] is not spec:
         _rotaries[whole] = spec, _match_rotaries(whole, decoder, spec)
     return _rotaries[whole][1]
@@ -91,7 +91,7 @@ def _match_rotaries(whole: PreTrainedModel, decoder: PreTrainedModel, spec: Mode
     # Not the padding token, whose embedding may be zero.
     token = 2 if getattr(decoder.config, "pad_token_id", None) == 3 else 3
     calls = watch(whole, len(spec.windows), input_ids=torch.full_like(positions, token), position_ids=positions)
-    candidates = [_NONE] + [
+    candidates = [NO_ROTARY] + [
         Rotary(buffer.to("cpu", torch.float64), interleaved)
         for name, buffer in decoder.named_buffers()
         if name.endswith("inv_freq") and "original" not in name

@@ -288,12 +288,13 @@ class PageTable:
         return parts[0] if len(parts) == 1 else torch.cat([part.float() for part in parts], dim=1)
 
     def narrow(self, start: int, stop: int) -> None:
-        """Free the body pages that have none of the tokens [start, stop). Only `read_run` of those works afterwards."""
+        """Free the body pages that have none of the tokens [start, stop). Afterwards those can only be read."""
         heads, first = np.arange(len(self.table)), np.minimum(start, self.packed)
         table, dropped = _slid_by(self.table, heads, self.first_page(heads, first) - self.first_page(heads))
         self._set_table(table)
         self._release(dropped)
         self.start[:] = first
+        self.length[:] = np.minimum(stop, self.length)
         self._cut_body(heads, np.minimum(stop, self.packed))
 
     def read_body(self, heads: Indices, indices: Indices) -> Tensor:
@@ -373,8 +374,6 @@ class PageTable:
         if layout.residual:
             # Tokens that skip the residual buffer are rounded too, so that codes do not depend on chunking.
             tokens = codec.saturate(tokens, getattr(torch, layout.exact_dtype))
-        elif layout.body.is_plain:
-            tokens = tokens.to(getattr(torch, layout.body.kind))
         to_row = counts.cumsum() - counts - old_length  # from a head's index to the row of `tokens`
         if (growth.pack_from < growth.packed).any():
             self._pack(growth, old_length, tokens, to_row)
@@ -399,7 +398,10 @@ class PageTable:
         self._write_body(heads, indices, tokens)
 
     def _write_body(self, heads: Indices, indices: Indices, tokens: Tensor) -> None:
-        self.pool.write_tokens(self.layout.body, *self._in_body(heads, indices), tokens, self.layout.fitted)
+        if self.layout.body.is_plain:
+            self.pool.write_plain(self.layout.body, *self._in_body(heads, indices), tokens)
+        else:
+            self.pool.write_tokens(self.layout.body, *self._in_body(heads, indices), tokens, self.layout.fitted)
 
     def _relative_to_frames(self, heads: Indices, tokens: Tensor) -> Tensor:
         """Normalise the tokens by their heads' frames. A frame is fitted to the first tokens packed, and then fixed."""

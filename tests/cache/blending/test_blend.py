@@ -12,7 +12,10 @@ from support import FIXTURES, assert_same_generation, build_model, decoded, feed
 
 import kvfold
 from kvfold import Cache
+from kvfold.cache.blending.matching import Passage
 from kvfold.cache.blending.plan import BlendPlan
+from kvfold.cache.blending.reader import PassageReader
+from kvfold.cache.blending.sources import excerpt
 from kvfold.utils.archive import Archive
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
@@ -254,3 +257,16 @@ def test_two_blends_of_one_prompt_keep_their_own_pages_and_generate_keeps_the_co
     moved, start = store.open(model, recipe, [1] * 5 + PASSAGES[1] + [1] * 20), start_of(1, prompt)
     values = [decoded(kv.state.kv_cache.groups[0].values, 3) for kv in (moved, cache)]
     assert torch.equal(values[0][5:130], values[1][start : start + 125])
+
+
+@pytest.mark.parametrize("recipe", ["blend", "blend+q4", "blend+q2", "blend+kivi"])
+def test_the_native_reader_of_passages_gives_what_the_pytorch_codec_does(recipe):
+    (cache := Cache(build_model("llama"), recipe)).prefill(tokens(300))
+    for start, stop in (70, 150), (100, 300), (290, 298):
+        reader = PassageReader(excerpt(cache.state.snapshot(), Passage(None, start, start + 999, stop + 999)))
+        shape = cache.state.spec.layers[1]
+        for read in reader.read_keys, reader.read_values:
+            size = shape.kv_heads, stop - start, shape.head.key_width
+            read(1, native := torch.empty(size))
+            read(1, portable := torch.empty(size, dtype=torch.float64))  # which no kernel writes
+            torch.testing.assert_close(native, portable.float(), atol=1e-5, rtol=1e-5)

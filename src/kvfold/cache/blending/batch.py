@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from kvfold.cache.blending.reader import PassageReader
 from kvfold.cache.blending.sources import LoadedPassage
 from kvfold.cache.forward_batch import ForwardBatch
 from kvfold.cache.layer_tokens import Observer
@@ -46,7 +46,7 @@ class BlendBatch(ForwardBatch):
         self.count, self._covered, self._computed = len(computed), covered, computed
         self._computed_slots = np.searchsorted(covered, computed)
         parts = (passage.within(int(covered[0]), int(covered[-1]) + 1) for passage in passages)
-        self._passages = list(filter(None, parts))
+        self._readers = [PassageReader(part) for part in parts if part]
         self._buffers: dict[int, tuple[Tensor, Tensor]] = {}
 
     @property
@@ -67,29 +67,14 @@ class BlendBatch(ForwardBatch):
             )
             self._buffers[group] = keys, values
         keys, values = self._buffers[group]
-        for passage in self._passages:
-            first = int(np.searchsorted(self._covered, passage.start))
-            keys[0, :, first : first + len(passage)] = moved_keys(passage, call.layer)
-            values[0, :, first : first + len(passage)] = _read(passage, call.layer, "values")[..., : values.shape[3]]
+        for reader in self._readers:
+            first = int(np.searchsorted(self._covered, reader.passage.start))
+            tokens = slice(first, first + len(reader.passage))
+            reader.read_keys(call.layer, keys[0, :, tokens])
+            reader.read_values(call.layer, values[0, :, tokens])
         slots = on_device(self._computed_slots, keys.device)
         keys[:, :, slots], values[:, :, slots] = call.keys, call.values
         return super().attend(replace(call, keys=keys, values=values))
-
-
-def moved_keys(passage: LoadedPassage, layer: int) -> Tensor:
-    """Return float32 [KV heads, tokens, head_dim]: the passage's keys, rotated to its place in the prompt."""
-    kv_config = passage.source.kv_config
-    width, shift = kv_config.spec.layers[layer].head.key_width, torch.tensor(passage.start - passage.source_start)
-    keys = _read(passage, layer, "keys")[..., :width].float()
-    # All turn by the same angles, and one product is several times faster than turning them pair by pair.
-    return keys @ kv_config.rotaries[layer].rotate(torch.eye(width, device=keys.device), shift)
-
-
-def _read(passage: LoadedPassage, layer: int, side: str) -> Tensor:
-    group, place = passage.source.places[layer]
-    group_cache = passage.source.groups[group]
-    page_table = group_cache.keys if side == "keys" else group_cache.values
-    return page_table.read_run(group_cache.head_ids(place)[0], passage.source_start, passage.source_stop)
 
 
 def _attend_with_all_queries(

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from kvfold.cache.blending.batch import BlendBatch, moved_keys
+from kvfold.cache.blending.batch import BlendBatch
+from kvfold.cache.blending.reader import PassageReader
 from kvfold.cache.blending.sources import LoadedPassage
 from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import run_batch
@@ -63,8 +64,9 @@ def key_deviation(
         if layer != compared_layer:
             return
         for passage in passages:
-            stale = moved_keys(passage, layer)
-            fresh = tokens.keys[0, 0, :, passage.start - begin : passage.stop - begin, : stale.shape[2]]
+            width = kv_cache.kv_config.spec.layers[layer].head.key_width
+            fresh = tokens.keys[0, 0, :, passage.start - begin : passage.stop - begin, :width]
+            PassageReader(passage).read_keys(layer, stale := fresh.new_empty(fresh.shape, dtype=torch.float32))
             scores[passage.start : passage.stop] = (fresh - stale).square().sum((0, 2)).cpu().numpy()
         raise _Scored
 

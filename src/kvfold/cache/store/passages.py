@@ -24,7 +24,6 @@ from kvfold.utils.archive import Archive, Array
 from kvfold.utils.errors import DamagedError
 
 _KEY_BYTES = 32
-_BLOCKS_AT_ONCE = 12  # so that a usual passage gets one slab, from which it is read in one copy
 
 
 @dataclass(frozen=True)
@@ -155,8 +154,8 @@ def load_passage(tiers: Hierarchy, chain: Chain, passage: StoredPassage, empty: 
 
 def _load_blocks(tiers: Hierarchy, blocks: Blocks, keys: list[bytes], first: int) -> int:
     """Load these blocks at their own places, from block `first` on. Returns how many were intact."""
-    for done in range(0, len(keys), _BLOCKS_AT_ONCE):
-        batch, data = keys[done : done + _BLOCKS_AT_ONCE], []
+    for done in range(0, len(keys), blocks.at_once):
+        batch, data = keys[done : done + blocks.at_once], []
         for entry in (entries := tiers.read(batch)):
             try:
                 data.append([blocks.read(layer, entry.archive) for layer in blocks.layers])

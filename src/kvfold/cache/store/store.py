@@ -1,9 +1,11 @@
 """`kvfold.Store`."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
 import numpy as np
@@ -149,8 +151,9 @@ class Store:
         found = outside(self.backend.find_passages(chain, begin), (passage.span for passage in held))
         if not is_worth_blending(sum(map(len, found)) + sum(map(len, held)), len(prompt) - begin):
             return []
-        loaded = (load_passage(self.tiers, chain, passage, cache.state.empty(1)) for passage in found)
-        return list(filter(None, loaded))
+        empties = [cache.state.empty(1) for _ in found]
+        with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # reading and copying release the GIL
+            return list(filter(None, threads.map(functools.partial(load_passage, self.tiers, chain), found, empties)))
 
     def _fill_gaps(
         self, empty: Cache, identity: ModelIdentity, store_keys: StoreKeys, match: Match, length: int

@@ -29,7 +29,7 @@ class Reuse(Method):
     is_transparent = True
     mla_conflict = "moves the keys of ordinary heads"
 
-    recompute: float = 0.15
+    recompute: float = 0.1
     """The share of the passages' tokens that is computed again. Their `first` tokens count towards it."""
     first: int = 16
     """How many of each passage's first tokens are always computed again."""
