@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import anthropic
 import openai
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from serving_support import stock_reply, wait_until
@@ -40,6 +41,17 @@ with connected(None):
     serve.run(build(dict(pair.split("=") for pair in sys.argv[2:])))
     print(f"Serving at http://127.0.0.1:{sys.argv[1]}/v1", file=sys.stderr, flush=True)
     sys.stdin.read()
+"""
+
+TWO_NODES = """
+import os, subprocess, sys
+from kvfold.server.cluster import launch
+os.environ.update(launch._PRIVATE | launch._ON_LOOPBACK)
+from ray.cluster_utils import Cluster
+with launch._without_api_server():
+    ray = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+    ray.add_node(num_cpus=1)
+subprocess.run([sys.executable, "-m", "kvfold", "serve", *sys.argv[1:], "--ray-address", ray.address])
 """
 
 
@@ -91,16 +103,19 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def started(tmp_path, *arguments):
+def started(tmp_path, *arguments, waits=True):
     (folder := tmp_path / uuid.uuid4().hex).mkdir()
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     environment = os.environ | {"RAY_worker_niceness": "0"}  # or other tests would starve the replicas
-    with subprocess.Popen([sys.executable, *map(str, arguments)], cwd=folder, env=environment, **pipes) as process:
+    command = [sys.executable, *map(str, arguments)]
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True, **pipes) as process:
         cluster = Cluster(process, folder.name)
         try:
-            cluster.connect()
+            if waits:
+                cluster.connect()
             yield cluster
         finally:
+            print(*cluster.log, sep="")  # which pytest shows after a failure
             for number in cluster.processes():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(number, signal.SIGKILL)
@@ -249,6 +264,45 @@ def test_the_application_with_prefill_and_decode_apart(save, tmp_path):
         assert cluster.metric("read_tokens_total", replica="decode-0") == 5 + 40
         with pytest.raises(openai.AuthenticationError):
             cluster.client.with_options(api_key="other").models.list()
+
+
+@pytest.mark.slow
+def test_on_two_nodes_a_killed_prefill_replica_loses_no_request(save, tmp_path):
+    model = build_model("llama")
+    options = "--recipe", "exact", "--dtype", "float32", "--prefill-replicas", 1, "--decode-replicas", 1, "--port", 0
+    with started(tmp_path, "-c", TWO_NODES, save(model), *options) as cluster:
+
+        def replica(name):
+            return psutil.Process(next(number for number, command in cluster.processes().items() if name in command))
+
+        prefill, prompts = replica("prefill-0"), [tokens(700, seed=seed).tolist() for seed in range(5)]
+        assert prefill.ppid() != replica("decode-0").ppid()  # each node's raylet starts its workers
+        assert all(address.is_loopback for address in listening(cluster.processes()))
+        assert cluster.ids(prompts[0]) == stock_reply(model, prompts[0], 6)
+
+        stream = cluster.complete(prompts[0], 300, stream=True, stream_options={"include_usage": True})
+        next(stream)
+        prefill.suspend()  # so that it dies with these prompts
+        with ThreadPoolExecutor(4) as users:
+            replies = [users.submit(cluster.ids, prompt) for prompt in prompts[1:]]
+            wait_until(lambda: cluster.metric("generated_tokens_total") > 250, interval=0.1)
+            prefill.kill()
+            assert list(stream)[-1].usage.completion_tokens == 300
+            assert [reply.result() for reply in replies] == [stock_reply(model, prompt, 6) for prompt in prompts[1:]]
+        assert cluster.metric("retries_total") >= 4
+        assert cluster.metric("handovers_total") == 6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("starting", ["gcs_server", "ServeController", "replica-1"])
+def test_ctrl_c_while_the_cluster_starts_leaves_no_process(save, tmp_path, starting):
+    arguments = "-m", "kvfold", "serve", save(build_model("llama")), "--replicas", 2, "--port", 0
+    with started(tmp_path, *arguments, waits=False) as cluster:
+        wait_until(lambda: any(starting in command for command in cluster.processes().values()), 200, interval=0.05)
+        os.killpg(cluster.process.pid, signal.SIGINT)  # as a terminal sends it
+        assert cluster.process.wait(60) == 130, "".join(cluster.log)
+        wait_until(lambda: not cluster.processes(), 20)
+        assert not re.search("Traceback|Serving", "".join(cluster.log))
 
 
 def test_a_reply_crosses_the_wire_whole():

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import functools
+import logging
 import math
 import threading
 import time
@@ -28,10 +29,11 @@ from kvfold.server.cluster.settings import ClusterSettings
 from kvfold.server.cluster.wire import ReplicaLost
 from kvfold.server.errors import ApiError
 from kvfold.server.router import Router, Ticket
-from kvfold.utils.errors import Error, QueueFullError
+from kvfold.utils.errors import Error, QueueFullError, summarize
 from kvfold.utils.sizes import format_size
 from kvfold.utils.stats import EngineStats
 
+_log = logging.getLogger("kvfold")
 _ATTEMPTS = 4
 _POLL_SECONDS = 0.1
 _OUTAGE_SECONDS = 60  # how long an accepted request waits for any replica to be up
@@ -179,7 +181,7 @@ class Gateway:
         try:
             for attempt in range(_ATTEMPTS):
                 self._counts["retries"] += attempt > 0
-                if await self._attempt(call, await self._route(call)):
+                if await self._attempt(call, await self._route(call, is_retry=attempt > 0)):
                     return
                 if call.request.deltas:
                     raise Error("The replica was lost in the middle of the reply. Send the request again.")
@@ -187,8 +189,8 @@ class Gateway:
         except Exception as error:
             self._end(call, error)
 
-    async def _route(self, call: Call) -> Ticket:
-        deadline = time.monotonic() + _OUTAGE_SECONDS * call.accepted.done()
+    async def _route(self, call: Call, *, is_retry: bool) -> Ticket:
+        deadline = time.monotonic() + _OUTAGE_SECONDS * (is_retry or call.accepted.done())
         while not self._router.can_route:
             if time.monotonic() >= deadline:
                 raise ApiError(503, "No replica is running. They are being started again.")
@@ -220,6 +222,7 @@ class Gateway:
             if not task.cancelled() and (error := task.exception()):
                 if isinstance(error, Error):
                     raise error
+                _log.warning("A request has lost its replica: %s", summarize(error))
                 await asyncio.sleep(_POLL_SECONDS)  # so that the replica's link notices the loss before the retry
             return call.request.done
         finally:

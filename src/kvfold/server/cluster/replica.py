@@ -20,7 +20,7 @@ from kvfold.engine.sequence import Sequence
 from kvfold.engine.settings import EngineSettings
 from kvfold.server.cluster import wire
 from kvfold.server.cluster.wire import Message, ReplicaLost
-from kvfold.utils.errors import Error
+from kvfold.utils.errors import Error, summarize
 
 STATUS_SECONDS = 0.25
 _FAILED_SECONDS = 30  # how long a replica that could not start reports its error, before it is replaced
@@ -150,7 +150,7 @@ class Replica:
             request.cancel()
 
     async def prefill(self, payload: dict[str, Any]) -> AsyncIterator[Message]:
-        """Prefill all but a prompt's last token, and put each layer's KV in the object store as soon as it is ready."""
+        """Prefill all but a prompt's last token, and stream each layer's KV as soon as it is ready."""
         parts: deque[tuple[int, bytes]] = deque()
         changed = _Signal()
 
@@ -167,8 +167,8 @@ class Replica:
                 yield "accepted", None
                 while parts or not sequence.request.done:
                     if parts:
-                        part, data = parts.popleft()
-                        yield "part", (part, await asyncio.to_thread(ray.put, data))
+                        # By value, since Ray frees a yielded reference before another node has fetched it.
+                        yield "part", parts.popleft()
                     else:
                         await changed.wait()
             finally:
@@ -185,7 +185,7 @@ class Replica:
         try:
             async for kind, content in response:
                 if kind == "part":
-                    parts[content[0]] = await content[1]
+                    parts[content[0]] = content[1]
                 elif kind == "prefilled":
                     sequence.incoming, sequence.hit = parts, content
                     yield "transferred", sum(map(len, parts.values()))
@@ -193,8 +193,8 @@ class Replica:
                     raise wire.error_of(content)
                 else:
                     yield kind, content
-        except (ray.exceptions.RayError, serve.exceptions.RayServeException):
-            raise ReplicaLost from None
+        except (ray.exceptions.RayError, serve.exceptions.RayServeException) as error:
+            raise ReplicaLost(summarize(error)) from None
         finally:
             if not sequence.incoming:
                 response.cancel()
