@@ -4,16 +4,18 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt
 # An editable install lists the package's files, so a new file needs a new install too.
 SOURCES := CMakeLists.txt $(shell find csrc -type f) $(shell find src/kvfold -type d -not -name __pycache__)
+INSTALL := PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --config-settings build-dir=build/editable --editable
 STUB := src/kvfold/kernels/_native.pyi
 STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module kvfold.kernels._native
 # Without bytecode, each process that a test starts spends many seconds on its imports.
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 
-.PHONY: demo test test-all lint format stubs test-asan test-cross test-install test-floors gpu-check bench fixtures setup clean
+.PHONY: demo test test-all lint format stubs docs wheel test-asan test-cross test-install test-examples test-floors
+.PHONY: gpu-check bench report fixtures setup clean
 
-demo: setup
-	$(BIN)/python examples/demo.py
+demo: .venv/.kvfold
+	$(BIN)/python examples/demo.py $(MODEL)
 
 test: setup
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
@@ -35,6 +37,19 @@ format: setup
 stubs: setup
 	$(STUBGEN) --output-file $(STUB)
 
+docs: setup
+	$(BIN)/mkdocs build --strict
+
+# For this machine's C library and newer ones. cibuildwheel builds the wheels for older systems and other platforms.
+wheel: setup
+	rm -rf dist
+	$(BIN)/python -m build --outdir dist/built .
+	PATH="$(CURDIR)/$(BIN):$$PATH" auditwheel repair --exclude libgomp.so.1 --wheel-dir dist dist/built/*.whl
+	mv dist/built/*.tar.gz dist && rm -r dist/built
+
+test-examples: setup
+	$(BIN)/pytest --every-case tests/docs/test_examples.py
+
 test-asan:
 	tests/native/run asan
 
@@ -53,10 +68,10 @@ gpu-check: setup
 	$(BIN)/python benchmarks/gpu.py
 
 bench: setup build/kvpress/.installed build/llama/server/bin/llama-server
-	$(PIP) hqq
-	$(BIN)/python benchmarks/publish.py $(ONLY) $(if $(TEXT),--text "$(TEXT)") $(if $(DIALOGUES),--dialogues "$(DIALOGUES)") \
-		$(if $(QUALITY),--quality "$(QUALITY)") $(if $(QUESTIONS),--questions "$(QUESTIONS)") \
-		$(if $(TRACE),--trace "$(TRACE)") $(if $(AZURE),--azure "$(AZURE)")
+	$(BIN)/python -m benchmarks $(ONLY) --text "$(TEXT)" --questions "$(QUESTIONS)" --trace "$(TRACE)"
+
+report: setup
+	$(BIN)/python -m benchmarks.report
 
 fixtures: setup build/kvpress/.installed build/llama/.installed
 	build/kvpress/bin/python benchmarks/kvpress_peer/record_fixtures.py
@@ -92,9 +107,14 @@ setup: .venv/.installed
 	$(PIP) torch scikit-build-core nanobind cmake ninja
 	touch $@
 
-.venv/.installed: .venv/.tools pyproject.toml $(SOURCES)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) --no-build-isolation --editable '.[dev]' --config-settings build-dir=build/editable
+# The demo needs only the first of these.
+.venv/.kvfold: .venv/.tools pyproject.toml $(SOURCES)
+	$(INSTALL) .
 	touch $@
+
+.venv/.installed: .venv/.tools pyproject.toml $(SOURCES)
+	$(INSTALL) '.[dev]'
+	touch $@ .venv/.kvfold
 
 clean:
 	rm -rf .venv build dist

@@ -91,8 +91,8 @@ def _cpu_kernels() -> tuple[list[AttentionBackend], str | None]:
         from kvfold.kernels import cpu
     except ImportError as error:
         return [], (
-            "kvfold is on its slow reference path, because its native kernel was not built or does not load. "
-            f"Install GCC or Clang and Python's headers, then reinstall kvfold with --no-cache-dir. ({error})"
+            f"kvfold is on its slow reference path, because its native kernel does not load ({error}). "
+            "If the OpenMP runtime is missing, install libgomp1. Otherwise reinstall kvfold with --no-cache-dir."
         )
     unthreaded = "kvfold's kernel was built without OpenMP, and is slow on one thread. Install libomp and reinstall."
     return cpu.kernels(), None if cpu.THREADED else unthreaded
