@@ -1,4 +1,4 @@
-"""Runs kvpress for benchmarks/eviction.py, in kvpress's own environment: a JSON line in, a JSON line out."""
+"""Runs kvpress for benchmarks/suite/methods.py, in kvpress's own environment: a JSON line in, a JSON line out."""
 
 import json
 import sys

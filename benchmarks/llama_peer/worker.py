@@ -1,4 +1,4 @@
-"""Runs llama.cpp for benchmarks/llama.py, in its own environment: a JSON line in, a JSON line out."""
+"""Runs llama.cpp for client.py, in its own environment: a JSON line in, a JSON line out."""
 
 import ctypes
 import functools

@@ -1,13 +1,6 @@
-"""What `blend` gains and costs on passages in a new order, on a prompt with none, and in a large store.
+"""What `blend` gains and costs on passages in a new order, on a prompt with none, and in a large store."""
 
-python benchmarks/blending.py --questions nq-open-oracle.jsonl.gz
-
-Trials are kept by prompt and recipe, so a run that was stopped goes on where it was.
-"""
-
-import argparse
 import dataclasses
-import json
 import os
 import random
 import statistics
@@ -16,26 +9,23 @@ import time
 from pathlib import Path
 
 import numpy as np
-import torch
 
 import kvfold
+from benchmarks.record import LARGE, SMALL, Inputs, Json, Record
+from benchmarks.tables import table
 from kvfold import Recipe
 from kvfold.cache.store.index import Entry
 from kvfold.cache.store.store_keys import StoreKeys
-from kvfold.cli.output import note, print_table
 from kvfold.models.loading import load
 from kvfold.tools.evaluation import blending
-from kvfold.tools.evaluation.machine import describe_machine
+from kvfold.tools.evaluation.intervals import Estimate
 from kvfold.tools.evaluation.questions import Question, read_questions
 from kvfold.tools.evaluation.shared import SharedPrefill
 
-LARGE, SMALL = "HuggingFaceTB/SmolLM2-1.7B-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
-PASSAGES, PASSAGE_TOKENS, QUESTIONS_A_PROMPT, PROMPTS_A_SET = 8, 500, 5, 7
+PROMPTS, PASSAGES, PASSAGE_TOKENS, QUESTIONS_A_PROMPT, PROMPTS_A_SET = 20, 8, 500, 5, 7
+VARIANTS, VARIANT_PROMPTS = ("blend(rule=deviation)", "blend(recompute=0)"), 3
+MISSED_PROMPTS = 3
 STORED_PASSAGES, ENTRIES_A_PASSAGE = 100_000, 29  # 7 blocks, an end, a text and 20 anchors
-
-
-def shared_prefill(name: str) -> SharedPrefill:
-    return SharedPrefill(*load(name, "float32", weights="q8" if name == LARGE else None))
 
 
 def joined_passages(shared: SharedPrefill, path: Path, count: int) -> list[list[Question]]:
@@ -72,29 +62,14 @@ def prompts(shared: SharedPrefill, path: Path, count: int) -> list[list[Question
     return result[:count]
 
 
-def answers(arguments: argparse.Namespace) -> None:
-    shared, trials = shared_prefill(arguments.model), []
-    recipes = blending.contenders([Recipe.parse(recipe) for recipe in arguments.recipe or ["blend"]])
-    (folder := arguments.keep / f"blending-{Path(arguments.model).name}").mkdir(parents=True, exist_ok=True)
-    with kvfold.Store(disk=folder / "store") as store:
-        for number, asked in enumerate(prompts(shared, arguments.questions, arguments.prompts)):
-            path = folder / f"{number}.json"
-            known = json.loads(path.read_text()) if path.exists() else {}
-            if missing := [recipe for recipe in recipes if str(recipe) not in known]:
-                for recipe, given in blending.run_trial(shared, store, missing, asked).items():
-                    known[recipe] = list(map(dataclasses.asdict, given))
-                    note(f"{number}, {recipe}: " + ", ".join(f"{a.f1:.2f} in {a.first_token_s:.1f} s" for a in given))
-                path.write_text(json.dumps(known))
-            trials.append({name: [blending.Answer(**fields) for fields in known[name]] for name in map(str, recipes)})
-    table = blending.table(blending.summarize(trials))
-    print(f"{table.title}:")
-    print_table(table.header, table.rows)
+def trial(shared: SharedPrefill, store: kvfold.Store, recipes: list[str], asked: list[Question]) -> Json:
+    answered = blending.run_trial(shared, store, blending.contenders(list(map(Recipe.parse, recipes))), asked)
+    return {recipe: list(map(dataclasses.asdict, answers)) for recipe, answers in answered.items()}
 
 
-def miss(arguments: argparse.Namespace) -> None:
-    """Each prompt is new to the engine's pool and to its store. The recipes take turns, and the median counts."""
-    shared = shared_prefill(SMALL)
-    texts = list(map(text_of, joined_passages(shared, arguments.questions, 7 * PASSAGES)))
+def miss(shared: SharedPrefill, path: Path) -> Json:
+    """Each prompt is new to the engine's pool and to its store. The recipes take turns at going first."""
+    texts = list(map(text_of, joined_passages(shared, path, MISSED_PROMPTS * PASSAGES)))
     times: dict[str, list[float]] = {"f16": [], "blend": []}
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
         stores = [kvfold.Store(disk=folder) for folder in (first, second)]
@@ -102,8 +77,10 @@ def miss(arguments: argparse.Namespace) -> None:
             kvfold.Engine(shared.model, recipe, tokenizer=shared.tokenizer, store=store)
             for recipe, store in zip(times, stores, strict=True)
         ]
+        contenders = list(zip(engines, stores, strict=True))
         for start in range(0, len(texts), PASSAGES):
-            for engine, store in zip(engines, stores, strict=True):
+            contenders.reverse()
+            for engine, store in contenders:
                 (reply,) = engine.generate(["\n\n".join(texts[start : start + PASSAGES])], max_tokens=1)
                 assert reply.first_token_s
                 assert not reply.blended_tokens
@@ -112,14 +89,13 @@ def miss(arguments: argparse.Namespace) -> None:
                 store.flush()
         for closable in (*engines, *stores):
             closable.close()
-    change = statistics.median(ours / plain - 1 for plain, ours in zip(*times.values(), strict=True))
-    print(f"With no stored passage in the prompt, `blend` changes the time to the first token by {change:+.1%}.")
+    return times
 
 
-def matching(arguments: argparse.Namespace) -> None:
+def matching(path: Path) -> Json:
     """Sixteen passages are stored. The others are only listed in the disk tier's index, as none of theirs is read."""
-    shared = shared_prefill(SMALL)
-    texts = map(text_of, joined_passages(shared, arguments.questions, 2 * PASSAGES + 1))
+    shared = SharedPrefill(*load(SMALL))
+    texts = map(text_of, joined_passages(shared, path, 2 * PASSAGES + 1))
     passages = [shared.prompts.encode_plain(text, add_special_tokens=False) for text in texts]
     with tempfile.TemporaryDirectory() as folder, kvfold.Store(disk=folder) as store:
         for ids in passages:
@@ -135,27 +111,45 @@ def matching(arguments: argparse.Namespace) -> None:
             began = time.perf_counter()
             found = store.backend.find_passages(store_keys.chain(prompt, len(prompt)), 0)
             times.append(time.perf_counter() - began)
-    print(
-        f"In a store of {STORED_PASSAGES:,} passages, finding {sum(map(len, found)):,} of a prompt's {len(prompt):,} "
-        f"tokens takes {1000 * statistics.median(times):.1f} ms."
+    return {"seconds": times, "tokens": len(prompt), "found": sum(map(len, found))}
+
+
+def measure(record: Record, inputs: Inputs) -> None:
+    shared = SharedPrefill(*load(LARGE, weights="q8"))
+    with tempfile.TemporaryDirectory() as folder, kvfold.Store(disk=folder) as store:
+        for number, asked in enumerate(prompts(shared, inputs.questions, PROMPTS)):
+            recipes = ["blend", *VARIANTS * (number < VARIANT_PROMPTS)]
+            record.keep(f"prompt {number}", trial, shared, store, recipes, asked)
+    record.keep("miss", miss, shared, inputs.questions)
+    record.keep("matching", matching, inputs.questions)
+
+
+def tables(measured: Json) -> dict[str, str]:
+    trials = [
+        {recipe: [blending.Answer(**fields) for fields in answers] for recipe, answers in result.items()}
+        for result in (measured[f"prompt {number}"] for number in range(PROMPTS))
+    ]
+    rows = [
+        [
+            "A full prefill" if result.recipe == result.baseline else f"`{result.recipe}`",
+            str(result.f1.n),
+            f"{100 * result.f1.mean:.1f}",
+            "" if result.recipe == result.baseline else _points(result.f1_change),
+            f"{result.first_token_s:.1f} s",
+            f"{result.speedup:.1f}x",
+        ]
+        for result in sorted(blending.summarize(trials), key=lambda result: -result.f1.n)
+    ]
+    header = "Recipe", "Questions", "F1", "Change in F1 (95% interval)", "First token", "Sooner"
+    change = statistics.median(ours / plain - 1 for plain, ours in zip(*measured["miss"].values(), strict=True))
+    found = measured["matching"]
+    notes = (
+        f"With no stored passage in the prompt, `blend` changes the time to the first token by {change:+.1%}. In a "
+        f"store of {STORED_PASSAGES:,} passages, finding {found['found']:,} of a prompt's {found['tokens']:,} tokens "
+        f"takes {1000 * statistics.median(found['seconds']):.1f} ms."
     )
+    return {"blending": f"{table(header, rows)}\n\n{notes}"}
 
 
-def main() -> None:
-    cases = {case.__name__: case for case in (answers, miss, matching)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; all by default")
-    parser.add_argument("--questions", type=Path, required=True, help="Lost in the Middle's nq-open-oracle.jsonl.gz")
-    parser.add_argument("--model", default=LARGE, help="for the answers")
-    parser.add_argument("--recipe", action="append", help="for the answers; repeat it")
-    parser.add_argument("--prompts", type=int, default=20, help=f"each has {QUESTIONS_A_PROMPT} questions")
-    parser.add_argument("--keep", type=Path, default=Path("build"), help="what is there is not made again")
-    arguments = parser.parse_args()
-    note(describe_machine())
-    for name in arguments.cases or cases:
-        with torch.no_grad():
-            cases[name](arguments)
-
-
-if __name__ == "__main__":
-    main()
+def _points(change: Estimate) -> str:
+    return f"{100 * change.mean:+.1f} ({100 * change.low:+.1f} to {100 * change.high:+.1f})"
