@@ -11,7 +11,7 @@ STUBGEN := $(BIN)/python -m nanobind.stubgen --quiet --module kvfold.kernels._na
 unexport PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX := $(CURDIR)/build/bytecode
 
-.PHONY: demo test test-all lint format stubs docs wheel test-asan test-cross test-install test-examples test-floors
+.PHONY: demo test test-all lint format stubs reference docs wheel test-asan test-cross test-install test-examples test-floors
 .PHONY: gpu-check bench report fixtures setup clean
 
 demo: .venv/.kvfold
@@ -37,6 +37,9 @@ format: setup
 stubs: setup
 	$(STUBGEN) --output-file $(STUB)
 
+reference: setup
+	$(BIN)/python scripts/reference.py
+
 docs: setup
 	$(BIN)/mkdocs build --strict
 
@@ -48,7 +51,7 @@ wheel: setup
 	mv dist/built/*.tar.gz dist && rm -r dist/built
 
 test-examples: setup
-	$(BIN)/pytest --every-case tests/docs/test_examples.py
+	KVFOLD_REAL_MODELS=1 $(BIN)/pytest -rA tests/docs/test_examples.py
 
 test-asan:
 	tests/native/run asan

@@ -23,7 +23,7 @@ LEAST_KL = 0.001
 
 
 def plot(panels: dict[str, dict[str, tuple[float, float]]]) -> str:
-    """`panels` has each recipe's ratio and KL divergence. Only those from 1.5x to 45x are drawn."""
+    """`panels` has each recipe's ratio and KL divergence. Those from 1.5x to 45x are drawn, unless they only offload."""
     width, height = PANEL * len(panels) + 230, BOTTOM + 50
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     y_of = scale(math.log10(LEAST_KL), 0.5, BOTTOM, TOP, lambda kl: math.log10(min(max(kl, LEAST_KL), 10**0.5)))
@@ -51,7 +51,7 @@ def plot(panels: dict[str, dict[str, tuple[float, float]]]) -> str:
         points = defaultdict(list)
         for recipe, (ratio, kl) in results.items():
             family = next(family for family, (_, pattern) in FAMILIES.items() if re.fullmatch(pattern, recipe))
-            points[family] += [(x_of(ratio), y_of(kl))] if 1.5 <= ratio <= 45 else []
+            points[family] += [(x_of(ratio), y_of(kl))] if 1.5 <= ratio <= 45 and "offload" not in recipe else []
         for family in reversed(FAMILIES):
             series(points[family], family)
     for row, family in enumerate(FAMILIES):

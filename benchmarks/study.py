@@ -50,7 +50,7 @@ class Study:
     def __init__(self, name: str, inputs: Inputs, weights: str | None = None) -> None:
         self.name, self._text = name, read_text(inputs.text)
         self.model, self.tokenizer = load(name, "float32", weights=weights)
-        self._opening, self._closing = ChatTemplate(self.tokenizer).around_user_text()
+        self._opening, self.closing = ChatTemplate(self.tokenizer).around_user_text()
         self.ids = [*self._opening, *self._encode(self._text[len(self._text) // 2 :][:60_000])]
         generator = random.Random(0)
         self._keys = {owner: generator.randrange(10_000, 100_000) for owner in _KEY_OWNERS}
@@ -108,7 +108,7 @@ class Study:
 
     def _recalls(self, shared: SharedPrefill, cache: Cache, owner: str) -> bool:
         question, reply = f"\n\nWhat is the pass key of the {owner}?", f"The pass key of the {owner} is"
-        prompt = torch.tensor([[*self._encode(question), *self._closing, *self._encode(reply)]])
+        prompt = torch.tensor([[*self._encode(question), *self.closing, *self._encode(reply)]])
         return shared.continues_with(cache, prompt, shared.encode(f" {self._keys[owner]}"))
 
     def compare(self, recipes: Sequence[str], shares_prefill: bool = False) -> dict[str, Json]:

@@ -1,5 +1,10 @@
-"""A real model answers a question about a real document, with transformers' cache and with kvfold's."""
+"""A real model answers two questions about a long document, with transformers' cache and with kvfold's.
 
+python examples/demo.py [MODEL]
+"""
+
+import sys
+import tempfile
 import time
 from pydoc_data.topics import topics
 
@@ -7,17 +12,16 @@ import transformers
 
 import kvfold
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHAPTERS = ["assignment", "function", "exceptions", "with"]
-RECIPES = ["q4", "recall"]
-QUESTION = 'According to the text above, what is the "with" statement used for? Answer in one sentence.'
-ROW = "{:<14} {:>10} {:>12} {:>9}  {}"
+MODEL = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAPTERS = "assignment", "function", "exceptions", "with"
+QUESTIONS = 'what is the "with" statement used for?', "what is an exception?"
+ROW = "{:<34} {:>10} {:>12} {:>9}"
 
 
 class TimedStreamer(transformers.TextStreamer):
-    """Prints the answer as it comes, and notes when the prompt and each output token arrive."""
+    """Prints the answer as it comes, and notes when each token arrives."""
 
-    def __init__(self, tokenizer):
+    def __init__(self):
         super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
         self.times = []
 
@@ -26,35 +30,38 @@ class TimedStreamer(transformers.TextStreamer):
         super().put(value)
 
 
-def mebibytes(size):
-    return f"{size / 2**20:.1f} MiB"
+def ask(title, question, open_cache):
+    """Answer with the cache that `open_cache(ids)` returns, and add a row to the table."""
+    print(f"\n{title}: {question}", flush=True)
+    messages = [{"role": "user", "content": f"{document}\n\nAccording to the text above, {question} Answer briefly."}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    began, streamer = time.perf_counter(), TimedStreamer()
+    cache = open_cache(prompt.input_ids)
+    output = model.generate(**prompt, cache=cache, max_new_tokens=48, do_sample=False, streamer=streamer)
+    if isinstance(cache, kvfold.Cache):
+        size = cache.stats().bytes
+    else:
+        size = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    _, first, *later = streamer.times
+    speed = f"{len(later) / (later[-1] - first):.1f}" if later else "-"
+    rows.append(ROW.format(title, f"{size / 2**20:.0f} MiB", f"{first - began:.1f} s", speed))
+    return cache, output
 
 
 transformers.logging.disable_progress_bar()
-model, tokenizer = kvfold.load_model(MODEL), transformers.AutoTokenizer.from_pretrained(MODEL)
+model, tokenizer = kvfold.load_model(MODEL), kvfold.load_tokenizer(MODEL)
 document = "\n".join(topics[chapter] for chapter in CHAPTERS)
-messages = [{"role": "user", "content": f"{document}\n\n{QUESTION}"}]
-prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-print(f"{MODEL} gets {len(CHAPTERS)} chapters of Python's language reference: {prompt.input_ids.shape[1]:,} tokens.")
-print(f"Question: {QUESTION}")
+rows = [ROW.format("", "KV cache", "First token", "Tokens/s")]
+print(f"{MODEL} gets {len(tokenizer.encode(document)):,} tokens of Python's language reference.")
 
-rows = [ROW.format("Cache", "Memory", "First token", "Tokens/s", "Kernel")]
-caches = {"DynamicCache": transformers.DynamicCache(config=model.config)}
-caches |= {f"kvfold {recipe}": kvfold.Cache(model, recipe) for recipe in RECIPES}
-for name, cache in caches.items():
-    print(f"\n{name}:", flush=True)
-    streamer = TimedStreamer(tokenizer)
-    model.generate(**prompt, cache=cache, max_new_tokens=64, do_sample=False, streamer=streamer)
-    if isinstance(cache, kvfold.Cache):
-        size, kernel = cache.stats().bytes, cache.stats().kernel
-    else:
-        size, kernel = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers), "torch"
-    began, first, *later = streamer.times
-    speed = f"{len(later) / (later[-1] - first):.1f}" if later else "-"
-    rows.append(ROW.format(name, mebibytes(size), f"{first - began:.1f} s", speed, kernel))
+ask("transformers", QUESTIONS[0], lambda ids: transformers.DynamicCache(config=model.config))
+with tempfile.TemporaryDirectory() as folder:
+    with kvfold.Store(disk=folder) as store:
+        store.put(*ask("kvfold q4", QUESTIONS[0], lambda ids: store.open(model, "q4", ids)))
+    with kvfold.Store(disk=folder) as store:  # as another process would find it
+        cache, _ = ask("kvfold q4, a second question", QUESTIONS[1], lambda ids: store.open(model, "q4", ids))
 
 print("", *rows, sep="\n")
-print(f"\nThe model runs in {str(model.dtype).removeprefix('torch.')}. A 16-bit cache would take", end=" ")
-q4, recall = (caches[f"kvfold {recipe}"].stats() for recipe in RECIPES)
-print(f"{mebibytes(q4.bytes_16bit)}: q4 holds {q4.ratio:.1f}x less, and recall {recall.ratio:.1f}x.")
-print(f"recall keeps another {mebibytes(recall.offloaded_bytes)} in a file, which the system caches while it can.")
+stats = cache.stats()
+print(f"\ntransformers' cache is float32, like the model. In 16 bits it would take {stats.bytes_16bit / 2**20:.0f} MiB.")
+print(f"The second question found the document's cache on disk. The kernel was {stats.kernel}.")

@@ -43,7 +43,7 @@ def test_a_pass_key_is_recalled_after_compression(model, tokenizer, recipe):
     assert "48213" in tokenizer.decode(model.generate(ids, cache=cache, max_new_tokens=8)[0, ids.shape[1] :])
 
 
-def test_the_readme_example(model, tokenizer):
+def test_an_answer_comes_from_quantised_pages(model, tokenizer):
     """The answer is in tokens that are too old for the residual buffer, so it has to come from 4-bit pages."""
     text, fact = sample_text(), "The capital of Zembla is"
     inputs = tokenizer(f"{text[:100]}\n{fact} Onhava.\n{text[100:1000]}\n{fact}", return_tensors="pt")

@@ -86,7 +86,7 @@ def measure(record: Record, inputs: Inputs) -> None:
 def tables(measured: Json) -> dict[str, str]:
     jobs = {name: result for name, result in measured.items() if name != "limit"}
     rows = [[name, format_size(job["peak"]), f"{job['tokens_per_s']:.1f}"] for name, job in jobs.items()]
-    return {"batch": table([f"With a limit of {format_size(measured['limit'])}", "Peak", "Tokens/s"], rows)}
+    return {"batch": table([f"For a target of {format_size(measured['limit'])}", "Peak", "Tokens/s"], rows)}
 
 
 if __name__ == "__main__":

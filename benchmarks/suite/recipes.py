@@ -5,7 +5,16 @@ from benchmarks.study import Study, recipe_table
 
 GROUPS = {
     "in memory": (
-        *("q8", "q4", "q2", "turboquant", "mixed", "compact(keep=0.125)+q4", "kvzip(keep=0.125)+q4"),
+        *(
+            "q8",
+            "q4",
+            "q2",
+            "turboquant",
+            "mixed",
+            "compact(keep=0.28)+q4",
+            "compact(keep=0.125)+q4",
+            "kvzip(keep=0.125)+q4",
+        ),
         *("keydiff(keep=0.5, sinks=4, recent=64)+q4", "snapkv(keep=0.5)+adakv+q4"),
     ),
     "with a disk": ("recall(bits=2)", "recall", "offload+f16", "kvtc"),

@@ -15,12 +15,12 @@ from kvfold.tools.evaluation.bench import timed_pass
 from kvfold.utils.sizes import format_size
 
 RECIPES = "f16", "q4", "kvtc"
-QUESTION = "\n\nWhat is this text about? Answer in your own words."
+QUESTION = "\n\nExplain at length, in your own words, what this text is about."
 REPEATS = 3
 
 
 def _prompt(study: Study) -> torch.Tensor:
-    return torch.cat([study.document, torch.tensor([study.tokenizer.encode(QUESTION)])], dim=1)
+    return torch.cat([study.document, torch.tensor([study.tokenizer.encode(QUESTION) + list(study.closing)])], dim=1)
 
 
 def from_store(study: Study, recipe: str) -> Json:
@@ -53,7 +53,7 @@ def replies(study: Study, folder: str) -> Json:
         ):
             held, core = [], engine.loop.core
             core.on_batch = lambda _, core=core, held=held: held.append(core.stats.running_bytes)
-            (reply,) = engine.generate(_prompt(study).tolist(), max_tokens=STEPS + 1, ignore_eos=True)
+            (reply,) = engine.generate(_prompt(study).tolist(), max_tokens=STEPS + 1)
         decode_s = reply.total_s - reply.first_token_s
         results[recipe] = {"decode_s": decode_s, "bytes": held[-1], "token_ids": reply.token_ids}
     return {"replies": results}
@@ -65,7 +65,7 @@ def from_torch_file(study: Study) -> Json:
     shape = 1, config.num_key_value_heads, CONTEXT, config.hidden_size // config.num_attention_heads
 
     def first_token() -> None:
-        layers = [(keys.float(), values.float()) for keys, values in torch.load(path, weights_only=True)]
+        layers = [(keys.float(), values.float()) for keys, values in torch.load(path, weights_only=True, mmap=True)]
         timed_pass(study.model, prompt[:, CONTEXT:], transformers.DynamicCache(layers))
 
     with tempfile.TemporaryDirectory() as folder:
@@ -93,7 +93,7 @@ def tables(measured: Json) -> dict[str, str]:
         [
             f"`{recipe}`",
             format_size(reply["bytes"]),
-            f"{STEPS / reply['decode_s']:.1f}",
+            f"{(len(reply['token_ids']) - 1) / reply['decode_s']:.1f}",
             "yes" if reply["token_ids"] == replied["f16"]["token_ids"] else "no",
         ]
         for recipe, reply in replied.items()

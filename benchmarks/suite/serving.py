@@ -34,7 +34,8 @@ _NGRAMS = "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-si
 PEER_SETTINGS = {
     "flash, n-gram drafts": f"--flash-attn on {_NGRAMS}",
     "no flash, n-gram drafts": f"--flash-attn off {_NGRAMS}",
-    "no flash, q8_0 keys": "--flash-attn off --cache-type-k q8_0",
+    "flash": "--flash-attn on",
+    "no flash": "--flash-attn off",
 }
 RECIPES = "f16", "q4"
 
@@ -65,10 +66,8 @@ def started(command: Sequence[object], environment: dict[str, str]) -> Iterator[
 def session(command: Sequence[object], environment: dict[str, str], documents: list[str]) -> Json:
     """Each task is timed at the client, from its first request to its last reply."""
 
-    def ask(messages: list[Json], tokens: int, **extras: object) -> int:
-        reply = client.chat.completions.create(
-            model="", messages=messages, max_tokens=tokens, temperature=0, extra_body=extras
-        )
+    def ask(messages: list[Json], tokens: int) -> int:
+        reply = client.chat.completions.create(model="", messages=messages, max_tokens=tokens, temperature=0)
         messages.append({"role": "assistant", "content": reply.choices[0].message.content})
         return reply.usage.completion_tokens
 
@@ -79,14 +78,15 @@ def session(command: Sequence[object], environment: dict[str, str], documents: l
         messages, tokens = [{"role": "system", "content": document}], 0
         for question in QUESTIONS:
             messages.append({"role": "user", "content": question})
-            tokens += ask(messages, TURN_TOKENS, ignore_eos=True)
+            tokens += ask(messages, TURN_TOKENS)
         return tokens
 
     request = "```python\n{}```\n\n{} in this function, and change nothing else. Reply with the whole function."
     edits = [request.format(inspect.getsource(function), change) for function, change in EDITS.items()]
     began = time.perf_counter()
     with started(command, environment) as (url, pid), ThreadPoolExecutor(CLIENTS) as clients:
-        client, result = openai.OpenAI(base_url=f"{url}/v1", api_key="unused"), {"start_s": time.perf_counter() - began}
+        result = {"start_s": time.perf_counter() - began}
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="unused")
         one_by_one(["Hello."], 4)
         result |= {"chat": one_by_one(CHATS, 64), "edit": one_by_one(edits, 160)}
         result["crowd"] = timed(lambda: sum(clients.map(converse, documents)))
@@ -100,7 +100,7 @@ def measure(record: Record, inputs: Inputs) -> None:
     kvfold.load_model(LARGE, weights="q4")  # so that each server finds its weights quantised
     peer = [PEER / "server/bin/llama-server", "--model", gguf_file(Worker(), LARGE, "Q4_0"), "--offline"]
     peer += ["--parallel", CLIENTS, "--ctx-size", CLIENTS * SLOT_TOKENS, "--threads", torch.get_num_threads()]
-    peer += ["--no-kv-unified", "--no-mmap", "--cache-ram", 0]
+    peer += ["--no-kv-unified", "--load-mode", "none", "--cache-ram", 0]
     for recipe in RECIPES:
         ours = [sys.executable, "-m", "kvfold", "serve", LARGE, "--weights", "q4", "--recipe", recipe]
         record.keep(recipe, session, ours, {}, documents)

@@ -12,8 +12,6 @@ from kvfold.engine.policies.settings import OPTIONS, PolicyConfig
 from kvfold.methods.base import METHODS_BY_NAME
 from kvfold.methods.catalogue import METHODS, find
 
-PAGE = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
-
 
 def names(methods):
     return [method.name for method in methods]
@@ -63,18 +61,6 @@ def test_every_command_exists_with_its_options(run, command):
     assert all(f"  {word} " in usage for word in arguments if word.startswith("--"))
     if "--policy" in arguments:
         PolicyConfig.parse(arguments[-1])
-
-
-def test_the_page_has_a_row_for_each_method_that_agrees_with_the_catalogue():
-    rows = [line[2:].split(" | ") for line in PAGE.splitlines() if line.startswith("| ") and "](http" in line]
-    assert [row[0].removesuffix(" (experimental)") for row in rows] == names(METHODS)
-    for method, (name, source, use, calibration, departure, measured) in zip(METHODS, rows, strict=True):
-        assert name.endswith("(experimental)") == method.experimental
-        assert source == f"[{method.source}]({method.source.url})"
-        assert use == (f"`{method.recipe or method.command}`" if method.recipe or method.command else "Always on")
-        assert calibration == ("Yes" if method.needs_calibration else "No")
-        assert ".md" in departure
-        assert "performance.md#" in measured or measured.startswith("Not measured")
 
 
 def test_the_list_needs_no_torch(run):

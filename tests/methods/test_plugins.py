@@ -68,7 +68,7 @@ def test_the_commands_load_them_and_plan_sizes_them(model_folder, monkeypatch):
 
 @pytest.mark.parametrize("path", [*PLUGINS, ROOT / "examples/key_norm.py"], ids=lambda path: path.stem)
 def test_they_import_only_documented_names(path):
-    page = (ROOT / "docs/plugins.md").read_text()
+    page = (ROOT / "docs/guides/plugins.md").read_text()
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.startswith("kvfold"):
             assert all(f"{node.module}.{alias.name}`" in page for alias in node.names)

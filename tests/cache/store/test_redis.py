@@ -271,7 +271,7 @@ def test_a_url_in_place_of_a_directory_is_refused(run, tmp_path, monkeypatch):
 
 
 def test_books_that_the_first_release_kept_are_used(server):
-    """The entries of the committed sample, under the names and with the books of docs/formats.md."""
+    """The entries of the committed sample, under the names and with the books of docs/reference/formats.md."""
     files = sorted((FIXTURES / "v1/store").rglob("*.safetensors"))
     for moment, path in enumerate(files, 1):
         server.client.set(f"{{kvfold-v1}}:{path.stem}", path.read_bytes())
