@@ -23,7 +23,7 @@ LEAST_KL = 0.001
 
 
 def plot(panels: dict[str, dict[str, tuple[float, float]]]) -> str:
-    """`panels` has each recipe's ratio and KL divergence. Those from 1.5x to 45x are drawn, unless they only offload."""
+    """`panels` has each recipe's ratio and KL divergence. Those that compress by 1.5x to 45x are drawn."""
     width, height = PANEL * len(panels) + 230, BOTTOM + 50
     parts = [f'<rect width="{width}" height="{height}" fill="#fff"/>']
     y_of = scale(math.log10(LEAST_KL), 0.5, BOTTOM, TOP, lambda kl: math.log10(min(max(kl, LEAST_KL), 10**0.5)))

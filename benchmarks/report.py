@@ -6,6 +6,7 @@ In a page, `<!-- table: NAME -->` and `<!-- end -->` enclose what is written her
 import importlib
 import json
 import re
+from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.plot import plot
@@ -17,31 +18,35 @@ from kvfold import Recipe
 REGION = re.compile(r"(<!-- table: (?P<name>[\w-]+) -->\n).*?(<!-- end -->)", re.S)
 
 
-def read_results(folder: Path = RESULTS) -> tuple[Json, dict[str, Json]]:
-    """Return the environment and each benchmark's results. Exits unless all are complete and from one environment."""
+def read_results(folder: Path = RESULTS) -> dict[str, Json]:
+    """Return each benchmark's record. Exits unless all are complete, and from one machine with the same inputs."""
     paths = {name: folder / f"{name}.json" for name in NAMES}
     records = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     if missing := [name for name in NAMES if not records.get(name, {}).get("is_complete")]:
         raise SystemExit(f"No table was written, because these are not complete: {', '.join(missing)}.")
-    environment = records[NAMES[0]]["environment"]
-    if others := [name for name, record in records.items() if record["environment"] != environment]:
-        raise SystemExit(f"No table was written: {others[0]} is from another machine or commit than {NAMES[0]}.")
-    return environment, {name: record["measured"] for name, record in records.items()}
+    machines = {name: record["environment"] | {"commit": None} for name, record in records.items()}
+    if others := [name for name in NAMES if machines[name] != machines[NAMES[0]]]:
+        raise SystemExit(f"No table was written: {others[0]} is from another machine than {NAMES[0]}.")
+    return records
 
 
-def describe(environment: Json) -> str:
+def describe(records: dict[str, Json]) -> str:
+    environment, by_commit = records[NAMES[0]]["environment"], defaultdict(list)
+    for name, record in records.items():
+        by_commit[record["environment"]["commit"]].append(f"`{name}`")
     versions = ", ".join(f"{package} {version}" for package, version in environment["versions"].items())
+    commits = (f"`{commit}`" + f" for {', '.join(names)}" * (len(by_commit) > 1) for commit, names in by_commit.items())
     return (
-        f"All figures are from commit `{environment['commit']}` on one {environment['system']} machine: "
-        f"{environment['processor']}, {environment['threads']} threads, {environment['memory_gib']} GiB, "
-        f"kernel `{environment['kernel']}`, with {versions}."
+        f"All figures are from one {environment['system']} machine: {environment['processor']}, "
+        f"{environment['threads']} threads, {environment['memory_gib']} GiB, kernel `{environment['kernel']}`, "
+        f"with {versions}. The commit is {', and '.join(commits)}."
     )
 
 
 def published_files() -> dict[Path, str]:
     """Return the text that each file with figures should have."""
-    environment, measured = read_results()
-    tables = {"environment": describe(environment)}
+    records = read_results()
+    tables, measured = {"environment": describe(records)}, {name: records[name]["measured"] for name in NAMES}
     for name in NAMES:
         tables |= importlib.import_module(f"benchmarks.suite.{name}").tables(measured[name])
     files = {

@@ -63,5 +63,5 @@ with tempfile.TemporaryDirectory() as folder:
 
 print("", *rows, sep="\n")
 stats = cache.stats()
-print(f"\ntransformers' cache is float32, like the model. In 16 bits it would take {stats.bytes_16bit / 2**20:.0f} MiB.")
+print(f"\ntransformers' cache is float32, like the model. In 16 bits it takes {stats.bytes_16bit / 2**20:.0f} MiB.")
 print(f"The second question found the document's cache on disk. The kernel was {stats.kernel}.")

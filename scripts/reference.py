@@ -1,4 +1,4 @@
-"""Writes the parts of the manual that follow from the code. `<!-- generated: NAME -->` and `<!-- end -->` enclose them."""
+"""Writes the manual's reference from the code, between `<!-- generated: NAME -->` and `<!-- end -->`."""
 
 import ast
 import dataclasses
@@ -124,7 +124,7 @@ def cli_sections() -> Iterator[str]:
     commands = dict(commands_of(typer.main.get_command(app)))
     rows = {name: list(map(option_row, command.params)) for name, command in commands.items()}
     everything, header = [row for listed in rows.values() for row in listed], ["Option", "Default", "Meaning"]
-    shared = [row for row in dict.fromkeys(everything) if everything.count(row) >= _SHARED_BY and "DIR`" != row[0][1:]]
+    shared = [row for row in dict.fromkeys(everything) if everything.count(row) >= _SHARED_BY and row[0][1:] != "DIR`"]
     yield f"## Common options\n\n{table(header, shared)}"
     explained = set(shared)
     for name, command in commands.items():

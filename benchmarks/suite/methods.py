@@ -24,7 +24,7 @@ GROUPS = {
     ),
     "attention": (
         *("star+f16", "minference+f16", "longformer+f16", "h2o(budget=128)+f16", "h2o(budget=128)+less+f16"),
-        *("linear+f16", "linear(kind=retention)+f16", "linear(kind=log)+f16", "dejavu+f16", "depth+f16"),
+        *("linear+f16", "dejavu+f16", "depth+f16"),
     ),
 }
 PRESSES, PRESS_KEEPS = ["Ada-SnapKV", "KVzip"], [0.25, 0.1]

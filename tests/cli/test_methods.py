@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from support import ROOT, model_pair, tokens
+from support import model_pair, tokens
 
 import kvfold
 from kvfold.engine.policies.settings import OPTIONS, PolicyConfig

@@ -19,7 +19,9 @@ from support import ROOT, build_model
 from tool_support import chat_model, tokenizer_for
 
 BLOCK = re.compile(r"(?P<skipped><!-- not run: .*? -->\n)?```(?P<language>sh|python)\n(?P<code>(?s:.*?))```")
-PAGES = [page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))) if BLOCK.search(page.read_text())]
+PAGES = [
+    page for page in (ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))) if BLOCK.search(page.read_text())
+]
 
 
 def examples(page):
@@ -38,7 +40,10 @@ def stand_ins(tmp_path_factory, tokenizer):
     chat_model().save_pretrained(with_tools)
     tokenizer_for("hermes").save_pretrained(with_tools)
     models = {r"HuggingFaceTB/SmolLM2-[\w.]+-Instruct": str(plain), r"ibm-granite/[\w.-]+": str(with_tools)}
-    return models | {"--minutes 1": "--minutes 0.1 --min-speed 0.01", "(--file [^\n]*--prompt)": r"--max-new-tokens 8 \1"}
+    return models | {
+        "--minutes 1": "--minutes 0.1 --min-speed 0.01",
+        "(--file [^\n]*--prompt)": r"--max-new-tokens 8 \1",
+    }
 
 
 @contextlib.contextmanager

@@ -35,7 +35,9 @@ def test_every_published_method_is_described():
 
 def test_every_page_that_the_source_or_the_top_level_names_exists():
     files = [*(ROOT / "src").rglob("*.py"), *(ROOT / "csrc").rglob("*.?pp"), *ROOT.glob("*.md")]
-    named = {name for path in files for name in re.findall(r"\b(?:docs|benchmarks)/[\w/]+\.(?:md|py)", path.read_text())}
+    named = {
+        name for path in files for name in re.findall(r"\b(?:docs|benchmarks)/[\w/]+\.(?:md|py)", path.read_text())
+    }
     assert [name for name in named if not (ROOT / name).exists()] == []
 
 
@@ -45,18 +47,20 @@ def test_a_stopped_benchmark_resumes_only_in_the_same_environment(tmp_path):
         return json.loads((tmp_path / "name.json").read_text())["measured"]
 
     assert measure(Record("name", {"commit": "a"}, tmp_path), 1) == {"first": 1}
-    assert measure(resumed := Record("name", {"commit": "a"}, tmp_path), 2) == {"first": 1}
+    resumed = Record("name", {"commit": "a"}, tmp_path)
+    assert measure(resumed, 2) == {"first": 1}
     resumed.complete()
     assert Record("name", {"commit": "a"}, tmp_path).is_complete
-    assert not (other := Record("name", {"commit": "b"}, tmp_path)).is_complete
+    other = Record("name", {"commit": "b"}, tmp_path)
+    assert not other.is_complete
     assert measure(other, 3) == {"first": 3}
 
 
-def test_results_are_published_only_if_all_are_complete_and_from_one_commit(tmp_path):
+def test_results_are_published_only_if_all_are_complete_and_from_one_machine(tmp_path):
     for name in NAMES[:-1]:
-        Record(name, {"commit": "a"}, tmp_path).complete()
+        Record(name, {"processor": "a"}, tmp_path).complete()
     with pytest.raises(SystemExit, match=f"not complete: {NAMES[-1]}"):
         report.read_results(tmp_path)
-    Record(NAMES[-1], {"commit": "b"}, tmp_path).complete()
-    with pytest.raises(SystemExit, match="another machine or commit"):
+    Record(NAMES[-1], {"processor": "b"}, tmp_path).complete()
+    with pytest.raises(SystemExit, match="another machine"):
         report.read_results(tmp_path)

@@ -12,7 +12,7 @@ from kvfold.cli.options import JsonOption
 from kvfold.cli.output import print_json
 from kvfold.methods.catalogue import FAMILIES, METHODS, PublishedMethod, Source, find
 
-_MORE = "docs/methods.md says where ours depart, and what they measured."
+_MORE = "docs/research/methods.md says where ours depart."
 # From the widest to the one that fits 80 columns: two of the headings, and how a source is cited.
 _LAYOUTS: tuple[tuple[str, str, Callable[[Source], str]], ...] = (
     ("Source", "Calibration", str),

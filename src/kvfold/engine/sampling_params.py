@@ -75,7 +75,7 @@ def _check_size(name: str, text: str, most: int) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """docs/serving.md describes each field. `GenerationSettings.resolve` fills in sampling fields that are None."""
+    """The HTTP API's options. `GenerationSettings.resolve` fills in sampling fields that are None."""
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -96,6 +96,7 @@ class SamplingParams:
     ignore_eos: bool = False
     thinking_budget: int | None = None
     logprobs: int | None = None
+    """How many alternatives come with each token's log-probability."""
     prompt_logprobs: bool = False
     cache_salt: str | bytes | None = None
     cache_prompt: bool = True

@@ -1,4 +1,4 @@
-"""The published methods that kvfold implements. docs/methods.md says where ours depart, and what they measured."""
+"""The published methods that kvfold implements. docs/research/methods.md says where ours depart."""
 
 import difflib
 import re

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvfold.paging import codec
 from kvfold.paging.indexing import Indices, Mask, on_device, ranges
-from kvfold.paging.layout import PageFormat
+from kvfold.paging.layout import CODE_BLOCK, PageFormat
 from kvfold.paging.offload_segment import Block, OffloadedSlab, OffloadSegment
 from kvfold.paging.slab import Slab
 from kvfold.utils.devices.copies import upload
@@ -252,7 +252,8 @@ class Pool:
 
     def write_plain(self, page: PageFormat, pages: Indices, rows: Indices, tokens: Tensor) -> None:
         """As `write_tokens`, for plain pages and float tokens [..., head_dim]. Values beyond float16 saturate."""
-        if self._plain_writer and tokens.dtype is torch.float32 and page.kind != "bfloat16":
+        is_native = tokens.dtype is torch.float32 and page.kind != "bfloat16" and not page.width % CODE_BLOCK
+        if self._plain_writer and is_native:
             self._plain_writer(self, pages, rows, tokens.contiguous())
         else:
             self.write_tokens(page, pages, rows, codec.saturate(tokens.flatten(0, -2), getattr(torch, page.kind)))

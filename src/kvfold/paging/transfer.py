@@ -1,4 +1,4 @@
-"""Exports heads of a page table as plain arrays, and imports them. docs/formats.md describes the arrays.
+"""Exports heads of a page table as plain arrays, and imports them. docs/reference/formats.md describes the arrays.
 
 The arrays' shapes follow from the counters alone. They hold no page ids, and no leftovers from unused slots.
 """

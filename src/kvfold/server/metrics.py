@@ -1,4 +1,4 @@
-"""Prometheus metrics. docs/serving.md lists them."""
+"""Prometheus metrics. docs/reference/http.md lists them."""
 
 from collections.abc import Callable, Iterator
 

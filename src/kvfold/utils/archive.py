@@ -1,4 +1,4 @@
-"""The container of all that kvfold stores: a safetensors file with a version and checksums. See docs/formats.md.
+"""All that kvfold stores is a safetensors file with a version and checksums. See docs/reference/formats.md.
 
 The safetensors library reads these files. It is not used here because it cannot write a file piece by piece, and maps
 what it reads, so that a file which shrinks meanwhile would end the process.

@@ -152,8 +152,11 @@ class Store:
         if not is_worth_blending(sum(map(len, found)) + sum(map(len, held)), len(prompt) - begin):
             return []
         empties = [cache.state.empty(1) for _ in found]
+        load, kv_config = functools.partial(load_passage, self.tiers, chain), cache.state.kv_config
+        if kv_config.block_coder or kv_config.spec.is_on_gpu:  # decoding has its own threads, and a GPU its stream
+            return list(filter(None, map(load, found, empties)))
         with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # reading and copying release the GIL
-            return list(filter(None, threads.map(functools.partial(load_passage, self.tiers, chain), found, empties)))
+            return list(filter(None, threads.map(load, found, empties)))
 
     def _fill_gaps(
         self, empty: Cache, identity: ModelIdentity, store_keys: StoreKeys, match: Match, length: int

@@ -29,7 +29,7 @@ _RANGES = {"max_wait": (0, 1e9), "risk": (1e-12, 1), "margin": (0, 1), "fill": (
 
 @dataclass(frozen=True)
 class PolicyConfig:
-    """docs/scheduling.md describes each option. For an option that is None, the policy chooses the value."""
+    """docs/research/scheduling.md describes each option. For an option that is None, the policy chooses the value."""
 
     name: str
     max_running: int | None = None

@@ -1,4 +1,4 @@
-"""`kvfold.Calibration`, and its file. docs/formats.md lists the tensors."""
+"""`kvfold.Calibration`, and its file. docs/reference/formats.md lists the tensors."""
 
 import functools
 import json

@@ -1,4 +1,4 @@
-"""KVTC's encoder and decoder. docs/formats.md describes the bytes.
+"""KVTC's encoder and decoder. docs/reference/formats.md describes the bytes.
 
 A token's keys and values in one layer form a *vector*, scaled so that an error of the same length costs the same in
 every direction, and so that the quantiser's step is 1. Its *coordinates* in the layer's basis are predicted from those

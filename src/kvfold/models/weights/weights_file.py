@@ -1,4 +1,4 @@
-"""A quantised model's weights in one file, and the cache of such files. docs/formats.md has the format."""
+"""A quantised model's weights in one file, and the cache of such files. docs/reference/formats.md has the format."""
 
 import contextlib
 import fcntl

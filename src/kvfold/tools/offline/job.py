@@ -62,14 +62,17 @@ Size = int | str | None
 
 @dataclass(frozen=True)
 class BatchReport:
-    """docs/batch.md describes the fields."""
+    """Requests are counted for the whole job, and tokens and times for this run."""
 
     requests: int
     resumed: int
+    """How many of the requests were in the output already."""
     answered: int
     failed: int
     runner: str = ""
+    """Either "engine" or "block schedule", or empty if nothing was left."""
     placement: dict[str, Any] = field(default_factory=dict)
+    """The engine's settings, or the block schedule's shape and its shares of each tier."""
     predicted_tokens_per_s: float | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0

@@ -1,4 +1,4 @@
-"""The output file, which is also the record of what a job has done. docs/formats.md describes it. No torch."""
+"""The output file, which is also the record of what a job has done. See docs/reference/formats.md. No torch."""
 
 import contextlib
 import datetime

@@ -1,4 +1,4 @@
-"""The id of an output's row, which says what job wrote it. docs/formats.md describes it. No torch."""
+"""The id of an output's row, which says what job wrote it. docs/reference/formats.md describes it. No torch."""
 
 import datetime
 import hashlib

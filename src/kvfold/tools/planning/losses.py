@@ -8,7 +8,7 @@ from kvfold.tools.planning.scenarios import COMPACTING, EVICTING
 WEIGHT_LOSSES = {LOSSLESS: 0.0, "q8": 0.0024, "q4": 0.13}
 WEIGHTS_MEASURED_ON = "SmolLM2-1.7B"
 
-# Rounded from measured.json, on the longest texts. Eviction counts as more than any of them, since it can lose the
+# Typical of SmolLM2 models after 7,680 tokens. Eviction counts as more than any of them, since it can lose the
 # very fact that is needed. Compaction counts as a few times its figure, as its loss grows while a text goes on.
 _CACHE_LOSSES = {"q8": 0.0001, "q4": 0.008, "mixed": 0.015, "recall(bits=2)": 0.02, "recall": 0.03, EVICTING: 0.2}
 _CACHE_LOSSES |= zip(COMPACTING, (0.016, 0.018), strict=True)

@@ -214,7 +214,7 @@ def _best(planners: list["_Planner"]) -> "_Planner":
 
 @functools.cache
 def measured_losses() -> dict[str, dict[str, float]]:
-    """Return the KL divergences of docs/performance.md, by model and recipe."""
+    """Return the KL divergences of docs/benchmarks.md, by model and recipe."""
     return dict(json.loads(resources.files("kvfold.tools.planning").joinpath("measured.json").read_text()))
 
 

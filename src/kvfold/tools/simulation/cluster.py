@@ -29,7 +29,7 @@ class Cluster:
 
 @dataclass(frozen=True)
 class ClusterResult:
-    """docs/simulator.md describes each field."""
+    """Counts, rates and times are as in a single server's `Result`."""
 
     routing: str
     policy: str

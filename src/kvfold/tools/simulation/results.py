@@ -14,7 +14,7 @@ _MOST_BACKLOG = 0.03  # seconds more of waiting, for each second that passes
 
 @dataclass(frozen=True)
 class Result:
-    """docs/simulator.md describes each field. Times are of the completed requests, and None without any."""
+    """What a simulation gave. Times are of the completed requests, and None without any."""
 
     policy: str
     derived: dict[str, object]
