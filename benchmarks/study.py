@@ -133,10 +133,10 @@ def recipe_table(*groups: dict[str, Json]) -> str:
                 f"{result['ratio']:.1f}x",
                 kl_text(mean_kl(result["kl"])),
                 f"{sum(result['keys'])} of {len(result['keys'])}",
-                f"{result['prefill_s'] / group[BASELINE]['prefill_s']:.2f}",
+                f"{result['prefill_s'] - group[BASELINE]['prefill_s']:+.1f} s",
                 f"{step_ms(result['turn_s']) / step_ms(group[BASELINE]['turn_s']):.2f}",
             ]
     first = groups[0][BASELINE]
-    times = f"Times are multiples of `f16`'s: a prefill of {first['prefill_s']:.1f} s, and a step of "
-    header = "Recipe", "Below 16 bits", "KL (95% interval)", "Pass keys", "Prefill time", "Step time"
-    return f"{table(header, rows.values())}\n\n{times}{step_ms(first['turn_s']):.1f} ms."
+    header = "Recipe", "Below 16 bits", "KL (95% interval)", "Pass keys", "Added to the prefill", "Step time"
+    note = f"Step times are multiples of `f16`'s, which is {step_ms(first['turn_s']):.1f} ms."
+    return f"{table(header, rows.values())}\n\n{note}"

@@ -35,13 +35,13 @@ RECORDS = (
     *(SamplingParams, RequestOutput, ToolCall, Logprob, kvfold.Stats, kvfold.StoreStats, kvfold.EngineStats),
     *(kvfold.Plan, kvfold.Tuning, kvfold.BatchReport),
 )
-_INTERNAL_FIELDS = {"samples_by_default", "has_default_length", "cuts_max_tokens", "truncates_first", "tools"}
+_INTERNAL_FIELDS = {"samples_by_default", "has_default_length", "cuts_max_tokens", "truncates_first", "tools", "plain"}
 _SHARED_BY = 5  # an option that so many commands have is listed once
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", " or ") for cell in cells) + " |" for cells in lines)
+    return "\n".join("| " + " | ".join(cell.strip().replace("|", " or ") for cell in cells) + " |" for cells in lines)
 
 
 def signature(function: Any) -> str:

@@ -22,10 +22,7 @@ GROUPS = {
         *("kvzip(keep=0.28)+q4", "kvzip(keep=0.125)+q4", "compact(keep=0.28)+q4", "compact(keep=0.125)+q4"),
         *("recall(bits=2)", "recall", "quest+f16", "offload(near=true)+f16"),
     ),
-    "attention": (
-        *("star+f16", "minference+f16", "longformer+f16", "h2o(budget=128)+f16", "h2o(budget=128)+less+f16"),
-        *("linear+f16", "dejavu+f16", "depth+f16"),
-    ),
+    "attention": ("star+f16", "minference+f16", "longformer+f16", "h2o(budget=128)+f16", "h2o(budget=128)+less+f16"),
 }
 PRESSES, PRESS_KEEPS = ["Ada-SnapKV", "KVzip"], [0.25, 0.1]
 

@@ -61,7 +61,7 @@ def serving(arguments, port):
             process.terminate()
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_the_examples_run(page, run, stand_ins, tmp_path, monkeypatch, capsys):
     for name in ("LICENSE", "CONTRIBUTING.md"):
         shutil.copy(ROOT / name, tmp_path)

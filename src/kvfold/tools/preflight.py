@@ -35,9 +35,9 @@ class MemoryNeeds:
         try:
             check_sized(recipe)
             self._size_model.check(recipe)
+            return self._rows * self._size_model.most_bytes(recipe, self._tokens)
         except RecipeError:
             return 0
-        return self._rows * self._size_model.most_bytes(recipe, self._tokens)
 
 
 def check_generation_fits(loader: ModelLoader, recipe: Recipe, tokens: int, max_bytes: int | None = None) -> None:

@@ -26,6 +26,7 @@ def test_the_targets_are_attention_weights_times_the_size_of_the_projected_value
     values = attention.v_proj(stock.model.layers[0].input_layernorm(stock.model.embed_tokens(text)))[0].view(40, 2, 32)
     outputs = attention.o_proj.weight.T.reshape(4, 32, -1)
     expected = weights * torch.stack([(values[:, head // 2] @ outputs[head]).norm(dim=1) for head in range(4)])
+    Cache(model)  # which routes its attention to kvfold
     actual = kvzap._replay_scores(watch(model, 1, input_ids=ids)[0], 40, outputs @ outputs.mT)
     torch.testing.assert_close(actual, expected.view(2, 2, 40).amax(1), atol=1e-4, rtol=1e-3)
 
