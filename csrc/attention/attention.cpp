@@ -71,7 +71,8 @@ void AttentionMetadata::check(const Call& call) const {
                 !fetch_options_.index && (!window_ || keys_.length(0) + keys[2] <= window_),
             "query tokens need one whole row, in which each query sees all the keys before it");
     for (int64_t i = 0, previous = -1; i < queries[2]; previous = call.query_tokens[i++])
-        require(call.query_tokens[i] > previous && call.query_tokens[i] < keys[2], "query tokens must rise within the row");
+        require(call.query_tokens[i] > previous && call.query_tokens[i] < keys[2],
+                "query tokens must rise within the row");
 }
 
 int AttentionMetadata::first_visible(size_t head, int token) const {

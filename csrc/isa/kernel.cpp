@@ -265,7 +265,8 @@ void attend(const Task& whole) {
 
 void unpack(const Piece& piece, float* tiles, float* rows) {
     const Format& format = *piece.format;
-    if (format.kind <= Kind::bfloat16) return with_plain_rows(piece, [&](const auto& plain) { copy_rows(plain, rows); });
+    if (format.kind <= Kind::bfloat16)
+        return with_plain_rows(piece, [&](const auto& plain) { copy_rows(plain, rows); });
     with_bits(format.bits, [&](auto bits) {
         constexpr int kBits = decltype(bits)::value;
         if (format.kind == Kind::rows) return void(unpack_rows<kBits>(piece, rows));

@@ -1,4 +1,4 @@
-// Quantised weights in memory. docs/reference/formats.md describes the same bytes, which are also those of a weights file.
+// Quantised weights, which have the same bytes in memory and in a file. docs/reference/formats.md describes them.
 //
 // A matrix is cut into tiles of 16 outputs, and a tile into groups of 32 inputs. SIMD lanes run along the outputs, so
 // one broadcast of four activations serves a whole tile, and no sum across lanes is ever needed.

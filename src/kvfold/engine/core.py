@@ -94,7 +94,7 @@ class EngineCore:
                 return
             memory.unshareable.update([*policy.running, *(seq for seq in policy.waiting if seq.swapped)])
             for seq in policy.waiting:
-                memory.forget_load(seq)
+                memory.store_waits.forget(seq)
                 seq.lookup = None
             while memory.prefix_cache.evict():
                 pass
@@ -211,7 +211,7 @@ class EngineCore:
             pass
         if not (self.memory.connector and self.memory.connector.is_busy):
             for seq in self.policy.waiting:
-                self.memory.forget_load(seq)
+                self.memory.store_waits.forget(seq)
             self.memory.kv_manager.renew()
             self.executor.spill_has_failed = False
 
@@ -219,6 +219,6 @@ class EngineCore:
         """Fail a request that has no room with the whole pool to itself, and so would wait for ever."""
         policy, memory = self.policy, self.memory
         stuck = policy.running or [seq for seq in policy.waiting if not seq.is_fetching][:1]
-        if memory.has_refused and len(stuck) == 1 and not memory.give_up_load():
+        if memory.has_refused and len(stuck) == 1 and not memory.store_waits.give_up_load():
             error = CacheFullError(f"The request has outgrown the KV memory of {format_size(memory.capacity)}.")
             self.ledger.end(stuck[0], error)

@@ -28,8 +28,6 @@ from kvfold.paging.indexing import Indices
 
 FIND_SECONDS = 1.0, 5.0
 """A request waits for a lookup as long as its prefill would take, but within these bounds."""
-LEAST_LOAD_SECONDS = 2.0
-"""A request waits for a load as long as the prefill that it saves would take, and at least this long."""
 
 _WRITE_SECONDS = 1.0  # a write that takes longer makes those behind it give up their pages when room is short
 _WRITING_SHARE = 0.25  # of the pool: what the store may hold beside one write, since that cannot be taken back
@@ -183,6 +181,7 @@ class KVConnector:
         if loaded and loaded.padding_mask.length >= _LEAST_TIMED_TOKENS:
             self.rate.add(time.perf_counter() - began, loaded.padding_mask.length)
         lookup.loaded = loaded
+        # One at a time, since more threads would take cores from the running requests.
         for passage in itertools.takewhile(lambda _: not lookup.is_abandoned, passages):
             if excerpt := load_passage(self._store.tiers, lookup.chain, passage, self._kv_manager.empty()):
                 lookup.loaded_passages = [*lookup.loaded_passages, excerpt]

@@ -35,7 +35,7 @@ class Ledger:
         self.policy.remove(seq)
         if self._speculator:
             self._speculator.finish(seq)
-        memory.forget_load(seq)
+        memory.store_waits.forget(seq)
         kv_cache = memory.release(seq)
         if seq.swapped:
             seq.swapped.file.close()

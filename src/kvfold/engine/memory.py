@@ -2,8 +2,6 @@
 
 import dataclasses
 import hashlib
-import math
-import time
 import warnings
 import weakref
 from collections import Counter
@@ -15,14 +13,15 @@ from kvfold.cache.blending.plan import BlendPlan
 from kvfold.cache.blending.sources import LoadedPassage
 from kvfold.cache.paged_kv_cache import PagedKVCache
 from kvfold.engine.kv_cache_manager import KVCacheManager
-from kvfold.engine.kv_connector import LEAST_LOAD_SECONDS, KVConnector, Lookup
+from kvfold.engine.kv_connector import KVConnector
 from kvfold.engine.kv_transfer import receive_kv
-from kvfold.engine.passages import passages_to_blend, passages_to_load
+from kvfold.engine.passages import passages_to_blend
 from kvfold.engine.policies.jobs import SchedulerOutput
 from kvfold.engine.prefix_cache import Hit, PrefixCache
 from kvfold.engine.replay_queue import ReplayQueue
 from kvfold.engine.running_batch import RunningBatch
 from kvfold.engine.sequence import Sequence
+from kvfold.engine.store_waits import StoreWaits
 from kvfold.engine.swap import Swap
 from kvfold.engine.timing import Rate
 from kvfold.methods.eviction.base import ReplayPrompt
@@ -68,7 +67,7 @@ class PoolMemory:
         """The sequences whose caches were filled while the model changed, and so may serve no other request."""
         self._swapped_before_replay: weakref.WeakSet[Sequence] = weakref.WeakSet()
         self.prefill_rate, self.decode_rate = Rate(), Rate()
-        self._loading: tuple[Lookup, int] | None = None
+        self.store_waits = StoreWaits(connector, self.prefill_rate)
         self.hits: Counter[str] = Counter()
         self.hit_tokens: Counter[str] = Counter()
         self.continued_tokens = 0
@@ -115,7 +114,7 @@ class PoolMemory:
             total += max(
                 growth(seq.kv_cache, count, seq.cached_len + seq.prefill_left, if_alone=if_alone) for count in counts
             )
-        return total + (self._loading[1] if self._loading else 0)
+        return total + self.store_waits.reserved_bytes
 
     def _make_room(self, needed: Callable[[], int]) -> bool:
         """Evict cached prefixes until `needed()` more bytes fit. Returns False if they still do not."""
@@ -132,7 +131,8 @@ class PoolMemory:
         if self._make_room(lambda: self._reserved_bytes(batch)):
             return True
         # Running requests come first. The one that was loading will prefill its prompt instead.
-        return (self.give_up_load() or self._drop_draft_caches() or self._drop_passages()) and self.fits(batch)
+        has_freed = self.store_waits.give_up_load() or self._drop_draft_caches() or self._drop_passages()
+        return has_freed and self.fits(batch)
 
     def _drop_draft_caches(self) -> bool:
         """Free the draft caches, which only add speed. Returns whether there were any."""
@@ -182,14 +182,9 @@ class PoolMemory:
             return self._swap_in(seq, batch, spare)
         if seq.incoming:
             return self._receive_kv(seq, batch, spare)
-        kv_manager, is_new, lookup = self.kv_manager, seq.hit is None, seq.lookup
-        if (
-            lookup
-            and not (lookup.is_idle.is_set() or lookup.is_abandoned)
-            and time.monotonic() < lookup.deadline < math.inf
-        ):
-            seq.is_fetching = True
+        if self.store_waits.is_pending(seq):
             return False
+        kv_manager, is_new = self.kv_manager, seq.hit is None
         self.unshareable.discard(seq)
         (self.long_rope.add if len(seq.ids) >= kv_manager.long_rope_from else self.long_rope.discard)(seq)
         # A lossy cache is reproduced only by the same forward passes from the start.
@@ -211,8 +206,7 @@ class PoolMemory:
         else:
             kv_cache = (hit.tokens and self.prefix_cache.open(hit)) or kv_manager.empty()
         passages = self._passages(seq, kv_cache, spare) if may_blend else []
-        if self._loading and self._loading[0] is lookup:
-            self.give_up_load()
+        self.store_waits.end_load_of(seq)
         if self._would_outgrow(seq, kv_cache):
             kv_cache = kv_manager.empty()
         if not self._try_admit(seq, kv_cache, batch, spare, passages):
@@ -301,7 +295,7 @@ class PoolMemory:
             self.hit_tokens[tier] += seq.hit
         if self.connector and seq.lookup:
             self.connector.count(seq, tier)
-        self.forget_load(seq)
+        self.store_waits.forget(seq)
         seq.lookup = None
         # Where two prompts diverge, such as after a system prompt, a third is likely to diverge too.
         branch = hit.common - hit.common % (kv_manager.chunk_alignment or 1)
@@ -331,58 +325,14 @@ class PoolMemory:
         return False
 
     def _awaits_store(self, seq: Sequence, hit: Hit, batch: SchedulerOutput[Sequence], spare: int) -> bool:
-        """Whether the request should wait, for room to load its prefix into, or for the store until a deadline."""
-        least = hit.tokens + (PAGE_TOKENS if hit.tokens else 1)
-        if not self.connector or not seq.may_fetch or least >= seq.prompt_len:
-            return False
-        lookup = self.connector.lookup_of(seq)
-        if lookup.is_abandoned:
-            return False
-        if not lookup.is_idle.is_set():
-            if lookup.deadline == math.inf:
-                lookup.deadline = self.connector.find_deadline(self.prefill_rate.of(seq.prompt_len - hit.tokens))
-        elif not (match := lookup.match):
-            return False
-        else:
-            begin = match.tokens if match.tokens >= least else hit.tokens
-            found = lookup.found_passages if self._may_blend(seq) else []
-            passages = passages_to_load(seq, begin, self.prefix_cache, found)
-            if not (saved := begin - hit.tokens + sum(map(len, passages))):
-                return False
-            patience = max(self.prefill_rate.of(saved), LEAST_LOAD_SECONDS)
-            if not self._loading:
-                size = self.kv_manager.most_bytes(seq.prompt_len, 1)
-                if not self._has_room(batch, lambda _: size + spare):
-                    return bool(self.running_batch) or (
-                        self.connector.is_busy and self._may_wait(seq, lookup, patience)
-                    )
-                self._loading, lookup.deadline = (lookup, size), time.monotonic() + patience
-                self.connector.load(lookup, 1 if begin > hit.tokens else least, passages)
-            else:
-                return self._may_wait(seq, lookup, patience)
-        seq.is_fetching = time.monotonic() < lookup.deadline
-        return seq.is_fetching
-
-    def _may_wait(self, seq: Sequence, lookup: Lookup, patience: float) -> bool:
-        """Whether the request may still wait for the store to finish other requests' work before its load."""
-        if not lookup.is_queued:
-            lookup.is_queued, lookup.deadline = True, time.monotonic() + patience
-        seq.is_fetching = time.monotonic() < lookup.deadline
-        return seq.is_fetching
-
-    def forget_load(self, seq: Sequence) -> None:
-        """Abandon the sequence's lookup, and free the room that was reserved for its prefix."""
-        if seq.lookup:
-            seq.lookup.abandon()
-            if self._loading and self._loading[0] is seq.lookup:
-                self._loading = None
-
-    def give_up_load(self) -> bool:
-        """Abandon the load in progress. Returns whether there was one."""
-        loading, self._loading = self._loading, None
-        if loading:
-            loading[0].abandon()
-        return bool(loading)
+        return self.store_waits.should_wait(
+            seq,
+            hit.tokens,
+            blends_from=self.prefix_cache if self._may_blend(seq) else None,
+            most_bytes=lambda: self.kv_manager.most_bytes(seq.prompt_len, 1),
+            has_room=lambda size: self._has_room(batch, lambda _: size + spare),
+            is_pool_in_use=bool(self.running_batch),
+        )
 
     def _swap_in(self, seq: Sequence, batch: SchedulerOutput[Sequence], spare: int) -> bool:
         swapped = seq.swapped

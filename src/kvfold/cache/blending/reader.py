@@ -34,4 +34,4 @@ class PassageReader:
             read_tokens(spans, begin, output, shift * rotary.frequencies, rotary.interleaved)
             return
         tokens = page_table.read_run(heads, passage.source_start, passage.source_stop)[..., :width]
-        output.copy_(rotary.rotate(tokens, torch.tensor(shift)))
+        output.copy_(rotary.rotate(tokens, torch.tensor(shift)) if len(rotary.frequencies) else tokens)

@@ -3,20 +3,17 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvfold.cache.blending.matching import find_passages
-from kvfold.cache.padding import PaddingMask
 from kvfold.cache.paged_kv_cache import PagedKVCache
-from kvfold.cache.provenance import BlendRecord
 from kvfold.cache.store.blocks import Blocks
 from kvfold.cache.store.chains import Chain, Ids
-from kvfold.cache.store.coded_blocks import blocks_of
 from kvfold.cache.store.hierarchy import Hierarchy
-from kvfold.cache.store.index import Entry
 from kvfold.cache.store.loading import Loader, Match, longest_match
-from kvfold.cache.store.passages import PassageEntries, StoredPassage, StoreIndex, anchor_keys
+from kvfold.cache.store.passages import StoredPassage, StoreIndex, anchor_keys
+from kvfold.cache.store.row_entries import RowEntries
 from kvfold.cache.store.store_keys import StoreKeys
 
 _WAIT_FOR_WRITE_SECONDS = 10.0
@@ -89,49 +86,13 @@ class StoreBackend:
 
     def put_row(self, store_keys: StoreKeys, kv_cache: PagedKVCache, ids: Ids, length: int, dropped: str) -> None:
         """Queue the writes of a cache that holds `length` tokens, beginning with `ids`. It takes over the cache."""
-        provenance, blocks = kv_cache.provenance, blocks_of(kv_cache)
-        ids = ids[: provenance.cacheable_prefix_len[0]]
-        chain = store_keys.chain(ids, length, _tag_of(provenance.blend) if provenance.blend else dropped)
-        has_end = len(chain.ids) == length
-        block_keys = chain.blocks[: blocks.count] if blocks.are_enough or has_end else []
-        numbers, end_key = {key: number for number, key in enumerate(block_keys)}, chain.end(len(chain.ids))
-        keys = block_keys + [end_key] * has_end
-        if has_end:
-            kv_cache.padding_mask = PaddingMask(1, length)
-            if store_keys.is_named:  # so that it is written again, with the name
-                self.tiers.forget([end_key])
-        index = None
-        if kv_cache.kv_config.recipe.blend and not dropped:
-            root = store_keys.chain(ids[:0], length).root
-            index = PassageEntries(root, chain, blocks, store_keys.label, has_end=has_end)
-            # Nothing but its passages can lead to a blended cache's pages.
-            keys = [key for key in keys if not provenance.blend or key in index.pages] + index.keys
-
-        def make(places: Sequence[int]) -> Iterator[list[Entry]]:
-            wanted, frames = [keys[place] for place in places], blocks.frames() if places else ""
-
-            def about(key: bytes) -> dict[str, object]:
-                return {"key": key.hex(), "tokens": tokens_at(key), "label": store_keys.label, "frames": frames}
-
-            def entry(key: bytes, data: bytes) -> Entry:
-                return Entry(key, len(data), tokens_at(key), store_keys.label, data)
-
-            wanted_blocks = [key for key in wanted if key in numbers]
-            for first in range(0, len(wanted_blocks), blocks.at_once):
-                batch = wanted_blocks[first : first + blocks.at_once]
-                yield list(map(entry, batch, blocks.export([numbers[key] for key in batch], list(map(about, batch)))))
-            if end_key in wanted:
-                yield [entry(end_key, blocks.export_end(about(end_key)))]
-            if index and (rest := [key for key in wanted if key not in numbers and key != end_key]):
-                yield list(map(index.entry, rest))
-
-        def tokens_at(key: bytes) -> int:
-            return chain.tokens_in(numbers[key] + 1) if key in numbers else length
-
-        if keys and (done := self.tiers.write(keys, make, kv_cache.nbytes)):
+        entries = RowEntries(store_keys, kv_cache, ids, length, dropped)
+        if store_keys.is_named and entries.end_keys:  # so that it is written again, with the name
+            self.tiers.forget(entries.end_keys)
+        if entries.keys and (done := self.tiers.write(entries.keys, entries.make, kv_cache.nbytes)):
             with self._lock:
                 self._writes = [write for write in self._writes if not write.done.is_set()]
-                self._writes.append(_Write(chain, frozenset(keys), done))
+                self._writes.append(_Write(entries.chain, frozenset(entries.keys), done))
 
     def expect(self, chains: list[Chain], blocks: Blocks) -> None:
         """Replace the queue of coming texts. Their entries move to the nearest tier, and are evicted last."""
@@ -157,8 +118,3 @@ class StoreBackend:
         for thread in self._loads:
             thread.join()
         self.tiers.flush()
-
-
-def _tag_of(blend: BlendRecord) -> str:
-    """It stands where the digest of a dropped text would, so no lookup of a prefix has a blended cache's root."""
-    return " ".join(["blended", *(f"{span.start}-{span.stop}" for span in blend.spans)])

@@ -12,7 +12,7 @@ _COMPACTS = "It fits a few tokens to stand for each text, in the time of several
 REASONS = {
     "exact": "It loses nothing, and it fits.",
     "f16": "A plain 16-bit cache fits, so nothing has to be quantised.",
-    "lossless": "It gives the output of f16 from a file, which it reads once for several tokens.",
+    "lossless": "It gives the output of f16 from a file, more slowly. For more speed, try --scenario drop-in.",
     "q8": "It halves the cache with next to no loss, and needs no calibration or disk.",
     "q4": "It takes under a third of the bytes, but can change an answer. Check it with kvfold eval.",
     "mixed": "Below q4's size, it loses the least of the formats that keep every token. It needs a calibration.",
