@@ -38,7 +38,7 @@ stubs: setup
 	$(STUBGEN) --output-file $(STUB)
 
 reference: setup
-	$(BIN)/python scripts/reference.py
+	$(BIN)/python -m scripts.reference
 
 docs: setup
 	$(BIN)/mkdocs build --strict

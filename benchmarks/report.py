@@ -5,8 +5,6 @@ In a page, `<!-- table: NAME -->` and `<!-- end -->` enclose what is written her
 
 import importlib
 import json
-import re
-from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.plot import plot
@@ -14,45 +12,40 @@ from benchmarks.record import LARGE, PLANNER_LOSSES, RESULTS, ROOT, SMALL, Json
 from benchmarks.suite import NAMES
 from benchmarks.tables import mean_kl
 from kvfold import Recipe
+from scripts.pages import filled, region
 
-REGION = re.compile(r"(<!-- table: (?P<name>[\w-]+) -->\n).*?(<!-- end -->)", re.S)
+REGION = region("table")
 
 
 def read_results(folder: Path = RESULTS) -> dict[str, Json]:
-    """Return each benchmark's record. Exits unless all are complete, and from one machine with the same inputs."""
+    """Return each benchmark's record. Exits unless all are complete, and from one machine, commit and input."""
     paths = {name: folder / f"{name}.json" for name in NAMES}
     records = {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
     if missing := [name for name in NAMES if not records.get(name, {}).get("is_complete")]:
         raise SystemExit(f"No table was written, because these are not complete: {', '.join(missing)}.")
-    machines = {name: record["environment"] | {"commit": None} for name, record in records.items()}
-    if others := [name for name in NAMES if machines[name] != machines[NAMES[0]]]:
-        raise SystemExit(f"No table was written: {others[0]} is from another machine than {NAMES[0]}.")
+    if others := [name for name in NAMES if records[name]["environment"] != records[NAMES[0]]["environment"]]:
+        raise SystemExit(f"No table was written: {others[0]} is from another machine or commit than {NAMES[0]}.")
     return records
 
 
-def describe(records: dict[str, Json]) -> str:
-    environment, by_commit = records[NAMES[0]]["environment"], defaultdict(list)
-    for name, record in records.items():
-        by_commit[record["environment"]["commit"]].append(f"`{name}`")
+def describe(environment: Json) -> str:
     versions = ", ".join(f"{package} {version}" for package, version in environment["versions"].items())
-    commits = (f"`{commit}`" + f" for {', '.join(names)}" * (len(by_commit) > 1) for commit, names in by_commit.items())
     return (
-        f"All figures are from one {environment['system']} machine: {environment['processor']}, "
-        f"{environment['threads']} threads, {environment['memory_gib']} GiB, kernel `{environment['kernel']}`, "
-        f"with {versions}. The commit is {', and '.join(commits)}."
+        f"All figures are from commit `{environment['commit']}` on one {environment['system']} machine: "
+        f"{environment['processor']}, {environment['threads']} threads, {environment['memory_gib']} GiB, "
+        f"kernel `{environment['kernel']}`, with {versions}."
     )
 
 
 def published_files() -> dict[Path, str]:
     """Return the text that each file with figures should have."""
     records = read_results()
-    tables, measured = {"environment": describe(records)}, {name: records[name]["measured"] for name in NAMES}
+    measured = {name: records[name]["measured"] for name in NAMES}
+    tables = {"environment": describe(records[NAMES[0]]["environment"])}
     for name in NAMES:
         tables |= importlib.import_module(f"benchmarks.suite.{name}").tables(measured[name])
-    files = {
-        page: REGION.sub(lambda region: f"{region[1]}\n{tables[region['name']]}\n\n{region[3]}", page.read_text())
-        for page in (ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/research/measurements.md")
-    }
+    pages = ROOT / "README.md", ROOT / "docs/benchmarks.md", ROOT / "docs/research/measurements.md"
+    files = {page: filled(page, "table", tables) for page in pages}
     points = {
         model: {
             recipe: (result["ratio"], mean_kl(result["kl"]).mean)

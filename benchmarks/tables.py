@@ -1,15 +1,13 @@
 """Tables and figures as the manual prints them."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Sequence
 
 from kvfold.tools.evaluation.intervals import Estimate, bootstrap
+from scripts import pages
 
 _BLOCK_TOKENS = 16
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+table = functools.partial(pages.table, has_figures=True)
 
 
 def mean_kl(by_token: Sequence[float]) -> Estimate:

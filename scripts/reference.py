@@ -6,7 +6,7 @@ import enum
 import inspect
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,10 @@ from kvfold.engine.sampling_params import SamplingParams
 from kvfold.methods.base import METHODS_BY_NAME
 from kvfold.methods.catalogue import METHODS
 from kvfold.server import metrics
+from scripts.pages import filled, region, table
 
 DOCS = Path(__file__).parents[1] / "docs"
-REGION = re.compile(r"(<!-- generated: (?P<name>\w+) -->\n).*?(<!-- end -->)", re.S)
+REGION = region("generated")
 # These classes have other members too, which are internal.
 MEMBERS = {
     kvfold.Cache: "prefill fork stats reset crop shift batch_select_indices batch_repeat_interleave save load",
@@ -37,11 +38,6 @@ RECORDS = (
 )
 _INTERNAL_FIELDS = {"samples_by_default", "has_default_length", "cuts_max_tokens", "truncates_first", "tools", "plain"}
 _SHARED_BY = 5  # an option that so many commands have is listed once
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.strip().replace("|", " or ") for cell in cells) + " |" for cells in lines)
 
 
 def signature(function: Any) -> str:
@@ -175,11 +171,7 @@ def generated_files() -> dict[Path, str]:
     """Return the text that each page with a generated part should have."""
     texts = {"python": "\n\n".join(python_sections()), "cli": "\n\n".join(cli_sections())}
     texts |= {"parts": parts(), "papers": papers(), "metrics": metric_table()}
-    return {
-        page: REGION.sub(lambda region: f"{region[1]}\n{texts[region['name']]}\n\n{region[3]}", page.read_text())
-        for page in DOCS.rglob("*.md")
-        if REGION.search(page.read_text())
-    }
+    return {page: filled(page, "generated", texts) for page in DOCS.rglob("*.md") if REGION.search(page.read_text())}
 
 
 if __name__ == "__main__":

@@ -1,3 +1,3 @@
 """Each module has `measure(record, inputs)`, and `tables(measured)`, which makes Markdown from what it recorded."""
 
-NAMES = "blending", "llama_cpp", "serving", "recipes", "reuse", "stock", "simulator", "methods", "batch"
+NAMES = "llama_cpp", "serving", "recipes", "reuse", "stock", "simulator", "methods", "batch", "blending"

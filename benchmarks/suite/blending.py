@@ -23,7 +23,7 @@ from kvfold.tools.evaluation.questions import Question, read_questions
 from kvfold.tools.evaluation.shared import SharedPrefill
 
 PROMPTS, PASSAGES, PASSAGE_TOKENS, QUESTIONS_A_PROMPT, PROMPTS_A_SET = 20, 8, 500, 5, 7
-VARIANTS, VARIANT_PROMPTS = ("blend(rule=deviation)", "blend(recompute=0)"), 3
+VARIANTS, VARIANT_PROMPTS = ("blend(rule=deviation)",), 3
 MISSED_PROMPTS = 3
 STORED_PASSAGES, ENTRIES_A_PASSAGE = 100_000, 29  # 7 blocks, an end, a text and 20 anchors
 

@@ -23,6 +23,10 @@ GROUPS = {
         *("recall(bits=2)", "recall", "quest+f16", "offload(near=true)+f16"),
     ),
     "attention": ("star+f16", "minference+f16", "longformer+f16", "h2o(budget=128)+f16", "h2o(budget=128)+less+f16"),
+    "experimental": (
+        *("linear+f16", *(f"linear(kind={kind}, layers=all)+f16" for kind in ("plain", "retention", "log"))),
+        *("dejavu+f16", "depth+f16"),
+    ),
 }
 PRESSES, PRESS_KEEPS = ["Ada-SnapKV", "KVzip"], [0.25, 0.1]
 

@@ -1,18 +1,12 @@
 """`kvfold serve` beside llama.cpp's server, both with 4-bit weights of the 1.7B model, through the `openai` client."""
 
 import colorsys
-import contextlib
 import inspect
-import os
 import re
-import socket
-import subprocess
 import sys
-import tempfile
 import textwrap
 import time
-import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,6 +16,7 @@ import torch
 import kvfold
 from benchmarks.llama_peer.client import PEER, PINNED, Worker, gguf_file
 from benchmarks.record import LARGE, Inputs, Json, Record, timed
+from benchmarks.servers import started
 from benchmarks.tables import table
 from kvfold.utils.sizes import format_size
 from kvfold.utils.text import read_text
@@ -38,29 +33,6 @@ PEER_SETTINGS = {
     "no flash": "--flash-attn off",
 }
 RECIPES = "f16", "q4"
-
-
-@contextlib.contextmanager
-def started(command: Sequence[object], environment: dict[str, str]) -> Iterator[tuple[str, int]]:
-    """Run a server on a free port of loopback. Yields its address and its process id, once it is ready."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        url = f"http://127.0.0.1:{(port := probe.getsockname()[1])}"
-    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with (
-        tempfile.TemporaryFile("w+") as log,
-        subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | environment) as process,
-    ):
-        try:
-            while process.poll() is None:
-                with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
-                    break
-                time.sleep(0.1)
-            else:
-                log.seek(0)
-                raise SystemExit(log.read())
-            yield url, process.pid
-        finally:
-            process.terminate()
 
 
 def session(command: Sequence[object], environment: dict[str, str], documents: list[str]) -> Json:

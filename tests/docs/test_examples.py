@@ -8,15 +8,14 @@ import os
 import re
 import shlex
 import shutil
-import socket
 import subprocess
 import sys
-import urllib.request
 
 import pytest
-from serving_support import wait_until
 from support import ROOT, build_model
 from tool_support import chat_model, tokenizer_for
+
+from benchmarks.servers import started
 
 BLOCK = re.compile(r"(?P<skipped><!-- not run: .*? -->\n)?```(?P<language>sh|python)\n(?P<code>(?s:.*?))```")
 PAGES = [
@@ -46,21 +45,6 @@ def stand_ins(tmp_path_factory, tokenizer):
     }
 
 
-@contextlib.contextmanager
-def serving(arguments, port):
-    def is_ready():
-        assert process.poll() is None
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
-            return True
-
-    with subprocess.Popen([sys.executable, "-m", *arguments, "--port", str(port)]) as process:
-        try:
-            wait_until(is_ready, 600, interval=0.1)
-            yield
-        finally:
-            process.terminate()
-
-
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_the_examples_run(page, run, stand_ins, tmp_path, monkeypatch, capsys):
     for name in ("LICENSE", "CONTRIBUTING.md"):
@@ -70,20 +54,23 @@ def test_the_examples_run(page, run, stand_ins, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
     if stand_ins:
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    names, transcript = {}, []
+    names, transcript, replacements = {}, [], dict(stand_ins)
+
+    def adapted(code):
+        for pattern, replacement in replacements.items():
+            code = re.sub(pattern, replacement, code)
+        return code
+
     with contextlib.ExitStack() as servers:
         for language, code in examples(page):
-            for pattern, replacement in (stand_ins | {":8000": f":{port}"}).items():
-                code = re.sub(pattern, replacement, code)
             if language == "python":
-                exec(compile(code, page, "exec"), names)
+                exec(compile(adapted(code), page, "exec"), names)
                 transcript += capsys.readouterr()
-            for line in code.splitlines() if language == "sh" else ():
+            for line in map(adapted, code.splitlines()) if language == "sh" else ():
                 words = shlex.split(line, comments=True)
                 if words[:2] == ["kvfold", "serve"]:
-                    servers.enter_context(serving(words, port))
+                    url, _ = servers.enter_context(started([sys.executable, "-m", *words], {}))
+                    replacements["http://127.0.0.1:8000"] = url
                 elif words[0] == "kvfold":
                     status, *printed = run(*words[1:])
                     assert status == 0, printed

@@ -56,11 +56,12 @@ def test_a_stopped_benchmark_resumes_only_in_the_same_environment(tmp_path):
     assert measure(other, 3) == {"first": 3}
 
 
-def test_results_are_published_only_if_all_are_complete_and_from_one_machine(tmp_path):
+@pytest.mark.parametrize("differing", ["processor", "commit"])
+def test_results_are_published_only_if_all_are_complete_and_from_one_machine_and_commit(differing, tmp_path):
     for name in NAMES[:-1]:
-        Record(name, {"processor": "a"}, tmp_path).complete()
+        Record(name, {differing: "a"}, tmp_path).complete()
     with pytest.raises(SystemExit, match=f"not complete: {NAMES[-1]}"):
         report.read_results(tmp_path)
-    Record(NAMES[-1], {"processor": "b"}, tmp_path).complete()
+    Record(NAMES[-1], {differing: "b"}, tmp_path).complete()
     with pytest.raises(SystemExit, match="another machine"):
         report.read_results(tmp_path)
