@@ -6,18 +6,15 @@ import time
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 import kvfold
 from benchmarks.llama_peer.client import Context, Setting, Worker
 from benchmarks.record import LARGE, Inputs, Json, Record, timed
 from benchmarks.study import STEPS, TURN_STEPS, step_ms
-from benchmarks.tables import kl_text, mean_kl, table
+from benchmarks.tables import table
 from kvfold.cache.layer_tokens import LayerTokens
 from kvfold.cache.model_runner import observe
-from kvfold.models.weights.narrow import distinct_weights
 from kvfold.tools.evaluation import bench
-from kvfold.utils.sizes import format_size
 from kvfold.utils.text import read_text
 
 PEER_WEIGHTS = {"q4": ["Q4_0", "Q4_K_M"], "q8": ["Q8_0"]}
@@ -25,17 +22,14 @@ SHAPES = {"Decode at 128 tokens": (1, 128), "Decode at 7,680 tokens": (1, 7680),
 RECIPES = "f16", "q4"
 FILLING_TOKENS, TRIAL_STEPS = 64, 3
 PREFILL_TOKENS, TRIAL_TOKENS = 4096, 512
-LOSS_PASSAGES, LOSS_TOKENS = 8, 256
 _SETTLING_SECONDS = 0.05  # for the other process's threads to stop spinning
 
 
 class Race:
     def __init__(self, inputs: Inputs) -> None:
         self.worker, self._model = Worker(), functools.cache(lambda weights: kvfold.load_model(LARGE, weights=weights))
-        self._passages = functools.partial(
-            bench.passages, self._model("q4"), kvfold.load_tokenizer(LARGE), read_text(inputs.text)
-        )
-        self._ids = self._passages(1, PREFILL_TOKENS)[0]
+        tokenizer, text = kvfold.load_tokenizer(LARGE), read_text(inputs.text)
+        self._ids = bench.passages(self._model("q4"), tokenizer, text, 1, PREFILL_TOKENS)[0]
         self._trial_step = functools.cache(self._time_step)
         self._trial_chunk = functools.cache(self._time_chunk)
 
@@ -100,27 +94,6 @@ class Race:
         trials = {str(setting): self._trial_chunk(setting) for setting in settings}
         return {"setting": min(whole, key=whole.get), "seconds": seconds, "trial_s": trials, "peer_s": whole}
 
-    def loss(self) -> Json:
-        """The caches lose nothing here, so this is the loss of the weights and of the 8-bit activations."""
-        passages, results = self._passages(8 * LOSS_PASSAGES, LOSS_TOKENS)[::8], {}
-
-        def logits(model: torch.nn.Module) -> Tensor:
-            return torch.cat([model(ids[None], cache=kvfold.Cache(model)).logits[0] for ids in passages])
-
-        def result(size: int, actual: Tensor) -> Json:
-            kl, agreement, _ = bench.differences_between(expected, actual).T
-            return {"bytes": size, "kl_by_16": kl.view(-1, 16).mean(1).tolist(), "top1": float(agreement.mean())}
-
-        expected = logits(kvfold.load_model(LARGE))
-        for weights, kinds in PEER_WEIGHTS.items():
-            size = sum(weight.nbytes for weight in distinct_weights(self._model(weights)))
-            results[f"kvfold `{weights}`"] = result(size, logits(self._model(weights)))
-            for kind in kinds:
-                with Context(self.worker, LARGE, Setting(kind, flash=False), 1, LOSS_TOKENS) as peer:
-                    actual = torch.cat([peer.logits(ids) for ids in passages])
-                    results[f"llama.cpp {kind}"] = result(peer.path.stat().st_size, actual)
-        return results
-
 
 def measure(record: Record, inputs: Inputs) -> None:
     race = Race(inputs)
@@ -129,7 +102,6 @@ def measure(record: Record, inputs: Inputs) -> None:
         record.keep(f"{name}, {weights}", race.decode, weights, *shape)
     for weights in PEER_WEIGHTS:
         record.keep(f"Prefill, {weights}", race.prefill, weights)
-    record.keep("loss", race.loss)
 
 
 def _speed_rows(measured: Json, weights: str) -> list[list[str]]:
@@ -152,12 +124,7 @@ def tables(measured: Json) -> dict[str, str]:
         table([f"{weights[1]}-bit weights", *columns, "llama.cpp's fastest setting"], _speed_rows(measured, weights))
         for weights in PEER_WEIGHTS
     )
-    losses = [
-        [name, format_size(result["bytes"]), kl_text(mean_kl(result["kl_by_16"])), f"{result['top1']:.1%}"]
-        for name, result in measured["loss"].items()
-    ]
     return {
         "headline": table(["", *columns], (row[:-1] for row in _speed_rows(measured, "q4"))),
         "llama-cpp": "\n\n".join(speed),
-        "weights": table(["Weights", "Size", "KL (95% interval)", "Same top token"], losses),
     }
