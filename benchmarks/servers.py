@@ -9,6 +9,8 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 
+_START_SECONDS = 600
+
 
 @contextlib.contextmanager
 def started(command: Sequence[object], environment: dict[str, str]) -> Iterator[tuple[str, int]]:
@@ -21,13 +23,14 @@ def started(command: Sequence[object], environment: dict[str, str]) -> Iterator[
         subprocess.Popen(words, stdout=log, stderr=log, env=os.environ | environment) as process,
     ):
         try:
-            while process.poll() is None:
+            deadline = time.monotonic() + _START_SECONDS
+            while process.poll() is None and time.monotonic() < deadline:
                 with contextlib.suppress(OSError), urllib.request.urlopen(f"{url}/health"):
                     break
                 time.sleep(0.1)
             else:
                 log.seek(0)
-                raise SystemExit(log.read())
+                raise SystemExit(f"The server has not become ready. Its log:\n{log.read()}")
             yield url, process.pid
         finally:
             process.terminate()
